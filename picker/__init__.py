@@ -1,0 +1,7 @@
+"""A cache-aware endpoint picker for vLLM.
+
+The public interface is the commands, their settings, the log formats and the metrics. Every module
+whose name starts with an underscore is private and can change in any release.
+"""
+
+__version__ = "0.1.0"

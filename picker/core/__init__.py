@@ -1,0 +1,1 @@
+"""The routing decision, without I/O: time and randomness are passed in."""

@@ -1,0 +1,107 @@
+"""Facts about the pool that the router is told. A pod is named by its `ip:port`."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from msgspec import Struct
+
+# The engine's own hash of a block. It only ever links a block to its children and its removal.
+Handle: TypeAlias = int | bytes
+
+
+class PodAdded(Struct, frozen=True):
+    pod: str
+
+
+class PodRemoved(Struct, frozen=True):
+    pod: str
+
+
+class ServedModel(Struct, frozen=True):
+    """One entry of a pod's `/v1/models`."""
+
+    name: str
+    root: str | None = None  # Where the weights came from: a hub name, or a path on the pod.
+    parent: str | None = None  # Set for an adapter: the base model's name.
+
+
+class ModelsListed(Struct, frozen=True):
+    pod: str
+    models: tuple[ServedModel, ...]
+
+
+class PodMetrics(Struct, frozen=True, kw_only=True):
+    """One scrape. A series that the pod lacks is None. `_total` fields only grow, until a restart."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    prefix_caching: bool | None = None
+    prompt_tokens_total: int | None = None
+    output_tokens_total: int | None = None
+    cache_query_tokens_total: int | None = None
+    cache_hit_tokens_total: int | None = None
+    prefill_s_total: float | None = None
+    prefill_requests_total: int | None = None
+    prefill_tokens_total: int | None = None  # Tokens computed, so without cached ones.
+    preemptions_total: int | None = None
+    process_start_time: float | None = None
+
+
+class MetricsScraped(Struct, frozen=True):
+    pod: str
+    metrics: PodMetrics
+
+
+class TokensStored(Struct, frozen=True):
+    """Consecutive full blocks entered the pod's cache; the router derives their keys."""
+
+    pod: str
+    handles: Sequence[Handle]
+    parent: Handle | None  # None at the start of a prompt.
+    tokens: bytes  # Native uint32, exactly `len(handles) * block_size` of them.
+    block_size: int
+    adapter: str | None = None
+    salt: str | None = None  # Only read at the start of a prompt; the chain carries it on.
+
+
+class BlocksStored(Struct, frozen=True):
+    """The same from a source that already knows the keys, which then serve as handles too."""
+
+    pod: str
+    keys: Sequence[int]
+    block_size: int
+
+
+class BlocksRemoved(Struct, frozen=True):
+    """One copy of each block left the pod's cache."""
+
+    pod: str
+    handles: Sequence[Handle]
+
+
+class CacheCleared(Struct, frozen=True):
+    """The pod reset its cache or restarted."""
+
+    pod: str
+
+
+class EventsLost(Struct, frozen=True):
+    """Some of the pod's events are gone for good, so what earlier ones said is now in doubt."""
+
+    pod: str
+
+
+Observation: TypeAlias = (
+    PodAdded
+    | PodRemoved
+    | ModelsListed
+    | MetricsScraped
+    | TokensStored
+    | BlocksStored
+    | BlocksRemoved
+    | CacheCleared
+    | EventsLost
+)

@@ -1,0 +1,1 @@
+"""From a request body to the tokens that a pod will see."""

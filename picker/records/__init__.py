@@ -1,0 +1,1 @@
+"""The decision log and fleet snapshots."""

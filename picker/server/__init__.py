@@ -1,0 +1,1 @@
+"""The live service: wiring, metrics, admin routes and the Envoy child process."""

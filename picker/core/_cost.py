@@ -1,0 +1,60 @@
+"""The cost of sending a prompt to a pod, in seconds. docs/routing.md explains each term."""
+
+from msgspec import Struct
+
+# Written into each decision. Raise it when the formula changes, and keep the old formula, so that
+# `picker explain` can still recompute older logs.
+RULE_VERSION = 1
+
+_CONTEXT_SCALE_TOKENS = 65_536
+_STALL_PER_REQUEST = 0.1
+_FLEET_LOSS = 2.0
+_DECODE_DRAG = 0.15
+_EVICTION = 0.5
+
+
+class RequestInputs(Struct, frozen=True):
+    prompt_tokens: int
+    fleet_s_per_token: float
+
+
+class PodInputs(Struct, frozen=True):
+    cached_tokens: int
+    in_flight: int
+    context_tokens: int
+    queued_tokens: float  # Weighted, and still to be prefilled.
+    elapsed_s: float  # Spent on that queue already.
+    s_per_token: float
+    turnover: float  # How fast its cache takes in new tokens; the fleet's mean is 1.
+
+
+class CostTerms(Struct, frozen=True):
+    queue_wait_s: float
+    prefill_s: float
+    fleet_loss_s: float
+    decode_s: float
+    eviction_s: float
+
+    @property
+    def total_s(self) -> float:
+        return (
+            self.queue_wait_s + self.prefill_s + self.fleet_loss_s + self.decode_s + self.eviction_s
+        )
+
+
+def weighted_tokens(prompt_tokens: int, cached_tokens: int) -> float:
+    """Uncached tokens, weighed up by the context that each must attend to."""
+    uncached = prompt_tokens - cached_tokens
+    return uncached * (1 + (prompt_tokens - uncached / 2) / _CONTEXT_SCALE_TOKENS)
+
+
+def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
+    work = weighted_tokens(request.prompt_tokens, pod.cached_tokens)
+    fleet_work_s = request.fleet_s_per_token * work
+    return CostTerms(
+        queue_wait_s=max(0.0, pod.s_per_token * pod.queued_tokens - pod.elapsed_s),
+        prefill_s=pod.s_per_token * work * (1 + _STALL_PER_REQUEST * pod.in_flight),
+        fleet_loss_s=_FLEET_LOSS * fleet_work_s,
+        decode_s=_DECODE_DRAG * pod.s_per_token * (pod.context_tokens + request.prompt_tokens),
+        eviction_s=_EVICTION * fleet_work_s * pod.turnover,
+    )

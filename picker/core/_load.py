@@ -1,0 +1,126 @@
+"""How busy one pod is: our own exact counts, plus what its metrics show that we did not send."""
+
+from dataclasses import dataclass
+
+from picker.core._cost import PodInputs
+from picker.core._observations import PodMetrics
+from picker.core._speed import MIN_SPELL_TOKENS, FleetSpeed, PodSpeed
+
+_METRICS_FRESH_S = 5.0
+# A pod that is never idle still has to report its speed now and then.
+_MAX_SPELL_TOKENS = 32_768
+# Metrics time each request of a batch in full, so they teach speed only when first tokens do not.
+_SPELLS_PREFERRED_S = 30.0
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """One request's share of a pod's load."""
+
+    prompt_tokens: int
+    weighted_tokens: float
+    # False when nothing will tell us that its prefill ended, so the clock has to.
+    end_is_seen: bool
+
+
+class PodLoad:
+    def __init__(self, fleet_speed: FleetSpeed) -> None:
+        self.speed = PodSpeed(fleet_speed)
+        self.in_flight = 0
+        self.metrics: PodMetrics | None = None
+        self._context_tokens = 0
+        # Requests that await prefill, in order. The pod has worked on them since `_since_s`.
+        self._queue: dict[Work, None] = {}
+        self._queued_tokens = 0.0
+        self._since_s = 0.0
+        # A spell is a stretch with a prefill outstanding. None once a guess has spoilt it.
+        self._spell_start_s: float | None = None
+        self._spell_tokens = 0.0
+        self._last_spell_s: float | None = None
+        self._prefill_totals: tuple[float, int] | None = None
+        self._scraped_s: float | None = None
+        self._peak = self._previous_peak = 0
+        self._others = self._others_waiting = 0
+
+    def metrics_age_s(self, now_s: float) -> float | None:
+        return None if self._scraped_s is None else now_s - self._scraped_s
+
+    def inputs(self, cached_tokens: int, turnover: float, typical: Work, now_s: float) -> PodInputs:
+        """Requests that we did not send are each taken to be `typical`."""
+        s_per_token = self.speed.s_per_token
+        self._drain(s_per_token, now_s)
+        if self._scraped_s is not None and now_s - self._scraped_s > _METRICS_FRESH_S:
+            self._others = self._others_waiting = 0
+        return PodInputs(
+            cached_tokens,
+            self.in_flight + self._others,
+            self._context_tokens + self._others * typical.prompt_tokens,
+            self._queued_tokens + self._others_waiting * typical.weighted_tokens,
+            now_s - self._since_s if self._queue else 0.0,
+            s_per_token,
+            turnover,
+        )
+
+    def start(self, work: Work, now_s: float) -> None:
+        if not self._queue:
+            self._since_s = self._spell_start_s = now_s
+            self._spell_tokens = 0.0
+        self._queue[work] = None
+        self._queued_tokens += work.weighted_tokens
+        self._context_tokens += work.prompt_tokens
+        self.in_flight += 1
+        self._peak = max(self._peak, self.in_flight)
+
+    def prefilled(self, work: Work, now_s: float) -> None:
+        if work not in self._queue:
+            return
+        self._dequeue(work)
+        self._since_s = now_s
+        self._spell_tokens += work.weighted_tokens
+        if self._queue and self._spell_tokens < _MAX_SPELL_TOKENS:
+            return
+        if self._spell_start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
+            self.speed.learn(now_s - self._spell_start_s, self._spell_tokens)
+            self._last_spell_s = now_s
+        self._spell_start_s, self._spell_tokens = now_s, 0.0
+
+    def finish(self, work: Work) -> None:
+        if work in self._queue:
+            self._dequeue(work)
+            self._spell_start_s = None
+        self._context_tokens -= work.prompt_tokens
+        self.in_flight -= 1
+
+    def scraped(self, metrics: PodMetrics, now_s: float) -> None:
+        self.metrics, self._scraped_s = metrics, now_s
+        # Gauges lag, so a request of ours that just ended can still be in them.
+        ours = max(self._peak, self._previous_peak)
+        self._previous_peak, self._peak = self._peak, self.in_flight
+        waiting = metrics.waiting or 0
+        self._others = max(0, (metrics.running or 0) + waiting - ours)
+        self._others_waiting = min(self._others, waiting)
+        if metrics.prefill_s_total is not None and metrics.prefill_tokens_total is not None:
+            self._learn_from_totals(metrics.prefill_s_total, metrics.prefill_tokens_total, now_s)
+
+    def _learn_from_totals(self, seconds: float, tokens: int, now_s: float) -> None:
+        old_seconds, old_tokens = self._prefill_totals or (seconds, tokens)
+        if self._prefill_totals and 0 <= tokens - old_tokens < MIN_SPELL_TOKENS:
+            return
+        self._prefill_totals = (seconds, tokens)
+        if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
+            self.speed.learn(seconds - old_seconds, tokens - old_tokens)
+
+    def _drain(self, s_per_token: float, now_s: float) -> None:
+        while self._queue:
+            head = next(iter(self._queue))
+            end_s = self._since_s + s_per_token * head.weighted_tokens
+            if head.end_is_seen or end_s > now_s:
+                return
+            self._dequeue(head)
+            self._since_s = end_s
+            self._spell_start_s = None
+
+    def _dequeue(self, work: Work) -> None:
+        del self._queue[work]
+        # Restarting from zero keeps rounding errors from building up.
+        self._queued_tokens = self._queued_tokens - work.weighted_tokens if self._queue else 0.0

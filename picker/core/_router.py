@@ -1,0 +1,251 @@
+"""The router: it is told facts, and it picks and reserves a pod in one synchronous call."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import count
+from random import Random
+
+from picker.core._cache import PodCache
+from picker.core._cost import RequestInputs, cost_terms
+from picker.core._decision import Candidate, Decision, Reason, Request, Spill
+from picker.core._index import BlockIndex, Match
+from picker.core._load import PodLoad, Work
+from picker.core._observations import (
+    BlocksRemoved,
+    BlocksStored,
+    CacheCleared,
+    EventsLost,
+    MetricsScraped,
+    ModelsListed,
+    Observation,
+    PodAdded,
+    PodRemoved,
+    TokensStored,
+)
+from picker.core._pod import Flight, Pod
+from picker.core._policies import Policy, cheapest, overflow_policy
+from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, chain_keys, root_key
+from picker.core._speed import FleetSpeed
+
+DEFAULT_OVERLOAD_THRESHOLD = 256
+BYTES_PER_BLOCK = 300  # Measured on CPython with room to spare; a test holds it.
+DEFAULT_INDEX_MEMORY_MB = 2048
+
+_MAX_STORED_RESPONSES = 100_000
+# A request that we cannot read still has to weigh something.
+_UNREADABLE_TOKENS = 512
+_TYPICAL_DECAY = 0.02
+
+
+class Router:
+    def __init__(
+        self,
+        rng: Random,
+        *,
+        policy: Policy = cheapest,
+        overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD,
+        max_index_blocks: int = (DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK,
+        key_seed: int = 0,
+    ) -> None:
+        self._rng = rng
+        self._policy = policy
+        self._overload_threshold = overload_threshold
+        self._max_index_blocks = max_index_blocks
+        self._key_seed = key_seed
+        self._pods: dict[str, Pod] = {}
+        self._adapters: frozenset[str] = frozenset()
+        self._stored_responses: OrderedDict[str, str] = OrderedDict()
+        self._turn = 0
+        self._typical = Work(_UNREADABLE_TOKENS, _UNREADABLE_TOKENS, end_is_seen=False)
+        self._speed = FleetSpeed()
+        self.index = BlockIndex()
+
+    @property
+    def pods(self) -> Mapping[str, Pod]:
+        return self._pods
+
+    def prompt(
+        self,
+        content: bytes,
+        *,
+        tokens: int | None = None,
+        model: str | None = None,
+        salt: str | None = None,
+        exact: bool = True,
+    ) -> TokenPrompt:
+        adapter = model if model in self._adapters else None
+        root = root_key(self._key_seed, adapter, salt, exact=exact)
+        length = max(tokens or 0, len(content) // TOKEN_BYTES)
+        return TokenPrompt(content, root, tokens=length, exact=exact)
+
+    def observe(self, fact: Observation, now_s: float) -> None:
+        pod = self._pods.get(fact.pod)
+        if pod is None:
+            if isinstance(fact, PodAdded):
+                self._add(fact.pod)
+            return
+        match fact:
+            case BlocksStored():
+                pod.store(fact.keys, fact.keys, fact.block_size, now_s)
+            case TokensStored():
+                self._store_tokens(pod, fact, now_s)
+            case BlocksRemoved():
+                pod.cache.evict(fact.handles)
+            case MetricsScraped():
+                pod.load.scraped(fact.metrics, now_s)
+                pod.cache.learn_shape(fact.metrics)
+            case CacheCleared():
+                pod.cache.clear()
+            case EventsLost():
+                pod.cache.doubt()
+            case ModelsListed():
+                pod.adapters = frozenset(model.name for model in fact.models if model.parent)
+                self._pool_changed()
+            case PodRemoved():
+                pod.cache.abandon()
+                del self._pods[fact.pod]
+                self._pool_changed()
+
+    def route(self, request: Request, now_s: float) -> Flight | None:
+        """None when no pod is eligible."""
+        pods = list(self._pods.values())
+        if request.allowed is not None:
+            pods = [pod for pod in pods if pod.name in request.allowed]
+        if not pods:
+            return None
+        prompt = request.prompt
+        inputs = RequestInputs(
+            prompt.tokens if prompt else _UNREADABLE_TOKENS, self._speed.s_per_token
+        )
+        matches: dict[int, Match] = {}
+        candidates = self._candidates(pods, prompt, inputs, matches, now_s)
+        chosen, reason, spill = self._choose(candidates, request)
+        pod = self._pods[chosen.pod]
+        match = matches[pod.cache.block_size_for(prompt)] if prompt else None
+        decision = Decision(chosen, reason, inputs, candidates, spill)
+        flight = pod.reserve(request, decision, match, now_s)
+        self._count(flight)
+        return flight
+
+    def first_token(self, flight: Flight, now_s: float) -> None:
+        if not flight.finished:
+            flight.pod.first_token(flight, now_s)
+
+    def finish(self, flight: Flight, *, served: bool, cached_tokens: int | None = None) -> None:
+        """Ends a reservation; a second call does nothing. `served` means that it was prefilled."""
+        if not flight.finished:
+            flight.finished = True
+            flight.pod.finish(flight, served=served, cached_tokens=cached_tokens)
+
+    def move(self, flight: Flight, request: Request, pod: str, now_s: float) -> Flight:
+        """Follows a request that the gateway sent to another member of the pool."""
+        if pod not in self._pods or pod == flight.pod.name:
+            return flight
+        self.finish(flight, served=False)
+        return self.route(Request(request.prompt, request.streamed, (pod,)), now_s) or flight
+
+    def response_stored(self, response_id: str, pod: str) -> None:
+        self._stored_responses[response_id] = pod
+        if len(self._stored_responses) > _MAX_STORED_RESPONSES:
+            self._stored_responses.popitem(last=False)
+
+    def _candidates(
+        self,
+        pods: list[Pod],
+        prompt: Prompt | None,
+        inputs: RequestInputs,
+        matches: dict[int, Match],
+        now_s: float,
+    ) -> list[Candidate]:
+        fleet_intake = sum(pod.intake_tokens for pod in pods)
+        fleet_capacity = sum(pod.cache.capacity_tokens for pod in pods)
+        scale = fleet_capacity / fleet_intake if fleet_intake >= 1 else 0.0
+        candidates = []
+        for pod in pods:
+            cached_tokens = 0
+            if prompt:
+                size = pod.cache.block_size_for(prompt)
+                if size not in matches:
+                    matches[size] = self.index.match(prompt.keys(size))
+                cached_tokens = pod.cache.cached_tokens(matches[size], prompt.tokens, size)
+            turnover = scale * pod.intake_tokens / pod.cache.capacity_tokens
+            pod_inputs = pod.load.inputs(cached_tokens, turnover, self._typical, now_s)
+            terms = cost_terms(inputs, pod_inputs)
+            age_s = pod.load.metrics_age_s(now_s)
+            candidates.append(
+                Candidate(pod.name, pod_inputs, terms, terms.total_s, pod.last_turn, age_s)
+            )
+        return candidates
+
+    def _choose(
+        self, candidates: list[Candidate], request: Request
+    ) -> tuple[Candidate, Reason, Spill | None]:
+        if request.response_id is not None:
+            # Any other pod would answer 404, so this outranks the overload threshold.
+            holder = self._stored_responses.get(request.response_id)
+            for candidate in candidates:
+                if candidate.pod == holder:
+                    return candidate, "stored_response", None
+        wanted = self._policy(candidates, request.prompt, self._rng)
+        if roomier := self._roomier_than(wanted, candidates):
+            chosen = overflow_policy(self._policy)(roomier, request.prompt, self._rng)
+            lost_tokens = max(0, wanted.inputs.cached_tokens - chosen.inputs.cached_tokens)
+            return chosen, "spill", Spill(wanted.pod, lost_tokens)
+        if self._policy is not cheapest:
+            return wanted, "baseline", None
+        if request.prompt is None:
+            return wanted, "unreadable", None
+        best = max(candidate.inputs.cached_tokens for candidate in candidates)
+        return wanted, "cache" if 0 < best == wanted.inputs.cached_tokens else "load", None
+
+    def _roomier_than(self, wanted: Candidate, candidates: list[Candidate]) -> list[Candidate]:
+        limit = self._overload_threshold
+        if wanted.inputs.in_flight < limit:
+            return []
+        roomier = [each for each in candidates if each.inputs.in_flight < limit]
+        if roomier or self._pods[wanted.pod].load.in_flight < limit:
+            return roomier
+        # Scraped load can be out of date; by our own counts the threshold always holds.
+        return [each for each in candidates if self._pods[each.pod].load.in_flight < limit]
+
+    def _count(self, flight: Flight) -> None:
+        pod, work, typical = flight.pod, flight.work, self._typical
+        self._turn += 1
+        pod.last_turn = self._turn
+        if work.prompt_tokens > pod.cache.capacity_tokens:
+            return  # The engine will refuse it, and it would skew the averages for long.
+        typical.prompt_tokens += round(
+            (work.prompt_tokens - typical.prompt_tokens) * _TYPICAL_DECAY
+        )
+        typical.weighted_tokens += (work.weighted_tokens - typical.weighted_tokens) * _TYPICAL_DECAY
+        # Intake fades over the time that the fleet takes to fill its caches once.
+        new_tokens = work.prompt_tokens - flight.decision.chosen.inputs.cached_tokens
+        pods = self._pods.values()
+        decay = math.exp(-new_tokens / sum(each.cache.capacity_tokens for each in pods))
+        for each in pods:
+            each.intake_tokens *= decay
+        pod.intake_tokens += new_tokens
+
+    def _store_tokens(self, pod: Pod, event: TokensStored, now_s: float) -> None:
+        if event.parent is None:
+            parent: int | None = root_key(self._key_seed, event.adapter, event.salt)
+        else:
+            parent = pod.cache.parent_key(event.parent, event.tokens, event.block_size)
+        if parent is None:
+            pod.cache.orphan_blocks += len(event.handles)
+            return
+        keys = chain_keys(parent, event.tokens, event.block_size)
+        pod.store(event.handles, keys, event.block_size, now_s)
+
+    def _add(self, name: str) -> None:
+        taken = {pod.cache.slot for pod in self._pods.values()}
+        slot = next(slot for slot in count() if slot not in taken)
+        self._pods[name] = Pod(name, PodCache(self.index, slot), PodLoad(self._speed))
+        self._pool_changed()
+
+    def _pool_changed(self) -> None:
+        pods = self._pods.values()
+        self._adapters = frozenset().union(*(pod.adapters for pod in pods))
+        for pod in pods:
+            pod.cache.limit_to(self._max_index_blocks // len(pods))

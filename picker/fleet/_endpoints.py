@@ -1,0 +1,130 @@
+"""Pools that the user writes down: a comma list, or a file that is reloaded on change."""
+
+import asyncio
+import codecs
+import ipaddress
+import logging
+import re
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from picker._errors import InputError
+
+MAX_FILE_BYTES = 1 << 20
+FILE_POLL_S = 0.25
+
+_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
+# A last label that starts with a digit is a mistyped address, which resolvers would complete.
+_HOST_NAME = re.compile(r"(?:[\w-]+\.)*[a-zA-Z][\w-]*\.?", re.ASCII)
+
+_log = logging.getLogger(__name__)
+
+
+def join_endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(endpoint: str) -> str:
+    return endpoint.rpartition(":")[0].strip("[]")
+
+
+def parse_endpoint(text: str) -> str:
+    """The canonical `ip:port`, with IPv6 in brackets. A host name is resolved here, once."""
+    text = text.strip()
+    shown = repr(text[:80])
+    if text.lower().startswith("https://"):
+        raise InputError(f"endpoint {shown}: pods are reached over plain HTTP; write ip:port")
+    bare = re.sub(r"(?i)^http://|(/v1)?/?$", "", text)
+    match = _HOST_AND_PORT.fullmatch(bare)
+    if match is None:
+        raise InputError(f"endpoint {shown} is not ip:port, such as 10.0.0.4:8000 or [::1]:8000")
+    port = int(match["port"])
+    if not 0 < port < 65536:
+        raise InputError(f"endpoint {shown}: the port must be from 1 to 65535")
+    host = match["ipv6"] or match["host"]
+    if match["host"] and _HOST_NAME.fullmatch(host):
+        host = _resolve(host, shown)
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        raise InputError(f"endpoint {shown}: {host[:80]!r} is not an IP address") from None
+    if isinstance(address, ipaddress.IPv6Address):
+        if address.scope_id is not None:
+            raise InputError(f"endpoint {shown}: an address with a zone cannot be routed to")
+        address = address.ipv4_mapped or address
+    if address.is_unspecified:
+        raise InputError(f"endpoint {shown}: give the pod's own address, such as 127.0.0.1")
+    return join_endpoint(str(address), port)
+
+
+def _resolve(name: str, shown: str) -> str:
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InputError(f"endpoint {shown}: cannot resolve the host name") from None
+    # IPv4 first, because that is all vLLM listens on by default.
+    return min((family != socket.AF_INET, str(address[0])) for family, *_, address in found)[1]
+
+
+def parse_endpoints(text: str) -> tuple[str, ...]:
+    endpoints = _parse_list(text)
+    if not endpoints:
+        raise InputError("no endpoints given: write ip:port, with commas between several")
+    return tuple(dict.fromkeys(endpoints))
+
+
+def _parse_list(text: str) -> list[str]:
+    return [parse_endpoint(item) for item in text.split(",") if item.strip()]
+
+
+def read_endpoints_file(path: Path) -> tuple[str, ...]:
+    return _parse_file(path, _read_bytes(path))
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the endpoints file {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: is it an endpoints file?")
+    return content
+
+
+def _parse_file(path: Path, content: bytes) -> tuple[str, ...]:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Endpoints are ASCII, so a comment in some other encoding does no harm.
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    endpoints: list[str] = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+        try:
+            endpoints += _parse_list(line.partition("#")[0])
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+    return tuple(dict.fromkeys(endpoints))
+
+
+async def watch_endpoints_file(path: Path, on_change: Callable[[tuple[str, ...]], None]) -> None:
+    """Reports the file's pool, and then each change to it, until cancelled."""
+    pool = previous = parsed = complaint = None
+    while True:
+        try:
+            content = await asyncio.to_thread(_read_bytes, path)
+            # Two equal readings in a row show that the writer has finished.
+            settled, previous = content == previous, content
+            if settled and content != parsed:
+                if not content.strip():
+                    raise InputError(f"{path} is empty (to mean no pods, leave a # comment in it)")
+                latest = await asyncio.to_thread(_parse_file, path, content)
+                parsed, complaint = content, None
+                if latest != pool:
+                    pool = latest
+                    on_change(pool)
+        except InputError as error:
+            previous = parsed = None
+            if str(error) != complaint:
+                complaint = str(error)
+                _log.warning("keeping the current pool: %s", complaint)
+        await asyncio.sleep(FILE_POLL_S)

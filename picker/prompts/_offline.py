@@ -1,0 +1,30 @@
+"""Reading recorded requests, with no pods to ask."""
+
+from picker.prompts._files import names_a_folder, read_folder, read_hub
+from picker.prompts._local import LocalTokenizer, build_tokenizers
+from picker.prompts._prompt import IdPrompt
+from picker.prompts._reading import Reading
+from picker.prompts._request import parse_request
+from picker.prompts._template import RenderError
+from picker.prompts._text import read_as_text
+
+
+def load_tokenizer(name_or_folder: str) -> LocalTokenizer:
+    """The variant that current vLLM runs. It may download, and raises `InputError`."""
+    read = read_folder if names_a_folder(name_or_folder) else read_hub
+    return build_tokenizers(name_or_folder, read(name_or_folder))[0]
+
+
+def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Reading:
+    request = parse_request("POST", path, None, body)
+    if request.prompt is None:
+        return request.facts
+    if isinstance(request.prompt, IdPrompt):
+        return request.reading("client", request.prompt.ids, None)
+    cause = request.text_only_cause()
+    if cause is None and tokenizer is not None:
+        try:
+            return tokenizer.read(request)
+        except RenderError:
+            cause = "template_error"
+    return read_as_text(request, cause or "no_tokenizer", None)

@@ -1,0 +1,141 @@
+"""From the bytes of a request to its prompt, and from the prompt's tokens to a `Reading`."""
+
+import re
+import zlib
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from picker.prompts._messages_api import MessagesBody
+from picker.prompts._openai_api import Body, ChatBody, CompletionBody, UnreadableError
+from picker.prompts._prompt import ChatPrompt, Prompt
+from picker.prompts._reading import Reading, TokenSource
+from picker.prompts._responses_api import ResponsesBody
+
+TOKEN_BYTES: Final = 4
+MAX_UNZIPPED_BYTES: Final = 16 << 20
+# Model names and response ids end up in logs and tables.
+_MAX_NAME_CHARS: Final = 256
+
+# By how the path ends, since a gateway may put its own prefix in front.
+_BODIES: Final[dict[str, type[Body]]] = {
+    "/chat/completions": ChatBody,
+    "/completions": CompletionBody,
+    "/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_STORED_RESPONSE = re.compile(r"/v1/responses/([^/]{1,256})(?:/cancel|/input_items)?$")
+_NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
+_DECODE_ERRORS = (msgspec.MsgspecError, RecursionError, UnicodeError)
+
+
+class _Named(Struct):
+    model: str | None = None
+
+
+class Request(Struct, frozen=True):
+    # All that is known without tokens. It is the whole answer when `prompt` is None.
+    facts: Reading
+    prompt: Prompt | None = None
+    json: bytes = b""
+    keep_tokens: int | None = None  # The client's `truncate_prompt_tokens`.
+    keep_tail: bool = True
+
+    def __repr__(self) -> str:
+        return "Request(...)"
+
+    def text_only_cause(self) -> str | None:
+        """Why neither we nor a pod may tokenise this prompt for routing."""
+        if not isinstance(self.prompt, ChatPrompt):
+            return None
+        if self.prompt.has_own_template():
+            return "own_template"
+        return "media" if self.prompt.has_media() else None
+
+    def reading(
+        self,
+        source: TokenSource,
+        content: bytes,
+        max_tokens: int | None,
+        *,
+        prompt_tokens: int | None = None,
+        fallback: str | None = None,
+    ) -> Reading:
+        """`prompt_tokens` is for content that is already cut to the prompt's leading tokens."""
+        if self.keep_tokens is not None:
+            size = self.keep_tokens * TOKEN_BYTES
+            content = content[-size:] if self.keep_tail else content[:size]
+        return replace(
+            self.facts,
+            source=source,
+            content=content if max_tokens is None else content[: max_tokens * TOKEN_BYTES],
+            prompt_tokens=prompt_tokens or len(content) // TOKEN_BYTES,
+            fallback=fallback,
+        )
+
+
+def parse_request(method: str, path: str, content_encoding: str | None, body: bytes) -> Request:
+    path = path.partition("?")[0].rstrip("/")
+    stored = _STORED_RESPONSE.search(path)
+    if stored and stored[1] not in _NOT_RESPONSE_IDS:
+        return Request(Reading(response_id=stored[1], fallback="stored_response"))
+    if method != "POST" or not body:
+        return Request(Reading(fallback="no_prompt"))
+    shape = next((shape for end, shape in _BODIES.items() if path.endswith(end)), Body)
+    try:
+        body = _decompress(content_encoding, body)
+        fields = msgspec.json.decode(body, type=shape, strict=False)
+    except UnreadableError as error:
+        return Request(Reading(fallback=error.args[0]))
+    except _DECODE_ERRORS:
+        cause = "other_route" if shape is Body else "malformed"
+        return Request(Reading(model=_model_alone(body), fallback=cause))
+    follows = fields.previous_response_id if isinstance(fields, ResponsesBody) else None
+    facts = Reading(
+        model=_bounded(fields.model),
+        salt=fields.cache_salt or None,
+        streamed=bool(fields.stream),
+        response_id=_bounded(follows),
+    )
+    try:
+        prompt = fields.to_prompt()
+    except UnreadableError as error:
+        return Request(replace(facts, fallback=error.args[0]))
+    except RecursionError:
+        return Request(replace(facts, fallback="malformed"))
+    if isinstance(prompt, ChatPrompt) and not prompt.messages:
+        return Request(replace(facts, fallback="no_prompt"))
+    # A negative count means the model's own limit, which a prompt seldom reaches.
+    keep_tokens = max(fields.truncate_prompt_tokens or 0, 0) or None
+    return Request(facts, prompt, body, keep_tokens, fields.truncation_side != "right")
+
+
+def _decompress(content_encoding: str | None, body: bytes) -> bytes:
+    encoding = (content_encoding or "").strip().lower()
+    if encoding in ("", "identity"):
+        return body
+    if encoding not in ("gzip", "x-gzip"):
+        raise UnreadableError("encoding")
+    stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+    try:
+        plain = stream.decompress(body, MAX_UNZIPPED_BYTES + 1)
+    except zlib.error:
+        raise UnreadableError("encoding") from None
+    if len(plain) > MAX_UNZIPPED_BYTES:
+        raise UnreadableError("too_large")
+    if not stream.eof:
+        raise UnreadableError("encoding")
+    return plain
+
+
+def _model_alone(body: bytes) -> str | None:
+    try:
+        return _bounded(msgspec.json.decode(body, type=_Named).model)
+    except _DECODE_ERRORS:
+        return None
+
+
+def _bounded(name: str | None) -> str | None:
+    return name if name and len(name) <= _MAX_NAME_CHARS else None

@@ -1,8 +1,8 @@
 """Pools that the user writes down: a comma list, or a file that is reloaded on change."""
 
 import asyncio
-import codecs
 import ipaddress
+import json
 import logging
 import re
 import socket
@@ -94,9 +94,9 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _parse_file(path: Path, content: bytes) -> tuple[str, ...]:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Endpoints are ASCII, so a comment in some other encoding does no harm.
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    # JSON's rule finds UTF-8, -16 and -32, with or without a byte-order mark. Endpoints are
+    # ASCII, so a comment in some other encoding does no harm.
+    text = content.decode(json.detect_encoding(content), errors="replace")
     endpoints: list[str] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         try:

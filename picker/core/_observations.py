@@ -31,7 +31,7 @@ class ModelsListed(Struct, frozen=True):
 
 
 class PodMetrics(Struct, frozen=True, kw_only=True):
-    """One scrape. A series that the pod lacks is None. `_total` fields only grow, until a restart."""
+    """One scrape. A series that the pod lacks is None. Totals only grow, until a restart."""
 
     running: int | None = None
     waiting: int | None = None

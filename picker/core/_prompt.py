@@ -59,6 +59,9 @@ class TokenPrompt:
             keys = self._keys[block_size] = chain_keys(self._root, self._content, block_size)
         return keys
 
+    def leading_keys(self, block_size: int, tokens: int) -> list[int]:
+        return chain_keys(self._root, self._content[: tokens * TOKEN_BYTES], block_size)
+
     def keys_before(self, run: bytes, block_size: int) -> set[int]:
         """The key of each block after which this prompt goes on with `run`."""
         step = block_size * TOKEN_BYTES

@@ -1,0 +1,3 @@
+from picker.cli._main import main
+
+main()

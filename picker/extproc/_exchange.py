@@ -1,0 +1,196 @@
+"""One HTTP request's ext-proc stream, as a state machine without I/O."""
+
+import uuid
+from enum import Enum, auto
+
+from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import Value
+
+from picker.extproc import _messages_pb2 as wire
+from picker.extproc import _names as names
+from picker.extproc import _replies as replies
+from picker.extproc._events import (
+    Event,
+    ProtocolError,
+    RequestRead,
+    RequestTooLarge,
+    ResponseData,
+    ResponseEnded,
+    ResponseStarted,
+)
+
+
+class _State(Enum):
+    NEW = auto()
+    COLLECTING = auto()
+    PICKING = auto()
+    FORWARDED = auto()
+    REFUSED = auto()
+
+
+class Exchange:
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._state = _State.NEW
+        # A proxy that announces no modes is taken to run full duplex, as gateways do.
+        self._request_mode = self._response_mode = wire.FULL_DUPLEX_STREAMED
+        self._headers: dict[str, str] = {}
+        self._added_headers: dict[str, str] = {}
+        self._subset: tuple[str, ...] | None = None
+        self._chunks: list[bytes] = []
+        self._body_bytes = 0
+        self._completed_by = "request_headers"
+
+    @property
+    def refused(self) -> bool:
+        return self._state is _State.REFUSED
+
+    def receive(self, raw: bytes) -> list[Event]:
+        try:
+            message = wire.ProxyMessage.FromString(raw)
+        except DecodeError:
+            raise ProtocolError("the message is not valid protobuf") from None
+        phase = message.WhichOneof("phase")
+        match phase, self._state:
+            case "response_body", _:
+                return self._response_body(message.response_body)
+            case "request_headers", _State.NEW:
+                return self._request_headers(message)
+            case "request_body" | "request_trailers", _State.COLLECTING:
+                return self._collect(message, phase)
+            case "request_body", _State.FORWARDED:
+                return [*self._pass_on(phase, message.request_body, self._request_mode)]
+            case "request_trailers", _State.FORWARDED:
+                return [replies.unchanged(phase)]
+            case "response_headers", _:
+                return self._response_headers(message)
+            case "response_trailers", _:
+                return [ResponseEnded(), replies.unchanged(phase)]
+        raise ProtocolError(f"{phase or 'an empty message'} came out of order")
+
+    def forward(self, destination: str) -> list[bytes]:
+        self._state = _State.FORWARDED
+        body = self._chunks.pop()
+        phase = self._completed_by
+        if phase == "request_headers":
+            return [self._headers_reply(destination)]
+        if self._request_mode != wire.FULL_DUPLEX_STREAMED:
+            return [replies.changed(phase, destination=destination)]
+        if phase == "request_body":
+            self._added_headers["content-length"] = str(len(body))
+            return [self._headers_reply(destination), *replies.echo(phase, body, ends=True)]
+        chunks = replies.echo("request_body", body, ends=False) if body else []
+        return [self._headers_reply(destination), *chunks, replies.unchanged(phase)]
+
+    def refuse(self, status: int, kind: str, message: str) -> list[bytes]:
+        self._state = _State.REFUSED
+        self._chunks.clear()
+        return [replies.refusal(status, kind, message)]
+
+    def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
+        if message.HasField("protocol_config"):
+            self._request_mode = message.protocol_config.request_body_mode
+            self._response_mode = message.protocol_config.response_body_mode
+        headers = self._headers = _read_headers(message.request_headers)
+        if not headers.get(names.REQUEST_ID):
+            headers[names.REQUEST_ID] = self._added_headers[names.REQUEST_ID] = str(uuid.uuid4())
+        self._read_subset(message)
+        if (_integer(headers.get("content-length")) or 0) > self._max_body_bytes:
+            return self._too_large()
+        if message.request_headers.end_of_stream or not self._body_comes_first():
+            return self._complete("request_headers")
+        self._state = _State.COLLECTING
+        # In full duplex the reply is withheld, since it releases the request.
+        duplex = self._request_mode == wire.FULL_DUPLEX_STREAMED
+        return [] if duplex else [self._headers_reply(None)]
+
+    def _body_comes_first(self) -> bool:
+        """Whether the proxy will show us the body before it needs a destination."""
+        # A tunnel's client sends nothing until the pod has answered. An offer of h2c is no tunnel.
+        upgrade = self._headers.get("upgrade", "h2c")
+        tunnel = upgrade != "h2c" or self._headers.get(":method") == "CONNECT"
+        return not tunnel and self._request_mode not in (wire.NONE, wire.STREAMED)
+
+    def _collect(self, message: wire.ProxyMessage, phase: str) -> list[Event]:
+        self._read_subset(message)
+        if phase == "request_trailers":
+            return self._complete(phase)
+        chunk = message.request_body
+        self._chunks.append(chunk.body)
+        self._body_bytes += len(self._chunks[-1])
+        if self._body_bytes > self._max_body_bytes:
+            return self._too_large()
+        if chunk.end_of_stream or self._request_mode != wire.FULL_DUPLEX_STREAMED:
+            return self._complete(phase)
+        return []
+
+    def _complete(self, phase: str) -> list[Event]:
+        self._state = _State.PICKING
+        self._completed_by = phase
+        self._chunks = [b"".join(self._chunks)]
+        return [RequestRead(self._headers, self._chunks[0], self._subset)]
+
+    def _too_large(self) -> list[Event]:
+        self._state = _State.PICKING
+        return [RequestTooLarge(self._headers)]
+
+    def _headers_reply(self, destination: str | None) -> bytes:
+        # Setting the destination replaces a client's copy, whatever order a proxy works in.
+        overwritten = names.DESTINATION if destination else None
+        spoofed = [n for n in names.ROUTING_HEADERS if n in self._headers and n != overwritten]
+        return replies.changed(
+            "request_headers",
+            remove=spoofed,
+            overwrite=self._added_headers,
+            destination=destination,
+        )
+
+    def _read_subset(self, message: wire.ProxyMessage) -> None:
+        value = _metadata(message, names.SUBSET_NAMESPACE, names.SUBSET)
+        if value is not None:
+            items = value.list_value.values if value.HasField("list_value") else [value]
+            parts = (part.strip() for item in items for part in item.string_value.split(","))
+            self._subset = tuple(filter(None, parts))
+
+    def _response_headers(self, message: wire.ProxyMessage) -> list[Event]:
+        headers = _read_headers(message.response_headers)
+        served = _metadata(message, names.LB_NAMESPACE, names.SERVED)
+        served_by = (served.string_value or None) if served is not None else None
+        events: list[Event] = [
+            ResponseStarted(_integer(headers.get(":status")), headers, served_by)
+        ]
+        if message.response_headers.end_of_stream:
+            events.append(ResponseEnded())
+        return [*events, replies.unchanged("response_headers")]
+
+    def _response_body(self, chunk: wire.Chunk) -> list[Event]:
+        # Events go before replies, so the router knows of an end before the client does.
+        events: list[Event] = [ResponseData(chunk.body)]
+        if chunk.end_of_stream:
+            events.append(ResponseEnded())
+        events += self._pass_on("response_body", chunk, self._response_mode)
+        return events
+
+    @staticmethod
+    def _pass_on(phase: str, chunk: wire.Chunk, mode: int) -> list[bytes]:
+        if mode == wire.FULL_DUPLEX_STREAMED:
+            return replies.echo(phase, chunk.body, ends=chunk.end_of_stream)
+        return [replies.unchanged(phase)]
+
+
+def _read_headers(headers: wire.Headers) -> dict[str, str]:
+    return {
+        each.key.decode("latin-1").lower(): (each.raw_value or each.value).decode(errors="replace")
+        for each in headers.headers.headers
+    }
+
+
+def _metadata(message: wire.ProxyMessage, namespace: str, key: str) -> Value | None:
+    if not message.HasField("metadata_context"):
+        return None
+    values = message.metadata_context.filter_metadata.get(namespace)
+    return None if values is None else values.fields.get(key)
+
+
+def _integer(text: str | None) -> int | None:
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else None

@@ -1,0 +1,100 @@
+"""The ext-proc service and its health checks, on grpcio."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from picker._errors import InputError
+from picker.extproc._events import ProtocolError
+from picker.extproc._exchange import Exchange
+from picker.extproc._handler import RequestHandler, run_exchange
+from picker.extproc._names import SERVICE
+
+_log = logging.getLogger(__name__)
+
+_READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE)
+
+SERVER_OPTIONS = (
+    # Otherwise a second picker could take the same port and half of the streams.
+    ("grpc.so_reuseport", 0),
+    # A buffered body is one message. The exchange answers an oversized one with 413, where gRPC's
+    # own limit would fail the stream.
+    ("grpc.max_receive_message_length", (1 << 31) - 1),
+    # gRPC sheds streams when more than 1,000 wait to be accepted, as they do in a burst.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+class GrpcService:
+    def __init__(self, new_handler: Callable[[], RequestHandler], max_body_bytes: int) -> None:
+        self._new_handler = new_handler
+        self._max_body_bytes = max_body_bytes
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._health_server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._last_active_s = time.monotonic()
+        self.open_streams = 0
+
+    @property
+    def idle_s(self) -> float:
+        return 0.0 if self.open_streams else time.monotonic() - self._last_active_s
+
+    async def start(
+        self, address: str, health_address: str, credentials: grpc.ServerCredentials | None
+    ) -> None:
+        methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, methods)]
+        )
+        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
+        _listen(self._server, address, credentials)
+        _listen(self._health_server, health_address, None)
+        for server in (self._server, self._health_server):
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            await server.start()
+
+    async def set_ready(self, ready: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in _READINESS_NAMES:
+            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+
+    async def refuse_new_streams(self, grace_s: float) -> None:
+        """Returns once the open ones have ended, or have had this long."""
+        await self._server.stop(grace_s)
+
+    async def stop(self) -> None:
+        await self._server.stop(0)
+        await self._health_server.stop(0)
+
+    async def _process(self, _messages: object, stream: Any) -> None:
+        self.open_streams += 1
+        try:
+            exchange = Exchange(self._max_body_bytes)
+            await run_exchange(exchange, self._new_handler(), stream.read, stream.write)
+        except ProtocolError as error:
+            _log.debug("ext-proc stream failed: %s", error)
+            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except grpc.aio.InternalError:
+            pass  # The proxy reset the stream under a write: its client has gone.
+        finally:
+            self.open_streams -= 1
+            self._last_active_s = time.monotonic()
+
+
+def _listen(
+    server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None
+) -> None:
+    try:
+        if credentials is None:
+            server.add_insecure_port(address)
+        else:
+            server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise InputError(f"cannot listen on {address}") from None

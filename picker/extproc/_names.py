@@ -1,0 +1,40 @@
+"""Header and metadata names of the endpoint-picker protocol."""
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+
+LB_NAMESPACE = "envoy.lb"
+DESTINATION = "x-gateway-destination-endpoint"
+SERVED = "x-gateway-destination-endpoint-served"
+SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+SUBSET = "x-gateway-destination-endpoint-subset"
+REQUEST_ID = "x-request-id"
+
+# Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.
+ROUTING_HEADERS = (
+    DESTINATION,
+    SERVED,
+    SUBSET,
+    "x-data-parallel-host-port",
+    "x-data-parallel-rank",
+    "x-encoder-hosts-ports",
+    "x-envoy-original-dst-host",
+    "x-kv-cache-source-host-port",
+    "x-prefiller-host-port",
+    "x-prefiller-url",
+)
+
+# The current name, which wins, and then the old one.
+TENANT_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
+
+# Only a gateway that knows the caller can be trusted with these.
+GATEWAY_HEADERS = (
+    *TENANT_HEADERS,
+    "x-llm-d-inference-objective",
+    "x-gateway-inference-objective",
+    "x-llm-d-model-name-rewrite",
+    "x-gateway-model-name-rewrite",
+    "x-llm-d-slo-ttft-ms",
+    "x-llm-d-slo-tpot-ms",
+    "x-slo-ttft-ms",
+    "x-slo-tpot-ms",
+)

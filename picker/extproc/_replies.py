@@ -1,0 +1,72 @@
+"""Encodes the replies that the picker sends."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from picker.extproc import _messages_pb2 as wire
+from picker.extproc._names import DESTINATION, LB_NAMESPACE
+
+# Envoy's advice for a streamed chunk is 64 KiB, framing included.
+MAX_CHUNK_BYTES = 62_000
+
+
+def unchanged(phase: str) -> bytes:
+    reply = wire.Reply()
+    getattr(reply, phase).SetInParent()
+    return reply.SerializeToString()
+
+
+def changed(
+    phase: str,
+    *,
+    remove: Iterable[str] = (),
+    overwrite: Mapping[str, str] | None = None,
+    destination: str | None = None,
+) -> bytes:
+    reply = wire.Reply()
+    if destination is not None:
+        namespace = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value
+        namespace.fields[DESTINATION].string_value = destination
+    if phase == "request_trailers":
+        # The headers are out of reach by now, so the metadata alone names the pod.
+        reply.request_trailers.SetInParent()
+        return reply.SerializeToString()
+    changes = getattr(reply, phase).response
+    changes.header_mutation.remove_headers.extend(remove)
+    _overwrite(changes.header_mutation, overwrite or {})
+    if destination is not None:
+        _overwrite(changes.header_mutation, {DESTINATION: destination})
+        changes.clear_route_cache = True
+    return reply.SerializeToString()
+
+
+def echo(phase: str, body: bytes, *, ends: bool) -> list[bytes]:
+    """In full duplex the proxy sends on only the bytes that come back."""
+    replies = []
+    for start in range(0, len(body) or 1, MAX_CHUNK_BYTES):
+        reply = wire.Reply()
+        chunk = getattr(reply, phase).response.body_mutation.streamed_response
+        chunk.body = body[start : start + MAX_CHUNK_BYTES]
+        chunk.end_of_stream = ends and start + MAX_CHUNK_BYTES >= len(body)
+        replies.append(reply.SerializeToString())
+    return replies
+
+
+def refusal(status: int, kind: str, message: str) -> bytes:
+    """An answer of our own, shaped like an OpenAI error so that clients show its message."""
+    reply = wire.Reply()
+    answer = reply.immediate_response
+    answer.status.code = status
+    answer.details = f"picker_{kind}"
+    answer.body = msgspec.json.encode({"error": {"message": message, "type": kind, "code": status}})
+    _overwrite(answer.headers, {"content-type": "application/json"})
+    return reply.SerializeToString()
+
+
+def _overwrite(changes: wire.HeaderChanges, headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        entry = changes.set_headers.add()
+        entry.header.key = name.encode()
+        entry.header.raw_value = value.encode()
+        entry.append_action = wire.SetHeader.OVERWRITE

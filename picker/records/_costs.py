@@ -1,0 +1,64 @@
+"""A decision's costs in their stored form, and back again to recompute them."""
+
+import heapq
+import math
+
+import msgspec
+from msgspec.structs import asdict
+
+from picker.core._cost import RULE_VERSION, PodInputs, RequestInputs, cost_terms
+from picker.core._decision import Candidate, Decision
+from picker.core._policies import cost_order
+from picker.records._schema import CandidateRecord, RuleRecord
+
+_RIVALS = 2
+
+
+def rule_record(decision: Decision) -> RuleRecord:
+    return RuleRecord(version=RULE_VERSION, inputs=_rounded(decision.inputs))
+
+
+def candidate_records(decision: Decision) -> list[CandidateRecord]:
+    """The chosen pod, then its cheapest rivals."""
+    others = (each for each in decision.candidates if each is not decision.chosen)
+    rivals = heapq.nsmallest(_RIVALS, others, key=cost_order)
+    return [_candidate_record(each) for each in (decision.chosen, *rivals)]
+
+
+def recompute(rule: RuleRecord, candidate: CandidateRecord) -> dict[str, float] | None:
+    """The terms that follow from the stored inputs. None for a rule that this release lacks."""
+    if rule.version != RULE_VERSION:
+        return None
+    try:
+        request = msgspec.convert(rule.inputs, RequestInputs)
+        pod = msgspec.convert(candidate.inputs, PodInputs)
+    except msgspec.ValidationError:
+        return None
+    return asdict(cost_terms(request, pod))
+
+
+def agrees(candidate: CandidateRecord, terms: dict[str, float]) -> bool:
+    """Whether the stored cost equals these terms, to the precision that inputs are stored with."""
+    # The wait is a difference of two larger numbers, and inherits their rounding.
+    slack_s = 1e-4 * (1 + candidate.inputs.get("elapsed_s", 0))
+    pairs = [(candidate.terms.get(name, math.inf), value) for name, value in terms.items()]
+    pairs.append((candidate.cost_s, sum(terms.values())))
+    return all(math.isclose(old, new, rel_tol=1e-4, abs_tol=slack_s) for old, new in pairs)
+
+
+def _candidate_record(candidate: Candidate) -> CandidateRecord:
+    age_s = candidate.metrics_age_s
+    return CandidateRecord(
+        endpoint=candidate.pod,
+        cost_s=round(candidate.cost_s, 6),
+        terms={name: round(value, 6) for name, value in asdict(candidate.terms).items()},
+        inputs=_rounded(candidate.inputs),
+        metrics_age_s=None if age_s is None else round(age_s, 2),
+    )
+
+
+def _rounded(inputs: msgspec.Struct) -> dict[str, int | float]:
+    return {
+        name: float(f"{value:.6g}") if type(value) is float else value
+        for name, value in asdict(inputs).items()
+    }

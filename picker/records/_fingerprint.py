@@ -1,0 +1,40 @@
+"""The log's picture of a prompt: enough to tell what it shares with another, and no more."""
+
+from base64 import urlsafe_b64encode
+from hashlib import blake2b
+
+from picker.core._prompt import TokenPrompt
+
+FINE_STEP_TOKENS = 64
+FINE_LIMIT_TOKENS = 2048
+COARSE_STEP_TOKENS = 512
+# 42 bits. A hash only has to differ from the others that follow the same prefix.
+_HASH_CHARACTERS = 7
+
+
+def tokens_covered(hashes: int) -> int:
+    """The length of the prefix that a prompt's first so many hashes stand for."""
+    fine = min(hashes, FINE_LIMIT_TOKENS // FINE_STEP_TOKENS)
+    return fine * FINE_STEP_TOKENS + (hashes - fine) * COARSE_STEP_TOKENS
+
+
+class Fingerprinter:
+    def __init__(self, secret: bytes) -> None:
+        key = blake2b(secret, person=b"picker key").digest()
+        self._keyed = blake2b(key=key, digest_size=6, person=b"picker prefix")
+        self.key_id = blake2b(key=key, digest_size=4, person=b"picker key id").hexdigest()
+        # Seeds the block keys, so that they too are the same across replicas and restarts.
+        seed = blake2b(key=key, digest_size=8, person=b"picker blocks").digest()
+        self.key_seed = int.from_bytes(seed)
+
+    def prefix(self, prompt: TokenPrompt) -> list[str]:
+        # xxh3 condenses each prefix quickly, but it is no MAC: keyed BLAKE2 is what hides it.
+        keys = prompt.leading_keys(FINE_STEP_TOKENS, FINE_LIMIT_TOKENS)
+        keys += prompt.keys(COARSE_STEP_TOKENS)[FINE_LIMIT_TOKENS // COARSE_STEP_TOKENS :]
+        digests = []
+        for key in keys:
+            keyed = self._keyed.copy()
+            keyed.update(key.to_bytes(8))
+            digests.append(keyed.digest())
+        text = urlsafe_b64encode(b"".join(digests)).decode()
+        return [text[start : start + _HASH_CHARACTERS] for start in range(0, len(text), 8)]

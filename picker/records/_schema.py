@@ -1,0 +1,93 @@
+"""The stored formats. docs/decision-log.md describes each field.
+
+Users keep these files. A field may be added with a default; none may be renamed, removed or given
+another meaning without a new version and a reader for the old one.
+"""
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+DECISION_SUFFIX = ".jsonl"
+SNAPSHOT_SUFFIX = ".fleet"
+
+
+class CandidateRecord(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    cost_s: float
+    # Open maps: which terms and inputs there are belongs to the rule's version, not the format's.
+    terms: dict[str, float]
+    inputs: dict[str, int | float]
+    metrics_age_s: float | None = None
+
+
+class RuleRecord(Struct, frozen=True, kw_only=True):
+    version: int
+    inputs: dict[str, int | float]
+
+
+class SpillRecord(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    lost_tokens: int
+
+
+class DecisionRecord(Struct, frozen=True, kw_only=True):
+    version: int
+    id: str
+    request_id: str | None = None
+    time: float
+    replica: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    policy: str
+    status: int | None = None
+    completed: bool | None = None
+    streamed: bool | None = None
+    endpoint: str | None = None
+    would_pick: str | None = None
+    reason: str
+    spill: SpillRecord | None = None
+    token_source: str | None = None
+    token_fallback: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    best_cached_tokens: int | None = None
+    predicted_cached_tokens: int | None = None
+    cached_tokens: int | None = None
+    ttft_s: float | None = None
+    duration_s: float | None = None
+    pool_size: int | None = None
+    rule: RuleRecord | None = None
+    candidates: list[CandidateRecord] = []
+    key_id: str | None = None
+    prefix: list[str] | None = None
+
+
+class PodSnapshot(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    in_flight: int
+    indexed_blocks: int
+    hears_events: bool
+    s_per_token: float
+    metrics_age_s: float | None = None
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    prefix_caching: bool | None = None
+    prompt_tokens_total: int | None = None
+    output_tokens_total: int | None = None
+    cache_query_tokens_total: int | None = None
+    cache_hit_tokens_total: int | None = None
+    prefill_s_total: float | None = None
+    prefill_requests_total: int | None = None
+    prefill_tokens_total: int | None = None
+    preemptions_total: int | None = None
+    process_start_time: float | None = None
+
+
+class FleetSnapshot(Struct, frozen=True, kw_only=True):
+    version: int
+    time: float
+    replica: str
+    pods: list[PodSnapshot]

@@ -1,0 +1,132 @@
+"""Reads a response as it passes, in constant memory, however it is cut into chunks.
+
+It looks for the few keys that it needs and parses no framing. Inside a JSON string a quote is
+escaped, so generated text cannot pass for a key.
+"""
+
+import json
+import re
+import zlib
+from typing import Any
+
+from msgspec import Struct
+
+MAX_INFLATED_BYTES = 16 << 20
+_MAX_USAGE_BYTES = 8192
+_HEAD_BYTES = 1024
+# Longer than any marker below, so that one cut in two is whole in the next window.
+_OVERLAP_BYTES = 48
+
+_USAGE = re.compile(rb'"usage"\s{0,8}:\s{0,8}\{')
+_ID = re.compile(rb'"id"\s{0,8}:\s{0,8}"([\w.:-]{1,200})"')
+_ANY_EVENT = re.compile(rb"data:")
+# The Responses API sends its first events before the prompt is prefilled.
+_OUTPUT_EVENT = re.compile(rb'"response\.(?:output_|content_|reasoning|completed|incomplete)')
+_DECODER = json.JSONDecoder()
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+class ResponseScanner:
+    def __init__(self, content_encoding: str | None, *, responses_api: bool) -> None:
+        encoding = (content_encoding or "identity").strip().lower()
+        compressed = encoding in ("gzip", "deflate")
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if compressed else None
+        self._inflated_bytes = 0
+        self._readable = compressed or encoding == "identity"
+        self._output_marker = _OUTPUT_EVENT if responses_api else _ANY_EVENT
+        self._head = b"" if responses_api else None
+        self._carry = b""
+        self._fields: dict[str, Any] = {}
+        self.saw_output = False
+        self.response_id: str | None = None
+
+    def feed(self, data: bytes) -> None:
+        if self._inflater is not None and self._readable:
+            data = self._inflate(data)
+        if not self._readable:
+            self.saw_output = True
+            return
+        if self._head is not None:
+            self._find_id(self._head + data[:_HEAD_BYTES])
+        window = self._carry + data
+        if not self.saw_output:
+            self.saw_output = self._output_marker.search(window) is not None
+        self._carry = window[self._take_usages(window) :]
+
+    @property
+    def usage(self) -> Usage:
+        fields = self._fields if self._readable else {}
+        if "prompt_tokens" in fields:
+            cached = _count(fields.get("prompt_tokens_details"), "cached_tokens")
+            return Usage(
+                _count(fields, "prompt_tokens"), _count(fields, "completion_tokens"), cached
+            )
+        prompt = _count(fields, "input_tokens")
+        cached = _count(fields, "cache_read_input_tokens")
+        if prompt is not None:
+            # The Messages API leaves cached tokens out of its input count.
+            prompt += (cached or 0) + (_count(fields, "cache_creation_input_tokens") or 0)
+        if cached is None:
+            cached = _count(fields.get("input_tokens_details"), "cached_tokens")
+        return Usage(prompt, _count(fields, "output_tokens"), cached)
+
+    def _take_usages(self, window: bytes) -> int:
+        """Returns where the next window has to start."""
+        position = 0
+        while found := _USAGE.search(window, position):
+            position = found.end()
+            text = window[position - 1 : position - 1 + _MAX_USAGE_BYTES]
+            try:
+                fields, _ = _DECODER.raw_decode(text.decode("latin-1"))
+            except (ValueError, RecursionError):
+                if len(text) < _MAX_USAGE_BYTES and not _USAGE.search(window, position):
+                    return found.start()
+                continue
+            # A stream can report its input first and its output last.
+            for name in _USAGE_FIELDS.intersection(fields):
+                if fields[name] is not None:
+                    self._fields[name] = fields[name]
+        return max(position, len(window) - _OVERLAP_BYTES)
+
+    def _find_id(self, head: bytes) -> None:
+        found = _ID.search(head, 0, _HEAD_BYTES)
+        self.response_id = found[1].decode() if found else None
+        self._head = None if found or len(head) >= _HEAD_BYTES else head
+
+    def _inflate(self, data: bytes) -> bytes:
+        assert self._inflater is not None
+        if self._inflater.eof:
+            return b""
+        try:
+            data = self._inflater.decompress(data, MAX_INFLATED_BYTES - self._inflated_bytes + 1)
+        except zlib.error:
+            self._readable = False
+            return b""
+        self._inflated_bytes += len(data)
+        self._readable = self._inflated_bytes <= MAX_INFLATED_BYTES
+        return data
+
+
+_USAGE_FIELDS = frozenset(
+    {
+        "prompt_tokens",
+        "prompt_tokens_details",
+        "completion_tokens",
+        "input_tokens",
+        "input_tokens_details",
+        "output_tokens",
+        "cache_read_input_tokens",
+        "cache_creation_input_tokens",
+    }
+)
+
+
+def _count(fields: object, name: str) -> int | None:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return value if type(value) is int and 0 <= value < 1 << 40 else None

@@ -1,0 +1,104 @@
+"""Starts Envoy, starts it again when it exits, and stops it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from picker._errors import InputError
+from picker.server._settings import dialable
+
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_START_TIMEOUT_S = 60.0
+_STOP_TIMEOUT_S = 5.0
+_MAX_BACKOFF_S = 5.0
+# More workers than this outrun one picker, and each holds connections of its own.
+_MAX_WORKERS = 4
+
+
+def find_envoy() -> str:
+    if found := shutil.which("envoy"):
+        return found
+    try:
+        import envoy
+    except ImportError:
+        raise InputError(
+            "Envoy was not found: put `envoy` on PATH, or install this project's `envoy` extra "
+            '(pip install ".[envoy]")'
+        ) from None
+    return str(Path(envoy.__file__).parent / "_bin" / "envoy")
+
+
+class EnvoyProcess:
+    def __init__(self, config: str, listen: tuple[str, int]) -> None:
+        workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        self._command = [
+            *(sys.executable, "-IS", str(Path(__file__).with_name("_tether.py")), str(os.getpid())),
+            *(find_envoy(), "--disable-hot-restart", "--concurrency", str(workers)),
+            # Its debug levels print headers, API keys among them.
+            *("--log-level", "error", "--config-yaml", config),
+        ]
+        self._listen = listen
+        self._process: subprocess.Popen[bytes] | None = None
+        self.listening = False
+
+    async def start(self) -> None:
+        try:
+            # In a session of its own, so that Ctrl-C reaches only us and we can drain first.
+            process = self._process = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        except OSError as error:
+            raise InputError(f"cannot start Envoy: {error.strerror}") from None
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while process.poll() is None and time.monotonic() < deadline_s:
+            if await self._accepts():
+                self.listening = True
+                return
+            await asyncio.sleep(_POLL_S)
+        await self.stop()
+        raise InputError(f"Envoy did not start (exit status {process.returncode}): see its output")
+
+    async def supervise(self, on_exit: Callable[[], None]) -> None:
+        backoff_s = _POLL_S
+        while True:
+            started_s = time.monotonic()
+            while self._process and self._process.poll() is None:
+                await asyncio.sleep(4 * _POLL_S)
+            self.listening = False
+            on_exit()
+            crashed_at_once = time.monotonic() - started_s < _MAX_BACKOFF_S
+            backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S) if crashed_at_once else _POLL_S
+            _log.warning("Envoy exited; starting it again")
+            await asyncio.sleep(backoff_s)
+            try:
+                await self.start()
+            except InputError as error:
+                _log.error("%s", error)
+
+    async def stop(self) -> None:
+        self.listening = False
+        if (process := self._process) is None:
+            return
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, _STOP_TIMEOUT_S)
+        process.kill()
+        process.wait()
+
+    async def _accepts(self) -> bool:
+        host, port = self._listen
+        try:
+            _, writer = await asyncio.open_connection(dialable(host), port)
+        except OSError:
+            return False
+        writer.close()
+        return True

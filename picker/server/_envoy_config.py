@@ -1,0 +1,197 @@
+"""The config of the Envoy that we run in front of the picker."""
+
+from typing import Any
+
+import yaml
+
+from picker.extproc._names import DESTINATION, GATEWAY_HEADERS, LB_NAMESPACE, ROUTING_HEADERS
+from picker.server._settings import Settings, dialable
+
+# Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
+_INFERENCE_PATHS = (
+    "/v1/(completions|chat/completions|embeddings|messages|messages/count_tokens|realtime)/?",
+    "/v1/(responses|models|audio)(/.*)?",
+    "(/v1|/v2)?/(rerank|score|embed|classify|pooling)",
+    "/(tokenize|detokenize|invocations|health|ping|version)",
+)
+# Envoy's default of 1,024 would fail a fleet's worth of slow streams.
+_MAX_OPEN_REQUESTS = 1_000_000
+_NOT_FOUND = '{"error":{"message":"Not an inference route.","type":"not_found","code":404}}'
+
+_Config = dict[str, Any]
+
+
+def render_envoy_config(settings: Settings, listen: tuple[str, int]) -> str:
+    return yaml.safe_dump(envoy_config(settings, listen), sort_keys=False, width=200)
+
+
+def envoy_config(settings: Settings, listen: tuple[str, int]) -> _Config:
+    listener = {
+        "name": "clients",
+        "address": _address(*listen),
+        # With reuse, a second Envoy would start without complaint and take half the clients.
+        "enable_reuse_port": False,
+        "filter_chains": [{"filters": [_connection_manager(settings)]}],
+    }
+    if listen[0] == "::":
+        listener["address"] = {"socket_address": {**_socket(*listen), "ipv4_compat": True}}
+    return {
+        "static_resources": {
+            "listeners": [listener],
+            "clusters": [_picker_cluster(settings), _pods_cluster()],
+        },
+        "overload_manager": {
+            "resource_monitors": [
+                _extension(
+                    "envoy.resource_monitors.global_downstream_max_connections",
+                    "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
+                    max_active_downstream_connections=_MAX_OPEN_REQUESTS,
+                )
+            ]
+        },
+    }
+
+
+def _connection_manager(settings: Settings) -> _Config:
+    return _extension(
+        "envoy.filters.network.http_connection_manager",
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="clients",
+        # Routes are matched on the path as a pod would read it.
+        normalize_path=True,
+        merge_slashes=True,
+        path_with_escaped_slashes_action="UNESCAPE_AND_FORWARD",
+        # Every client is external, so Envoy ignores the x-envoy-* headers that it sends.
+        use_remote_address=True,
+        preserve_external_request_id=True,
+        request_headers_timeout="60s",
+        # An unstreamed answer is silent until it is whole.
+        stream_idle_timeout="3600s",
+        upgrade_configs=[{"upgrade_type": "websocket"}],
+        early_header_mutation_extensions=[_header_removal(settings)],
+        route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes()}]},
+        http_filters=[
+            _picker_filter(),
+            _extension(
+                "envoy.filters.http.router",
+                "filters.http.router.v3.Router",
+                suppress_envoy_headers=True,
+            ),
+        ],
+    )
+
+
+def _header_removal(settings: Settings) -> _Config:
+    untrusted = () if settings.trust_client_headers else GATEWAY_HEADERS
+    # With no other gateway in front, naming a tenant header can only mean that clients send it.
+    kept = (settings.tenant_header or "").lower()
+    removed = [*ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
+    return _extension(
+        "envoy.http.early_header_mutation.header_mutation",
+        "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+        mutations=[{"remove": name} for name in removed],
+    )
+
+
+def _routes() -> list[_Config]:
+    inference = [
+        {"match": {"safe_regex": {"regex": path}}, "route": {"cluster": "pods", "timeout": "0s"}}
+        for path in _INFERENCE_PATHS
+    ]
+    anything_else = {
+        "match": {"prefix": "/"},
+        "direct_response": {"status": 404, "body": {"inline_string": _NOT_FOUND}},
+        "typed_per_filter_config": {
+            "envoy.filters.http.ext_proc": _typed(
+                "filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True
+            )
+        },
+    }
+    return [*inference, anything_else]
+
+
+def _picker_filter() -> _Config:
+    return _extension(
+        "envoy.filters.http.ext_proc",
+        "filters.http.ext_proc.v3.ExternalProcessor",
+        grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "FULL_DUPLEX_STREAMED",
+            "request_trailer_mode": "SEND",
+            "response_header_mode": "SEND",
+            "response_body_mode": "FULL_DUPLEX_STREAMED",
+            "response_trailer_mode": "SEND",
+        },
+        # The default of 200 ms would fail requests whenever the picker is briefly busy.
+        message_timeout="60s",
+        status_on_error={"code": "ServiceUnavailable"},
+        metadata_options={"receiving_namespaces": {"untyped": [LB_NAMESPACE]}},
+    )
+
+
+def _picker_cluster(settings: Settings) -> _Config:
+    address = _address(dialable(settings.bind_host), settings.grpc_port)
+    cluster = {
+        **_cluster("picker", "STATIC", explicit_http_config={"http2_protocol_options": {}}),
+        "load_assignment": {
+            "cluster_name": "picker",
+            "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}],
+        },
+    }
+    if settings.secure_serving:
+        cluster["transport_socket"] = _extension(
+            "envoy.transport_sockets.tls",
+            "transport_sockets.tls.v3.UpstreamTlsContext",
+            common_tls_context={"alpn_protocols": ["h2"]},
+        )
+    return cluster
+
+
+def _pods_cluster() -> _Config:
+    cluster = _cluster(
+        "pods",
+        "ORIGINAL_DST",
+        explicit_http_config={"http_protocol_options": {}},
+        # vLLM closes an idle connection after 5 s, and a request sent just then would be lost.
+        common_http_protocol_options={"idle_timeout": "4s"},
+    )
+    return {
+        **cluster,
+        "lb_policy": "CLUSTER_PROVIDED",
+        "cleanup_interval": "3600s",
+        # From metadata, which only the picker can write, and not from the header.
+        "original_dst_lb_config": {
+            "metadata_key": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}
+        },
+    }
+
+
+def _cluster(name: str, kind: str, **http_options: object) -> _Config:
+    options = "upstreams.http.v3.HttpProtocolOptions"
+    limits = ("max_connections", "max_pending_requests", "max_requests")
+    return {
+        "name": name,
+        "type": kind,
+        "connect_timeout": "5s",
+        "circuit_breakers": {"thresholds": [dict.fromkeys(limits, _MAX_OPEN_REQUESTS)]},
+        "typed_extension_protocol_options": {
+            f"envoy.extensions.{options}": _typed(options, **http_options)
+        },
+    }
+
+
+def _extension(name: str, kind: str, **fields: object) -> _Config:
+    return {"name": name, "typed_config": _typed(kind, **fields)}
+
+
+def _typed(kind: str, **fields: object) -> _Config:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
+
+
+def _address(host: str, port: int) -> _Config:
+    return {"socket_address": _socket(host, port)}
+
+
+def _socket(host: str, port: int) -> _Config:
+    return {"address": host, "port_value": port}

@@ -1,0 +1,182 @@
+"""The picker's Prometheus metrics. Every label is a pool member or one of a fixed set of words."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from picker.core._pod import Pod
+from picker.core._router import Router
+from picker.fleet._fleet import Fleet
+from picker.prompts._reader import PromptReader
+from picker.records._schema import DecisionRecord
+from picker.records._writer import LogWriter
+
+_LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 40, 80, 160, 320)
+_OVERHEAD_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+
+_TOKEN_COUNTS = {
+    "prompt_tokens": "Prompt tokens, where known.",
+    "output_tokens": "Output tokens that responses reported.",
+    "cached_tokens": "Cached tokens that responses reported.",
+    "predicted_cached_tokens": "Tokens that we expected the chosen pod to hold.",
+    "best_cached_tokens": "Tokens that the best-stocked pod held.",
+}
+
+_POD_GAUGES: dict[str, tuple[str, Callable[[Pod], float | None]]] = {
+    "requests_in_flight": ("Our open requests.", lambda pod: pod.load.in_flight),
+    "index_blocks": ("Entries in the prefix index.", lambda pod: pod.cache.blocks),
+    "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.load.speed.s_per_token),
+    "pod_metrics_age_seconds": (
+        "Time since the last good scrape.",
+        lambda pod: pod.load.metrics_age_s(time.monotonic()),
+    ),
+}
+_SCRAPED_GAUGES = {
+    "pod_requests_running": ("running", "Running requests, as scraped."),
+    "pod_requests_waiting": ("waiting", "Waiting requests, as scraped."),
+    "pod_kv_usage_ratio": ("kv_usage", "KV cache held by live requests, as scraped."),
+    "pod_cache_tokens": ("cache_tokens", "Size of the KV cache, as scraped."),
+    "pod_block_size_tokens": ("block_size", "Block size, as scraped."),
+}
+_INDEX_COUNTERS = {
+    "index_orphan_blocks": ("orphan_blocks", "Announced blocks whose parent is unknown."),
+    "index_dropped_blocks": ("dropped_blocks", "Blocks dropped to keep the memory bound."),
+}
+_FLEET_COUNTERS = {
+    "kv_event_batches": ("event_batches", "Event batches applied."),
+    "kv_event_gaps": ("gaps", "Times that batches were missed."),
+    "kv_event_lost_batches": ("lost_batches", "Batches that no replay recovered."),
+    "kv_event_replays": ("replays", "Replays that brought a missing batch."),
+    "kv_event_bad_frames": ("bad_frames", "Messages that could not be decoded."),
+    "pod_restarts": ("restarts", "Restarts noticed."),
+    "pod_scrape_failures": ("scrape_failures", "Failed metrics scrapes."),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="picker", registry=self.registry)
+        self._requests = self._counter("requests", "Requests sent to a pod.", "endpoint")
+        self._spills = self._counter("spills", "Requests turned away from a pod.", "endpoint")
+        self._spilled = self._counter("spill_lost_tokens", "Hits that spills gave up.", "endpoint")
+        self._tokens = {
+            field: self._counter(field, text, "endpoint") for field, text in _TOKEN_COUNTS.items()
+        }
+        self._decisions = self._counter("decisions", "Ended requests, by reason.", "reason")
+        self._responses = self._counter("responses", "Ended requests, by status class.", "code")
+        self._sources = self._counter("token_source", "Prompts, by how they were read.", "source")
+        self._fallbacks = self._counter("token_fallbacks", "Steps down, by cause.", "cause")
+        self._predictions = self._counter(
+            "predictions", "Predicted against reported cached tokens.", "outcome"
+        )
+        self.faults = self._counter("faults", "Errors of ours that a request survived.")
+        self.envoy_restarts = self._counter("envoy_restarts", "Times that our Envoy exited.")
+        self._ttft = self._histogram("ttft", "Arrival to first token.", _LATENCY_BUCKETS_S)
+        self._duration = self._histogram("request_duration", "Arrival to end.", _LATENCY_BUCKETS_S)
+        self._pick = self._histogram("pick", "Whole body to pick.", _OVERHEAD_BUCKETS_S)
+        self.loop_lag = self._histogram("event_loop_lag", "Timer lateness.", _OVERHEAD_BUCKETS_S)
+        self._by_endpoint = [self._requests, self._spills, self._spilled, *self._tokens.values()]
+        self._members: set[str] = set()
+
+    def pod_added(self, pod: str) -> None:
+        self._members.add(pod)
+        for counter in self._by_endpoint:
+            counter.labels(pod)
+
+    def pod_removed(self, pod: str) -> None:
+        self._members.discard(pod)
+        for counter in self._by_endpoint:
+            with contextlib.suppress(KeyError):
+                counter.remove(pod)
+
+    def picked(self, pod: str, took_s: float) -> None:
+        self._requests.labels(pod).inc()
+        self._pick.observe(took_s)
+
+    def ended(self, record: DecisionRecord) -> None:
+        self._decisions.labels(record.reason).inc()
+        status = record.status or 0
+        self._responses.labels(f"{status // 100}xx" if 100 <= status < 600 else "none").inc()
+        if record.token_source:
+            self._sources.labels(record.token_source).inc()
+        if record.token_fallback:
+            self._fallbacks.labels(record.token_fallback).inc()
+        if record.ttft_s is not None:
+            self._ttft.observe(record.ttft_s)
+        if record.duration_s is not None and record.endpoint:
+            self._duration.observe(record.duration_s)
+        if record.spill and record.spill.endpoint in self._members:
+            self._spills.labels(record.spill.endpoint).inc()
+            self._spilled.labels(record.spill.endpoint).inc(record.spill.lost_tokens)
+        if record.endpoint in self._members:
+            for field, counter in self._tokens.items():
+                if tokens := getattr(record, field):
+                    counter.labels(record.endpoint).inc(tokens)
+        predicted, reported = record.predicted_cached_tokens, record.cached_tokens
+        if predicted is not None and reported is not None and record.token_source != "text":
+            outcome = (
+                "exact" if predicted == reported else "high" if predicted > reported else "low"
+            )
+            self._predictions.labels(outcome).inc()
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"picker_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"picker_{name}_seconds", text, buckets=buckets, registry=self.registry)
+
+
+class StateCollector(Collector):
+    """Reads the service's state at each scrape, so a pod that has left has no series."""
+
+    def __init__(
+        self, router: Router, fleet: Fleet, reader: PromptReader, log: LogWriter | None
+    ) -> None:
+        self._router = router
+        self._fleet = fleet
+        self._reader = reader
+        self._log = log
+
+    def collect(self) -> Iterator[Metric]:
+        pods, statuses = self._router.pods.items(), self._fleet.status().items()
+        yield GaugeMetricFamily("picker_pods", "Pods in the pool.", len(pods))
+        for name, (text, read) in _POD_GAUGES.items():
+            yield _gauge(name, text, {pod: read(state) for pod, state in pods})
+        for name, (field, text) in _SCRAPED_GAUGES.items():
+            yield _gauge(name, text, {p: getattr(s.load.metrics, field, None) for p, s in pods})
+        for name, (field, text) in _INDEX_COUNTERS.items():
+            yield _counter(name, text, {pod: getattr(state.cache, field) for pod, state in pods})
+        for name, (field, text) in _FLEET_COUNTERS.items():
+            yield _counter(name, text, {pod: getattr(state, field) for pod, state in statuses})
+        connected: dict[str, float | None] = {pod: s.events_connected for pod, s in statuses}
+        yield _gauge("kv_events_connected", "1 while the event stream is up.", connected)
+        sources = list(self._reader.sources().values())
+        models = GaugeMetricFamily("picker_models", "Models, by token source.", labels=["source"])
+        for source in ("local", "pod", "text"):
+            models.add_metric([source], sources.count(source))
+        yield models
+        if log := self._log:
+            yield CounterMetricFamily("picker_log_lines", "Lines written.", log.written_lines)
+            yield CounterMetricFamily("picker_log_dropped_lines", "Lines lost.", log.dropped_lines)
+
+
+def _gauge(name: str, text: str, values: dict[str, float | None]) -> Metric:
+    return _filled(GaugeMetricFamily(f"picker_{name}", text, labels=["endpoint"]), values)
+
+
+def _counter(name: str, text: str, values: dict[str, float | None]) -> Metric:
+    return _filled(CounterMetricFamily(f"picker_{name}", text, labels=["endpoint"]), values)
+
+
+def _filled(
+    family: GaugeMetricFamily | CounterMetricFamily, values: dict[str, float | None]
+) -> Metric:
+    for pod, value in values.items():
+        if value is not None:
+            family.add_metric([pod], value)
+    return family

@@ -1,0 +1,158 @@
+"""Turns what happened into records, and hands them to the log and the metrics."""
+
+import os
+import secrets
+import socket
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import asdict
+
+from picker.core._decision import Decision
+from picker.core._pod import Pod
+from picker.core._prompt import TOKEN_BYTES, TokenPrompt
+from picker.core._router import Router
+from picker.extproc._names import REQUEST_ID, TENANT_HEADERS
+from picker.prompts._reading import Reading
+from picker.records._costs import candidate_records, rule_record
+from picker.records._fingerprint import Fingerprinter
+from picker.records._schema import (
+    FORMAT_VERSION,
+    DecisionRecord,
+    FleetSnapshot,
+    PodSnapshot,
+    SpillRecord,
+)
+from picker.records._usage import Usage
+from picker.records._writer import LogWriter
+from picker.server._metrics import Metrics
+from picker.server._settings import Settings
+
+# Clients choose these names, so their length is ours to bound.
+_MAX_NAME_BYTES = 128
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Filled in as a request goes by. Moments are monotonic, but for the arrival's Unix time."""
+
+    arrival_time: float = field(default_factory=time.time)
+    arrival_s: float = field(default_factory=time.monotonic)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    reading: Reading = field(default_factory=Reading)
+    prompt: TokenPrompt | None = None
+    decision: Decision | None = None
+    endpoint: str | None = None
+    status: int | None = None
+    streamed: bool | None = None
+    first_token_s: float | None = None
+    completed: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+
+class Recorder:
+    def __init__(
+        self,
+        settings: Settings,
+        fingerprinter: Fingerprinter,
+        metrics: Metrics,
+        log: LogWriter | None,
+    ) -> None:
+        header = settings.tenant_header
+        self._tenant_headers = (header.lower(),) if header else TENANT_HEADERS
+        self._policy = settings.policy
+        self._replica = f"{socket.gethostname()}/{os.getpid()}"
+        self._fingerprinter = fingerprinter
+        self._metrics = metrics
+        self._log = log
+
+    def record(self, outcome: Outcome, now_s: float) -> None:
+        record = self._decision_record(outcome, now_s)
+        if self._log:
+            self._log.write_decision(record)
+        self._metrics.ended(record)
+
+    def snapshot(self, router: Router, now_s: float) -> None:
+        if self._log:
+            pods = [_pod_snapshot(pod, now_s) for pod in router.pods.values()]
+            snapshot = FleetSnapshot(
+                version=FORMAT_VERSION, time=round(time.time(), 3), replica=self._replica, pods=pods
+            )
+            self._log.write_snapshot(snapshot)
+
+    def _decision_record(self, outcome: Outcome, now_s: float) -> DecisionRecord:
+        reading, decision, usage = outcome.reading, outcome.decision, outcome.usage
+        headers, first_token_s = outcome.headers, outcome.first_token_s
+        # The metrics have no use for the two costly parts.
+        logged = decision if self._log else None
+        prompt = outcome.prompt if self._log else None
+        spill = decision.spill if decision else None
+        unpicked = "rejected" if outcome.status else "cancelled"
+        return DecisionRecord(
+            version=FORMAT_VERSION,
+            id=secrets.token_hex(8),
+            request_id=_name(headers.get(REQUEST_ID)),
+            time=round(outcome.arrival_time, 6),
+            replica=self._replica,
+            tenant=_name(next(filter(None, map(headers.get, self._tenant_headers)), None)),
+            model=_name(reading.model),
+            policy=self._policy,
+            status=outcome.status,
+            completed=outcome.completed,
+            streamed=outcome.streamed,
+            endpoint=outcome.endpoint,
+            reason=decision.reason if decision else unpicked,
+            spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
+            token_source=reading.source,
+            token_fallback=reading.fallback,
+            prompt_tokens=usage.prompt_tokens or _counted_tokens(reading),
+            output_tokens=usage.output_tokens,
+            best_cached_tokens=decision.best_cached_tokens if decision and outcome.prompt else None,
+            predicted_cached_tokens=_predicted_tokens(outcome),
+            cached_tokens=usage.cached_tokens,
+            ttft_s=None if first_token_s is None else round(first_token_s - outcome.arrival_s, 6),
+            duration_s=round(now_s - outcome.arrival_s, 6),
+            pool_size=len(decision.candidates) if decision else None,
+            rule=rule_record(logged) if logged else None,
+            candidates=candidate_records(logged) if logged else [],
+            key_id=self._fingerprinter.key_id,
+            prefix=self._fingerprinter.prefix(prompt) if prompt else None,
+        )
+
+
+def _name(text: str | None) -> str | None:
+    if not text:
+        return None
+    head = text[:_MAX_NAME_BYTES].encode(errors="replace")[:_MAX_NAME_BYTES]
+    name = head.decode(errors="ignore")
+    return name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
+
+
+def _counted_tokens(reading: Reading) -> int | None:
+    """The prompt's length where we counted it. An estimate stays in the rule's inputs."""
+    counted = len(reading.content) // TOKEN_BYTES
+    exact = reading.source == "client" or (
+        reading.source in ("local", "pod") and counted == reading.prompt_tokens
+    )
+    return reading.prompt_tokens if exact else None
+
+
+def _predicted_tokens(outcome: Outcome) -> int | None:
+    if outcome.decision and outcome.prompt:
+        for candidate in outcome.decision.candidates:
+            if candidate.pod == outcome.endpoint:
+                return candidate.inputs.cached_tokens
+    return None
+
+
+def _pod_snapshot(pod: Pod, now_s: float) -> PodSnapshot:
+    age_s = pod.load.metrics_age_s(now_s)
+    return PodSnapshot(
+        endpoint=pod.name,
+        in_flight=pod.load.in_flight,
+        indexed_blocks=pod.cache.blocks,
+        hears_events=pod.cache.hears_events,
+        s_per_token=pod.load.speed.s_per_token,
+        metrics_age_s=None if age_s is None else round(age_s, 3),
+        **(asdict(pod.load.metrics) if pod.load.metrics else {}),
+    )

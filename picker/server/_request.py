@@ -1,0 +1,178 @@
+"""One request's life: read it, pick a pod, watch the response, release and record."""
+
+import contextlib
+import logging
+import time
+import traceback
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from picker.core._decision import Request
+from picker.core._pod import Flight
+from picker.core._router import Router
+from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
+from picker.extproc._handler import Refusal
+from picker.fleet._endpoints import host_of
+from picker.prompts._reader import PromptReader
+from picker.records._usage import ResponseScanner
+from picker.server._metrics import Metrics
+from picker.server._recorder import Outcome, Recorder
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """What all requests share."""
+
+    router: Router
+    reader: PromptReader
+    recorder: Recorder
+    metrics: Metrics
+    max_body_mb: int
+    _logged_faults: set[tuple[str, type]] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def surviving(self, step: str) -> Iterator[None]:
+        """A fault of ours costs a cache hit or a log line, never the request."""
+        try:
+            yield
+        except Exception as error:
+            self.metrics.faults.inc()
+            if (step, type(error)) not in self._logged_faults:
+                self._logged_faults.add((step, type(error)))
+                # The exception's own message could quote the prompt.
+                where = "".join(traceback.format_tb(error.__traceback__))
+                _log.error("%s while %s\n%s", type(error).__name__, step, where)
+
+
+class RoutedRequest:
+    def __init__(self, routing: Routing) -> None:
+        self._routing = routing
+        self._outcome = Outcome()
+        self._request = Request()
+        self._flight: Flight | None = None
+        self._scanner: ResponseScanner | None = None
+        self._closed = False
+
+    async def pick(self, request: RequestRead) -> str | Refusal:
+        routing, outcome, headers = self._routing, self._outcome, request.headers
+        started_s = time.monotonic()
+        outcome.headers = headers
+        with routing.surviving("reading a request"):
+            outcome.reading = await routing.reader.read(
+                headers.get(":method", "POST"),
+                headers.get(":path", ""),
+                headers.get("content-encoding"),
+                request.body,
+            )
+        outcome.streamed = outcome.reading.streamed
+        eligible = _eligible(routing.router.pods, request.subset)
+        if not eligible:
+            cause = "none of the gateway's subset is in the pool"
+            cause = cause if routing.router.pods else "the pool is empty"
+            return self._refuse(503, "no_endpoints", f"No pod can take this request: {cause}.")
+        with routing.surviving("picking a pod"):
+            self._reserve(None if request.subset is None else eligible)
+        pods = routing.router.pods
+        endpoint = outcome.endpoint or min(eligible, key=lambda pod: pods[pod].load.in_flight)
+        outcome.endpoint = endpoint
+        routing.metrics.picked(endpoint, time.monotonic() - started_s)
+        return endpoint
+
+    def too_large(self, request: RequestTooLarge) -> Refusal:
+        self._outcome.headers = request.headers
+        message = f"The request body is over the limit of {self._routing.max_body_mb} MiB."
+        return self._refuse(413, "request_too_large", message)
+
+    def response_started(self, response: ResponseStarted) -> None:
+        outcome, headers = self._outcome, response.headers
+        outcome.status = response.status
+        if response.served_by and response.served_by != outcome.endpoint:
+            with self._routing.surviving("following a fallback"):
+                self._follow(response.served_by)
+        if response.status == 200:
+            outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
+            path = outcome.headers.get(":path", "").partition("?")[0].rstrip("/")
+            # Fetching a stored response repeats its usage, which is not this request's.
+            if outcome.reading.response_id is None or path.endswith("/responses"):
+                self._scanner = ResponseScanner(
+                    headers.get("content-encoding"), responses_api=path.endswith("/responses")
+                )
+
+    def response_data(self, data: bytes) -> None:
+        scanner, outcome, router = self._scanner, self._outcome, self._routing.router
+        if scanner is None or not data:
+            return
+        known_id = scanner.response_id
+        try:
+            scanner.feed(data)
+            if known_id is None and scanner.response_id and outcome.endpoint:
+                router.response_stored(scanner.response_id, outcome.endpoint)
+            if outcome.first_token_s is None and outcome.streamed and scanner.saw_output:
+                outcome.first_token_s = time.monotonic()
+                if self._flight:
+                    router.first_token(self._flight, outcome.first_token_s)
+        except Exception:
+            # Entered only on a fault, as this runs for every chunk.
+            self._scanner = None
+            with self._routing.surviving("reading a response"):
+                raise
+
+    def close(self, *, completed: bool) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        routing, outcome = self._routing, self._outcome
+        outcome.completed |= completed
+        if self._scanner:
+            outcome.usage = self._scanner.usage
+        if self._flight:
+            # A stream's headers come before its prefill; a plain response's come after.
+            served = outcome.status == 200 and (completed or not outcome.streamed)
+            with routing.surviving("releasing a request"):
+                routing.router.finish(
+                    self._flight, served=served, cached_tokens=outcome.usage.cached_tokens
+                )
+        if outcome.headers:
+            with routing.surviving("recording a request"):
+                routing.recorder.record(outcome, time.monotonic())
+
+    def _reserve(self, allowed: Collection[str] | None) -> None:
+        router, outcome = self._routing.router, self._outcome
+        reading = outcome.reading
+        if reading.source is not None:
+            outcome.prompt = router.prompt(
+                reading.content,
+                tokens=reading.prompt_tokens,
+                model=reading.model,
+                salt=reading.salt,
+                exact=reading.source != "text",
+            )
+        self._request = Request(
+            outcome.prompt, bool(reading.streamed), allowed, reading.response_id
+        )
+        self._flight = router.route(self._request, time.monotonic())
+        if self._flight:
+            outcome.decision = self._flight.decision
+            outcome.endpoint = self._flight.decision.chosen.pod
+
+    def _follow(self, served_by: str) -> None:
+        self._outcome.endpoint = served_by[:64]
+        if self._flight:
+            router = self._routing.router
+            self._flight = router.move(self._flight, self._request, served_by, time.monotonic())
+
+    def _refuse(self, status: int, kind: str, message: str) -> Refusal:
+        self._outcome.status = status
+        self._outcome.completed = True
+        return Refusal(status, kind, message)
+
+
+def _eligible(pool: Collection[str], subset: tuple[str, ...] | None) -> Collection[str]:
+    """A hint with a port names one endpoint, and one without names all on that address."""
+    if subset is None:
+        return pool
+    hints = {hint.lower() for hint in subset}
+    hosts = {hint.strip("[]") for hint in hints}
+    return {pod for pod in pool if pod in hints or host_of(pod) in hosts}

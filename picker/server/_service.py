@@ -1,0 +1,247 @@
+"""Wires the live service together, and runs it from start-up to drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from collections.abc import Coroutine
+from random import Random
+
+import aiohttp
+from aiohttp import web
+
+from picker._errors import InputError
+from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
+from picker.core._policies import POLICIES
+from picker.core._router import BYTES_PER_BLOCK, Router
+from picker.extproc._grpc import GrpcService
+from picker.extproc._tls import server_credentials
+from picker.fleet._endpoints import (
+    join_endpoint,
+    parse_endpoints,
+    read_endpoints_file,
+    watch_endpoints_file,
+)
+from picker.fleet._fleet import Fleet
+from picker.prompts._reader import PromptReader
+from picker.records._fingerprint import Fingerprinter
+from picker.records._writer import LogWriter
+from picker.server._admin import admin_app
+from picker.server._envoy import EnvoyProcess
+from picker.server._envoy_config import render_envoy_config
+from picker.server._metrics import Metrics, StateCollector
+from picker.server._recorder import Recorder
+from picker.server._request import RoutedRequest, Routing
+from picker.server._secrets import load_api_key, load_secret
+from picker.server._settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_SNAPSHOT_INTERVAL_S = 15.0
+# Past this we serve without a local tokenizer, and take it up when it has loaded.
+_WARM_UP_LIMIT_S = 20.0
+# A gateway goes on sending for a moment after we turn unready.
+_DRAIN_QUIET_S = 1.0
+
+
+async def serve(settings: Settings) -> None:
+    pool = _first_pool(settings)
+    _check_ports(settings)
+    _raise_open_file_limit()
+    async with (
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+        ) as session,
+        contextlib.AsyncExitStack() as cleanup,
+    ):
+        await Service(settings, session, cleanup).run(pool)
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, session: aiohttp.ClientSession, cleanup: contextlib.AsyncExitStack
+    ) -> None:
+        self._settings = settings
+        self._cleanup = cleanup
+        self._envoy = None
+        if listen := settings.listen_address:
+            self._envoy = EnvoyProcess(render_envoy_config(settings, listen), listen)
+        api_key = load_api_key(settings.pod_api_key_file)
+        fingerprinter = Fingerprinter(load_secret(settings.secret_file, settings.decision_log))
+        log = None
+        if settings.decision_log:
+            log = LogWriter(settings.decision_log, settings.decision_log_max_mb << 20)
+            cleanup.callback(log.close)
+        self._router = Router(
+            Random(),
+            policy=POLICIES[settings.policy],
+            overload_threshold=settings.overload_threshold,
+            max_index_blocks=(settings.index_memory_mb << 20) // BYTES_PER_BLOCK,
+            key_seed=fingerprinter.key_seed,
+        )
+        self._reader = PromptReader(
+            session,
+            tokenizer=settings.tokenizer,
+            max_prefix_tokens=settings.max_prefix_tokens,
+            api_key=api_key,
+        )
+        cleanup.push_async_callback(self._reader.close)
+        self._fleet = Fleet(
+            session,
+            self._observe,
+            api_key=api_key,
+            kv_events_port=settings.kv_events_port,
+            kv_events_bind=settings.kv_events_bind,
+        )
+        cleanup.push_async_callback(self._fleet.close)
+        self._metrics = metrics = Metrics()
+        metrics.registry.register(StateCollector(self._router, self._fleet, self._reader, log))
+        self._recorder = Recorder(settings, fingerprinter, metrics, log)
+        routing = Routing(self._router, self._reader, self._recorder, metrics, settings.max_body_mb)
+        self._grpc = GrpcService(lambda: RoutedRequest(routing), settings.max_body_mb << 20)
+        self._warm = False
+        self._stop_requests = 0
+
+    async def run(self, pool: tuple[str, ...]) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._ask_to_stop)
+        await self._fleet.start()
+        self._fleet.set_members(pool)
+        if path := self._settings.endpoints_file:
+            self._in_background(watch_endpoints_file(path, self._fleet.set_members))
+        await self._listen()
+        await self._warm_up()
+        if self._envoy and not self._stop_requests:
+            self._cleanup.push_async_callback(self._envoy.stop)
+            await self._envoy.start()
+            self._in_background(self._envoy.supervise(self._metrics.envoy_restarts.inc))
+        self._in_background(self._take_snapshots())
+        # What was loaded so far is permanent, so the collector need not walk it again.
+        gc.freeze()
+        if not self._stop_requests:
+            await self._announce_ready()
+        while not self._stop_requests:
+            due_s = time.monotonic() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            self._metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
+        await self._drain()
+        self._recorder.snapshot(self._router, time.monotonic())
+
+    def _observe(self, fact: Observation) -> None:
+        self._router.observe(fact, time.monotonic())
+        match fact:
+            case ModelsListed():
+                self._reader.set_pod(fact.pod, fact.models)
+            case PodAdded():
+                self._metrics.pod_added(fact.pod)
+            case PodRemoved():
+                self._reader.remove_pod(fact.pod)
+                self._metrics.pod_removed(fact.pod)
+
+    async def _listen(self) -> None:
+        settings = self._settings
+        credentials = server_credentials(settings.cert_path) if settings.secure_serving else None
+        self._cleanup.push_async_callback(self._grpc.stop)
+        await self._grpc.start(
+            settings.address(settings.grpc_port),
+            settings.address(settings.grpc_health_port),
+            credentials,
+        )
+        app = admin_app(self._metrics.registry, self._why_not_ready)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        self._cleanup.push_async_callback(runner.cleanup)
+        listener = _bound_socket("--metrics-port", settings.bind_host, settings.metrics_port)
+        await web.SockSite(runner, listener).start()
+
+    async def _warm_up(self) -> None:
+        deadline_s = time.monotonic() + _WARM_UP_LIMIT_S
+        while not (self._fleet.probed and self._reader.settled):
+            if self._stop_requests or time.monotonic() > deadline_s:
+                return
+            await asyncio.sleep(_TICK_S / 4)
+
+    async def _announce_ready(self) -> None:
+        self._warm = True
+        await self._grpc.set_ready(True)
+        settings = self._settings
+        listen = settings.listen_address
+        _log.info(
+            "ready: %d pods, policy %s, %s, metrics on http://%s/metrics",
+            len(self._router.pods),
+            settings.policy,
+            f"clients on http://{join_endpoint(*listen)}"
+            if listen
+            else f"ext-proc on {settings.address(settings.grpc_port)}",
+            settings.address(settings.metrics_port),
+        )
+
+    def _why_not_ready(self) -> str | None:
+        if self._stop_requests:
+            return "draining"
+        if not self._warm:
+            return "probing the pods"
+        return "Envoy is down" if self._envoy and not self._envoy.listening else None
+
+    async def _take_snapshots(self) -> None:
+        while True:
+            self._recorder.snapshot(self._router, time.monotonic())
+            await asyncio.sleep(_SNAPSHOT_INTERVAL_S)
+
+    def _ask_to_stop(self) -> None:
+        self._stop_requests += 1
+
+    async def _drain(self) -> None:
+        """New requests are taken for half of the time at most; the rest is for open ones."""
+        await self._grpc.set_ready(False)
+        timeout_s = self._settings.drain_timeout
+        _log.info("draining for up to %g s; signal again to stop at once", timeout_s)
+        started_s = time.monotonic()
+        closing: asyncio.Task[None] | None = None
+        while self._stop_requests < 2 and (waited_s := time.monotonic() - started_s) < timeout_s:
+            if min(waited_s, self._grpc.idle_s) >= _DRAIN_QUIET_S:
+                break
+            if closing is None and waited_s >= timeout_s / 2:
+                closing = asyncio.create_task(self._grpc.refuse_new_streams(timeout_s))
+            await asyncio.sleep(_TICK_S)
+        await self._grpc.stop()
+        if closing:
+            await closing
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        self._cleanup.callback(asyncio.create_task(work).cancel)
+
+
+def _first_pool(settings: Settings) -> tuple[str, ...]:
+    if settings.endpoints_file is not None:
+        return read_endpoints_file(settings.endpoints_file)
+    if settings.endpoints is None:
+        raise InputError("no pool given: pass --endpoints ip:port,… or --endpoints-file FILE")
+    return parse_endpoints(settings.endpoints)
+
+
+def _check_ports(settings: Settings) -> None:
+    """gRPC and Envoy each report a taken port in many lines, and name no flag."""
+    for flag, (host, port) in settings.listeners.items():
+        _bound_socket(flag, host, port).close()
+
+
+def _bound_socket(flag: str, host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise InputError(f"{flag}: cannot listen on {join_endpoint(host, port)}: {cause}") from None
+
+
+def _raise_open_file_limit() -> None:
+    """Envoy inherits it, and needs two files for each open request."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

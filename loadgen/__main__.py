@@ -1,0 +1,3 @@
+from loadgen._cli import main
+
+main()

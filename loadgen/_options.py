@@ -1,0 +1,41 @@
+"""Flags that several commands share."""
+
+import math
+from typing import Any
+
+import click
+
+from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
+
+
+class _Positive(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+POSITIVE = _Positive(min=0, min_open=True)
+COUNT = click.IntRange(min=1)
+POD_COUNT = click.IntRange(1, 256)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+profile_option = click.option(
+    "--profile",
+    type=click.Choice(list(PROFILES)),
+    default=DEFAULT_PROFILE,
+    help="The model and GPUs whose estimated speed each pod has.",
+)
+cache_option = click.option(
+    "--cache-tokens",
+    type=COUNT,
+    default=PROFILES[DEFAULT_PROFILE].cache_tokens,
+    help="Size of each pod's KV cache.",
+)
+block_option = click.option("--block-size", type=COUNT, default=16, help="Tokens per cache block.")
+tokenizer_option = click.option(
+    "--tokenizer", metavar="NAME_OR_DIR", help="A real vocabulary in place of the built-in one."
+)

@@ -1,0 +1,101 @@
+"""`picker-loadgen pod`."""
+
+import asyncio
+import json
+import signal
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import uvloop
+
+from loadgen import _options as options
+from loadgen.pod._chat import write_tokenizer
+from loadgen.pod._server import SimulatedPod
+from loadgen.pod._settings import PodSettings, Release
+from picker._errors import InputError
+from picker.sim._profiles import PROFILES
+
+_DEFAULTS = PodSettings()
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command()
+@click.option("--pods", type=options.POD_COUNT, default=1, help="Pods to run in this process.")
+@click.option("--host", default=_DEFAULTS.host, help="Address to listen on.")
+@click.option("--port", type=_PORT, default=8000, help="First pod's port; 0 takes free ones.")
+@click.option("--model", default=_DEFAULTS.model, help="Name of the served model.")
+@click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter's name. Repeatable.")
+@options.tokenizer_option
+@click.option(
+    "--write-tokenizer",
+    "tokenizer_folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write the tokenizer and chat template here, for `picker serve --tokenizer`.",
+)
+@options.profile_option
+@options.cache_option
+@options.block_option
+@click.option(
+    "--max-model-len", type=options.COUNT, default=_DEFAULTS.max_model_len, help="Context limit."
+)
+@click.option(
+    "--time-scale", type=options.POSITIVE, default=1.0, help="Times faster than the profile."
+)
+@click.option("--chunk-tokens", type=options.COUNT, default=1, help="Tokens per streamed chunk.")
+@click.option("--events/--no-events", default=True, help="Publish KV events.")
+@click.option("--events-port", type=_PORT, default=0, help="First pod's; 0 takes free ones.")
+@click.option("--events-to", metavar="tcp://HOST:PORT", help="Dial this instead of listening.")
+@click.option(
+    "--replay-batches",
+    type=click.IntRange(0, 1_000_000),
+    default=_DEFAULTS.replay_batches,
+    help="Event batches kept for replay; 0 for no replay socket.",
+)
+@click.option(
+    "--release",
+    type=click.Choice(get_args(Release)),
+    default=_DEFAULTS.release,
+    help="The vLLM release whose event format to send.",
+)
+@click.option("--hash-seed", type=int, default=0, help="First pod's seed for block hashes.")
+@click.option("--byte-hashes", is_flag=True, help="Send hashes as 32 bytes, not as integers.")
+@click.option("--token-details/--no-token-details", default=True, help="Report cached tokens.")
+@click.option("--force-usage", is_flag=True, help="End every stream with its usage.")
+@options.json_option
+def pod(
+    pods: int, profile: str, tokenizer_folder: Path | None, as_json: bool, **flags: Any
+) -> None:
+    """Run simulated vLLM servers until interrupted. Further pods take the next ports and seeds."""
+    first = PodSettings(profile=PROFILES[profile], **flags)
+    if flags["cache_tokens"] < first.block_size:
+        raise InputError("--cache-tokens is less than one block")
+    if max(first.port, first.events_port) + pods - 1 > 65535:
+        raise InputError("the last pod's port would be above 65535")
+    if tokenizer_folder:
+        write_tokenizer(tokenizer_folder, first.tokenizer)
+    fleet = [
+        replace(
+            first,
+            port=first.port and first.port + index,
+            events_port=first.events_port and first.events_port + index,
+            hash_seed=first.hash_seed + index,
+        )
+        for index in range(pods)
+    ]
+    uvloop.run(_serve(fleet, as_json))
+
+
+async def _serve(fleet: list[PodSettings], as_json: bool) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with AsyncExitStack() as running:
+        endpoints = [(await running.enter_async_context(SimulatedPod(s))).endpoint for s in fleet]
+        if as_json:
+            click.echo(json.dumps({"endpoints": endpoints, "model": fleet[0].model}))
+        else:
+            click.echo(f"Simulated pods serve `{fleet[0].model}` at {','.join(endpoints)}")
+        await stopping.wait()

@@ -1,0 +1,75 @@
+"""One prompt on its way through the engine, as the HTTP handler and the events see it."""
+
+import asyncio
+from array import array
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from xxhash import xxh3_64_intdigest
+
+from loadgen._vocabulary import Vocabulary
+from loadgen.pod._settings import PodSettings
+from picker.sim._engine import Job
+
+_PROMPT_TAIL_TOKENS = 64  # enough to look past the end of a chat template for the last words
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    output_tokens: int
+    streamed: bool = False
+    adapter: str | None = None
+    salt: str | None = None
+    reads_cache: bool = True
+    reports_hits: bool = False  # vLLM's full report mode
+
+
+class Generation:
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, vocabulary: Vocabulary, settings: PodSettings
+    ) -> None:
+        self.sampling = sampling
+        self._vocabulary = vocabulary
+        self._block_size = settings.block_size
+        last_words = vocabulary.words_among(prompt[-_PROMPT_TAIL_TOKENS:])
+        self._reply = vocabulary.reply(last_words, sampling.output_tokens)
+        self.token_ids = prompt + vocabulary.token_ids(self._reply)
+        keys = self._hash_blocks(settings.hash_seed)
+        self.job = Job(self, len(prompt), sampling.output_tokens, keys, sampling.reads_cache)
+        self.arrived_s = 0.0
+        self.released = 0  # output tokens that the handler may send
+        self._news = asyncio.Event()
+
+    @property
+    def newly_cached_tokens(self) -> int:
+        prompt_tokens = self.job.prompt_tokens
+        return prompt_tokens - prompt_tokens % self._block_size - self.job.cached_tokens
+
+    def release(self, tokens: int) -> None:
+        self.released = tokens
+        self._news.set()
+
+    def text(self, start: int = 0, end: int | None = None) -> str:
+        return self._vocabulary.text(self._reply[start:end])
+
+    async def chunks(self) -> AsyncIterator[tuple[int, int]]:
+        """Ranges of output tokens as they are made. Like vLLM, joins what a slow reader missed."""
+        sent = 0
+        while sent < self.job.output_tokens:
+            await self._news.wait()
+            self._news.clear()
+            start, sent = sent, self.released
+            yield start, sent
+
+    async def wait(self) -> None:
+        async for _ in self.chunks():
+            pass
+
+    def _hash_blocks(self, seed: int) -> list[int]:
+        tokens = array("I", self.token_ids)
+        data, width = tokens.tobytes(), self._block_size * tokens.itemsize
+        key = xxh3_64_intdigest(repr((seed, self.sampling.adapter, self.sampling.salt)).encode())
+        return [
+            key := xxh3_64_intdigest(data[end - width : end], key)
+            for end in range(width, len(data) + 1, width)
+        ]

@@ -1,0 +1,100 @@
+"""Reading a request as vLLM does, and refusing it in vLLM's words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import msgspec
+
+from loadgen._vocabulary import Vocabulary
+from loadgen.pod._chat import Json
+from loadgen.pod._generation import Sampling
+from loadgen.pod._settings import PodSettings
+
+DEFAULT_OUTPUT_TOKENS = 16
+MAX_PROMPTS = 1024
+
+_Limit = Annotated[int, msgspec.Meta(ge=1)] | None
+_TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError"}
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        self.status = status
+        error = {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}
+        self.body = {"error": error}
+
+
+class Options(msgspec.Struct):
+    """The fields that mean the same in every API."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
+    max_output_tokens: _Limit = None
+    cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    prompt_logprobs: int | None = None
+    vllm_xargs: Json | None = None
+
+    @property
+    def output_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+
+
+@contextmanager
+def refusing_malformed() -> Iterator[None]:
+    """Bodies are read as plain dictionaries, so a wrong shape shows as one of these errors."""
+    try:
+        yield
+    except KeyError as error:
+        raise RefusalError(400, f"Field required: {error}") from None
+    except (TypeError, ValueError, AttributeError, RecursionError, msgspec.DecodeError) as error:
+        raise RefusalError(400, f"Malformed request: {error}") from None
+
+
+def read_body(data: bytes, settings: PodSettings) -> tuple[Json, Options]:
+    with refusing_malformed():
+        body = msgspec.json.decode(data, type=Json)
+        options = msgspec.convert(body, Options)
+    if options.model and options.model not in (settings.model, *settings.adapters):
+        message = f"The model `{options.model}` does not exist. Valid aliases: {settings.model}."
+        raise RefusalError(404, message, "model")
+    return body, options
+
+
+def read_prompts(given: Any, vocabulary: Vocabulary, *, special_tokens: bool) -> list[list[int]]:
+    """A string, token ids, or a list of either."""
+    several = isinstance(given, list) and given and not isinstance(given[0], int)
+    if several and len(given) > MAX_PROMPTS:
+        raise ValueError(f"more than {MAX_PROMPTS} prompts")
+    return [
+        vocabulary.encode(prompt, special_tokens=special_tokens)
+        if isinstance(prompt, str)
+        else msgspec.convert(prompt, _TokenIds)
+        for prompt in (given if several else [given])
+    ]
+
+
+def sampling_for(prompt_tokens: int, options: Options, settings: PodSettings) -> Sampling:
+    if not prompt_tokens:
+        raise RefusalError(400, "The decoder prompt cannot be empty", "prompt")
+    room = settings.max_model_len - prompt_tokens
+    if room < (options.output_limit or 1):
+        message = (
+            f"This model's maximum context length is {settings.max_model_len} tokens. However, "
+            f"your prompt contains {prompt_tokens} input tokens, and you requested "
+            f"{options.output_limit or 1} output tokens. Please reduce the length of the input "
+            f"prompt. (parameter=input_tokens, value={prompt_tokens})"
+        )
+        raise RefusalError(400, message, "input_tokens")
+    return Sampling(
+        output_tokens=options.output_limit or min(room, DEFAULT_OUTPUT_TOKENS),
+        streamed=bool(options.stream),
+        adapter=options.model if options.model in settings.adapters else None,
+        salt=options.cache_salt,
+        reads_cache=options.prompt_logprobs is None,
+        reports_hits=(options.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
+    )

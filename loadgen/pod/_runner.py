@@ -1,0 +1,107 @@
+"""Drives the pod model by the wall clock."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import replace
+
+from loadgen.pod._events import Publisher
+from loadgen.pod._generation import Generation
+from loadgen.pod._metrics import Metrics
+from loadgen.pod._settings import PodSettings
+from picker.sim._engine import Engine, Stored
+
+_TIMER_RESOLUTION_S = 0.001
+
+
+class Runner:
+    def __init__(self, settings: PodSettings, publisher: Publisher | None) -> None:
+        profile = settings.profile
+        if settings.cache_tokens is not None:
+            profile = replace(profile, cache_tokens=settings.cache_tokens)
+        self.engine = Engine[Generation](profile, settings.block_size, 1 / settings.time_scale)
+        self.metrics = Metrics(settings, self.engine.pool.capacity)
+        self.live: set[Generation] = set()
+        self._publisher = publisher
+        self._chunk_tokens = settings.chunk_tokens
+        self._queued: deque[Generation] = deque()
+        self._streaming: set[Generation] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def submit(self, generation: Generation) -> None:
+        now_s = generation.arrived_s = self._catch_up()
+        self.engine.submit(generation.job, now_s)
+        self.live.add(generation)
+        self._queued.append(generation)
+        if self.engine.busy_until_s is None:
+            self._start(now_s)
+        self._set_timer()
+
+    def abort(self, generation: Generation) -> None:
+        if generation not in self.live:
+            return
+        self.engine.abort(generation.job, self._catch_up())
+        if generation in self.live:
+            self.metrics.output_tokens += generation.released
+            self._forget(generation)
+        self._set_timer()
+
+    def close(self) -> None:
+        self.live.clear()
+        if self._timer:
+            self._timer.cancel()
+
+    def _start(self, now_s: float) -> None:
+        self.engine.start(now_s, self._chunk_tokens if self._streaming else None)
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if (end_s := self.engine.busy_until_s) is not None:
+            wait_s = max(_TIMER_RESOLUTION_S, end_s - time.monotonic())
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._wake)
+
+    def _wake(self) -> None:
+        self._catch_up()
+        self._set_timer()
+
+    def _catch_up(self) -> float:
+        """Each run starts when the last was due to end, so a late timer never slows the pod."""
+        now_s = time.monotonic()
+        while (end_s := self.engine.busy_until_s) is not None and end_s <= now_s:
+            self._finish(end_s)
+            self._start(end_s)
+        for generation in self._streaming:
+            generated = self.engine.generated(generation.job)
+            if generated - generation.released >= self._chunk_tokens:
+                generation.release(generated)
+        return now_s
+
+    def _finish(self, end_s: float) -> None:
+        engine, metrics = self.engine, self.metrics
+        first_tokens, finished, events = engine.finish()
+        while self._queued and (
+            (job := self._queued[0].job).admitted_s is not None or job.ended
+        ):  # admission is in order of arrival
+            self._queued.popleft()
+            if job.admitted_s is not None:
+                metrics.count_lookup(job.tag)
+        for job in first_tokens:
+            metrics.count_first_token(job.tag, end_s)
+            if job.tag.sampling.reports_hits and job.cached_tokens:
+                events.insert(0, Stored(job, 0, job.keys[: job.cached_tokens // engine.block_size]))
+            if job.tag.sampling.streamed:
+                self._streaming.add(job.tag)
+                job.tag.release(1)
+        for job in finished:
+            metrics.count_finish(job.tag, end_s)
+            self._forget(job.tag)
+            job.tag.release(job.output_tokens)
+        if events and self._publisher:
+            self._publisher.publish(events)
+        metrics.running, metrics.waiting = engine.running, engine.waiting
+        metrics.kv_usage = engine.kv_usage
+
+    def _forget(self, generation: Generation) -> None:
+        self.live.discard(generation)
+        self._streaming.discard(generation)

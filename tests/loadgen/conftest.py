@@ -1,0 +1,24 @@
+from contextlib import AsyncExitStack
+
+import aiohttp
+import pytest
+
+from loadgen.pod._server import SimulatedPod
+from loadgen.pod._settings import PodSettings
+
+
+@pytest.fixture
+async def start_pod():
+    async with AsyncExitStack() as running:
+
+        async def start(**settings):
+            pod = SimulatedPod(PodSettings(**{"time_scale": 100, **settings}))
+            return await running.enter_async_context(pod)
+
+        yield start
+
+
+@pytest.fixture
+async def http():
+    async with aiohttp.ClientSession() as session:
+        yield session

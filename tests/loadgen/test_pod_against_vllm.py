@@ -22,7 +22,7 @@ SMALL_SERVER = {
     "adapters": ("demo-lora",),
     "block_size": 32,
     "max_model_len": 512,
-    "profile": replace(PROFILES["8b-1xh100"], cache_tokens=768, step_tokens=128, max_sequences=2),
+    "cache_tokens": 24 * 32,
 }
 
 
@@ -64,7 +64,8 @@ def comparable(payloads):
 
 
 async def test_same_requests_give_the_same_hits_and_event_batches(captures, start_pod, http):
-    pod = await start_pod(**SMALL_SERVER, time_scale=1)
+    profile = replace(PROFILES["8b-1xh100"], step_tokens=512 if captures == OWN else 128)
+    pod = await start_pod(**SMALL_SERVER, profile=profile, time_scale=1)
     capture = lines(captures / "kv_events.jsonl")
     quoted = []  # real prompt and reply, and ours: a later prompt must quote ours
 
@@ -81,8 +82,7 @@ async def test_same_requests_give_the_same_hits_and_event_batches(captures, star
         mine = await (await http.post(pod.url + "/v1/completions", json=body)).json()
         if real_reply := real.get("choices", [{}])[0].get("token_ids"):
             quoted.append((prompt + real_reply, prompt + mine["choices"][0]["token_ids"]))
-        cached = [b["usage"]["prompt_tokens_details"]["cached_tokens"] for b in (mine, real)]
-        return cached
+        return [b["usage"]["prompt_tokens_details"]["cached_tokens"] for b in (mine, real)]
 
     exchanges = (x for x in capture if x["kind"] != "zmq" and x["step"] != "reset_while_idle")
     for step, group in groupby(exchanges, lambda x: x["step"]):

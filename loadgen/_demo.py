@@ -1,0 +1,78 @@
+"""`picker-loadgen demo`."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+
+from loadgen import _options as options
+from loadgen._client import ClientSettings
+from loadgen._playing import choose_traffic, play_and_summarise, scale_note, traffic_options
+from loadgen._stack import running_stack
+from loadgen._summary import summary_table, workload_ceilings
+from loadgen.pod._settings import DEFAULT_MODEL
+from picker.server._envoy import find_envoy
+from picker.sim._workloads import WORKLOADS
+
+POLICIES = ("round-robin", "cost")
+
+_CHUNK_TOKENS = 32  # two cores carry the client, Envoy, the picker and every pod
+_EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
+
+
+@click.command()
+@traffic_options(_EVEN_FLEETS)
+@click.option(
+    "--time-scale", type=options.POSITIVE, default=10.0, help="Times faster than real time."
+)
+@options.profile_option
+@options.cache_option
+@options.block_option
+@options.json_option
+def demo(
+    time_scale: float,
+    profile: str,
+    cache_tokens: int,
+    block_size: int,
+    as_json: bool,
+    **traffic_flags: Any,
+) -> int:
+    """Compare round robin with the `cost` rule: real Envoy, the picker and simulated pods."""
+    traffic = choose_traffic(**traffic_flags)
+    find_envoy()  # say that it is missing before starting anything
+    pod_flags = [
+        f"--time-scale={time_scale}",
+        f"--profile={profile}",
+        f"--cache-tokens={cache_tokens}",
+        f"--block-size={block_size}",
+        f"--chunk-tokens={_CHUNK_TOKENS}",
+    ]
+    client = ClientSettings(model=DEFAULT_MODEL, time_scale=time_scale, seed=traffic_flags["seed"])
+    for number in (signal.SIGTERM, signal.SIGHUP):  # leave by the path that stops the children
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+    pods, summaries = len(traffic.pods), {}
+    for policy in POLICIES:
+        with running_stack(pods, pod_flags, [f"--policy={policy}"]) as (_, picker):
+            click.echo(
+                f"{policy}: {len(traffic.requests):,} requests through Envoy to {pods} simulated "
+                f"pods with empty caches, for {traffic.requests[-1].arrival_s / time_scale:.0f} s",
+                err=True,
+            )
+            summaries[policy] = play_and_summarise(picker.url, traffic, client, policy)
+
+    ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
+    if as_json:
+        head = {"workload": traffic.name, "simulated": True, "pods": pods, "time_scale": time_scale}
+        click.echo(
+            msgspec.json.encode(head | {"ceiling": ceiling._asdict(), "policies": summaries})
+        )
+    else:
+        console = Console(highlight=False)
+        title = f"\nSimulated: `{traffic.name}` on {pods} pods of {profile}"
+        console.print(summary_table(title, summaries, ceiling))
+        console.print("Pod speeds are estimates, not GPU measurements.", scale_note(time_scale))
+    return 1 if any(summary.errors for summary in summaries.values()) else 0

@@ -1,0 +1,84 @@
+"""`picker-loadgen run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+
+from loadgen import _options as options
+from loadgen._bodies import PATHS, Api
+from loadgen._client import ClientSettings
+from loadgen._playing import choose_traffic, play_and_summarise, scale_note, traffic_options
+from loadgen._summary import summary_table, workload_ceilings
+from picker._errors import InputError
+from picker.sim._workloads import WORKLOADS
+
+
+@click.command()
+@click.argument("url")
+@traffic_options(list(WORKLOADS))
+@click.option(
+    "--time-scale", type=options.POSITIVE, default=1.0, help="Times faster; match the pods'."
+)
+@click.option("--model", help="Model to ask for.  [default: the first that URL lists]")
+@click.option("--api", type=click.Choice(list(PATHS)), default="completions", help="Route to call.")
+@click.option("--stream/--no-stream", default=True, help="Only a stream shows its first token.")
+@click.option(
+    "--api-key-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Holds the bearer token to send.",
+)
+@options.tokenizer_option
+@options.cache_option
+@options.block_option
+@options.json_option
+def run(
+    url: str,
+    time_scale: float,
+    model: str | None,
+    api: Api,
+    stream: bool,
+    api_key_file: Path | None,
+    tokenizer: str | None,
+    cache_tokens: int,
+    block_size: int,
+    as_json: bool,
+    **traffic_flags: Any,
+) -> int:
+    """Play a workload or a trace at URL, open loop. Exits 1 if any request fails.
+
+    --pods, --cache-tokens and --block-size describe the fleet behind URL, for the ceilings.
+    """
+    traffic = choose_traffic(**traffic_flags)
+    client = ClientSettings(
+        model=model,
+        api=api,
+        streamed=stream,
+        time_scale=time_scale,
+        tokenizer=tokenizer,
+        seed=traffic_flags["seed"],
+        api_key=_read_key(api_key_file) if api_key_file else None,
+    )
+    summary = play_and_summarise(url, traffic, client, traffic.name)
+    ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
+    if as_json:
+        head = {"workload": traffic.name, "time_scale": time_scale, "ceiling": ceiling._asdict()}
+        click.echo(msgspec.json.encode(head | msgspec.structs.asdict(summary)))
+    else:
+        console = Console(highlight=False)
+        column = "simulated" if summary.simulated else "measured"
+        console.print(summary_table(f"`{traffic.name}`", {column: summary}, ceiling))
+        if time_scale != 1:
+            console.print(scale_note(time_scale))
+        if summary.scored and summary.hit_rate is None:
+            console.print("For a hit rate, start vLLM with --enable-prompt-tokens-details.")
+    return 1 if summary.errors else 0
+
+
+def _read_key(path: Path) -> str:
+    key = path.read_text(errors="replace").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise InputError(f"{path} must hold one line of ASCII text")
+    return key

@@ -1,0 +1,1 @@
+"""What a decision log says: hits, misses, savings and fleet size."""

@@ -1,0 +1,270 @@
+"""What a report holds. `picker report --json` prints it as it is; docs/report.md has each key.
+
+Rates are fractions and times are Unix seconds. None means that the log cannot tell. Clients chose
+the names of models and tenants, so whatever shows one must keep it as text.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Dimension: TypeAlias = Literal["model", "tenant", "pod", "hour"]
+# `simulated` is a replay of what happened; `forecast` is a replay of what has not happened yet.
+Basis: TypeAlias = Literal["measured", "simulated", "forecast"]
+
+
+class Percentiles(Struct, frozen=True, kw_only=True):
+    samples: int
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class HitRate(Struct, frozen=True, kw_only=True):
+    """Shares of the prompt tokens that were served."""
+
+    measured: float | None
+    predicted: float | None
+    baseline: float | None  # Simulated.
+    ceiling: float | None  # With one cache that never evicts.
+    available: float | None  # On the best pod, when each request came.
+    source: Literal["responses", "snapshots", "both"] | None  # Of `measured`.
+    coverage: float  # The share of tokens whose response reported its cached tokens.
+    engine: float | None = None  # By the pods' own counters, which count all their traffic.
+    snapshot_coverage: float | None = None  # Tokens in those counters, over tokens in the log.
+
+
+class Misses(Struct, frozen=True, kw_only=True):
+    """Tokens. The four add up to every missed token of the prompts that could be read."""
+
+    new_content: int
+    evicted: int
+    load_tradeoff: int  # Another pod held them.
+    wrong_index: int
+
+
+class Outcomes(Struct, frozen=True, kw_only=True):
+    """Requests. Only the served ones count towards hit rates and latencies."""
+
+    served: int
+    failed: int
+    cancelled: int
+    rejected: int
+
+
+class SharingStop(Struct, frozen=True, kw_only=True):
+    """Prompts that first differ from every earlier one somewhere in this span of tokens."""
+
+    from_token: int
+    to_token: int
+    request_share: float
+    unshared_tokens: int  # All that follows in those prompts.
+
+
+class Sharing(Struct, frozen=True, kw_only=True):
+    stop: SharingStop | None  # The one that most unshared tokens follow.
+    stops: list[SharingStop]  # The costliest few, by position.
+    mean_shared_tokens: float | None
+    mean_unique_tokens: float | None
+    blind_share: float | None  # Of tokens, routed with no prompt to match.
+    text_share: float | None  # Of tokens, matched by text and so without KV events.
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    prompt_tokens: int
+    output_tokens: int
+    mean_rps: float | None
+    peak_rps: float | None
+    mean_tokens: float | None  # Prompt and output, per request.
+    kv_tokens: Percentiles | None  # A request's peak in the KV cache: prompt and output.
+    ttft_s: Percentiles | None
+    tpot_s: Percentiles | None
+    duration_s: Percentiles | None
+
+
+class Pod(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    cache_tokens: int | None
+    block_size: int | None
+    hears_events: bool | None
+    prefix_caching: bool | None
+    counter_resets: int
+
+
+class Fleet(Struct, frozen=True, kw_only=True):
+    pods_at_start: int | None
+    pods_at_end: int | None
+    cache_tokens: int | None  # Of the median pod.
+    pods: list[Pod]
+
+
+class Savings(Struct, frozen=True, kw_only=True):
+    """Against the baseline balancer, on the same requests. All simulated but `replicas_removed`."""
+
+    factor: float | None = None  # The share of all GPU work, decode included.
+    factor_low: float | None = None
+    factor_high: float | None = None
+    prefill_factor: float | None = None
+    miss_cut: float | None = None
+    ttft_cut: float | None = None  # Of the median.
+    duration_cut: float | None = None
+    # First line: work avoided, over the whole log.
+    prefill_tokens_avoided: int | None = None
+    prefill_s_avoided: float | None = None  # Seconds of one replica.
+    # Second line: what could go at the same latency target, on routing's account alone.
+    replicas_freed: int | None = None
+    replicas_freed_low: int | None = None
+    replicas_freed_high: int | None = None
+    gpus_freed: int | None = None
+    router_cost_usd: float | None = None  # A year.
+    annual_savings_usd: float | None = None  # Less the router's cost, so it can be negative.
+    co2_tonnes: float | None = None
+    # Third line: how far the pool shrank during the log. None in a forecast.
+    replicas_removed: int | None = None
+
+
+class Forecast(Struct, frozen=True, kw_only=True):
+    """What `cost` would give on traffic that it did not route. Simulated, and not yet saved."""
+
+    hit_rate: float | None  # On today's pods.
+    pods: int | None  # The fewest that hold the target.
+    hit_rate_on_fewest: float | None
+    savings: Savings
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    """The peak, with headroom, replayed on one size of fleet."""
+
+    policy: str
+    pods: int
+    hit_rate: float | None
+    ttft_p90_s: float | None
+    tpot_p90_s: float | None
+    holds: bool
+
+
+class Need(Struct, frozen=True, kw_only=True):
+    """The fewest pods that hold the target under one policy. None if no size that was tried did."""
+
+    policy: str
+    pods: int | None
+    low: int | None
+    high: int | None
+    hit_rate: float | None  # On that many pods, at the logged rate.
+
+
+class Retiree(Struct, frozen=True, kw_only=True):
+    endpoint: str
+    requests: int
+    sole_hit_tokens: int  # Hits of late that no other pod could have given.
+
+
+class Sizing(Struct, frozen=True, kw_only=True):
+    """Simulated, from the log's peak."""
+
+    pods: int  # In the pool at the peak.
+    peak_start: float
+    peak_rps: float
+    headroom: float  # The peak is replayed this many times as fast.
+    ttft_slo_s: float
+    tpot_slo_s: float
+    target_source: str
+    baseline: Need
+    routed: Need  # Under the log's policy, or under `cost` where the report has a forecast.
+    spare_replicas: int | None  # What the baseline could shed too.
+    trials: list[Trial]
+    cheapest_to_lose: list[Retiree]
+
+
+class Replay(Struct, frozen=True, kw_only=True):
+    """How the simulated figures were made."""
+
+    requests: int
+    windows: int
+    whole_log: bool
+    method: str
+    profile: str  # Where the pod model's constants came from.
+    hit_rate: float | None  # Of the log's own policy: compare it with `logged_hit_rate`.
+    logged_hit_rate: float | None
+
+
+class Check(Struct, frozen=True, kw_only=True):
+    name: str
+    title: str
+    unit: str  # "share" for a fraction; else a word to print after the number.
+    assumed: float | None
+    measured: float | None
+    low: float | None = None
+    high: float | None = None
+    holds: bool | None
+    basis: Basis = "measured"
+    detail: str  # What was compared, or what is missing.
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    cause: str
+    problem: str
+    fix: str
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    name: str | None  # None for requests that have none.
+    requests: int
+    prompt_tokens: int
+    hit_rate: HitRate
+    misses: Misses
+    factor: float | None  # Simulated.
+    ttft_p50_s: float | None
+    ttft_p90_s: float | None
+
+
+class Moment(Struct, frozen=True, kw_only=True):
+    """One of up to 120 equal spans of the log."""
+
+    time: float
+    rps: float
+    measured: float | None
+    predicted: float | None
+    ceiling: float | None
+    ttft_p50_s: float | None
+    ttft_p90_s: float | None
+    pods: int | None
+
+
+class Pricing(Struct, frozen=True, kw_only=True):
+    """The calculator's presets that the checks and the dollars rest on."""
+
+    gpu: str
+    model_size: str
+    workload: str
+    gpus_per_replica: int
+    hourly_usd: float
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    requests: int
+    skipped_lines: int
+    start: float
+    end: float
+    policy: str  # The latest that the log has much of; "shadow" when we only watched.
+    baseline: str
+    router_replicas: int
+    outcomes: Outcomes
+    hit_rate: HitRate
+    misses: Misses
+    sharing: Sharing
+    findings: list[Finding]
+    savings: Savings  # Already made.
+    forecast: Forecast | None  # For a log that `cost` did not route.
+    sizing: Sizing | None
+    replay: Replay | None
+    checks: list[Check]
+    pricing: Pricing
+    traffic: Traffic
+    fleet: Fleet
+    by: Dimension | None
+    groups: list[Group]  # Empty without `by`.
+    series: list[Moment]
+    notes: list[str]  # What the log cannot tell, and what was assumed in its place.

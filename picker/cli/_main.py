@@ -8,7 +8,7 @@ from picker import __version__
 from picker.cli._run import run_command
 
 # Each lives in `_<name>.py`, under its own name.
-_COMMANDS = ("serve", "envoy-config", "explain")
+_COMMANDS = ("serve", "envoy-config", "explain", "simulate")
 
 
 class _LazyGroup(click.Group):

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from picker._errors import InputError
 
+ENGINE_BLOCK_SIZE = 16  # vLLM's default
+DEFAULT_OUTPUT_TOKENS = 200  # where a trace does not tell
+
 _KEY_MASK = (1 << 62) - 1
+_MAX_MEAN_BLOCKS = 160
 
 
 class Segment(NamedTuple):
@@ -20,6 +24,7 @@ class Request(NamedTuple):
     segments: tuple[Segment, ...]
     output_tokens: int
     reply_id: int | None = None  # the output's content, where a later prompt quotes it
+    streamed: bool = True
 
     @property
     def prompt_tokens(self) -> int:
@@ -47,6 +52,22 @@ class Workload:
         kept = requests[-1].arrival_s / (self.requests[-1].arrival_s or 1.0)
         return replace(self, requests=requests, scored_from_s=self.scored_from_s * kept)
 
+    @property
+    def rate_rps(self) -> float | None:
+        span_s = self.requests[-1].arrival_s
+        return len(self.requests) / span_s if span_s > 0 else None
+
+    def on_pods(self, count: int) -> "Workload":
+        """The same requests on another number of pods, with the same mix of plans."""
+        plans = tuple(self.pods[index * len(self.pods) // count] for index in range(count))
+        return replace(self, pods=plans)
+
+    def warmed_for(self, share: float) -> "Workload":
+        return replace(self, scored_from_s=share * self.requests[-1].arrival_s)
+
+    def unstreamed(self) -> "Workload":
+        return replace(self, requests=[r._replace(streamed=False) for r in self.requests])
+
     def at_rate(self, rate_rps: float) -> "Workload":
         """The same requests on a stretched clock. Meant for traces: generators take a rate."""
         span_s = self.requests[-1].arrival_s
@@ -61,17 +82,38 @@ class Workload:
         )
 
 
+def with_reply(request: Request) -> tuple[Segment, ...]:
+    if request.reply_id is None:
+        return request.segments
+    return (*request.segments, Segment(request.reply_id, request.output_tokens))
+
+
+def leading(segments: tuple[Segment, ...], tokens: int) -> tuple[Segment, ...]:
+    kept = []
+    for segment in segments:
+        if tokens <= 0:
+            break
+        kept.append(segment if segment.tokens <= tokens else Segment(segment.id, tokens))
+        tokens -= segment.tokens
+    return tuple(kept)
+
+
+def coarse_block_size(block_size: int, requests: list[Request]) -> int:
+    """A multiple of the block size that is quick to simulate and costs under a point of hits."""
+    mean_tokens = sum(request.prompt_tokens for request in requests) / len(requests)
+    while mean_tokens > _MAX_MEAN_BLOCKS * block_size:
+        block_size *= 2
+    return block_size
+
+
 def block_keys(request: Request, block_size: int) -> list[int]:
     """A key below 2**63 for each full block, equal where all content up to its end is equal.
 
     The prompt's are the first `prompt_tokens // block_size`; any more are filled by the reply.
     """
-    segments = request.segments
-    if request.reply_id is not None:
-        segments += (Segment(request.reply_id, request.output_tokens),)
     keys: list[int] = []
     chain = start = 0
-    for content, tokens in segments:
+    for content, tokens in with_reply(request):
         chain = hash((chain, content, start)) & _KEY_MASK  # integers hash alike in every process
         start += tokens
         keys += range(chain + len(keys), chain + start // block_size)

@@ -18,6 +18,10 @@ MAX_REQUESTS = 2_000_000
 _Source = Callable[[float], list[Request]]
 
 
+class RateOutOfRangeError(InputError):
+    """The rate gives no request at all, or too many."""
+
+
 class _Draw:
     def __init__(self, seed: int) -> None:
         self.random = Random(f"content {seed}")
@@ -112,6 +116,17 @@ WORKLOADS = {
 }
 
 
+def _shape(name: str) -> Shape:
+    if name not in WORKLOADS:
+        raise InputError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
+    return WORKLOADS[name]
+
+
+def default_rate_rps(name: str, pods: int | None = None) -> float:
+    shape = _shape(name)
+    return shape.default_rate_rps * (shape.pods if pods is None else pods) / shape.pods
+
+
 def generate(
     name: str,
     *,
@@ -121,23 +136,23 @@ def generate(
     seed: int = 0,
 ) -> Workload:
     """Poisson arrivals. `rate_rps` is the full rate, after any ramp or scale-out."""
-    shape = WORKLOADS.get(name)
-    if shape is None:
-        raise InputError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
+    shape = _shape(name)
     if pods is None:
         pods = shape.pods
     if rate_rps is None:
-        rate_rps = shape.default_rate_rps * pods / shape.pods
+        rate_rps = default_rate_rps(name, pods)
     if not (pods > 0 and rate_rps > 0 and duration_s > 0):
         raise InputError("pods, rate and duration must all be above zero")
     if rate_rps * duration_s > MAX_REQUESTS:
-        raise InputError(f"rate × duration is over the limit of {MAX_REQUESTS:,} requests")
+        raise RateOutOfRangeError(f"rate × duration is over the limit of {MAX_REQUESTS:,} requests")
 
     source = shape.make_source(_Draw(seed))
     starts_s = _starts_s(shape, rate_rps, duration_s, Random(f"arrivals {seed}"))
     requests = [r for start_s in starts_s for r in source(start_s) if r.arrival_s < duration_s]
     if not requests:
-        raise InputError(f"no request arrives in {duration_s:g} s at {rate_rps:g} a second")
+        raise RateOutOfRangeError(
+            f"no request arrives in {duration_s:g} s at {rate_rps:g} a second"
+        )
     requests.sort(key=lambda request: request.arrival_s)
     second_half = PodPlan(
         slowdown=2.0 if shape.half_slow else 1.0,

@@ -1,0 +1,202 @@
+"""`picker simulate`"""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from picker._errors import InputError
+from picker.cli._simulate_options import (
+    COUNT,
+    POSITIVE,
+    percent,
+    progress_bar,
+    scenario_options,
+    seconds,
+)
+from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
+from picker.sim._ceilings import ceilings
+from picker.sim._hash_tuning import HashSearch
+from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
+from picker.sim._scenario import Description, Scenario, build_scenario
+from picker.sim._search import fewest_pods, goodput, likely_goodput_rps
+from picker.sim._setup import POLICY_NAMES, Setup
+from picker.sim._simulation import Progress
+from picker.sim._simulation import simulate as run_once
+
+
+@click.command()
+@scenario_options
+@click.option(
+    "--policy",
+    "policies",
+    metavar="A,B",
+    default="cost,round-robin",
+    show_default=True,
+    help=f"`all`, or any of {', '.join(POLICY_NAMES)}.",
+)
+@click.option("--overload-threshold", type=COUNT, help="As for `picker serve`.")
+@click.option("--max-prefix-tokens", type=COUNT, help="As for `picker serve`.")
+@click.option("--goodput", "find_goodput", is_flag=True, help="Find the highest rate on target.")
+@click.option("--fewest-pods", "find_pods", is_flag=True, help="Find the smallest fleet on target.")
+@click.option(
+    "--ttft-slo",
+    type=POSITIVE,
+    help="Target P90 seconds to first token; P99 gets three times that. "
+    "[default: 2; burst 3; Mooncake 6]",
+)
+@click.option(
+    "--tpot-slo",
+    type=POSITIVE,
+    default=DEFAULT_TPOT_SLO_S,
+    show_default=True,
+    help="Target P90 seconds per output token.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def simulate(
+    policies: str,
+    overload_threshold: int | None,
+    max_prefix_tokens: int | None,
+    find_goodput: bool,
+    find_pods: bool,
+    ttft_slo: float | None,
+    tpot_slo: float,
+    as_json: bool,
+    **description: Any,
+) -> None:
+    """Compare routing policies on simulated pods, with no GPU."""
+    wanted = Description(**description)
+    threshold = overload_threshold or DEFAULT_OVERLOAD_THRESHOLD
+    setups = [
+        Setup(
+            name,
+            seed=wanted.seed,
+            overload_threshold=threshold,
+            max_prefix_tokens=max_prefix_tokens,
+        )
+        for name in _policy_names(policies)
+    ]
+    with progress_bar(len(setups) + 1) as (progress, step):
+        step("reading the traffic")
+        scenario = build_scenario(wanted)
+        target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
+        result = _header(scenario, target)
+        for setup in setups:
+            step(setup.policy)
+            setup = replace(setup, profile=scenario.profile)
+            run = run_once(scenario.workload, setup, progress=progress)
+            if not run.served:
+                raise InputError("no request fits in a pod's cache: raise --cache-tokens")
+            figures = result["policies"][setup.policy] = asdict(run.summary)
+            figures["too_large"] = run.too_large
+            figures["holds_target"] = target.strain(run.summary) <= 1
+            figures["goodput_rps"] = figures["fewest_pods"] = None
+            if find_goodput:
+                tunes = setup.policy == "prefix-hash" and overload_threshold is None
+                figures |= _goodput(scenario, setup, target, run.summary, progress, tunes=tunes)
+            if find_pods:
+                figures["fewest_pods"] = fewest_pods(scenario.workload, setup, target, progress)
+        if run.too_large:
+            scenario.notes.append(
+                f"{run.too_large:,} requests exceed a pod's cache and were refused"
+            )
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+    else:
+        _print(result, with_goodput=find_goodput, with_pods=find_pods)
+
+
+def _policy_names(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))
+
+
+def _header(scenario: Scenario, target: Target) -> dict[str, Any]:
+    workload = scenario.workload
+    ceiling = ceilings(
+        workload.requests,
+        block_size=workload.block_size,
+        pooled_tokens=scenario.profile.cache_tokens * len(workload.pods),
+        scored_from_s=workload.scored_from_s,
+    )
+    return {
+        "simulated": True,
+        "workload": workload.name,
+        "requests": len(workload.requests),
+        "pods": len(workload.pods),
+        "rate_rps": scenario.rate_rps,
+        "block_size": workload.block_size,
+        "profile": asdict(scenario.profile),
+        "target": asdict(target),
+        "ceiling": ceiling._asdict(),
+        "policies": {},
+        "notes": scenario.notes,
+    }
+
+
+def _goodput(
+    scenario: Scenario,
+    setup: Setup,
+    target: Target,
+    summary: Summary,
+    progress: Progress,
+    *,
+    tunes: bool,
+) -> dict[str, Any]:
+    start_rps = likely_goodput_rps(scenario.workload, setup, target, summary)
+    figures: dict[str, Any] = {}
+    if tunes:
+        tuning, found = HashSearch(scenario.at_rate, setup, target, progress).tune(start_rps)
+        tuned = tuning.applied(setup, scenario.workload, found.rate_rps, target)
+        figures["tuned"] = {"hashed_tokens": tuned.hashed_tokens, "limit": tuned.overload_threshold}
+        scenario.notes.append(
+            f"prefix-hash was tuned for its goodput: it hashes {tuned.hashed_tokens:,} tokens and "
+            f"spills at {tuned.overload_threshold} requests"
+        )
+    else:
+        found = goodput(scenario.at_rate, setup, target, start_rps, progress)
+    if not found.bounded:
+        scenario.notes.append(f"{setup.policy} held every rate tried: the traffic is too short")
+    return {"goodput_rps": found.rate_rps, **figures}
+
+
+def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:
+    rate = f" at {result['rate_rps']:.3g} a second" if result["rate_rps"] else ""
+    click.echo(
+        f"Simulated: {result['workload']}, {result['requests']:,} requests{rate}, "
+        f"{result['pods']} pods of {result['profile']['cache_tokens']:,} tokens"
+    )
+    table = Table(box=None, pad_edge=False)
+    table.add_column("\npolicy", no_wrap=True)
+    headings = ["\nhits", "first token, s\nP50 / P90 / P99", "ms/token\nP90", "whole, s\nP50 / P90"]
+    headings += ["goodput\nreq/s"] * with_goodput + ["fewest\npods"] * with_pods
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, row in result["policies"].items():
+        table.add_row(
+            name,
+            percent(row["hit_rate"]),
+            seconds(row["ttft_p50_s"], row["ttft_p90_s"], row["ttft_p99_s"]),
+            seconds(row["tpot_p90_s"], scale=1000),
+            seconds(row["e2e_p50_s"], row["e2e_p90_s"]),
+            *[seconds(row["goodput_rps"])] * with_goodput,
+            *[str(row["fewest_pods"] or "none")] * with_pods,
+        )
+    console = Console(highlight=False)
+    console.width = max(console.width, 100)  # a narrow terminal should wrap, never cut a figure
+    console.print(table)
+    ceiling, target = result["ceiling"], result["target"]
+    click.echo(
+        f"Ceilings: {percent(ceiling['pooled'])} hits with one pooled cache, "
+        f"{percent(ceiling['infinite'])} with an unlimited one."
+    )
+    missed = [name for name, row in result["policies"].items() if not row["holds_target"]]
+    click.echo(
+        f"Target: P90 within {target['ttft_s']:g} s to first token and {target['tpot_s'] * 1000:g} "
+        f"ms a token. " + (f"Missed at this rate by {', '.join(missed)}." if missed else "Held.")
+    )
+    for note in result["notes"]:
+        click.echo(f"Note: {note}.")

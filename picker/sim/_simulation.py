@@ -1,0 +1,217 @@
+"""One run: a balancer in front of modelled pods, on a virtual clock."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from heapq import heappop, heappush
+from math import inf
+from typing import TypeAlias
+
+from picker._errors import InputError
+from picker.core._observations import PodMetrics
+from picker.sim._balancer import Arrival, Balancer
+from picker.sim._engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
+from picker.sim._results import P99_FACTOR, Run, Served, Target, summarise
+from picker.sim._setup import Setup
+from picker.sim._traffic import Workload, block_keys
+
+Progress: TypeAlias = Callable[[int], None]  # told how many more requests were sent
+_Events: TypeAlias = list[Stored[int] | Removed | Cleared]
+
+_PROGRESS_REQUESTS = 1024
+# A run is abandoned at twice the late requests that a target allows. One that misses by less goes
+# on to its end, as a search learns from the size of the miss.
+_HOPELESS_SHARE = 0.2
+_HOPELESS_TAIL_SHARE = 0.05
+
+
+def simulate(
+    workload: Workload,
+    setup: Setup,
+    *,
+    balancer: Balancer | None = None,
+    give_up_on: Target | None = None,
+    progress: Progress | None = None,
+) -> Run:
+    """The same arguments give the same run. A `balancer` takes the place of the setup's policy."""
+    if setup.profile.cache_tokens < workload.block_size:
+        raise InputError(f"a cache must hold at least one block of {workload.block_size} tokens")
+    balancer = balancer or setup.balancer(workload.block_size)
+    with _no_cycle_collection():
+        return _Simulation(workload, setup, balancer, give_up_on).run(progress)
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """A run leaves few cycles, and looking for them among the cached blocks is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class _Pod:
+    def __init__(self, engine: Engine[int]) -> None:
+        self.engine = engine
+        self._prefill_s = 0.0
+        self._prefill_tokens = 0
+
+    def count(self, job: Job[int]) -> None:
+        """As in vLLM, a request enters the totals when it ends."""
+        assert job.first_token_s is not None
+        assert job.admitted_s is not None
+        self._prefill_s += job.first_token_s - job.admitted_s
+        self._prefill_tokens += job.prompt_tokens - job.cached_tokens
+
+    def metrics(self) -> PodMetrics:
+        engine = self.engine
+        return PodMetrics(
+            running=engine.running,
+            waiting=engine.waiting,
+            kv_usage=engine.kv_usage,
+            block_size=engine.block_size,
+            cache_tokens=engine.pool.capacity * engine.block_size,
+            prefill_s_total=self._prefill_s,
+            prefill_tokens_total=self._prefill_tokens,
+        )
+
+
+class _Simulation:
+    def __init__(
+        self, workload: Workload, setup: Setup, balancer: Balancer, target: Target | None
+    ) -> None:
+        self._workload = workload
+        self._setup = setup
+        self._balancer = balancer
+        self._target = target
+        self._event_lag_s = setup.event_lag_s if balancer.reads_events else None
+        self._joining = deque(sorted(workload.pods, key=lambda plan: plan.joins_s))
+        self._pods: list[_Pod] = []
+        self._run_ends: list[tuple[float, int]] = []  # a heap; a run cut short leaves a stale entry
+        self._events: deque[tuple[float, int, _Events]] = deque()
+        self._served: list[Served] = []
+        self._too_large = 0
+        self._slow_starts = self._very_slow_starts = self._slow_streams = 0
+
+    def run(self, progress: Progress | None) -> Run:
+        workload, interval_s = self._workload, self._balancer.scrape_interval_s
+        scored = sum(request.arrival_s >= workload.scored_from_s for request in workload.requests)
+        scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
+        next_scrape_s = next(scrapes, inf)
+        samples: deque[tuple[float, list[PodMetrics]]] = deque()
+        abandoned = False
+        for number, request in enumerate(workload.requests):
+            now_s = request.arrival_s
+            while next_scrape_s <= now_s:
+                self._advance(next_scrape_s)
+                seen_s = next_scrape_s + self._setup.metrics_lag_s
+                samples.append((seen_s, [pod.metrics() for pod in self._pods]))
+                next_scrape_s = next(scrapes, inf)
+            while samples and samples[0][0] <= now_s:
+                seen_s, sample = samples.popleft()
+                self._advance(seen_s)
+                for pod, metrics in enumerate(sample):
+                    self._balancer.scraped(pod, metrics, seen_s)
+            self._advance(now_s)
+            while self._joining and (self._joining[0].joins_s <= now_s or not self._pods):
+                self._join(now_s)
+            self._send(number, now_s)
+            if abandoned := self._hopeless(scored):
+                break
+            if progress and number % _PROGRESS_REQUESTS == _PROGRESS_REQUESTS - 1:
+                progress(_PROGRESS_REQUESTS)
+        else:
+            self._advance(inf)
+        self._served.sort()
+        counted = [each for each in self._served if each.arrival_s >= workload.scored_from_s]
+        summary = summarise(counted, self._setup.profile)
+        return Run(self._served, self._too_large, summary, abandoned)
+
+    def _scrape_times_s(self, interval_s: float) -> Iterator[float]:
+        """Only the scrapes that some pick will see as the latest."""
+        last = 0
+        for request in self._workload.requests:
+            tick = int((request.arrival_s - self._setup.metrics_lag_s) / interval_s)
+            if tick > last:
+                last = tick
+                yield tick * interval_s
+
+    def _hopeless(self, scored: int) -> bool:
+        return (
+            max(self._slow_starts, self._slow_streams) > _HOPELESS_SHARE * scored + 1
+            or self._very_slow_starts > _HOPELESS_TAIL_SHARE * scored + 1
+        )
+
+    def _join(self, now_s: float) -> None:
+        slowdown = self._joining.popleft().slowdown
+        pod = _Pod(Engine(self._setup.profile, self._workload.block_size, slowdown))
+        self._pods.append(pod)
+        self._balancer.add_pod(now_s)
+        self._balancer.scraped(len(self._pods) - 1, pod.metrics(), now_s)
+
+    def _send(self, number: int, now_s: float) -> None:
+        request, block_size = self._workload.requests[number], self._workload.block_size
+        tokens = request.prompt_tokens
+        keys = block_keys(request, block_size)
+        prompt_keys = keys if request.reply_id is None else keys[: tokens // block_size]
+        pod = self._balancer.route(Arrival(number, request, tokens, prompt_keys), now_s)
+        engine = self._pods[pod].engine
+        planned_end_s = engine.busy_until_s
+        try:
+            engine.submit(Job(number, tokens, request.output_tokens, keys), now_s)
+        except TooLargeError:
+            self._too_large += 1
+            self._balancer.finish(number, None, now_s)
+            return
+        end_s = engine.start(now_s) if planned_end_s is None else engine.busy_until_s
+        if end_s is not None and end_s != planned_end_s:
+            heappush(self._run_ends, (end_s, pod))
+
+    def _advance(self, until_s: float) -> None:
+        run_ends, events = self._run_ends, self._events
+        while run_ends and run_ends[0][0] <= until_s:
+            now_s, pod = heappop(run_ends)
+            engine = self._pods[pod].engine
+            if engine.busy_until_s != now_s:
+                continue
+            if events and events[0][0] <= now_s:
+                self._deliver_events(now_s)
+            first_tokens, finished, new_events = engine.finish()
+            for job in first_tokens:
+                if self._workload.requests[job.tag].streamed:
+                    self._balancer.first_token(job.tag, now_s)
+            for job in finished:
+                self._finish(pod, job, now_s)
+            if new_events and self._event_lag_s is not None:
+                events.append((now_s + self._event_lag_s, pod, new_events))
+            if (end_s := engine.start(now_s)) is not None:
+                heappush(run_ends, (end_s, pod))
+        if events and events[0][0] <= until_s:
+            self._deliver_events(until_s)
+
+    def _deliver_events(self, until_s: float) -> None:
+        while self._events and self._events[0][0] <= until_s:
+            now_s, pod, events = self._events.popleft()
+            for event in events:
+                if isinstance(event, Stored):
+                    self._balancer.stored(pod, event.keys, now_s)
+                elif isinstance(event, Removed):
+                    self._balancer.removed(pod, event.keys, now_s)
+
+    def _finish(self, pod: int, job: Job[int], now_s: float) -> None:
+        assert job.first_token_s is not None
+        self._pods[pod].count(job)
+        self._balancer.finish(job.tag, job.cached_tokens, now_s)
+        arrival_s = self._workload.requests[job.tag].arrival_s
+        ttft_s = job.first_token_s - arrival_s + self._setup.profile.overhead_s
+        decode_s = now_s - job.first_token_s
+        tokens = (job.prompt_tokens, job.cached_tokens, job.output_tokens)
+        self._served.append(Served(job.tag, arrival_s, pod, *tokens, ttft_s, ttft_s + decode_s))
+        if (target := self._target) and arrival_s >= self._workload.scored_from_s:
+            self._slow_starts += ttft_s > target.ttft_s
+            self._very_slow_starts += ttft_s > P99_FACTOR * target.ttft_s
+            self._slow_streams += decode_s > target.tpot_s * (job.output_tokens - 1)

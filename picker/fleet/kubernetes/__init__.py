@@ -1,0 +1,1 @@
+"""Finds the pool's members through the Kubernetes API."""

@@ -1,0 +1,1 @@
+"""Three published planning models as pure formulas: savings, affinity and the KV budget."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from picker.prompts._prompt import Message, Part, Tool, ToolCall, part_text, parts_of
+from picker.prompts._prompt import Api, Message, Part, Tool, ToolCall, part_text, parts_of
 
 Turn = dict[str, Any]
 
@@ -11,14 +11,13 @@ Turn = dict[str, Any]
 _KNOWN_PART_KEYS = frozenset({"type", "text", "refusal", "thinking", "closed", "name", "uuid"})
 
 
-def to_turn(message: Message, wants_parts: bool) -> Turn:
+def to_turn(message: Message, api: Api, wants_parts: bool) -> Turn:
     role = message.role
     turn: Turn = {"role": role, "content": _content(message, wants_parts)}
     if role == "assistant":
         if message.tool_calls:
-            turn["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
+            turn["tool_calls"] = [_tool_call(call, api) for call in message.tool_calls]
         if (reasoning := message.reasoning) is not None:
-            turn = {"thinking": reasoning, **turn}
             turn["reasoning"] = turn["reasoning_content"] = reasoning
     elif role == "tool" and message.tool_call_id is not None:
         turn["tool_call_id"] = message.tool_call_id
@@ -86,7 +85,7 @@ def _flat_text(content: str | list[dict[str, Any]]) -> str:
     return "\n".join(part["text"] for part in content if "text" in part)
 
 
-def _tool_call(call: ToolCall) -> dict[str, Any]:
+def _tool_call(call: ToolCall, api: Api) -> dict[str, Any]:
     arguments = call.function.arguments
     if isinstance(arguments, str):
         try:
@@ -97,4 +96,6 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
         arguments = {}
     # The order in which vLLM's validation leaves the keys; templates may print the whole call.
     function = {"arguments": arguments, "name": call.function.name}
+    if api == "responses":
+        function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id, "function": function, "type": "function"}

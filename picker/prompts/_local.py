@@ -20,6 +20,8 @@ from picker.prompts._template import ChatTemplate, RenderError, check_syntax
 _CUT_MARGIN_TOKENS: Final = 64
 _TYPICAL_CHARS_PER_TOKEN: Final = 5
 
+_Compile = Callable[[], tokenizers.CompiledTokenizer]
+
 
 class LocalTokenizer:
     """One way in which a server may run a model's files. Safe to share between threads."""
@@ -27,7 +29,7 @@ class LocalTokenizer:
     def __init__(
         self,
         variant: str,
-        compiled: Callable[[], tokenizers.CompiledTokenizer],
+        compiled: _Compile,
         template: ChatTemplate | None,
         other_format: bool = False,
     ) -> None:
@@ -85,26 +87,27 @@ def build_tokenizers(name: str, files: TokenizerFiles) -> tuple[LocalTokenizer, 
     return tuple(_variants(pipelines, template))
 
 
-def check_files(name: str, files: TokenizerFiles) -> dict[str, tokenizers.Tokenizer]:
+def check_files(name: str, files: TokenizerFiles) -> dict[str, _Compile]:
     """Raises `InputError` for files that cannot work, without running the template."""
     # The worker pool costs more CPU than it saves, and we spread requests over threads ourselves.
     tokenizers.set_max_threads(1)
     try:
         for source in files.templates.values():
             check_syntax(source)
-        return build_pipelines(files)
+        # Compiling is slow and takes memory, and most pods match the first pipeline.
+        pipelines = {name: cache(p.compile) for name, p in build_pipelines(files).items()}
+        next(iter(pipelines.values()))()
     except jinja2.TemplateError as error:
         raise InputError(f"the chat template of {name} does not parse: {error}") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"tokenizer {name} cannot be loaded: {error}") from None
+    return dict(pipelines)
 
 
 def _variants(
-    pipelines: dict[str, tokenizers.Tokenizer], template: ChatTemplate | None
+    pipelines: dict[str, _Compile], template: ChatTemplate | None
 ) -> Iterator[LocalTokenizer]:
-    for name, pipeline in pipelines.items():
-        # Compiling is slow and takes memory, and most pods match the first pipeline.
-        compiled = cache(pipeline.compile)
+    for name, compiled in pipelines.items():
         yield LocalTokenizer(name, compiled, template)
         if template is not None:
             yield LocalTokenizer(f"{name}, other content format", compiled, template, True)

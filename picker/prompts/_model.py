@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
+from time import monotonic
 from typing import Final, NoReturn
 
 from picker.prompts._breaker import Breaker
@@ -91,7 +91,7 @@ class Model:
         """Raises `PodError`, within the time budget."""
         if len(request.json) > _MAX_POD_BODY_BYTES:
             raise PodError("too_large")
-        now_s = time.monotonic()
+        now_s = monotonic()
         pod = self._choose_pod(request.facts.model or self.name, now_s)
         self._breaker.begin(now_s)
         pod.breaker.begin(now_s)
@@ -125,7 +125,7 @@ class Model:
             _log.info("pod %s tokenises for %s again", pod.address, self.name)
 
     def _fail(self, pod: PodTokenizer, error: PodError) -> NoReturn:
-        now_s = time.monotonic()
+        now_s = monotonic()
         # A pod that is known to be bad says nothing more about the rest of the pool.
         if not pod.breaker.is_open:
             self._breaker.fail(now_s)

@@ -90,7 +90,7 @@ class PodTokenizer:
         max_bytes = _REPLY_SLACK_BYTES + _REPLY_BYTES_PER_BYTE * len(body)
         async with self._session.post(
             f"http://{self.address}{route}",
-            data=aiohttp.BytesPayload(body),
+            data=body,
             headers=self._headers,
             allow_redirects=False,
             raise_for_status=False,

@@ -16,7 +16,7 @@ from picker.prompts._local import check_files
 from picker.prompts._model import Model
 from picker.prompts._pod import PodError, PodTokenizer
 from picker.prompts._probes import kinds_of
-from picker.prompts._prompt import IdPrompt
+from picker.prompts._prompt import ChatPrompt, IdPrompt
 from picker.prompts._reading import Reading
 from picker.prompts._request import Request, parse_request
 from picker.prompts._template import RenderError
@@ -27,6 +27,8 @@ _T = TypeVar("_T")
 
 # Up to here the work takes well under a millisecond, which a hop to a thread would only add to.
 _MAX_INLINE_BYTES: Final = 64 << 10
+# Some templates take time with the square of the number of messages.
+_MAX_INLINE_MESSAGES: Final = 100
 _THREADS: Final = 2
 _MAX_QUEUED: Final = 1024
 _MAX_MODELS: Final = 64
@@ -130,11 +132,17 @@ class PromptReader:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _read(self, method: str, path: str, encoding: str | None, body: bytes) -> Reading:
-        is_long = len(body) > _MAX_INLINE_BYTES or bool(encoding)
+        request = None
+        if len(body) <= _MAX_INLINE_BYTES and not encoding:
+            request = parse_request(method, path, encoding, body)
+        is_long = request is None or (
+            isinstance(request.prompt, ChatPrompt)
+            and len(request.prompt.messages) > _MAX_INLINE_MESSAGES
+        )
         if is_long and self._queued >= _MAX_QUEUED:
             return Reading(fallback="busy")
         step = await self._run(
-            is_long, lambda: self._read_here(parse_request(method, path, encoding, body))
+            is_long, lambda: self._read_here(request or parse_request(method, path, encoding, body))
         )
         if isinstance(step, Reading):
             return step

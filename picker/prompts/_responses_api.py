@@ -106,14 +106,14 @@ def _add_item(messages: list[Message], item: _Item) -> None:
         turn.tool_calls = turn.tool_calls or []
         turn.tool_calls.append(ToolCall(call, item.call_id))
     elif item.type in ("function_call_output", "custom_tool_call_output"):
-        messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+        messages.append(Message("tool", _chat_content(item.output), tool_call_id=item.call_id))
     elif item.type == "reasoning":
         text = _first_text(item.content or item.summary)
         _assistant_turn(messages, lacking="reasoning").reasoning = text
     elif item.role == "assistant" and (isinstance(item.content, str) or item.content):
         _assistant_turn(messages, lacking="content").content = _first_text(item.content)
     elif item.role is not None:
-        messages.append(Message(item.role, item.content))
+        messages.append(Message(item.role, _chat_content(item.content)))
     else:
         raise UnreadableError("malformed")
 
@@ -127,6 +127,18 @@ def _assistant_turn(messages: list[Message], lacking: str | None = None) -> Mess
     ):
         messages.append(Message("assistant"))
     return messages[-1]
+
+
+def _chat_content(content: str | list[Part] | None) -> str | list[Part] | None:
+    """`/tokenize` rejects this API's names for a text part."""
+    if not isinstance(content, list):
+        return content
+    return [
+        {**part, "type": "text"}
+        if isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
+        else part
+        for part in content
+    ]
 
 
 def _first_text(content: str | list[Part] | None) -> str:

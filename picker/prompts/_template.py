@@ -78,7 +78,7 @@ class ChatTemplate:
         self._special_tokens = dict(special_tokens)
         self.reads_clock = any("strftime_now" in source for source in sources.values())
         # vLLM adapts /v1/messages to the template by the same two experiments.
-        self._system_first_only = not self._takes_late_system_message()
+        self._system_first_only = not all(map(_takes_late_system_message, sources.values()))
         self._effort_when_disabled = "none" if self._tells_no_effort_apart() else "low"
 
     def render(self, prompt: ChatPrompt, *, other_format: bool = False) -> str:
@@ -94,7 +94,7 @@ class ChatTemplate:
         variables |= prompt.template_arguments()
         compiled = self._plain if variables["tools"] is None else self._for_tools
         wants_parts = compiled.wants_parts != other_format
-        turns = [to_turn(message, wants_parts) for message in prompt.messages]
+        turns = [to_turn(message, prompt.api, wants_parts) for message in prompt.messages]
         if not compiled.knows_developer and any(turn["role"] == "developer" for turn in turns):
             turns = without_developer(turns)
         if prompt.continue_final_message:
@@ -121,17 +121,6 @@ class ChatTemplate:
                 prompt = replace(prompt, messages=[Message("system", rules), *others])
         return prompt
 
-    def _takes_late_system_message(self) -> bool:
-        turns = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
-        # vLLM tries this with no special tokens or helpers, so a template that needs them fails.
-        missing = dict.fromkeys(("raise_exception", "strftime_now"), jinja2.Undefined())
-        try:
-            for compiled in (self._plain, self._for_tools):
-                compiled.template.render(missing, messages=turns, add_generation_prompt=False)
-        except Exception:
-            return False
-        return True
-
     def _tells_no_effort_apart(self) -> bool:
         def text_at(effort: str) -> str | None:
             messages = [Message("user", "Hi")]
@@ -144,6 +133,18 @@ class ChatTemplate:
 
         others = [text_at(effort) for effort in ("low", "medium", "high", "xhigh", "max")]
         return text_at("none") not in (None, *others)
+
+
+def _takes_late_system_message(source: str) -> bool:
+    # vLLM tries this without the special tokens, helpers and `generation` tag of a real render,
+    # so a template that needs one of them fails too.
+    bare = ImmutableSandboxedEnvironment(extensions=[loopcontrols])
+    turns = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+    try:
+        bare.from_string(source).render(messages=turns, add_generation_prompt=False)
+    except Exception:
+        return False
+    return True
 
 
 def _mark_end(turn: Turn) -> None:

@@ -1,0 +1,79 @@
+"""The traps that the recorded ids cannot show."""
+
+from datetime import datetime
+
+import pytest
+
+from picker.prompts._request import parse_request
+from picker.prompts._template import ChatTemplate, RenderError
+from tests.prompts.cases import CHAT, MESSAGES, TOOLS, USER, encode, says
+
+ROLES = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
+
+
+def render(source, path=CHAT, *, for_tools=None, **fields):
+    sources = {"default": source} | ({"tool_use": for_tools} if for_tools else {})
+    prompt = parse_request("POST", path, None, encode(**{"messages": [USER], **fields})).prompt
+    return ChatTemplate(sources, {}).render(prompt)
+
+
+def test_a_template_can_read_the_clock():
+    before = datetime.now().year
+    assert before <= int(render("{{ strftime_now('%Y') }}")) <= datetime.now().year
+
+
+def test_a_model_can_have_another_template_for_tools():
+    assert render("plain", for_tools="tools") == "plain"
+    assert render("plain", for_tools="tools", tools=TOOLS) == "tools"
+
+
+@pytest.mark.parametrize(
+    ("loop", "wants_parts"),
+    [
+        ("{% for m in messages %}{% for p in m['content'] %}{% endfor %}{% endfor %}", True),
+        (
+            "{% set rest = messages[1:] %}{% for m in rest | list %}"
+            "{% for p in m.content | selectattr('type') %}{% endfor %}{% endfor %}",
+            True,
+        ),
+        (
+            "{% macro show(x) %}{% for p in x %}{% endfor %}{% endmacro %}"
+            "{% for m in messages %}{{ show(m.content) }}{% endfor %}",
+            True,
+        ),
+        ("{% set content = [] %}{% for p in content %}{% endfor %}", True),
+        ("{% macro show(content) %}{% for p in content %}{% endfor %}{% endmacro %}", False),
+        ("{% for m in messages %}{% for c in m.tool_calls %}{% endfor %}{% endfor %}", False),
+    ],
+)
+def test_content_is_a_list_only_for_a_template_that_loops_over_it(loop, wants_parts):
+    assert render(loop + "{{ messages[0].content is not string }}") == str(wants_parts)
+
+
+def test_late_system_messages_move_up_for_a_template_that_rejects_them():
+    strict = (
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+    )
+    fields = {"system": "S", "messages": [says("user", "a"), says("system", "T")]}
+    assert render(ROLES, MESSAGES, **fields) == "system=S;user=a;system=T;"
+    assert render(strict + ROLES, MESSAGES, **fields) == "system=ST;user=a;"
+
+
+def test_disabled_thinking_is_low_effort_for_a_template_without_an_off_switch():
+    source = "{{ reasoning_effort if reasoning_effort in ('low', 'high') else 'medium' }}"
+    assert render(source, MESSAGES, thinking={"type": "disabled"}) == "low"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ raise_exception(messages[0].content) }}",
+        "{{ messages.append(1) }}",
+        "{{ messages.__class__.__name__ }}",
+    ],
+)
+def test_a_failing_template_raises_an_error_without_the_prompt(source):
+    with pytest.raises(RenderError) as raised:
+        render(source)
+    assert not raised.value.args
+    assert raised.value.__suppress_context__

@@ -102,7 +102,9 @@ class PodEvents:
             if stream.first_batch_time is not None
         ]
         if heard and all(heard):
-            self._tally["restarts"] += 1  # All we know is of the new process, and irreplaceable.
+            # All that we know is of the new process, and no replay would bring it back.
+            self._tally["restarts"] += 1
+            self._on_restart()
         else:
             self._restart()
 

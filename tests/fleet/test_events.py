@@ -59,6 +59,29 @@ async def test_long_replay_overlapping_live_batches_applies_each_once(rig):
     assert not rig.seen(EventsLost | CacheCleared)
 
 
+async def test_long_replay_lets_other_work_run(rig):
+    pod = await rig.pod()
+    for handle in range(100):
+        pod.events.publish(stored(handle))
+    backlog, longest_run = 0, 0
+
+    def loop_turned():
+        nonlocal backlog
+        backlog = 0
+
+    def observe_slowly(observation):
+        nonlocal backlog, longest_run
+        time.sleep(0.001)
+        backlog += 1
+        longest_run = max(longest_run, backlog)
+        asyncio.get_running_loop().call_soon(loop_turned)
+
+    rig.observe = observe_slowly
+    await rig.watch(pod)
+    await rig.applied(pod, 100)
+    assert longest_run < 10
+
+
 async def test_engine_upgrade_leaves_both_encodings_indexed(rig):
     old, new = await rig.pod(), await rig.pod()
     await rig.watch(old, new)
@@ -249,6 +272,17 @@ async def test_reconnecting_to_the_same_process_forgets_nothing(rig):
     pod.events.publish(stored(2))
     await until(lambda: rig.handles() == [1, 2])
     assert not rig.seen(CacheCleared | EventsLost)
+
+
+async def test_late_news_of_a_restart_spares_blocks_that_are_newer(rig):
+    pod = await rig.pod(replay=False)
+    await rig.watch(pod)
+    started = time.time()
+    pod.events.publish(stored(1, tokens=H))
+    await rig.applied(pod, 1)
+    pod.start_time = started
+    await until(lambda: rig.status(pod).restarts == 1 and len(rig.seen(ModelsListed)) == 2)
+    assert rig.cached_tokens(pod, H) == 4
 
 
 async def test_restart_of_a_pod_without_events_clears_it(rig):

@@ -16,10 +16,10 @@ from picker.prompts._request import Request
 
 _log = logging.getLogger(__name__)
 
-# vLLM takes some 0.5 µs a byte to tokenise, and more while it is busy.
+# vLLM takes some 1 µs a byte to tokenise, and several times that while it is busy.
 _BUDGET_S: Final = 0.25
-_BUDGET_S_PER_BYTE: Final = 3e-6
-_MAX_BUDGET_S: Final = 5.0
+_BUDGET_S_PER_BYTE: Final = 8e-6
+_MAX_BUDGET_S: Final = 10.0
 _MAX_POD_BODY_BYTES: Final = 8 << 20
 _MAX_CALLS_PER_POD: Final = 32
 # Across pods, so that a large pool whose pods all hang is not tried pod by pod.

@@ -38,5 +38,5 @@ def prove(variants: Sequence[LocalTokenizer], answers: Sequence[Answer]) -> Proo
 def _matches(tokenizer: LocalTokenizer, answer: Answer) -> bool:
     try:
         return tokenizer.read(answer.probe).content == answer.ids
-    except RenderError:
+    except (RenderError, ValueError):  # ValueError: this pipeline does not compile.
         return False

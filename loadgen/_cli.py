@@ -7,12 +7,14 @@ import click
 
 from loadgen._demo import demo
 from loadgen._run import run
+from loadgen.bench._cli import bench
 from loadgen.pod._cli import pod
 from picker.cli._run import run_command
 
 
 @click.group(
-    commands=[demo, pod, run], context_settings={"show_default": True, "max_content_width": 100}
+    commands=[bench, demo, pod, run],
+    context_settings={"show_default": True, "max_content_width": 100},
 )
 def loadgen() -> None:
     """Simulated vLLM servers, and traffic to play at them or at real ones."""

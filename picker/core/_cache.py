@@ -1,11 +1,11 @@
 """What we believe one pod's prefix cache holds."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from picker.core._holdings import AnnouncedBlocks, CountedBlocks, RememberedBlocks
+from picker.core._holdings import AnnouncedBlocks, ClaimedBlocks, RememberedBlocks
 from picker.core._index import (
     ANNOUNCED,
     ANY_SOURCE,
@@ -47,11 +47,11 @@ class PodCache:
         self._settled_bits = (ANNOUNCED | REMEMBERED) << shift
         self._any_bits = ANY_SOURCE << shift
         self._announced = AnnouncedBlocks(index, self._announced_bit)
-        self._claimed = CountedBlocks(index, CLAIMED << shift)
+        self._claimed = ClaimedBlocks(index, CLAIMED << shift)
         self._history = RememberedBlocks(index, REMEMBERED << shift)
         # Events announce the same content under other keys, so text needs a history of its own.
         self._text_history = RememberedBlocks(index, REMEMBERED << shift)
-        self._claims: dict[Claim, None] = {}
+        self._claims: dict[Claim, Callable[[], None]] = {}
         self._recent: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._silent_prefills = 0
         self._max_blocks = 0
@@ -130,17 +130,16 @@ class PodCache:
         block_size = self.block_size_for(prompt)
         claimed = prompt.keys(block_size)[match.depth(self._settled_bits) :]
         claim = Claim(prompt, block_size, match.depth(self._announced_bit), claimed)
-        self._claimed.add(claimed)
-        self._claims[claim] = None
+        self._claims[claim] = self._claimed.claim(claimed)
         return claim
 
     def release(self, claim: Claim, *, prefilled: bool) -> None:
-        if claim not in self._claims:
+        release = self._claims.pop(claim, None)
+        if release is None:
             return
-        del self._claims[claim]
+        release()
         if prefilled and claim.block_size == self.block_size_for(claim.prompt):
             self._remember(claim)
-        self._claimed.remove(claim.claimed)
 
     def abandon(self) -> None:
         """Leaves nothing in the index, so that the slot can go to another pod."""

@@ -1,7 +1,8 @@
 """The three kinds of entry that a pod has in the index. Each keeps one of the pod's bits true."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
 from picker.core._index import BlockIndex
@@ -38,6 +39,24 @@ class CountedBlocks:
             self._spares[key] = spares - 1
         self.copies -= spares > 0
         return spares > 0
+
+
+class ClaimedBlocks(CountedBlocks):
+    """Prompts that await prefill. Most meet no other like them, and are never written in."""
+
+    def claim(self, keys: Sequence[int]) -> Callable[[], None]:
+        """Returns what releases them."""
+        if not keys:
+            return lambda: None
+        # Keys are chained, so a prompt that shares any of these shares the first.
+        marking = partial(self.add, keys)
+        self._index.defer(keys[0], marking)
+
+        def release() -> None:
+            if not self._index.cancel(keys[0], marking):
+                self.remove(keys)
+
+        return release
 
 
 class AnnouncedBlocks(CountedBlocks):

@@ -4,7 +4,7 @@ Each pod has three neighbouring bits, one for each source of knowledge. Keys of 
 sizes never coincide, so they share the map.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 ANNOUNCED = 1  # The pod's KV events say so.
@@ -35,11 +35,16 @@ class Match:
 class BlockIndex:
     def __init__(self) -> None:
         self._masks: dict[int, int] = {}
+        self._deferred: dict[int, list[Callable[[], None]]] = {}
 
     def __len__(self) -> int:
         return len(self._masks)
 
     def match(self, keys: Sequence[int]) -> Match:
+        if self._deferred:
+            for key in self._deferred.keys() & keys:
+                for marking in self._deferred.pop(key):
+                    marking()
         runs = []
         end = 0
         for mask, run in groupby(map(self._masks.get, keys)):
@@ -48,6 +53,20 @@ class BlockIndex:
             end += len(list(run))
             runs.append((mask, end))
         return Match(runs)
+
+    def defer(self, key: int, marking: Callable[[], None]) -> None:
+        """Puts off a marking until a prompt with this key is matched."""
+        self._deferred.setdefault(key, []).append(marking)
+
+    def cancel(self, key: int, marking: Callable[[], None]) -> bool:
+        """False if the marking has been done."""
+        waiting = self._deferred.get(key, [])
+        if marking not in waiting:
+            return False
+        waiting.remove(marking)
+        if not waiting:
+            del self._deferred[key]
+        return True
 
     def lacking(self, keys: Iterable[int], bit: int) -> list[int]:
         get = self._masks.get

@@ -1,0 +1,51 @@
+"""`picker-loadgen bench`."""
+
+import click
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from loadgen.bench._routing import routing
+
+from loadgen._options import json_option, tokenizer_option
+
+
+@click.command()
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.001, 100),
+    default=1.0,
+    help="Multiplies the number of requests.",
+)
+@tokenizer_option
+@json_option
+def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
+    """The picker's CPU per request, beside a bare grpc.aio echo behind the same Envoy."""
+    from loadgen.bench._cpu import measure_cpu, steps
+
+    errors = Console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        task = progress.add_task("Measuring", total=steps())
+        result = measure_cpu(scale, tokenizer, lambda: progress.advance(task))
+    if as_json:
+        click.echo(msgspec.json.encode(result))
+        return
+    table = Table(
+        title="CPU per request, in front of simulated pods",
+        caption=f"Token source: {', '.join(result.token_sources)}. Events, scrapes and log are on.",
+    )
+    for name in ("Shared + new tokens", "Requests", "Picker, ms", "Bare echo, ms", "Ratio"):
+        table.add_column(name, justify="right")
+    for row in result.shapes:
+        figures = (f"{each:.2f}" for each in (row.picker_cpu_ms, row.echo_cpu_ms, row.ratio))
+        table.add_row(f"{row.shared_tokens:,} + {row.new_tokens:,}", str(row.requests), *figures)
+    Console().print(table)
+
+
+@click.group(commands=[cpu, routing], invoke_without_command=True, params=cpu.params)
+@click.pass_context
+def bench(context: click.Context, **options: object) -> None:
+    """Benchmarks. With no command, runs `cpu`."""
+    if context.invoked_subcommand is None:
+        context.invoke(cpu, **options)

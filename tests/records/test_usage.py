@@ -1,0 +1,98 @@
+"""Usage is read from responses however they are cut."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from picker.records._usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
+
+RECORDED = Path(__file__).parents[1] / "fixtures" / "vllm" / "responses.jsonl"
+USAGE = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
+
+
+def scan(body, size=None, encoding=None, responses_api=False):
+    scanner = ResponseScanner(encoding, responses_api=responses_api)
+    for start in range(0, len(body), size or len(body) or 1):
+        scanner.feed(body[start : start + (size or len(body))])
+    return scanner
+
+
+def reported(body):
+    """The same figures by a full parse."""
+    lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")] or [body]
+    usage = {}
+    for event in map(json.loads, lines):
+        usage |= event.get("response", event.get("message", event)).get("usage") or {}
+    if not usage:
+        return Usage()
+    if "prompt_tokens" in usage:
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Usage(usage["prompt_tokens"], usage["completion_tokens"], cached)
+    if "input_tokens_details" in usage:
+        cached = usage["input_tokens_details"]["cached_tokens"]
+        return Usage(usage["input_tokens"], usage["output_tokens"], cached)
+    cached, created = usage["cache_read_input_tokens"], usage["cache_creation_input_tokens"]
+    return Usage(usage["input_tokens"] + cached + created, usage["output_tokens"], cached)
+
+
+def assert_reads(capture):
+    lines = map(json.loads, capture.read_text().splitlines())
+    bodies = [line["body"] for line in lines if line["status"] == 200]
+    assert sum(bool(reported(body).cached_tokens) for body in bodies) >= 4
+    for body in bodies:
+        for size in (1, 7, 100, None):
+            assert scan(body.encode(), size).usage == reported(body)
+
+
+def test_recorded_responses_of_every_api():
+    assert_reads(RECORDED)
+
+
+def test_outside_captures(shared_data):
+    assert_reads(shared_data / "vllm" / "responses.jsonl")
+
+
+@given(st.text() | st.just('"usage":{"prompt_tokens":1}'), st.integers(1, 90), st.booleans())
+def test_generated_text_cannot_pass_for_usage(text, size, compress):
+    body = json.dumps({"before": text, "usage": USAGE, "after": text}, ensure_ascii=False).encode()
+    scanner = scan(gzip.compress(body), size, "gzip") if compress else scan(body, size)
+
+    assert scanner.usage == Usage(9, 2, 4)
+
+
+@given(
+    st.lists(st.binary(max_size=9) | st.sampled_from([b'"usage":{', b"}", b'"a":[']), max_size=20)
+)
+def test_junk_has_no_usage_and_hides_none_that_follows(pieces):
+    junk = b"".join(pieces)
+
+    assert scan(junk, 3).usage == scan(junk, 3, "gzip").usage == Usage()
+    assert scan(junk + b"\n" + json.dumps({"usage": USAGE}).encode(), 3).usage == Usage(9, 2, 4)
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, "9", True, None, 10**30])
+def test_a_count_that_is_no_count_is_unknown(value):
+    assert scan(json.dumps({"usage": {"prompt_tokens": value}}).encode()).usage == Usage()
+
+
+def test_a_response_that_inflates_past_the_limit_has_unknown_usage():
+    body = b" " * MAX_INFLATED_BYTES + json.dumps({"usage": USAGE}).encode()
+
+    assert scan(gzip.compress(body), 1000, "gzip").usage == Usage()
+
+
+def test_the_responses_api_shows_output_only_after_its_opening_events():
+    opening = b'event: response.created\ndata: {"response":{"id":"resp_1","output":[]}}\n\n'
+    scanner = scan(opening, 5, responses_api=True)
+    assert (scanner.response_id, scanner.saw_output) == ("resp_1", False)
+
+    scanner.feed(b'data: {"type":"response.output_item.added","item":{"id":"msg_2"}}\n\n')
+    assert (scanner.response_id, scanner.saw_output) == ("resp_1", True)
+
+
+def test_a_keep_alive_comment_is_no_first_token():
+    assert not scan(b": ping\n\n").saw_output

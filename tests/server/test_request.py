@@ -1,0 +1,149 @@
+"""A request's life, from ext-proc messages to its record, without sockets."""
+
+import asyncio
+import json
+from array import array
+
+import pytest
+
+from picker.extproc._exchange import Exchange
+from picker.extproc._handler import run_exchange
+from picker.prompts._reading import Reading
+from picker.records._fingerprint import Fingerprinter
+from picker.server._metrics import Metrics
+from picker.server._recorder import Recorder
+from picker.server._request import RoutedRequest, Routing
+from picker.server._settings import Settings
+from tests.support import extproc as proxy
+from tests.support.routing import router_with
+
+PODS = ("10.0.0.1:8000", "[fd00::2]:8000")
+
+
+class Reader:
+    async def read(self, method, path, encoding, body):
+        if body == b"slow":
+            await asyncio.Future()
+        if body == b"fault":
+            raise RuntimeError("a private prompt")
+        ids = array("I", json.loads(body))
+        return Reading(
+            source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True
+        )
+
+
+class Log(list):
+    def __bool__(self):
+        return True
+
+    write_decision = list.append
+
+
+@pytest.fixture
+def log():
+    return Log()
+
+
+@pytest.fixture
+def routing(log):
+    metrics = Metrics()
+    recorder = Recorder(Settings(), Fingerprinter(b"secret"), metrics, log)
+    return Routing(router_with(*PODS), Reader(), recorder, metrics, max_body_mb=1)
+
+
+def prompt(number):
+    return proxy.body(json.dumps([*range(48), *range(number, number + 48)]).encode())
+
+
+async def play(routing, messages, *, then_hang=False):
+    replies, unread = [], iter(messages)
+
+    async def receive():
+        message = next(unread, None)
+        return await asyncio.Future() if message is None and then_hang else message
+
+    async def send(reply):
+        replies.append(reply)
+
+    await run_exchange(Exchange(1 << 20), RoutedRequest(routing), receive, send)
+    return [proxy.parse(each) for each in replies]
+
+
+STREAMING = [
+    proxy.response(kind="text/event-stream"),
+    proxy.body(b"data: a\n\n", phase="response_body", end=False),
+]
+ENDINGS = {
+    "mid-upload": lambda n: [proxy.body(b"[1,", end=False)],
+    "while tokenising": lambda n: [proxy.body(b"slow")],
+    "before headers": lambda n: [prompt(n)],
+    "mid-stream": lambda n: [prompt(n), *STREAMING],
+    "server error": lambda n: [prompt(n), proxy.response(500, end=True)],
+    "trailers only": lambda n: [prompt(n), STREAMING[0], proxy.trailers("response_trailers")],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+async def test_every_count_returns_to_zero_after_5000_cancellations(routing, log, ending):
+    for batch in range(50):
+        plays = [
+            asyncio.create_task(
+                play(
+                    routing,
+                    [proxy.post(), *ENDINGS[ending](n)],
+                    then_hang=n % 2 or ending == "while tokenising",
+                )
+            )
+            for n in range(100 * batch, 100 * batch + 100)
+        ]
+        await asyncio.sleep(0)
+        for each in plays:
+            each.cancel()
+        await asyncio.gather(*plays, return_exceptions=True)
+
+    [reply, _] = await play(routing, [proxy.post(), prompt(0)])
+    assert proxy.destination(reply) in PODS
+    for candidate in log[-1].candidates:
+        idle = {"in_flight": 0, "context_tokens": 0, "queued_tokens": 0}
+        assert idle.items() <= candidate.inputs.items()
+    if ending not in ("mid-stream", "trailers only"):
+        assert len(routing.router.index) == 0
+    assert len(log) == 1 + (0 if ending == "mid-upload" else 5000)
+
+
+async def test_a_fault_in_reading_costs_only_the_hit(routing, log, caplog):
+    [head, body] = await play(routing, [proxy.post(), proxy.body(b"fault")])
+
+    assert proxy.destination(head) in PODS
+    assert (proxy.echoed(body).body, log[0].reason) == (b"fault", "unreadable")
+    assert "RuntimeError while reading a request" in caplog.text
+    assert "a private prompt" not in caplog.text.replace('RuntimeError("a private prompt")', "")
+
+
+async def test_a_fault_in_the_router_still_forwards(routing, monkeypatch):
+    monkeypatch.setattr(routing.router, "route", lambda *_: 1 / 0)
+    [head, _] = await play(routing, [proxy.post(subset=["fd00::2"]), prompt(0)])
+
+    assert proxy.destination(head) == PODS[1]
+
+
+async def test_the_record_names_the_pod_that_served(routing, log):
+    await play(
+        routing, [proxy.post(subset=[PODS[0]]), prompt(0), proxy.response(served=PODS[1], end=True)]
+    )
+
+    assert (log[0].candidates[0].endpoint, log[0].endpoint) == PODS
+    assert [pod.load.in_flight for pod in routing.router.pods.values()] == [0, 0]
+
+
+async def test_an_empty_subset_is_503(routing, log):
+    [reply] = await play(routing, [proxy.post(subset=[]), prompt(0)])
+
+    assert (reply.immediate_response.status.code, log[0].reason) == (503, "rejected")
+
+
+async def test_names_that_clients_choose_are_bounded(routing, log):
+    names = {"x-request-id": "é" * 9000, "x-llm-d-inference-fairness-id": "a\x1b[2Jb"}
+    await play(routing, [proxy.post(extra=names), prompt(0)])
+
+    assert (log[0].request_id, log[0].tenant) == ("é" * 64, "a?[2Jb")

@@ -1,0 +1,35 @@
+"""Runs a real Envoy on a config that a test has changed."""
+
+import contextlib
+import json
+import socket
+import subprocess
+
+from picker.server._envoy import find_envoy
+from tests.support.picker_process import free_ports, wait_until
+
+
+def connection_manager(config):
+    listener = config["static_resources"]["listeners"][0]
+    return listener["filter_chains"][0]["filters"][0]["typed_config"]
+
+
+@contextlib.contextmanager
+def running_envoy(config):
+    """Yields the loopback port that it listens on."""
+    (port,) = free_ports(1)
+    address = {"socket_address": {"address": "127.0.0.1", "port_value": port}}
+    config["static_resources"]["listeners"][0]["address"] = address
+    flags = ["--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
+
+    def listens():
+        assert process.poll() is None, "Envoy exited"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([find_envoy(), *flags, "--config-yaml", json.dumps(config)]) as process:
+        try:
+            wait_until(listens)
+            yield port
+        finally:
+            process.kill()

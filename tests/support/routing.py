@@ -1,0 +1,41 @@
+"""Short ways to drive the router."""
+
+from hashlib import shake_128
+from random import Random
+
+from picker.core._decision import Request
+from picker.core._observations import PodAdded, TokensStored
+from picker.core._router import Router
+
+
+def router_with(*pods, **options):
+    router = Router(Random(0), **options)
+    for pod in pods:
+        router.observe(PodAdded(pod), 0)
+    return router
+
+
+def tokens(count, seed=0):
+    """A shorter run from the same seed is a prefix of a longer one."""
+    return shake_128(str(seed).encode()).digest(4 * count)
+
+
+def store(router, pod, content, *, block_size=16, handles=None, **identity):
+    step = 4 * block_size
+    blocks = len(content) // step
+    handles = handles or [hash(content[: (n + 1) * step]) for n in range(blocks)]
+    event = TokensStored(pod, handles, None, content[: blocks * step], block_size, **identity)
+    router.observe(event, 0)
+    return handles
+
+
+def serve(router, content, **identity):
+    flight = router.route(Request(router.prompt(content, **identity)), 0)
+    router.finish(flight, served=True)
+    return flight.decision
+
+
+def expected_hit(router, pod, content, **identity):
+    flight = router.route(Request(router.prompt(content, **identity), allowed=[pod]), 0)
+    router.finish(flight, served=False)
+    return flight.decision.chosen.inputs.cached_tokens

@@ -8,7 +8,7 @@ from picker import __version__
 from picker.cli._run import run_command
 
 # Each lives in `_<name>.py`, under its own name.
-_COMMANDS = ("serve", "envoy-config", "explain", "simulate")
+_COMMANDS = ("serve", "envoy-config", "explain", "simulate", "sweep")
 
 
 class _LazyGroup(click.Group):

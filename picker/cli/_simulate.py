@@ -5,22 +5,22 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
 
 from picker._errors import InputError
-from picker.cli._simulate_options import (
-    COUNT,
-    POSITIVE,
+from picker.cli._simulate_options import COUNT, policy_names, scenario_options
+from picker.cli._simulate_output import (
+    FIGURE_HEADINGS,
+    figure_cells,
     percent,
+    print_table,
     progress_bar,
-    scenario_options,
-    seconds,
+    setting,
+    three_digits,
 )
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
 from picker.sim._ceilings import ceilings
 from picker.sim._hash_tuning import HashSearch
-from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
+from picker.sim._results import Summary, Target
 from picker.sim._scenario import Description, Scenario, build_scenario
 from picker.sim._search import fewest_pods, goodput, likely_goodput_rps
 from picker.sim._setup import POLICY_NAMES, Setup
@@ -42,20 +42,6 @@ from picker.sim._simulation import simulate as run_once
 @click.option("--max-prefix-tokens", type=COUNT, help="As for `picker serve`.")
 @click.option("--goodput", "find_goodput", is_flag=True, help="Find the highest rate on target.")
 @click.option("--fewest-pods", "find_pods", is_flag=True, help="Find the smallest fleet on target.")
-@click.option(
-    "--ttft-slo",
-    type=POSITIVE,
-    help="Target P90 seconds to first token; P99 gets three times that. "
-    "[default: 2; burst 3; Mooncake 6]",
-)
-@click.option(
-    "--tpot-slo",
-    type=POSITIVE,
-    default=DEFAULT_TPOT_SLO_S,
-    show_default=True,
-    help="Target P90 seconds per output token.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def simulate(
     policies: str,
     overload_threshold: int | None,
@@ -77,7 +63,7 @@ def simulate(
             overload_threshold=threshold,
             max_prefix_tokens=max_prefix_tokens,
         )
-        for name in _policy_names(policies)
+        for name in policy_names(policies)
     ]
     with progress_bar(len(setups) + 1) as (progress, step):
         step("reading the traffic")
@@ -106,12 +92,8 @@ def simulate(
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
+        click.echo(f"Simulated: {setting(scenario)}")
         _print(result, with_goodput=find_goodput, with_pods=find_pods)
-
-
-def _policy_names(text: str) -> list[str]:
-    names = [name.strip().lower() for name in text.split(",")]
-    return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))
 
 
 def _header(scenario: Scenario, target: Target) -> dict[str, Any]:
@@ -164,30 +146,18 @@ def _goodput(
 
 
 def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:
-    rate = f" at {result['rate_rps']:.3g} a second" if result["rate_rps"] else ""
-    click.echo(
-        f"Simulated: {result['workload']}, {result['requests']:,} requests{rate}, "
-        f"{result['pods']} pods of {result['profile']['cache_tokens']:,} tokens"
-    )
-    table = Table(box=None, pad_edge=False)
-    table.add_column("\npolicy", no_wrap=True)
-    headings = ["\nhits", "first token, s\nP50 / P90 / P99", "ms/token\nP90", "whole, s\nP50 / P90"]
+    headings = ["policy", *FIGURE_HEADINGS]
     headings += ["goodput\nreq/s"] * with_goodput + ["fewest\npods"] * with_pods
-    for heading in headings:
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name, row in result["policies"].items():
-        table.add_row(
+    rows = [
+        [
             name,
-            percent(row["hit_rate"]),
-            seconds(row["ttft_p50_s"], row["ttft_p90_s"], row["ttft_p99_s"]),
-            seconds(row["tpot_p90_s"], scale=1000),
-            seconds(row["e2e_p50_s"], row["e2e_p90_s"]),
-            *[seconds(row["goodput_rps"])] * with_goodput,
+            *figure_cells(row),
+            *[three_digits(row["goodput_rps"])] * with_goodput,
             *[str(row["fewest_pods"] or "none")] * with_pods,
-        )
-    console = Console(highlight=False)
-    console.width = max(console.width, 100)  # a narrow terminal should wrap, never cut a figure
-    console.print(table)
+        ]
+        for name, row in result["policies"].items()
+    ]
+    print_table(headings, rows)
     ceiling, target = result["ceiling"], result["target"]
     click.echo(
         f"Ceilings: {percent(ceiling['pooled'])} hits with one pooled cache, "

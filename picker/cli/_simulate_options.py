@@ -1,17 +1,16 @@
 """The flags that describe a simulated fleet and its traffic, for `simulate` and `sweep`."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
+from picker.sim._results import DEFAULT_TPOT_SLO_S
 from picker.sim._search import MAX_PODS
+from picker.sim._setup import POLICY_NAMES
 from picker.sim._workloads import WORKLOADS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -59,44 +58,30 @@ _SCENARIO_OPTIONS = (
     click.option("--tokenizer", metavar="NAME_OR_DIR", help="Counts a request file's tokens."),
     click.option("--unstreamed", is_flag=True, help="Hide first tokens from the router."),
     click.option("--seed", type=int, default=0, show_default=True),
+    click.option(
+        "--ttft-slo",
+        type=POSITIVE,
+        help="Target P90 seconds to first token; P99 gets three times that. "
+        "[default: 2; burst 3; Mooncake 6]",
+    ),
+    click.option(
+        "--tpot-slo",
+        type=POSITIVE,
+        default=DEFAULT_TPOT_SLO_S,
+        show_default=True,
+        help="Target P90 seconds per output token.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
 )
 
 
 def scenario_options(command: _Command) -> _Command:
-    """Their values are the fields of a `Description`."""
+    """The fields of a `Description`, then the target and `--json`."""
     for option in reversed(_SCENARIO_OPTIONS):
         command = option(command)
     return command
 
 
-@contextmanager
-def progress_bar(steps: int) -> Iterator[tuple[Callable[[int], None], Callable[[str], None]]]:
-    """Yields one function that counts simulated requests, and one that starts the next step."""
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[requests]:,} requests simulated"),
-        TimeElapsedColumn(),
-    )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=steps, completed=-1, requests=0)
-
-        def count(requests: int) -> None:
-            bar.update(task, requests=bar.tasks[task].fields["requests"] + requests)
-
-        yield count, lambda name: bar.update(task, description=name, advance=1)
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def seconds(*values: float | None, scale: int = 1) -> str:
-    return " / ".join("-" if value is None else _three_digits(value * scale) for value in values)
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+def policy_names(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))

@@ -163,7 +163,8 @@ def _cached_tokens(record: DecisionRecord) -> int:
 
 def _open_at(times: _Array, starts: _Array, ends: _Array) -> _Array:
     begun = np.searchsorted(np.sort(starts), times, "left")
-    return np.maximum(begun - np.searchsorted(np.sort(ends), times, "left"), 0).astype(float)
+    ended = np.searchsorted(np.sort(ends), times, "left")
+    return np.asarray(np.maximum(begun - ended, 0), float)
 
 
 def _done_between(since: _Array, until: _Array, times: _Array, amounts: _Array) -> _Array:

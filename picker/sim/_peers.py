@@ -3,88 +3,14 @@
 docs/simulator.md lists each rule, and where a choice was open it went in the peer's favour.
 """
 
-from collections.abc import Sequence
+from math import ceil, sqrt
 from random import Random
 
 from xxhash import xxh3_64_intdigest
 
-from picker.core._observations import PodMetrics
-from picker.sim._balancer import Arrival, Balancer
-from picker.sim._peer_indexes import Counted, History
-
-
-class PodView:
-    """What a peer knows of one pod."""
-
-    def __init__(self, number: int, index: History | Counted) -> None:
-        self.number = number
-        self.index = index
-        self.in_flight = 0
-        self.queued_tokens = 0  # uncached, of requests that have shown no first token
-        self.waiting = 0
-        self.kv_usage = 0.0
-
-
-class Peer(Balancer):
-    def __init__(self, rng: Random, block_size: int, cache_tokens: int) -> None:
-        self._rng = rng
-        self._block_size = block_size
-        self._history_tokens = cache_tokens
-        self._pods: list[PodView] = []
-        self._served_by: dict[int, PodView] = {}
-        self._queued_tokens: dict[int, int] = {}
-
-    def add_pod(self, now_s: float) -> None:
-        blocks = self._history_tokens // self._block_size
-        index = Counted() if self.reads_events else History(blocks)
-        self._pods.append(PodView(len(self._pods), index))
-
-    def route(self, arrival: Arrival, now_s: float) -> int:
-        matched = [pod.index.depth(arrival.keys) * self._block_size for pod in self._pods]
-        pod = self._pods[self._lowest(self._costs(arrival, matched))]
-        if not self.reads_events:
-            pod.index.add(arrival.keys)
-        uncached = arrival.prompt_tokens - matched[pod.number]
-        pod.in_flight += 1
-        pod.queued_tokens += uncached
-        self._served_by[arrival.number] = pod
-        self._queued_tokens[arrival.number] = uncached
-        return pod.number
-
-    def first_token(self, number: int, now_s: float) -> None:
-        self._served_by[number].queued_tokens -= self._queued_tokens.pop(number)
-
-    def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
-        pod = self._served_by.pop(number)
-        pod.in_flight -= 1
-        pod.queued_tokens -= self._queued_tokens.pop(number, 0)
-
-    def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:
-        self._pods[pod].waiting = metrics.waiting or 0
-        self._pods[pod].kv_usage = metrics.kv_usage or 0.0
-
-    def stored(self, pod: int, keys: list[int], now_s: float) -> None:
-        self._pods[pod].index.add(keys)
-
-    def removed(self, pod: int, keys: list[int], now_s: float) -> None:
-        index = self._pods[pod].index
-        assert isinstance(index, Counted)
-        index.remove(keys)
-
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
-        """One for each pod, given the tokens that it is thought to hold. The lowest wins."""
-        raise NotImplementedError
-
-    def _lowest(self, costs: Sequence[float]) -> int:
-        lowest = min(costs)
-        if costs.count(lowest) == 1:
-            return costs.index(lowest)
-        return self._rng.choice([pod for pod, cost in enumerate(costs) if cost == lowest])
-
-    def _matched_shares(self, arrival: Arrival, matched: list[int]) -> list[float]:
-        keyed_tokens = len(arrival.keys) * self._block_size or 1
-        return [tokens / keyed_tokens for tokens in matched]
-
+from picker.sim._balancer import Arrival
+from picker.sim._peer import Peer, PodView
+from picker.sim._peer_indexes import Counted
 
 _RULED_OUT = float("inf")
 
@@ -99,9 +25,9 @@ class PrefixHash(Peer):
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         keys = arrival.keys[: self._hashed_blocks]
-        pod = max(self._pods, key=lambda pod: _mix(keys[-1], pod.number)) if keys else None
+        pod = max(self._pods, key=lambda each: _mix(keys[-1], each.number)) if keys else None
         if pod is None or pod.in_flight >= self._limit:
-            pod = self._pods[self._lowest([pod.in_flight for pod in self._pods])]
+            pod = self._pods[self._lowest([float(pod.in_flight) for pod in self._pods])]
         pod.in_flight += 1
         self._served_by[arrival.number] = pod
         self._queued_tokens[arrival.number] = 0
@@ -112,30 +38,97 @@ def _mix(key: int, pod: int) -> int:
     return xxh3_64_intdigest(pod.to_bytes(4), key)
 
 
-class Sglang(Peer):
-    _MATCH_SHARE = 0.3
-    _IMBALANCE_REQUESTS = 64
-    _IMBALANCE_RATIO = 1.5
-    _TREE_TOKENS = 1 << 24  # 2**26 characters, whatever the pod's cache holds
+# These three began as one program, and still share these settings.
+_MATCH_SHARE = 0.3
+_IMBALANCE_REQUESTS = 64
+_IMBALANCE_RATIO = 1.5
 
-    def __init__(self, rng: Random, block_size: int, cache_tokens: int) -> None:
-        super().__init__(rng, block_size, self._TREE_TOKENS)
 
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
-        loads = [pod.in_flight for pod in self._pods]
-        low, high, longest = min(loads), max(loads), max(matched)
-        imbalanced = high - low > self._IMBALANCE_REQUESTS and high > low * self._IMBALANCE_RATIO
-        if imbalanced or longest <= self._MATCH_SHARE * arrival.prompt_tokens:
+class VllmRouter(Peer):
+    def _history_tokens(self) -> int:
+        return 1 << 22
+
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
+        loads = [float(pod.in_flight) for pod in self._pods]
+        if self._goes_by_load(arrival, matched, loads):
             return loads
+        longest = max(matched)
         pairs = zip(loads, matched, strict=True)
         return [load if tokens == longest else _RULED_OUT for load, tokens in pairs]
 
+    def _goes_by_load(self, arrival: Arrival, matched: list[int], loads: list[float]) -> bool:
+        low, high = min(loads), max(loads)
+        imbalanced = high - low > _IMBALANCE_REQUESTS and high > low * _IMBALANCE_RATIO
+        return imbalanced or max(matched) <= _MATCH_SHARE * arrival.prompt_tokens
 
-class LlmD(Peer):
+
+class Sglang(VllmRouter):
+    """A match leads to the pod that was first sent it, whichever others hold it too."""
+
+    def __init__(self, rng: Random, block_size: int, cache_tokens: int) -> None:
+        super().__init__(rng, block_size, cache_tokens)
+        self._first_pod: dict[int, int] = {}
+
+    def route(self, arrival: Arrival, now_s: float) -> int:
+        pod = super().route(arrival, now_s)
+        for key in reversed(arrival.keys):
+            if key in self._first_pod:
+                break
+            self._first_pod[key] = pod
+        return pod
+
+    def _history_tokens(self) -> int:
+        return 1 << 24
+
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
+        loads = [float(pod.in_flight) for pod in self._pods]
+        if self._goes_by_load(arrival, matched, loads):
+            return loads
+        owner = self._first_pod[arrival.keys[max(matched) // self._block_size - 1]]
+        return [0.0 if pod.number == owner else _RULED_OUT for pod in self._pods]
+
+    def _lowest(self, costs: list[float]) -> int:
+        return costs.index(min(costs))
+
+
+class Smg(Peer):
+    scrape_interval_s = 10.0
+
+    def _history_tokens(self) -> int:
+        return 1 << 21  # its one tree for the fleet, shared out among eight pods
+
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
+        pods = [pod for pod in self._pods if pod.waiting < 8 and pod.kv_usage < 0.8] or self._pods
+        mean = sum([pod.in_flight for pod in pods]) / len(pods)
+        margin = min(_IMBALANCE_REQUESTS, max(4, ceil(2 * sqrt(mean))))
+        limit = max(_IMBALANCE_RATIO * mean, mean + margin)
+        waits_s = [_RULED_OUT] * len(self._pods)
+        for pod in pods:
+            if pod.in_flight <= limit:
+                waits_s[pod.number] = self._expected_wait_s(pod)
+        longest = max([matched[pod.number] for pod in pods])
+        if longest <= _MATCH_SHARE * arrival.prompt_tokens:
+            return waits_s
+        pairs = zip(waits_s, matched, strict=True)
+        on_holders = [wait_s if tokens == longest else _RULED_OUT for wait_s, tokens in pairs]
+        return on_holders if min(on_holders) < _RULED_OUT else waits_s
+
+    def _expected_wait_s(self, pod: PodView) -> float:
+        requests = max(pod.in_flight, pod.running + pod.waiting + pod.sent_since_scrape)
+        return requests * 1024 / 2000 + 0.15 * pod.kv_usage / max(1 - pod.kv_usage, 0.001)
+
+
+class _LlmDHistory(Peer):
+    def _history_tokens(self) -> int:
+        # It keeps an entry for each of vLLM's 16-token blocks, but an entry spans 64 tokens.
+        return 4 * self._cache_tokens
+
+
+class LlmD(_LlmDHistory):
     scrape_interval_s = 0.05
     _WEIGHTS = (3, 2, 2)  # matched share, queue, free KV
 
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
         prefix, queue, free = self._WEIGHTS
         waiting = [pod.waiting for pod in self._pods]
         per_waiting = queue / (max(waiting) - min(waiting) or 1)
@@ -151,11 +144,11 @@ class LlmDPrecise(LlmD):
     _WEIGHTS = (2, 1, 1)
 
 
-class LlmDTokens(Peer):
+class LlmDTokens(_LlmDHistory):
     _STICKY_SHARE = 0.8
     _MAX_BEHIND_TOKENS = 18 * 15_928  # 18 s at the prefill speed that it assumes
 
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
         sticky = [share >= self._STICKY_SHARE for share in self._matched_shares(arrival, matched)]
         kept = [pod.queued_tokens for pod in self._pods if sticky[pod.number]]
         least = min(pod.queued_tokens for pod in self._pods)
@@ -188,7 +181,7 @@ class Dynamo(Peer):
         self._active[self._served_by[number].number].remove(self._keys.pop(number))
         super().finish(number, cached_tokens, now_s)
 
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
         # The prompt's own length is the same for every pod, so it is left out of both parts.
         return [
             (pod.queued_tokens - tokens) / self._block_size
@@ -198,7 +191,7 @@ class Dynamo(Peer):
 
 
 class LMetric(Peer):
-    def _costs(self, arrival: Arrival, matched: list[int]) -> Sequence[float]:
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
         return [
             max(1, self._prefill_tokens(pod, arrival.prompt_tokens - tokens)) * (pod.in_flight + 1)
             for pod, tokens in zip(self._pods, matched, strict=True)
@@ -215,6 +208,8 @@ class LMetricQueued(LMetric):
 
 PEERS: dict[str, type[Peer]] = {
     "sglang": Sglang,
+    "smg": Smg,
+    "vllm-router": VllmRouter,
     "llm-d": LlmD,
     "llm-d-precise": LlmDPrecise,
     "llm-d-tokens": LlmDTokens,

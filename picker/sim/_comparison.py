@@ -1,0 +1,76 @@
+"""Goodput of each policy on each workload, and how the default rule stands against the rest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
+
+from picker.sim._hash_tuning import HashSearch, HashTuning
+from picker.sim._peers import PEERS
+from picker.sim._results import Target
+from picker.sim._scenario import Description, build_scenario
+from picker.sim._search import goodput, likely_goodput_rps
+from picker.sim._setup import Setup
+from picker.sim._simulation import Progress, simulate
+from picker.sim._workloads import WORKLOADS
+
+COMPARED_POLICIES = ("round-robin", "prefix-hash", *PEERS, "cost")
+# The other two reproduce a published run, at one rate.
+COMPARED_WORKLOADS = tuple(name for name in WORKLOADS if name not in ("aws", "short-chat"))
+
+
+class Standing(NamedTuple):
+    """The goodput of `cost` as a multiple of others'. A mean is geometric, over the workloads."""
+
+    over_best: dict[str, float]  # by workload
+    mean_over_best: float
+    mean_over: dict[str, float]  # by policy
+
+
+def mean_goodput_rps(
+    wanted: Description,
+    policy: str,
+    seeds: Sequence[int],
+    *,
+    ttft_slo_s: float | None,
+    tpot_slo_s: float,
+    progress: Progress | None = None,
+) -> float:
+    """Each seed's search starts where the last ended, and `prefix-hash` is tuned on the first."""
+    rates_rps: list[float] = []
+    tuning: HashTuning | None = None
+    # A trace is the same under every seed.
+    for seed in seeds[:1] if wanted.trace else seeds:
+        scenario = build_scenario(replace(wanted, seed=seed))
+        setup = Setup(policy, scenario.profile, seed)
+        target = Target(ttft_slo_s or scenario.workload.ttft_slo_s, tpot_slo_s)
+        if rates_rps and rates_rps[-1]:
+            start_rps = rates_rps[-1]
+        else:
+            seen = simulate(scenario.workload, setup, progress=progress).summary
+            start_rps = likely_goodput_rps(scenario.workload, setup, target, seen)
+        search = HashSearch(scenario.at_rate, setup, target, progress)
+        if policy != "prefix-hash":
+            found = goodput(scenario.at_rate, setup, target, start_rps, progress)
+        elif tuning is None:
+            tuning, found = search.tune(start_rps)
+        else:
+            found = search.goodput(tuning, start_rps)
+        rates_rps.append(found.rate_rps)
+    return fmean(rates_rps)
+
+
+def standing(table: Mapping[str, Mapping[str, float]]) -> Standing | None:
+    """`table` is by workload, then policy. None if a ratio would divide by zero."""
+    rows = table.values()
+    rivals = [policy for policy in next(iter(rows)) if policy != "cost"]
+    if not rivals or not all(row.get("cost") and all(row.values()) for row in rows):
+        return None
+    over_best = {
+        name: row["cost"] / max(row[rival] for rival in rivals) for name, row in table.items()
+    }
+    return Standing(
+        over_best,
+        geometric_mean(over_best.values()),
+        {rival: geometric_mean([row["cost"] / row[rival] for row in rows]) for rival in rivals},
+    )

@@ -84,6 +84,15 @@ def concurrency(
     return Concurrency(users, float(memory), peak_kv_gb)
 
 
+def peak_kv_from_cache(
+    gpu_gb: float, weights_gb: float, tokens: float, cache_tokens: int, assumptions: Assumptions
+) -> float:
+    """For a pod with this memory, whose cache is known to hold `cache_tokens`."""
+    memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
+    # Rounded down to a byte, so that a cache of exactly n requests holds n.
+    return max(1, math.floor(memory * exact(tokens) / cache_tokens * 10**9)) / 10**9
+
+
 def kv_compress(
     gpu_gb: float,
     weights_gb: float,

@@ -1,6 +1,6 @@
 """Changing assumptions by dotted key, such as `workloads.chat.factor`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -22,6 +22,19 @@ def edited(assumptions: Assumptions, edits: Mapping[str, str]) -> Assumptions:
         if isinstance(value, Span) and value.low > value.high:
             raise InputError(f"{name}.low must not be above {name}.high")
     return result
+
+
+def flattened(assumptions: Assumptions) -> dict[str, float]:
+    """Every value, under the key that edits it."""
+    return dict(_leaves(msgspec.to_builtins(assumptions)))
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _convert(values: dict[str, Any]) -> Assumptions:

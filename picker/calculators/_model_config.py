@@ -61,10 +61,10 @@ def _refuse_other_caches(config: _Config, tokens: float) -> None:
     if "bert" in str(config.get("model_type")) and "Causal" not in str(architectures):
         raise _wrong_formula("an encoder alone, which keeps no KV cache")
     window_off = config.get("use_sliding_window") is False
-    key = next((key for key in _WINDOW_KEYS if config.get(key)), None)
-    if key and not window_off and tokens > (window := _count(config, key)):
-        raise _wrong_formula(f"a window of {window:,} tokens ({key})")
-    known = ("full_attention", *(_WINDOWED_LAYERS if key else ()))
+    windowed = next((key for key in _WINDOW_KEYS if config.get(key)), None)
+    if windowed and not window_off and tokens > (window := _count(config, windowed)):
+        raise _wrong_formula(f"a window of {window:,} tokens ({windowed})")
+    known = ("full_attention", *(_WINDOWED_LAYERS if windowed else ()))
     layer_types = config.get("layer_types")
     for layer in layer_types if isinstance(layer_types, list) else ():
         if layer not in known:

@@ -32,7 +32,7 @@ def dump_assumptions(assumptions: Assumptions) -> str:
 
 def parse_assumptions(content: bytes) -> Assumptions:
     edits: dict[str, str] = {}
-    seen = set()
+    seen: set[str] = set()
     for key, text in _values(_document(content)):
         if key.casefold() in seen:
             raise InputError(f"{key[:80]} is given twice")

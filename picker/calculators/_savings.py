@@ -71,7 +71,7 @@ def estimate_savings(
     prefill_s = tokens / assumptions.prefill_tokens_per_s
     gains = {
         length: end_to_end_multiplier(prefill_s, prefill_s * prefill_left, length, assumptions)
-        for length in sorted({1, 32, 1024, assumptions.output_tokens})
+        for length in sorted({16, 1024, assumptions.output_tokens})
     }
     return Savings(
         gpu=gpu,

@@ -8,7 +8,16 @@ from picker import __version__
 from picker.cli._run import run_command
 
 # Each lives in `_<name>.py`, under its own name.
-_COMMANDS = ("serve", "envoy-config", "explain", "simulate", "sweep")
+_COMMANDS = (
+    "serve",
+    "envoy-config",
+    "explain",
+    "simulate",
+    "sweep",
+    "savings",
+    "affinity",
+    "budget",
+)
 
 
 class _LazyGroup(click.Group):

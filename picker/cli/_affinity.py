@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import click
+
+from picker.calculators._affinity import PUBLISHED_RUN, Affinity, estimate_affinity
+from picker.calculators._assumptions import DEFAULTS, Assumptions
+from picker.calculators._editing import edited
+from picker.calculators._numbers import COUNT, NOT_NEGATIVE, SHARE
+from picker.calculators._wording import percent, times, trimming
+from picker.cli._calculator_options import (
+    PATH,
+    Shortcut,
+    assumption_options,
+    json_option,
+    number_option,
+    read_report,
+    require,
+)
+from picker.cli._calculator_output import assumed, show, table
+from picker.report._calculator_inputs import Measured, measured_inputs
+
+_USED = (
+    *("cache_tokens", "prefixes", "popularity_skew"),
+    *("output_tokens", "prefill_tokens_per_s", "decode_tokens_per_s"),
+)
+
+
+@click.command()
+@number_option("--pods", COUNT, "Pods behind the balancer.")
+@number_option("--shared-tokens", NOT_NEGATIVE, "Leading tokens that other prompts have too.")
+@number_option("--unique-tokens", NOT_NEGATIVE, "The rest of a prompt.")
+@number_option("--hit-before", SHARE, "Hit rate without affinity, from 0 to 1.")
+@number_option("--hit-after", SHARE, "Hit rate with it.")
+@click.option("--log", "log_dir", type=PATH, help="A decision log, for whatever is not given.")
+@json_option
+@assumption_options(
+    Shortcut("--cache-tokens", "cache_tokens", "Prefix cache of one pod."),
+    Shortcut("--prefixes", "prefixes", "Distinct shared prefixes in use."),
+    Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
+)
+def affinity(
+    pods: float | None,
+    shared_tokens: float | None,
+    unique_tokens: float | None,
+    hit_before: float | None,
+    hit_after: float | None,
+    log_dir: Path | None,
+    as_json: bool,
+    assumptions: Assumptions,
+) -> None:
+    """Estimate what sending each prefix back to its pod is worth."""
+    source = "given" if hit_before is not None else "modelled"
+    if log_dir:
+        log = measured_inputs(read_report(log_dir, assumptions, replay=True))
+        pods = pods or log.pods
+        shared_tokens = log.shared_tokens if shared_tokens is None else shared_tokens
+        unique_tokens = log.unique_tokens if unique_tokens is None else unique_tokens
+        if hit_before is hit_after is None and None not in (log.hit_before, log.hit_after):
+            hit_before, hit_after = log.hit_before, log.hit_after
+            source = "measured, forecast" if log.is_forecast else "simulated, measured"
+        assumptions = _with_measured(assumptions, log)
+    result = estimate_affinity(
+        pods=require(pods, "--pods", log_dir),
+        shared_tokens=require(shared_tokens, "--shared-tokens", log_dir),
+        unique_tokens=require(unique_tokens, "--unique-tokens", log_dir),
+        hit_before=hit_before,
+        hit_after=hit_after,
+        assumptions=assumptions,
+    )
+    headline = (
+        f"Shared share: {percent(result.shared_share)} of each prompt.\nRandom routing returns "
+        f"to the pod that last served a prefix {percent(result.random_return_chance)} of the time."
+    )
+    answers = (
+        ("End to end", f"{times(result.end_to_end_multiplier)} as fast, leaving queues aside."),
+        ("Leading tokens to read", f"{result.leading_tokens_to_read:,}; picker reads them all."),
+        ("Is trimming better?", trimming(result)),
+    )
+    parts = (
+        result.warning,
+        table(("Hit rate", "Before", "With affinity", "Misses cut by"), _hit_rows(result, source)),
+        table((f"At these hit rates ({source})", ""), answers, figures=False),
+        "For comparison: " + " ".join(PUBLISHED_RUN[:4]),
+    )
+    show(result, as_json, headline, parts, assumed(assumptions, *_USED))
+
+
+def _with_measured(assumptions: Assumptions, log: Measured) -> Assumptions:
+    """The log replaces defaults, and never a value that the user set."""
+    edits = {
+        name: str(getattr(log, name))
+        for name in ("cache_tokens", "output_tokens")
+        if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name)
+    }
+    return edited(assumptions, edits)
+
+
+def _hit_rows(result: Affinity, source: str) -> list[tuple[str, ...]]:
+    model = result.modelled
+    rates = (model.random_hit_rate, model.affinity_hit_rate, model.miss_cut)
+    rows = [("Modelled from cache size", *map(percent, rates))]
+    if result.miss_cut is not None:
+        rates = (result.hit_before, result.hit_after, result.miss_cut)
+        rows.insert(0, (source.capitalize(), *map(percent, rates)))
+    return rows

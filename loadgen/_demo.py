@@ -10,7 +10,7 @@ from rich.console import Console
 
 from loadgen import _options as options
 from loadgen._client import ClientSettings
-from loadgen._playing import choose_traffic, play_and_summarise, scale_note, traffic_options
+from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
 from loadgen._stack import running_stack
 from loadgen._summary import summary_table, workload_ceilings
 from loadgen.pod._settings import DEFAULT_MODEL
@@ -74,5 +74,7 @@ def demo(
         console = Console(highlight=False)
         title = f"\nSimulated: `{traffic.name}` on {pods} pods of {profile}"
         console.print(summary_table(title, summaries, ceiling))
-        console.print("Pod speeds are estimates, not GPU measurements.", scale_note(time_scale))
+        console.print("Pod speeds are estimates, not GPU measurements.")
+        for note in timing_notes(time_scale, summaries.values()):
+            console.print(note)
     return 1 if any(summary.errors for summary in summaries.values()) else 0

@@ -1,6 +1,6 @@
 """What `run` and `demo` share: choosing the traffic, and playing it with a progress bar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from picker.sim._workloads import WARM_UP_SHARE, generate
 DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0
 _TRACE_PODS = 8
+_NOTICEABLY_LATE_S = 0.1
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -104,8 +105,18 @@ def play_and_summarise(url: str, traffic: Workload, client: ClientSettings, labe
     return summarise(results, traffic.scored_from_s)
 
 
-def scale_note(time_scale: float) -> str:
-    return (
-        f"The clock ran {time_scale:g} times faster and times are scaled back, so real overheads "
-        f"count {time_scale:g} times over."
-    )
+def timing_notes(time_scale: float, summaries: Iterable[Summary]) -> list[str]:
+    """What a reader must know before trusting the latencies."""
+    notes = []
+    if time_scale != 1:
+        notes.append(
+            f"The clock ran {time_scale:g} times faster and times are scaled back, so real "
+            f"overheads count {time_scale:g} times over."
+        )
+    late_s = max(summary.client_late_p99_s or 0 for summary in summaries)
+    if late_s > _NOTICEABLY_LATE_S:
+        notes.append(
+            f"This machine fell behind (requests left {late_s:.2f} s late at P99), which inflates "
+            "the times. Try a lower --time-scale or --rate."
+        )
+    return notes

@@ -10,7 +10,7 @@ from rich.console import Console
 from loadgen import _options as options
 from loadgen._bodies import PATHS, Api
 from loadgen._client import ClientSettings
-from loadgen._playing import choose_traffic, play_and_summarise, scale_note, traffic_options
+from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
 from loadgen._summary import summary_table, workload_ceilings
 from picker._errors import InputError
 from picker.sim._workloads import WORKLOADS
@@ -70,8 +70,8 @@ def run(
         console = Console(highlight=False)
         column = "simulated" if summary.simulated else "measured"
         console.print(summary_table(f"`{traffic.name}`", {column: summary}, ceiling))
-        if time_scale != 1:
-            console.print(scale_note(time_scale))
+        for note in timing_notes(time_scale, [summary]):
+            console.print(note)
         if summary.scored and summary.hit_rate is None:
             console.print("For a hit rate, start vLLM with --enable-prompt-tokens-details.")
     return 1 if summary.errors else 0

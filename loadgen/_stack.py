@@ -91,7 +91,6 @@ def running_picker(folder: Path, flags: Sequence[str]) -> Iterator[Picker]:
     ]
     with _child(["picker", "serve", *ours, *flags], output) as process:
         _wait_until(lambda: _status(metrics, "/readyz") == 200, process, "the picker", output)
-        _wait_until(lambda: _status(listen, "/v1/models"), process, "Envoy", output)
         url, metrics_url = f"http://{HOST}:{listen}", f"http://{HOST}:{metrics}/metrics"
         yield Picker(process.pid, url, metrics_url, log_dir, output)
 

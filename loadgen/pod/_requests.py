@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from loadgen._vocabulary import Vocabulary
+from loadgen._vocabulary import load_vocabulary
 from loadgen.pod._chat import Json
 from loadgen.pod._generation import Sampling
 from loadgen.pod._settings import PodSettings
 
 DEFAULT_OUTPUT_TOKENS = 16
 MAX_PROMPTS = 1024
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 _Limit = Annotated[int, msgspec.Meta(ge=1)] | None
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
@@ -65,17 +66,24 @@ def read_body(data: bytes, settings: PodSettings) -> tuple[Json, Options]:
     return body, options
 
 
-def read_prompts(given: Any, vocabulary: Vocabulary, *, special_tokens: bool) -> list[list[int]]:
+def read_prompts(given: Any, settings: PodSettings, *, special_tokens: bool) -> list[list[int]]:
     """A string, token ids, or a list of either."""
     several = isinstance(given, list) and given and not isinstance(given[0], int)
     if several and len(given) > MAX_PROMPTS:
         raise ValueError(f"more than {MAX_PROMPTS} prompts")
     return [
-        vocabulary.encode(prompt, special_tokens=special_tokens)
+        tokenize(prompt, settings, special_tokens=special_tokens)
         if isinstance(prompt, str)
         else msgspec.convert(prompt, _TokenIds)
         for prompt in (given if several else [given])
     ]
+
+
+def tokenize(text: str, settings: PodSettings, *, special_tokens: bool) -> list[int]:
+    # Tokenising tens of megabytes only to refuse them would stall every pod in the process.
+    if len(text) > settings.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+        raise _too_long(settings, f"at least {settings.max_model_len + 1} input tokens")
+    return load_vocabulary(settings.tokenizer).encode(text, special_tokens=special_tokens)
 
 
 def sampling_for(prompt_tokens: int, options: Options, settings: PodSettings) -> Sampling:
@@ -83,13 +91,8 @@ def sampling_for(prompt_tokens: int, options: Options, settings: PodSettings) ->
         raise RefusalError(400, "The decoder prompt cannot be empty", "prompt")
     room = settings.max_model_len - prompt_tokens
     if room < (options.output_limit or 1):
-        message = (
-            f"This model's maximum context length is {settings.max_model_len} tokens. However, "
-            f"your prompt contains {prompt_tokens} input tokens, and you requested "
-            f"{options.output_limit or 1} output tokens. Please reduce the length of the input "
-            f"prompt. (parameter=input_tokens, value={prompt_tokens})"
-        )
-        raise RefusalError(400, message, "input_tokens")
+        wanted = f"and you requested {options.output_limit or 1} output tokens"
+        raise _too_long(settings, f"{prompt_tokens} input tokens, {wanted}")
     return Sampling(
         output_tokens=options.output_limit or min(room, DEFAULT_OUTPUT_TOKENS),
         streamed=bool(options.stream),
@@ -98,3 +101,11 @@ def sampling_for(prompt_tokens: int, options: Options, settings: PodSettings) ->
         reads_cache=options.prompt_logprobs is None,
         reports_hits=(options.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
     )
+
+
+def _too_long(settings: PodSettings, contents: str) -> RefusalError:
+    message = (
+        f"This model's maximum context length is {settings.max_model_len} tokens. However, your "
+        f"prompt contains {contents}. Please reduce the length of the input prompt."
+    )
+    return RefusalError(400, message, "input_tokens")

@@ -20,6 +20,7 @@ from loadgen.pod._requests import (
     read_prompts,
     refusing_malformed,
     sampling_for,
+    tokenize,
 )
 from loadgen.pod._runner import Runner
 from loadgen.pod._settings import PodSettings
@@ -56,8 +57,7 @@ class Routes:
             except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
                 return self._json({"detail": error.reason}, error.status)
 
-        # aiohttp refuses a body that reaches its limit, not one that passes it.
-        app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES + 1)
+        app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
         app.add_routes(
             [
                 web.post("/v1/completions", self._completions),
@@ -197,12 +197,12 @@ class Routes:
     def _text_prompts(self, body: Json, field: str) -> list[list[int]]:
         with refusing_malformed():
             special_tokens = bool(body.get("add_special_tokens", True))
-            return read_prompts(body[field], self._vocabulary, special_tokens=special_tokens)
+            return read_prompts(body[field], self._settings, special_tokens=special_tokens)
 
     def _chat_prompt(self, chat: Json) -> list[int]:
         with refusing_malformed():
             special_tokens = bool(chat.get("add_special_tokens"))
-            return self._vocabulary.encode(render(chat), special_tokens=special_tokens)
+            return tokenize(render(chat), self._settings, special_tokens=special_tokens)
 
     def _find_stored(self, response_id: str) -> tuple[Json, list[Json]]:
         if response_id not in self._stored:

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 
 import msgspec
@@ -113,11 +114,22 @@ async def test_flags_decide_what_is_reported_and_who_may_ask(start_pod, http):
     assert await (await http.get(f"{pod.url}/kv_event_sources")).json() == {}
 
 
-async def test_request_beyond_the_cache_is_refused_and_a_large_body_is_read(start_pod, http):
+async def test_request_beyond_the_cache_is_refused_and_a_list_gets_a_choice_each(start_pod, http):
     pod = await start_pod(cache_tokens=64)
     assert (await post(http, pod, "/v1/completions", prompt=LONG))["error"]["code"] == 400
-    reply = await post(http, pod, "/v1/completions", prompt=["a", "bc"], user="u" * 900_000)
+    reply = await post(http, pod, "/v1/completions", prompt=["a", "bc"])
     assert (len(reply["choices"]), reply["usage"]["prompt_tokens"]) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("field", "size", "status"),
+    [("user", 64 << 20, 200), ("user", (64 << 20) + 1, 413), ("prompt", 40 << 20, 400)],
+)
+async def test_body_is_read_up_to_64_mib(start_pod, http, field, size, status):
+    pod = await start_pod()
+    body = f'{{"prompt":"a","{field}":"'.encode().ljust(size - 2, b"x") + b'"}'
+    response = await http.post(f"{pod.url}/v1/completions", data=io.BytesIO(body))
+    assert response.status == status
 
 
 async def test_written_tokenizer_and_template_give_the_pods_tokens(start_pod, http, tmp_path):

@@ -65,7 +65,7 @@ def comparable(payloads):
 
 async def test_same_requests_give_the_same_hits_and_event_batches(captures, start_pod, http):
     profile = replace(PROFILES["8b-1xh100"], step_tokens=512 if captures == OWN else 128)
-    pod = await start_pod(**SMALL_SERVER, profile=profile, time_scale=1)
+    pod = await start_pod(**SMALL_SERVER, profile=profile)
     capture = lines(captures / "kv_events.jsonl")
     quoted = []  # real prompt and reply, and ours: a later prompt must quote ours
 
@@ -88,15 +88,13 @@ async def test_same_requests_give_the_same_hits_and_event_batches(captures, star
     for step, group in groupby(exchanges, lambda x: x["step"]):
         group = list(group)
         half = len(group) // 2
+        pod.runner.engine.slowdown = 50 if half > 1 else 0.01  # requests sent together must overlap
         pairs = await asyncio.gather(*map(exchange, group[:half], group[half:]))
         assert sorted(mine for mine, _ in pairs) == sorted(real for _, real in pairs), step
 
     real_batches = [b64decode(x["frames"][2]) for x in capture if x["kind"] == "zmq"]
     mine = comparable(reply[-1] for reply in (await replay(pod))[:-1])
-    real = comparable(real_batches)
-    # Whether the second of two simultaneous requests makes the first one's step is a race.
-    assert [e for events, _ in mine for e in events] == [e for events, _ in real for e in events]
-    assert mine[:20] == real[:20]
+    assert mine == comparable(real_batches)
 
 
 async def test_replay_is_framed_as_recorded(captures, start_pod, http):

@@ -1,0 +1,54 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+DEMO = [sys.executable, "-m", "loadgen", "demo"]
+
+
+def processes_given(folder):
+    """Pods, the picker and Envoy all inherit the demo's temporary folder."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if f"TMPDIR={folder}\0".encode() in (process / "environ").read_bytes():
+                found.append(process.name)
+    return found
+
+
+def test_cost_rule_hits_more_than_round_robin_through_real_envoy(tmp_path):
+    flags = ["--workload=burst", "--pods=4", "--duration=30", "--limit=40", "--json"]
+    done = subprocess.run([*DEMO, *flags], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    baseline, cost = report["policies"]["round-robin"], report["policies"]["cost"]
+    assert report["simulated"]
+    assert baseline["errors"] == cost["errors"] == 0
+    assert baseline["hit_rate"] + 0.1 < cost["hit_rate"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupted_demo_leaves_no_process_and_no_file(tmp_path, number):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(DEMO, env=environment, stderr=subprocess.PIPE, text=True) as demo:
+        assert demo.stderr.readline().startswith("round-robin")
+        assert len(processes_given(tmp_path)) >= 4
+        time.sleep(1)  # into the run
+        demo.send_signal(number)
+        assert "Traceback" not in demo.communicate(timeout=60)[1]
+    assert demo.returncode == 128 + number
+    assert processes_given(tmp_path) == list(tmp_path.iterdir()) == []
+
+
+def test_missing_envoy_is_one_line():
+    without_envoy = "import sys; sys.modules['envoy'] = None; import loadgen.__main__"
+    command = [sys.executable, "-c", without_envoy, "demo"]
+    done = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Envoy was not found" in done.stderr

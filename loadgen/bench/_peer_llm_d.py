@@ -1,0 +1,76 @@
+"""llm-d's endpoint picker, behind the Envoy config that we use for our own."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from loadgen._stack import HOST, free_ports
+from loadgen.bench._peer_network import is_isolated
+from loadgen.bench._peer_process import running_program
+from picker._errors import InputError
+from picker.server._envoy import EnvoyProcess
+from picker.server._envoy_config import render_envoy_config
+from picker.server._settings import Settings
+
+# The plugins that schedule, with their weights. Every parameter keeps llm-d's default.
+SETUPS: dict[str, dict[str, int | None]] = {
+    # What its chart installs.
+    "llm-d": {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3},
+    # What its "optimized baseline" guide recommends.
+    "llm-d-tokens": {"prefix-cache-affinity-filter": None, "token-load-scorer": None},
+}
+_PRODUCERS = {
+    "llm-d": [],
+    "llm-d-tokens": ["approx-prefix-cache-producer", "inflight-load-producer"],
+}
+
+
+@contextmanager
+def running_llm_d(
+    program: Path, setup: str, endpoints: Sequence[str], folder: Path
+) -> Iterator[str]:
+    if not is_isolated():
+        raise InputError("llm-d's picker listens on every interface: it needs a network namespace")
+    pool_file, config_file = folder / "endpoints.json", folder / "llm-d.json"
+    pool_file.write_text(json.dumps(_pool(endpoints)))
+    config_file.write_text(json.dumps(_config(setup, pool_file)))
+    port, grpc_port, health_port, metrics_port = free_ports(4)
+    command = [
+        str(program),
+        *("--pool-name=epp", f"--config-file={config_file}"),
+        *(f"--grpc-port={grpc_port}", f"--grpc-health-port={health_port}"),
+        *(f"--metrics-port={metrics_port}", "--metrics-endpoint-auth=false"),
+        *("--tracing=false", "--enable-pprof=false", "--v=0"),
+    ]
+    listen = (HOST, port)
+    envoy = EnvoyProcess(render_envoy_config(Settings(grpc_port=grpc_port), listen), listen)
+    with running_program(setup, command, folder, ready=(metrics_port, "/metrics")):
+        try:
+            asyncio.run(envoy.start())
+            yield f"http://{HOST}:{port}"
+        finally:
+            asyncio.run(envoy.stop())
+
+
+def _pool(endpoints: Sequence[str]) -> dict[str, Any]:
+    addresses = [endpoint.split(":") for endpoint in endpoints]
+    pods = [{"name": f"pod-{port}", "address": host, "port": port} for host, port in addresses]
+    return {"endpoints": pods}
+
+
+def _config(setup: str, pool_file: Path) -> dict[str, Any]:
+    discovery = {"type": "file-discovery", "parameters": {"path": str(pool_file)}}
+    profile = [
+        {"pluginRef": plugin} | ({"weight": weight} if weight else {})
+        for plugin, weight in SETUPS[setup].items()
+    ]
+    return {
+        "apiVersion": "llm-d.ai/v1alpha1",
+        "kind": "EndpointPickerConfig",
+        "plugins": [discovery, *({"type": name} for name in [*_PRODUCERS[setup], *SETUPS[setup]])],
+        "schedulingProfiles": [{"name": "default", "plugins": profile}],
+        "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
+    }

@@ -1,0 +1,118 @@
+"""`picker-loadgen bench routing`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+from loadgen import _options as options
+from loadgen._playing import choose_traffic, traffic_options
+from loadgen.bench._peer_llm_d import SETUPS
+from loadgen.bench._peer_network import isolate
+from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers
+from loadgen.bench._routing_table import measured_table, predicted_table, warnings
+from loadgen.bench._routing_trial import Plan, Trial, run_trial
+from picker._errors import InputError
+from picker.server._envoy import find_envoy
+from picker.sim._workloads import WORKLOADS
+
+_EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
+_PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
+
+
+@click.command()
+@traffic_options(_EVEN_FLEETS)
+@click.option(
+    "--routers",
+    metavar="A,B",
+    default="",
+    help=f"Our policies, or {', '.join(PEER_PROGRAMS)}.  "
+    "[default: cost, round-robin and every peer that is found]",
+)
+@click.option("--sglang-router", type=_PROGRAM, help="Its program.  [default: from PATH]")
+@click.option("--smg", type=_PROGRAM, help="Its program.  [default: from PATH]")
+@click.option("--vllm-router", type=_PROGRAM, help="Its program.  [default: from PATH]")
+@click.option("--llm-d", type=_PROGRAM, help="llm-d's `epp` binary. Needs Linux and `unshare`.")
+@click.option(
+    "--time-scale", type=options.POSITIVE, default=2.0, help="Times faster than real time."
+)
+@options.profile_option
+@options.cache_option
+@options.json_option
+def routing(
+    routers: str,
+    sglang_router: Path | None,
+    smg: Path | None,
+    vllm_router: Path | None,
+    llm_d: Path | None,
+    time_scale: float,
+    profile: str,
+    cache_tokens: int,
+    as_json: bool,
+    **traffic_flags: Any,
+) -> int:
+    """The picker and other routers in turn, on the same simulated pods and requests.
+
+    Exits 1 if a peer is left out because it does not send a prefix back to its pod.
+    """
+    chosen = choose_routers(
+        routers.replace(",", " ").split(),
+        {"sglang-router": sglang_router, "smg": smg, "vllm-router": vllm_router, LLM_D: llm_d},
+    )
+    if any(router.name in SETUPS for router in chosen):
+        isolate()  # all routers then run in there, on equal terms
+    traffic = choose_traffic(**traffic_flags)
+    if len(traffic.pods) < 2:
+        raise InputError("routers can only differ on two pods or more")
+    if cache_tokens < traffic.block_size:
+        raise InputError(f"--cache-tokens must be at least {traffic.block_size}")
+    if any(router.program is None or router.name in SETUPS for router in chosen):
+        find_envoy()  # say that it is missing before starting anything
+    for number in (signal.SIGTERM, signal.SIGHUP):  # leave by the path that stops the children
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+    plan = Plan(traffic, profile, cache_tokens, time_scale, traffic_flags["seed"])
+    trials = {router.name: _with_progress(router, plan) for router in chosen}
+    if as_json:
+        click.echo(msgspec.json.encode(_heading(plan) | {"routers": trials}))
+    else:
+        console = Console(highlight=False)
+        console.print(measured_table(plan, trials), predicted_table(trials))
+        console.print("Pod speeds are estimates, not GPU measurements.")
+        if time_scale != 1:
+            console.print(f"The time scale counts each router's own delay {time_scale:g} times.")
+    for warning in warnings(trials):
+        click.echo(warning, err=True)
+    return 0 if all(trial.measured for trial in trials.values()) else 1
+
+
+def _with_progress(router: Router, plan: Plan) -> Trial:
+    requests = plan.traffic.requests
+    span_s = requests[-1].arrival_s / plan.time_scale
+    click.echo(
+        f"{router.name}: affinity, then {len(requests):,} requests in {span_s:.0f} s", err=True
+    )
+    console = Console(stderr=True)
+    with Progress(
+        console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as progress:
+        bar = progress.add_task(router.name, total=len(requests))
+        return run_trial(router, plan, lambda _: progress.advance(bar))
+
+
+def _heading(plan: Plan) -> dict[str, object]:
+    return {
+        "workload": plan.traffic.name,
+        "simulated": True,
+        "pods": len(plan.traffic.pods),
+        "profile": plan.profile,
+        "requests": len(plan.traffic.requests),
+        "time_scale": plan.time_scale,
+        "ttft_slo_s": plan.traffic.ttft_slo_s,
+        "give_up_s": plan.give_up_s,
+    }

@@ -91,6 +91,9 @@ class ControlPlane(Cluster):
                 *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
                 f"--initial-cluster=default={peers}",
             )
+            # So that the API server's history starts late, and a watch from version 1 gets 410.
+            for _ in range(2):
+                wait_until(lambda: _write_to_etcd(clients))
             self.start_api_server()
         except BaseException:
             self.__exit__()
@@ -135,8 +138,8 @@ class ControlPlane(Cluster):
         except OSError:
             return False
 
-    def write_kubeconfig(self, path, user, *, port=None, namespace=None):
-        server = f"https://{self.address}:{port or self.port}"
+    def write_kubeconfig(self, path, user, server=None, namespace=None):
+        server = server or self.url
         entries = {
             "cluster": {"server": server, "certificate-authority": str(self.certificate)},
             "user": user,
@@ -223,6 +226,8 @@ def bare_crd(group, version, kind, plural):
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     served = {"name": version, "served": True, "storage": True}
     return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
         "metadata": {
             "name": f"{plural}.{group}",
             "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in for tests"},
@@ -234,6 +239,14 @@ def bare_crd(group, version, kind, plural):
             "versions": [{**served, "schema": {"openAPIV3Schema": schema}}],
         },
     }
+
+
+def _write_to_etcd(url):
+    try:
+        with urllib.request.urlopen(f"{url}/v3/kv/put", b'{"key": "YQ=="}', timeout=60):
+            return True
+    except OSError:
+        return False
 
 
 def _conditions(ready):
@@ -254,3 +267,13 @@ def _write_certificate(certificate_path, key_path, address):
     certificate_path.write_bytes(certificate.public_bytes(pem))
     key_format = serialization.PrivateFormat.TraditionalOpenSSL
     key_path.write_bytes(key.private_bytes(pem, key_format, serialization.NoEncryption()))
+
+
+def render_chart(*values, namespace="default", release="picker"):
+    flags = [flag for value in values for flag in ("--set", value)]
+    text = helm_offline("template", release, CHART, "--namespace", namespace, *flags).stdout
+    return [manifest for manifest in yaml.safe_load_all(text) if manifest]
+
+
+def helm_offline(*arguments, **options):
+    return run(tool("helm"), f"--kubeconfig={os.devnull}", *arguments, **options)

@@ -1,0 +1,51 @@
+"""Sends a new prompt to URL, repeats it, and fails unless every repeat hits the cache.
+
+Usage: [API_KEY=KEY] python3 prove_cache_hit.py URL
+"""
+
+import json
+import os
+import secrets
+import sys
+import urllib.error
+import urllib.request
+
+REPEATS = 5
+
+
+def call(url, body=None):
+    headers = {"content-type": "application/json"}
+    if key := os.environ.get("API_KEY", "").strip():
+        headers["authorization"] = f"Bearer {key}"
+    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        sys.exit(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}")
+    except OSError as error:
+        sys.exit(f"cannot reach {url}: {error}")
+
+
+def main(url):
+    model = call(f"{url}/v1/models")["data"][0]["id"]
+    prompt = f"{secrets.token_hex(8)}: " + "the same words go to the same pod, " * 120
+    misses = 0
+    for attempt in range(1 + REPEATS):
+        body = {"model": model, "prompt": prompt, "max_tokens": 1}
+        usage = call(f"{url}/v1/completions", body)["usage"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        print(f"request {attempt + 1}: {cached or 0} of {usage['prompt_tokens']} tokens cached")
+        misses += attempt > 0 and (cached or 0) < usage["prompt_tokens"] / 2
+    if misses == REPEATS:
+        sys.exit("No hit was reported. Does vLLM run with --enable-prompt-tokens-details?")
+    if misses:
+        sys.exit(f"{misses} of {REPEATS} repeats missed the cache.")
+    print("Every repeat hit the cache.")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    # Kubernetes gives a Service's address as tcp://host:port.
+    main(sys.argv[1].replace("tcp://", "http://").rstrip("/").removesuffix("/v1"))

@@ -1,0 +1,51 @@
+{{- define "picker.sidecar" -}}
+{{- $bind := get (include "picker.config" . | fromYaml) "bind" -}}
+- name: envoy-config
+  {{- include "picker.image" . | nindent 2 }}
+  command:
+    - sh
+    - -c
+    - picker envoy-config --config /etc/picker/config/picker.yaml --listen "$0" > /run/envoy/envoy.yaml
+    - {{ contains ":" $bind | ternary "[::]:8080" "0.0.0.0:8080" | quote }}
+  {{- with .Values.env }}
+  env:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  resources:
+    {{- toYaml .Values.resources | nindent 4 }}
+  securityContext:
+    {{- include "picker.containerSecurity" . | nindent 4 }}
+  volumeMounts:
+    - {name: config, mountPath: /etc/picker/config, readOnly: true}
+    - {name: envoy, mountPath: /run/envoy}
+# The kubelet stops a native sidecar only after the picker has drained and exited.
+- name: envoy
+  restartPolicy: Always
+  image: {{ .Values.envoy.image | quote }}
+  args:
+    - --config-path
+    - /run/envoy/envoy.yaml
+    - --config-yaml
+    - "admin: {address: {pipe: {path: /run/envoy/admin}}}"
+    - --disable-hot-restart
+    # By default it starts a worker for each core of the node.
+    - --concurrency
+    - "2"
+    - --log-level
+    - warn
+  ports:
+    - {name: http, containerPort: 8080}
+  startupProbe:
+    tcpSocket: {port: 8080}
+    periodSeconds: 1
+    failureThreshold: 60
+  readinessProbe:
+    tcpSocket: {port: 8080}
+    periodSeconds: 2
+  resources:
+    {{- toYaml .Values.envoy.resources | nindent 4 }}
+  securityContext:
+    {{- include "picker.containerSecurity" . | nindent 4 }}
+  volumeMounts:
+    - {name: envoy, mountPath: /run/envoy}
+{{- end -}}

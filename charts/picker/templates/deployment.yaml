@@ -1,0 +1,154 @@
+{{- $standalone := eq .Values.mode "standalone" }}
+{{- $name := include "picker.name" . -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "picker.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ int .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "picker.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "picker.labels" . | nindent 8 }}
+      annotations:
+        picker/config-hash: {{ include "picker.config" . | sha256sum | quote }}
+        kubectl.kubernetes.io/default-container: picker
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      # A Service named picker-metrics would set PICKER_METRICS_PORT.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
+      securityContext:
+        {{- include "picker.podSecurity" . | nindent 8 }}
+      {{- include "picker.placement" . | indent 6 }}
+      {{- if and (eq .Values.log.storage "claim") (eq .Values.log.accessMode "ReadWriteOnce") }}
+      # The claim attaches to one node, so a rollout's new pod would wait for ever on another.
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "picker.selector" . | nindent 18 }}
+      {{- else }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "picker.selector" . | nindent 14 }}
+      {{- end }}
+      {{- if $standalone }}
+      initContainers:
+        {{- include "picker.sidecar" . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: picker
+          {{- include "picker.image" . | nindent 10 }}
+          command: [picker, serve, --config, /etc/picker/config/picker.yaml]
+          {{- $offline := list (dict "name" "HF_HUB_OFFLINE" "value" "1") }}
+          {{- with concat (empty .Values.tokenizer.volume | ternary list $offline) .Values.env }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - {name: grpc-ext-proc, containerPort: 9002}
+            - {name: grpc-health, containerPort: 9003}
+            - {name: http-metrics, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /healthz, port: http-metrics}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: http-metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          # Patient: a restart cuts every open stream, and makes overload worse.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http-metrics}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            preStop:
+              exec:
+                {{- if $standalone }}
+                command: [python3, -c, {{ .Files.Get "files/release_clients.py" | quote }}]
+                {{- else }}
+                # Until gateways have seen this pod leave the Service.
+                command: [sleep, "5"]
+                {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            {{- include "picker.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/picker/config, readOnly: true}
+            - {name: secret, mountPath: /etc/picker/secret, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            {{- if $standalone }}
+            - {name: envoy, mountPath: /run/envoy}
+            {{- end }}
+            {{- if ne .Values.log.storage "none" }}
+            - {name: log, mountPath: /var/log/picker}
+            {{- end }}
+            {{- if .Values.tokenizer.volume }}
+            - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
+            {{- end }}
+            {{- if .Values.pool.apiKeySecret }}
+            - {name: api-key, mountPath: /etc/picker/api-key, readOnly: true}
+            {{- end }}
+            {{- if .Values.gateway.tlsSecret }}
+            - {name: tls, mountPath: /etc/picker/tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name }}}
+        - name: secret
+          secret:
+            secretName: {{ .Values.existingSecret | default $name | quote }}
+            items: [{key: secret, path: secret}]
+        # Mounted by hand, so that the container that faces clients has no token.
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+        - name: tmp
+          emptyDir: {}
+        {{- if $standalone }}
+        - name: envoy
+          emptyDir: {}
+        {{- end }}
+        {{- if eq .Values.log.storage "claim" }}
+        - name: log
+          persistentVolumeClaim: {claimName: {{ $name }}}
+        {{- else if eq .Values.log.storage "emptyDir" }}
+        - name: log
+          emptyDir: {sizeLimit: {{ int .Values.log.sizeGi }}Gi}
+        {{- end }}
+        {{- with .Values.tokenizer.volume }}
+        - name: tokenizer
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with .Values.pool.apiKeySecret }}
+        - name: api-key
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: api-key, path: api-key}]
+        {{- end }}
+        {{- with .Values.gateway.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}

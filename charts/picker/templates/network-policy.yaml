@@ -1,0 +1,74 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $gateway := eq .Values.mode "gateway" }}
+{{- $callers := .Values.networkPolicy.from }}
+{{- if and $callers (eq .Values.gateway.provider "gke") }}
+{{- /* Google's health checks. */}}
+{{- range list "35.191.0.0/16" "130.211.0.0/22" }}
+{{- $callers = append $callers (dict "ipBlock" (dict "cidr" .)) }}
+{{- end }}
+{{- end }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "picker.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "picker.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        {{- range $gateway | ternary (list 9002 9003 9090) (list 8080 9090) }}
+        - port: {{ . }}
+        {{- end }}
+      {{- with $callers }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    # Other replicas, and the pod of `helm test`.
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/instance: {{ .Release.Name | quote }}
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [picker, picker-test]}
+    {{- with include "picker.eventsPort" . }}
+    - ports:
+        - port: {{ . }}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "picker.poolLabels" $ | nindent 14 }}
+    {{- end }}
+---
+# KV events carry prompt tokens in clear, on ports that each pod chooses. So every port but the
+# serving ones is closed to all except the picker and the pool's own pods.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "picker.name" . }}-pool
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "picker.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "picker.poolLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        {{- range .Values.pool.targetPorts }}
+        - port: {{ . }}
+        {{- end }}
+      {{- with $callers }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "picker.selector" . | nindent 14 }}
+        - podSelector:
+            matchLabels:
+              {{- include "picker.poolLabels" . | nindent 14 }}
+{{- end }}

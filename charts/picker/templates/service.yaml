@@ -1,0 +1,23 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "picker.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "picker.selector" . | nindent 4 }}
+  ports:
+    {{- if eq .Values.mode "gateway" }}
+    - name: grpc-ext-proc
+      port: 9002
+      appProtocol: kubernetes.io/h2c
+    {{- else }}
+    # By number: older clusters do not resolve the port names of a sidecar.
+    - name: http
+      port: 8080
+    {{- end }}
+    - name: http-metrics
+      port: 9090
+    {{- with include "picker.eventsPort" . }}
+    - name: tcp-kv-events
+      port: {{ . }}
+    {{- end }}

@@ -1,0 +1,110 @@
+"""The chart and the examples against a real API server."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.support.control_plane import (
+    CHART,
+    POOL_GROUP,
+    ROOT,
+    ControlPlane,
+    bare_crd,
+    helm_offline,
+    render_chart,
+)
+
+GATEWAYS = ("istio", "kgateway", "agentgateway", "envoy-ai-gateway", "gke", "other")
+EVERY_OPTION = (
+    *("replicas=2", "log.storage=claim", "log.storageClass=fast", "existingSecret=mine"),
+    *("tokenizer.volume.persistentVolumeClaim.claimName=models", "pool.apiKeySecret=key"),
+    *("serviceMonitor.enabled=true", "serviceMonitor.labels.release=prometheus"),
+    *("settings.kv-events-bind=:5557", "settings.bind=::", "env[0].name=A", "env[0].value=b"),
+    *("networkPolicy.from[0].ipBlock.cidr=10.0.0.0/8", "pool.matchLabels.version=2"),
+    *("nodeSelector.pool=cpu", "tolerations[0].operator=Exists", "imagePullSecrets[0].name=pull"),
+    "podAnnotations.team=models",
+)
+ROUTED = ("mode=gateway", "gateway.name=edge", "gateway.namespace=edge")
+MODES = {
+    "standalone": (),
+    "standalone-bare": ("log.storage=none", "networkPolicy.enabled=false"),
+    "standalone-full": EVERY_OPTION,
+    **{name: (*ROUTED, f"gateway.provider={name}") for name in GATEWAYS},
+    "gateway-full": (
+        *(*ROUTED, *EVERY_OPTION, "gateway.provider=gke"),
+        *("gateway.tlsSecret=tls", "gateway.hostnames={llm.example.com}"),
+    ),
+}
+VENDORS = [
+    bare_crd("networking.istio.io", "v1", "DestinationRule", "destinationrules"),
+    bare_crd("networking.gke.io", "v1", "HealthCheckPolicy", "healthcheckpolicies"),
+    bare_crd("networking.gke.io", "v1", "GCPBackendPolicy", "gcpbackendpolicies"),
+    bare_crd("monitoring.coreos.com", "v1", "ServiceMonitor", "servicemonitors"),
+]
+GATEWAY_API = [
+    (POOL_GROUP, "v1", "InferencePool", "inferencepools"),
+    ("gateway.networking.k8s.io", "v1", "HTTPRoute", "httproutes"),
+]
+STRICT = ("--validate=strict", "--warnings-as-errors")
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    """With Gateway API's real definitions where the outside data is present."""
+    real = ROOT.parent / "shared" / "data" / "crds"
+    definitions = [
+        yaml.load((real / f"{names[-1]}.yaml").read_text(), yaml.CSafeLoader)
+        if real.is_dir()
+        else bare_crd(*names)
+        for names in GATEWAY_API
+    ]
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
+        plane.install_crds(definitions + VENDORS)
+        yield plane
+
+
+def restricted_namespace(plane):
+    labels = {f"pod-security.kubernetes.io/{level}": "restricted" for level in ("enforce", "warn")}
+    return plane.namespace(labels)
+
+
+@pytest.mark.parametrize("values", MODES.values(), ids=MODES)
+def test_mode_lints_and_applies_at_the_restricted_level(plane, values):
+    helm_offline("lint", "--strict", CHART, *(f"--set={value}" for value in values))
+    name = restricted_namespace(plane).name
+    manifests = render_chart(*values, namespace=name)
+    applied = plane.apply(name, manifests, *STRICT).stdout
+    assert applied.count("serverside-applied") == len(manifests)
+
+
+def test_awkward_release_name_applies(plane):
+    name = restricted_namespace(plane).name
+    manifests = render_chart(namespace=name, release="llama-3.1-" + "x" * 43)
+    assert "service/llama-3-1-" in plane.apply(name, manifests, *STRICT).stdout
+
+
+def test_secret_survives_an_upgrade_and_a_reinstall(plane):
+    namespace = restricted_namespace(plane)
+
+    def secret_after(*command):
+        plane.helm("-n", namespace.name, *command)
+        return plane.call("GET", f"{namespace.path}/secrets/picker")["data"]["secret"]
+
+    first = secret_after("install", "picker", CHART)
+    assert len(first) >= 32
+    assert secret_after("upgrade", "picker", CHART, "--set", "settings.policy=random") == first
+    assert secret_after("uninstall", "picker") == first
+    assert secret_after("install", "picker", CHART) == first
+
+
+@pytest.mark.parametrize("example", ["gpu", "cpu"])
+def test_vllm_example_applies_and_turns_on_events_and_usage(plane, example):
+    deployment = yaml.safe_load((ROOT / "deploy" / "vllm" / f"{example}.yaml").read_text())
+    plane.apply(plane.namespace().name, [deployment], *STRICT)
+
+    arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+    events = json.loads(arguments[arguments.index("--kv-events-config") + 1])
+    assert events["enable_kv_cache_events"]
+    assert events["endpoint"] == "tcp://*:5557"
+    assert {"--enable-prompt-tokens-details", "--enable-force-include-usage"} <= set(arguments)

@@ -1,0 +1,137 @@
+"""What the chart renders, with no cluster."""
+
+import re
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import picker
+from picker.cli._envoy_config import envoy_config
+from picker.server._envoy import find_envoy
+from tests.support.control_plane import CHART, ROOT, helm_offline, render_chart, run
+
+
+def rendered(*values):
+    return {(each["kind"], each["metadata"]["name"]): each for each in render_chart(*values)}
+
+
+def pod_template(manifests):
+    return manifests["Deployment", "picker"]["spec"]["template"]
+
+
+def config_text(manifests):
+    return manifests["ConfigMap", "picker"]["data"]["picker.yaml"]
+
+
+def test_default_install_needs_no_custom_resource():
+    groups = {each["apiVersion"].rpartition("/")[0] for each in render_chart()}
+    assert groups == {"", "apps", "policy", "networking.k8s.io", "rbac.authorization.k8s.io"}
+
+
+def test_labels_replace_the_default_and_numbers_stay_whole(tmp_path):
+    values = {"pool": {"matchLabels": {"build": 20260101}}, "image": {"tag": 20260102}}
+    values["settings"] = {"max_prefix_tokens": 2_000_000}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    text = helm_offline("template", CHART, "--values", tmp_path / "values.yaml").stdout
+    assert "endpoint-selector: build=20260101\n" in text
+    assert "max-prefix-tokens: 2000000\n" in text
+    assert "kv-picker:20260102" in text
+
+
+def test_only_a_changed_setting_changes_the_pod():
+    default = pod_template(rendered())
+    assert default == pod_template(rendered())
+    assert default != pod_template(rendered("settings.overload-threshold=9"))
+
+
+def test_envoy_accepts_the_sidecars_config_and_arguments(tmp_path):
+    manifests = rendered("tokenizer.volume.emptyDir.medium=Memory", "pool.apiKeySecret=key")
+    config = tmp_path / "picker.yaml"
+    config.write_text(config_text(manifests))
+    writer, sidecar = pod_template(manifests)["spec"]["initContainers"]
+    flags = ["--config", str(config), "--listen", writer["command"][-1]]
+    result = CliRunner().invoke(envoy_config, flags, catch_exceptions=False)
+    (tmp_path / "envoy.yaml").write_text(result.stdout)
+
+    arguments = [each.replace("/run/envoy", str(tmp_path)) for each in sidecar["args"]]
+    assert "OK" in run(find_envoy(), "--mode", "validate", *arguments).stdout
+    assert sidecar["restartPolicy"] == "Always"  # So that it outlives the picker's drain.
+    assert [mount["name"] for mount in sidecar["volumeMounts"]] == ["envoy"]
+
+
+def test_every_path_in_the_config_is_mounted():
+    manifests = rendered(
+        *("mode=gateway", "gateway.tlsSecret=tls", "pool.apiKeySecret=key", "log.storage=claim"),
+        *("tokenizer.volume.persistentVolumeClaim.claimName=models", "tokenizer.path=llama"),
+    )
+    (container,) = pod_template(manifests)["spec"]["containers"]
+    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
+    paths = re.findall(r": (/.*)", config_text(manifests))
+    assert len(paths) == 5
+    assert all(path.startswith(mounts) for path in paths)
+    assert {"name": "HF_HUB_OFFLINE", "value": "1"} in container["env"]
+
+
+def test_only_the_picker_and_the_pool_reach_a_pods_other_ports():
+    manifests = rendered("pool.targetPorts={8000,8001}")
+    serving, everything = manifests["NetworkPolicy", "picker-pool"]["spec"]["ingress"]
+    assert serving == {"ports": [{"port": 8000}, {"port": 8001}]}
+    assert [peer["podSelector"]["matchLabels"] for peer in everything["from"]] == [
+        manifests["Deployment", "picker"]["spec"]["selector"]["matchLabels"],
+        {"app": "vllm"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("provider", "kinds"),
+    [
+        ("istio", {"DestinationRule"}),
+        ("gke", {"HealthCheckPolicy", "GCPBackendPolicy"}),
+        ("agentgateway", set()),
+    ],
+)
+def test_each_gateway_gets_its_own_objects(provider, kinds):
+    manifests = rendered("mode=gateway", "gateway.name=edge", f"gateway.provider={provider}")
+    assert {kind for kind, _ in manifests.keys() - rendered("mode=gateway")} == {
+        "HTTPRoute",
+        *kinds,
+    }
+    (rule,) = manifests["HTTPRoute", "picker"]["spec"]["rules"]
+    assert ("timeouts" in rule) == (provider != "gke")
+    prefixes = tuple(match["path"]["value"] for match in rule["matches"])
+    assert not any(path.startswith(prefixes) for path in ("/metrics", "/v1/load_lora_adapter"))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("replicaCount=2", "replicaCount"),
+        ("mode=sidecar", "mode"),
+        ("pool.targetPorts={70000}", "targetPorts"),
+        ("gateway.provider=istio", "set mode=gateway"),
+        ("settings.drain_timeout=5", "use drainSeconds"),
+        ("mode=gateway,gateway.provider=gke,settings.secure-serving=false", "with TLS"),
+    ],
+)
+def test_mistake_in_the_values_is_named(values, cause):
+    done = helm_offline("template", CHART, "--set", values, check=False)
+    assert done.returncode != 0
+    assert cause in done.stderr
+
+
+def test_chart_and_examples_carry_the_projects_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == picker.__version__
+    assert f"kv-picker:{picker.__version__}" in (ROOT / "deploy/vllm/simulated.yaml").read_text()
+
+
+def test_every_value_is_documented():
+    page = (ROOT / "docs" / "chart-values.md").read_text()
+
+    def undocumented(values, prefix=""):
+        for key, value in values.items():
+            if f"| `{prefix}{key}` |" not in page:
+                nested = isinstance(value, dict) and value
+                yield from undocumented(value, f"{prefix}{key}.") if nested else [prefix + key]
+
+    assert list(undocumented(yaml.safe_load((CHART / "values.yaml").read_text()))) == []

@@ -38,7 +38,8 @@ def picker_before(servers, folder, *flags):
     for server in servers:
         server.reset_cache()
         with client_of(server.url) as direct:  # Makes the server announce the reset.
-            direct.completions.create(model=MODEL, prompt="Hi", max_tokens=1)
+            body = {"model": MODEL, "prompt": "Hi", "max_tokens": 1}
+            direct.post("/completions", body=body, cast_to=object)
     endpoints = ",".join(server.endpoint for server in servers)
     with (
         PickerProcess(folder, "--endpoints", endpoints, *flags) as picker,

@@ -57,7 +57,7 @@ def chat_turns(seed):
         group = list(range(first, first + _OPEN_CHATS)) * (TURNS - 1)
         order += rng.sample(group, len(group))
     order += rng.sample(range(CHATS), CHATS)
-    chats = [[{"role": "system", "content": _words(rng, 40)}] for _ in range(CHATS)]
+    chats = [[{"role": "system", "content": _words(rng, 160)}] for _ in range(CHATS)]
     for chat in order:
         chats[chat].append({"role": "user", "content": _awkward_text(rng)})
         yield chat, chats[chat]

@@ -12,6 +12,7 @@ _COMMANDS = (
     "serve",
     "envoy-config",
     "explain",
+    "report",
     "simulate",
     "sweep",
     "savings",

@@ -30,14 +30,14 @@ class HitRate(Struct, frozen=True, kw_only=True):
     baseline: float | None  # Simulated.
     ceiling: float | None  # With one cache that never evicts.
     available: float | None  # On the best pod, when each request came.
-    source: Literal["responses", "snapshots", "both"] | None  # Of `measured`.
+    source: Literal["responses", "snapshots"] | None  # Of `measured`.
     coverage: float  # The share of tokens whose response reported its cached tokens.
     engine: float | None = None  # By the pods' own counters, which count all their traffic.
     snapshot_coverage: float | None = None  # Tokens in those counters, over tokens in the log.
 
 
 class Misses(Struct, frozen=True, kw_only=True):
-    """Tokens. The four add up to every missed token of the prompts that could be read."""
+    """Tokens. The four add up to every missed token; an unread prompt's count as new."""
 
     new_content: int
     evicted: int

@@ -1,0 +1,152 @@
+"""The plain facts of a log: its span, outcomes, lengths, latencies and where sharing ends."""
+
+from dataclasses import dataclass
+
+from picker._errors import InputError
+from picker.records._fingerprint import tokens_covered
+from picker.report._model import Moment, Outcomes, Percentiles, Sharing, SharingStop, Traffic
+from picker.report._snapshots import mean_output_tokens
+from picker.report._store import Store
+from picker.report._tokens import share
+
+_STOPS = 8
+# A change of policy or secret counts once this many requests, or this share, came after it.
+_ERA_REQUESTS = 1000
+_ERA_SHARE = 0.1
+_EDGE_REQUESTS = 200
+
+_LEVELS = [0.5, 0.9, 0.95, 0.99, 1]
+_SPREADS = {
+    "kv_tokens": "tokens + coalesce(output_tokens, $usual_output::DOUBLE)",
+    "ttft_s": "ttft_s",
+    "tpot_s": "CASE WHEN output_tokens > 1 THEN (duration_s - ttft_s) / (output_tokens - 1) END",
+    "duration_s": "duration_s",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    requests: int
+    skipped_lines: int
+    start: float
+    end: float
+    outcomes: Outcomes
+    router_replicas: int  # At one time: each restart brings a new name.
+    pods_at_start: int | None
+    pods_at_end: int | None
+    policy: str
+    policy_since: float  # Since when that policy has run, with the same secret.
+    policies: int
+    secrets: int
+
+
+def read_overview(store: Store) -> Overview:
+    rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
+    counts = {row["outcome"]: row["lines"] for row in rows}
+    skipped = counts.pop("skipped", 0)
+    if not counts:
+        raise InputError(f"the log holds no decision; lines that are not one: {skipped:,}")
+    requests = sum(counts.values())
+    decisions = "FROM lines WHERE outcome != 'skipped'"
+    span = store.row(
+        f"""SELECT min(time) AS start, max(time) AS end, count(DISTINCT policy) AS policies,
+        count(DISTINCT key_id) AS secrets {decisions}"""
+    )
+    era = store.row(
+        f"""SELECT policy, min(time) AS since {decisions} GROUP BY policy, key_id
+        ORDER BY count(*) >= $enough DESC, max(time) DESC, policy LIMIT 1""",
+        enough=min(_ERA_REQUESTS, _ERA_SHARE * requests),
+    )
+    replicas = store.row(
+        f"""WITH changes AS (
+            SELECT unnest([min(time), max(time)]) AS time, unnest([1, -1]) AS change
+            {decisions} GROUP BY replica)
+        SELECT max(running) AS most
+        FROM (SELECT sum(change) OVER (ORDER BY time, change DESC) AS running FROM changes)"""
+    )
+    # A gateway's subset can make the pool look smaller to one request, hence the most of several.
+    pods_at_start, pods_at_end = (
+        store.row(
+            f"""SELECT max(pool_size) AS pods FROM (SELECT pool_size {decisions}
+            AND pool_size IS NOT NULL ORDER BY time {order} LIMIT $edge)""",
+            edge=max(1, min(_EDGE_REQUESTS, requests // 20)),
+        )["pods"]
+        for order in ("ASC", "DESC")
+    )
+    broken = store.row("SELECT count(*) AS lines FROM snapshot_lines WHERE NOT whole")["lines"]
+    return Overview(
+        requests=requests,
+        skipped_lines=skipped + broken,
+        outcomes=Outcomes(**{name: counts.get(name, 0) for name in Outcomes.__struct_fields__}),
+        router_replicas=replicas["most"],
+        pods_at_start=pods_at_start,
+        pods_at_end=pods_at_end,
+        policy=era["policy"],
+        policy_since=era["since"],
+        **span,
+    )
+
+
+def read_traffic(store: Store, overview: Overview, series: list[Moment]) -> Traffic:
+    totals = store.row(
+        """SELECT count(tokens) AS requests, coalesce(sum(tokens), 0) AS prompt,
+        coalesce(sum(output_tokens), 0) AS output, avg(output_tokens) AS mean_output,
+        count(output_tokens) AS outputs FROM requests WHERE tokens IS NOT NULL"""
+    )
+    requests, span_s = totals["requests"], overview.end - overview.start
+    usual_output = mean_output_tokens(store) or totals["mean_output"]
+    output = totals["output"] + round((usual_output or 0) * (requests - totals["outputs"]))
+    columns = ", ".join(
+        f"{{samples: count({value}), found: quantile_cont({value}, {_LEVELS})}} AS {name}"
+        for name, value in _SPREADS.items()
+    )
+    query = f"SELECT {columns} FROM requests WHERE tokens IS NOT NULL"
+    spreads = store.row(query, usual_output=usual_output)
+    return Traffic(
+        prompt_tokens=totals["prompt"],
+        output_tokens=output,
+        mean_rps=requests / span_s if span_s > 0 else None,
+        peak_rps=max((moment.rps for moment in series), default=None),
+        mean_tokens=(totals["prompt"] + output) / requests if requests else None,
+        **{name: _percentiles(**spread) for name, spread in spreads.items()},
+    )
+
+
+def read_sharing(store: Store) -> Sharing:
+    totals = store.row(
+        """SELECT sum(tokens) AS tokens, count(depth) AS hashed,
+        coalesce(sum(tokens) FILTER (token_source IS NULL), 0) AS blind,
+        coalesce(sum(tokens) FILTER (token_source = 'text'), 0) AS text,
+        avg(seen) FILTER (token_source IS NOT NULL) AS shared,
+        avg(tokens - seen) FILTER (token_source IS NOT NULL) AS unique
+        FROM requests WHERE tokens IS NOT NULL"""
+    )
+    rows = store.rows(
+        f"""SELECT depth, count(*) AS requests, sum(tokens - seen) AS unshared FROM requests
+        WHERE depth IS NOT NULL AND tokens IS NOT NULL GROUP BY depth
+        ORDER BY unshared DESC, depth LIMIT {_STOPS}"""
+    )
+    stops = [
+        SharingStop(
+            from_token=tokens_covered(row["depth"]),
+            to_token=tokens_covered(row["depth"] + 1),
+            request_share=row["requests"] / totals["hashed"],
+            unshared_tokens=row["unshared"],
+        )
+        for row in rows
+    ]
+    return Sharing(
+        stop=stops[0] if stops else None,
+        stops=sorted(stops, key=lambda stop: stop.from_token),
+        mean_shared_tokens=totals["shared"],
+        mean_unique_tokens=totals["unique"],
+        blind_share=share(totals["blind"], totals["tokens"]),
+        text_share=share(totals["text"], totals["tokens"]),
+    )
+
+
+def _percentiles(samples: int, found: list[float] | None) -> Percentiles | None:
+    if not found:
+        return None
+    p50, p90, p95, p99, highest = found
+    return Percentiles(samples=samples, p50=p50, p90=p90, p95=p95, p99=p99, max=highest)

@@ -1,0 +1,184 @@
+"""Log files as DuckDB tables, which spill to a temporary folder once they outgrow their memory."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from picker._errors import InputError
+from picker.records._schema import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Row: TypeAlias = dict[str, Any]
+
+_MEMORY_LIMIT = "1100MB"
+_MAX_THREADS = 4  # Each has read buffers of its own.
+_BATCH_BYTES = 256 << 20
+_MAX_TOKENS = 1 << 24
+_LAST_TIME = 32_503_680_000  # The year 3000.
+
+_DECISION_FIELDS = {
+    **dict.fromkeys(("id", "replica", "tenant", "model", "policy", "endpoint"), "VARCHAR"),
+    **dict.fromkeys(("reason", "token_source", "token_fallback", "key_id"), "VARCHAR"),
+    **dict.fromkeys(("version", "status", "pool_size", "prompt_tokens"), "INTEGER"),
+    **dict.fromkeys(("output_tokens", "cached_tokens", "best_cached_tokens"), "INTEGER"),
+    **dict.fromkeys(("time", "ttft_s", "duration_s"), "DOUBLE"),
+    "completed": "BOOLEAN",
+    "predicted_cached_tokens": "INTEGER",
+    "rule": "STRUCT(inputs STRUCT(prompt_tokens INTEGER))",
+    "prefix": "JSON",
+}
+_POD_FIELDS = """endpoint VARCHAR, hears_events BOOLEAN, prefix_caching BOOLEAN, waiting INTEGER,
+    block_size INTEGER, cache_tokens BIGINT, metrics_age_s DOUBLE, process_start_time DOUBLE,
+    cache_query_tokens_total BIGINT, cache_hit_tokens_total BIGINT, output_tokens_total BIGINT,
+    prefill_requests_total BIGINT"""
+_SNAPSHOT_FIELDS = {
+    "version": "INTEGER",
+    "time": "DOUBLE",
+    "replica": "VARCHAR",
+    "pods": f"STRUCT({_POD_FIELDS})[]",
+}
+
+# A line that is not JSON comes back as a row of nulls, so it can be counted.
+_LINES = "read_json($files, format='newline_delimited', ignore_errors=true, columns=$fields)"
+
+_DECISIONS = f"""
+SELECT version, time, replica, tenant, model, policy, endpoint, reason, token_source,
+    token_fallback, key_id, filename, prefix::VARCHAR AS prefix,
+    CASE WHEN version IS NULL OR id IS NULL OR policy IS NULL OR reason IS NULL
+            OR NOT coalesce(time BETWEEN 0 AND {_LAST_TIME}, false) THEN 'skipped'
+        WHEN reason = 'rejected' THEN 'rejected'
+        WHEN status >= 400 THEN 'failed'
+        -- Some clients hang up on a stream's last event, by when it has given its usage.
+        WHEN reason = 'cancelled' OR (NOT completed AND output_tokens IS NULL) THEN 'cancelled'
+        ELSE 'served' END AS outcome,
+    CASE WHEN pool_size > 0 THEN pool_size END AS pool_size,
+    CASE WHEN token_source IS NOT NULL AND rule.inputs.prompt_tokens BETWEEN 1 AND {_MAX_TOKENS}
+        THEN rule.inputs.prompt_tokens END AS read_tokens,
+    CASE WHEN prompt_tokens BETWEEN 1 AND {_MAX_TOKENS} THEN prompt_tokens ELSE read_tokens END
+        AS tokens,
+    CASE WHEN output_tokens BETWEEN 0 AND {_MAX_TOKENS} THEN output_tokens END AS output_tokens,
+    CASE WHEN cached_tokens >= 0 THEN cached_tokens END AS cached_tokens,
+    CASE WHEN predicted_cached_tokens >= 0 THEN predicted_cached_tokens END AS predicted_tokens,
+    CASE WHEN best_cached_tokens >= 0 THEN best_cached_tokens END AS best_tokens,
+    CASE WHEN ttft_s BETWEEN 0 AND 1e7 THEN ttft_s END AS ttft_s,
+    CASE WHEN duration_s BETWEEN 0 AND 1e7 THEN duration_s END AS duration_s
+FROM {_LINES}
+"""
+_SNAPSHOTS = f"""
+SELECT *, coalesce(version > 0 AND time BETWEEN 0 AND {_LAST_TIME} AND pods IS NOT NULL, false)
+    AS whole
+FROM {_LINES}
+"""
+
+
+class Store:
+    """Holds the tables `lines` and `snapshot_lines`; other modules add theirs."""
+
+    def __init__(self, connection: "DuckDBPyConnection") -> None:
+        self.connection = connection
+
+    def run(self, query: str, **parameters: object) -> "DuckDBPyConnection":
+        return self.connection.execute(query, parameters)
+
+    def rows(self, query: str, **parameters: object) -> list[Row]:
+        result = self.run(query, **parameters)
+        names = [column[0] for column in result.description]
+        return [dict(zip(names, values, strict=True)) for values in result.fetchall()]
+
+    def row(self, query: str, **parameters: object) -> Row:
+        return self.rows(query, **parameters)[0]
+
+
+@contextmanager
+def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Iterator[Store]:
+    """`on_read` is told what share of the bytes has been read."""
+    try:
+        import duckdb
+    except ImportError:
+        raise InputError("reading a log needs DuckDB: pip install 'kv-picker[report]'") from None
+    decisions, snapshots = _find_files(paths)
+    with TemporaryDirectory(prefix="picker-report-") as spill_folder:
+        settings: dict[str, Any] = {
+            "memory_limit": _MEMORY_LIMIT,
+            "threads": min(_MAX_THREADS, os.cpu_count() or 1),
+            "temp_directory": spill_folder,
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=settings) as connection:
+            store = Store(connection)
+            store.run("SET enable_progress_bar = false")
+            try:
+                _load(store, decisions, snapshots, on_read)
+                yield store
+            except duckdb.InterruptException:
+                raise KeyboardInterrupt from None
+            except (duckdb.IOException, duckdb.InvalidInputException) as error:
+                raise InputError(f"cannot read the log: {str(error).splitlines()[0]}") from None
+            except duckdb.OutOfMemoryException:
+                raise InputError("the log is too large for the temporary folder's disk") from None
+
+
+def _find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """A file that two of the paths lead to is read once."""
+    decisions: set[Path] = set()
+    snapshots: set[Path] = set()
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        found = path.rglob(f"*{DECISION_SUFFIX}") if path.is_dir() else [path]
+        beside = (path.rglob if path.is_dir() else path.parent.glob)(f"*{SNAPSHOT_SUFFIX}")
+        files = {each.resolve() for each in found if each.is_file()}
+        if not files:
+            raise InputError(f"{path} holds no decision log (*{DECISION_SUFFIX})")
+        decisions |= files
+        snapshots |= {each.resolve() for each in beside if each.is_file()}
+    return sorted(decisions), sorted(snapshots)
+
+
+def _load(
+    store: Store, decisions: list[Path], snapshots: list[Path], on_read: Callable[[float], None]
+) -> None:
+    total_bytes = sum(map(_size, decisions + snapshots)) or 1
+    read_bytes = 0
+    for table, query, fields, files in (
+        ("lines", _DECISIONS, _DECISION_FIELDS, decisions),
+        ("snapshot_lines", _SNAPSHOTS, _SNAPSHOT_FIELDS, snapshots),
+    ):
+        store.run(f"CREATE TABLE {table} AS {query} LIMIT 0", files=[os.devnull], fields=fields)
+        for batch in _batches(files):
+            # DuckDB takes each name for a pattern.
+            names = [glob.escape(str(path)) for path in batch]
+            store.run(f"INSERT INTO {table} {query}", files=names, fields=fields)
+            read_bytes += sum(map(_size, batch))
+            on_read(read_bytes / total_bytes)
+        version = store.row(f"SELECT max(version) AS version FROM {table}")["version"] or 0
+        if version > FORMAT_VERSION:
+            raise InputError(f"the log has format {version}: upgrade picker to read it")
+
+
+def _batches(files: list[Path]) -> Iterator[list[Path]]:
+    batch: list[Path] = []
+    batch_bytes = 0
+    for path in files:
+        if size := _size(path):
+            batch.append(path)
+            batch_bytes += size
+        if batch_bytes >= _BATCH_BYTES:
+            yield batch
+            batch, batch_bytes = [], 0
+    if batch:
+        yield batch
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0  # A running picker deleted it to stay under the disk cap.

@@ -1,0 +1,154 @@
+"""Which stretches of a log are replayed, and their records.
+
+A replay needs unbroken stretches: leave out any request, and the caches turn over more slowly than
+they did. So a long log is sampled in time, and the cost of a report does not grow with it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from picker.records._schema import DecisionRecord
+from picker.report._store import Store
+
+UNKNOWN_POD = "unknown"
+
+_MAX_WINDOWS = 3
+_WARM_UP_SHARES = (0.2, 0.5)
+# A window should hold this many times the tokens of the fleet's caches, and last this many times
+# as long as a slow request.
+_CACHE_TURNS = 3
+_REQUEST_LIFETIMES = 10
+_REPLAYABLE = "outcome IN ('served', 'cancelled') AND reason != 'cancelled' AND tokens IS NOT NULL"
+
+
+class _Span(NamedTuple):
+    first_time: float
+    last_time: float
+    requests: int
+
+
+class _Timed(msgspec.Struct):
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Windows:
+    samples: list[list[DecisionRecord]]  # Evenly spaced, or the whole log in one.
+    peak: list[DecisionRecord]
+    latest: list[DecisionRecord]
+    whole_log: bool
+    warm_up_requests: int  # At the start of each window. They only fill the caches.
+    peak_boost: float  # Over 1 if the true peak came too early in the log to follow a warm-up.
+    wanted_requests: int  # What a window needs for this fleet to reach a steady state.
+    log_tokens: int  # Of all that the windows were chosen from.
+
+
+def choose_windows(
+    store: Store, *, since: float, budget: int, fleet_cache_tokens: int, slow_request_s: float
+) -> Windows | None:
+    query = f"SELECT time, tokens FROM lines WHERE {_REPLAYABLE} AND time >= $since ORDER BY time"
+    columns = store.run(query, since=since).fetchnumpy()
+    times, tokens = np.asarray(columns["time"]), np.asarray(columns["tokens"], np.int64)
+    count = len(times)
+    if not count:
+        return None
+    lasting_s = _REQUEST_LIFETIMES * slow_request_s
+    busiest = (times.searchsorted(times + lasting_s) - np.arange(count)).max()
+    filling = _CACHE_TURNS * fleet_cache_tokens / tokens.mean()
+    wanted = int(max(filling, busiest))
+    size = min(count, budget, max(wanted, budget // _MAX_WINDOWS, 1))
+
+    def span(first: int, requests: int) -> _Span:
+        return _Span(float(times[first]), float(times[first + requests - 1]), requests)
+
+    if count <= budget:
+        samples = [span(0, count)]
+    else:
+        parts = min(_MAX_WINDOWS, budget // size)
+        samples = [span((count - size) * (2 * n + 1) // (2 * parts), size) for n in range(parts)]
+    least, most = (share * size for share in _WARM_UP_SHARES)
+    warm_up = int(min(max(least, filling / 2), most))
+    rates = _token_rates(times, tokens, size - warm_up)
+    peak = int(np.argmax(rates[warm_up:]))
+    *sampled, at_peak, latest = _read(store, [*samples, span(peak, size), span(count - size, size)])
+    if not (at_peak and all(sampled)):
+        return None
+    boost = float(rates.max() / rates[warm_up + peak])
+    return Windows(
+        sampled, at_peak, latest, count <= budget, warm_up, boost, wanted, int(tokens.sum())
+    )
+
+
+def _token_rates(
+    times: NDArray[np.float64], tokens: NDArray[np.int64], requests: int
+) -> NDArray[np.float64]:
+    """Tokens a second in each run of so many requests."""
+    sums = np.concatenate(([0], np.cumsum(tokens)))
+    spans_s = times[requests - 1 :] - times[: len(times) - requests + 1]
+    return np.asarray((sums[requests:] - sums[:-requests]) / np.maximum(spans_s, 1e-6))
+
+
+def _read(store: Store, spans: list[_Span]) -> list[list[DecisionRecord]]:
+    """Goes back to the files, as keeping every candidate of every decision would slow the scan."""
+    files = store.rows(
+        f"""SELECT filename, min(time) AS first, max(time) AS last FROM lines
+        WHERE {_REPLAYABLE} GROUP BY filename ORDER BY filename"""
+    )
+    found: list[list[DecisionRecord]] = [[] for _ in spans]
+    timed, whole = msgspec.json.Decoder(_Timed), msgspec.json.Decoder(DecisionRecord)
+    for file in files:
+        wanted = [
+            (span, records)
+            for span, records in zip(spans, found, strict=True)
+            if span.first_time <= file["last"] and file["first"] <= span.last_time
+        ]
+        for line in _lines(Path(file["filename"])) if wanted else ():
+            try:
+                time = timed.decode(line).time
+                for span, records in wanted:
+                    # Where many lines have one time, the span alone would be no bound.
+                    inside = span.first_time <= time <= span.last_time
+                    if inside and len(records) < 2 * span.requests:
+                        records += _replayable(whole.decode(line))
+            except (ValueError, RecursionError):
+                continue
+    return [
+        sorted(records, key=lambda record: (record.time, record.id))[: span.requests]
+        for span, records in zip(spans, found, strict=True)
+    ]
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb", buffering=1 << 20) as file:
+            yield from file
+    except FileNotFoundError:
+        return  # A running picker deleted it to stay under the disk cap.
+
+
+def _replayable(record: DecisionRecord) -> list[DecisionRecord]:
+    """A cancelled request stays, since its pod did work on it."""
+    estimate = record.rule.inputs.get("prompt_tokens") if record.rule and record.token_source else 0
+    tokens = int(record.prompt_tokens or estimate or 0)
+    if tokens <= 0 or (record.status or 200) >= 400 or record.reason in ("rejected", "cancelled"):
+        return []
+    return [replace(record, prompt_tokens=tokens, endpoint=record.endpoint or UNKNOWN_POD)]
+
+
+def logged_hit_tokens(record: DecisionRecord) -> int:
+    """What the pod reported, or else what we expected of it."""
+    tokens = record.prompt_tokens or 0
+    if record.cached_tokens is not None:
+        return max(0, min(tokens, record.cached_tokens))
+    expected = record.predicted_cached_tokens
+    expected = record.best_cached_tokens or 0 if expected is None else expected
+    read_tokens = record.rule.inputs.get("prompt_tokens") if record.rule else None
+    scale = tokens / read_tokens if read_tokens and record.token_source == "text" else 1
+    return max(0, min(tokens, round(scale * expected)))

@@ -10,6 +10,9 @@ from picker.report._model import Report
 class Measured:
     """None where the log cannot tell."""
 
+    gpu: str
+    model_size: str
+    workload: str
     pods: int | None
     peak_rps: float | None
     tokens: int | None
@@ -32,6 +35,9 @@ def measured_inputs(report: Report) -> Measured:
     checks = {check.name: check.measured for check in report.checks}
     served, duration_s = report.outcomes.served, traffic.duration_s
     return Measured(
+        gpu=report.pricing.gpu,
+        model_size=report.pricing.model_size,
+        workload=report.pricing.workload,
         pods=report.fleet.pods_at_end,
         peak_rps=traffic.peak_rps,
         tokens=_whole(traffic.mean_tokens),

@@ -1,0 +1,1 @@
+"""The HTML report and the calculator pages. Python does every sum; the browser only shows it."""

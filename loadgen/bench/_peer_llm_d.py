@@ -47,12 +47,13 @@ def running_llm_d(
     ]
     listen = (HOST, port)
     envoy = EnvoyProcess(render_envoy_config(Settings(grpc_port=grpc_port), listen), listen)
-    with running_program(setup, command, folder, ready=(metrics_port, "/metrics")):
-        try:
-            asyncio.run(envoy.start())
+    try:
+        asyncio.run(envoy.start())
+        # Asked through Envoy: its other ports answer seconds before it has made its TLS key.
+        with running_program(setup, command, folder, ready=(port, "/v1/models")):
             yield f"http://{HOST}:{port}"
-        finally:
-            asyncio.run(envoy.stop())
+    finally:
+        asyncio.run(envoy.stop())
 
 
 def _pool(endpoints: Sequence[str]) -> dict[str, Any]:

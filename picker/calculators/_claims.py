@@ -33,6 +33,9 @@ def check_claims(assumptions: Assumptions) -> list[Claim]:
         verdict = "within" if result.within_target else "over"
         return f"{plain(result.low_ms)}–{plain(result.high_ms)} ms, {verdict} target"
 
+    def memento() -> str:
+        return str(Memento().reduction_factor or "no figure")
+
     def workflow() -> str:
         return "within" if assumptions.workflow_ms.high <= assumptions.target_ms else "over"
 
@@ -41,7 +44,7 @@ def check_claims(assumptions: Assumptions) -> list[Claim]:
         ("Halving the weights", "8 users", lambda: users(8, 8)),
         ("Halving the KV", "15 users", lambda: users(16, 4)),
         ("KV compression beats quantising", "15 to 8, kv_compression", comparison),
-        ("MEMENTO's factor is left to measure", "None", lambda: str(Memento().reduction_factor)),
+        ("MEMENTO's factor is left to measure", "no figure", memento),
         ("PageRank on a GPU", "137×", speedup("pagerank")),
         ("Louvain on a GPU", "125×", speedup("louvain")),
         ("PageRank on several GPUs", "80×", speedup("pagerank-multi-gpu")),

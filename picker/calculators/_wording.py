@@ -3,8 +3,7 @@
 from picker.calculators._affinity import Affinity
 from picker.calculators._budget import KvCompression, Speedup
 
-ILLUSTRATIVE = "These assumptions are illustrative, and none was measured on your fleet."
-VERDICTS = {
+_VERDICTS = {
     "kv_compression": "Compressing the KV cache fits more users than quantising the weights.",
     "weight_quantization": "Quantising the weights fits more users than compressing the KV cache.",
     "tie": "Neither change fits more users than the other.",
@@ -12,7 +11,7 @@ VERDICTS = {
 
 
 def number(value: float) -> str:
-    """Three significant digits, but every digit of the whole part."""
+    """At least three significant digits, and every digit of the whole part."""
     if 0 < abs(value) < 1:
         return f"{value:.3g}"
     decimals = 2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0
@@ -55,7 +54,7 @@ def trimming(result: Affinity) -> str:
 
 
 def verdict(result: KvCompression) -> str:
-    return VERDICTS[result.verdict]
+    return _VERDICTS[result.verdict]
 
 
 def speedup_caveat(result: Speedup) -> str:

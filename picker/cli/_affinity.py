@@ -2,22 +2,22 @@ from pathlib import Path
 
 import click
 
+from picker._errors import InputError
 from picker.calculators._affinity import PUBLISHED_RUN, Affinity, estimate_affinity
 from picker.calculators._assumptions import DEFAULTS, Assumptions
 from picker.calculators._editing import edited
 from picker.calculators._numbers import COUNT, NOT_NEGATIVE, SHARE
 from picker.calculators._wording import percent, times, trimming
+from picker.cli._calculator_log import measure
 from picker.cli._calculator_options import (
     PATH,
     Shortcut,
     assumption_options,
     json_option,
     number_option,
-    read_report,
-    require,
 )
 from picker.cli._calculator_output import assumed, show, table
-from picker.report._calculator_inputs import Measured, measured_inputs
+from picker.report._calculator_inputs import Measured
 
 _USED = (
     *("cache_tokens", "prefixes", "popularity_skew"),
@@ -50,19 +50,21 @@ def affinity(
 ) -> None:
     """Estimate what sending each prefix back to its pod is worth."""
     source = "given" if hit_before is not None else "modelled"
+    measured: dict[str, str] = {}
     if log_dir:
-        log = measured_inputs(read_report(log_dir, assumptions, replay=True))
+        log = measure(log_dir, assumptions, replay=hit_before is None)
         pods = pods or log.pods
         shared_tokens = log.shared_tokens if shared_tokens is None else shared_tokens
         unique_tokens = log.unique_tokens if unique_tokens is None else unique_tokens
         if hit_before is hit_after is None and None not in (log.hit_before, log.hit_after):
             hit_before, hit_after = log.hit_before, log.hit_after
-            source = "measured, forecast" if log.is_forecast else "simulated, measured"
-        assumptions = _with_measured(assumptions, log)
+            source = "measured → forecast" if log.is_forecast else "simulated → measured"
+        measured = _measured_assumptions(assumptions, log)
+        assumptions = edited(assumptions, measured)
     result = estimate_affinity(
-        pods=require(pods, "--pods", log_dir),
-        shared_tokens=require(shared_tokens, "--shared-tokens", log_dir),
-        unique_tokens=require(unique_tokens, "--unique-tokens", log_dir),
+        pods=_require(pods, "--pods", log_dir),
+        shared_tokens=_require(shared_tokens, "--shared-tokens", log_dir),
+        unique_tokens=_require(unique_tokens, "--unique-tokens", log_dir),
         hit_before=hit_before,
         hit_after=hit_after,
         assumptions=assumptions,
@@ -82,17 +84,23 @@ def affinity(
         table((f"At these hit rates ({source})", ""), answers, figures=False),
         "For comparison: " + " ".join(PUBLISHED_RUN[:4]),
     )
-    show(result, as_json, headline, parts, assumed(assumptions, *_USED))
+    show(result, as_json, headline, parts, assumed(assumptions, *_USED), measured)
 
 
-def _with_measured(assumptions: Assumptions, log: Measured) -> Assumptions:
+def _require(value: float | None, flag: str, log_dir: Path | None) -> float:
+    if value is None:
+        cause = f"; the log in {log_dir} cannot tell" if log_dir else ", or a log with --log"
+        raise InputError(f"give {flag}{cause}")
+    return value
+
+
+def _measured_assumptions(assumptions: Assumptions, log: Measured) -> dict[str, str]:
     """The log replaces defaults, and never a value that the user set."""
-    edits = {
+    return {
         name: str(getattr(log, name))
         for name in ("cache_tokens", "output_tokens")
         if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name)
     }
-    return edited(assumptions, edits)
 
 
 def _hit_rows(result: Affinity, source: str) -> list[tuple[str, ...]]:

@@ -13,6 +13,7 @@ from picker.calculators._claims import check_claims
 from picker.calculators._model_config import peak_kv_gb
 from picker.calculators._numbers import AT_LEAST_ONE, COUNT, COUNT_OR_NONE, NOT_NEGATIVE, POSITIVE
 from picker.calculators._wording import counted, number, seconds, speedup_caveat, times, verdict
+from picker.cli._calculator_log import measure
 from picker.cli._calculator_options import (
     PATH,
     Shortcut,
@@ -20,12 +21,11 @@ from picker.cli._calculator_options import (
     json_option,
     number_option,
     read_file,
-    read_report,
 )
 from picker.cli._calculator_output import assumed, show, table
-from picker.report._calculator_inputs import measured_inputs
 
 _OVERHEAD = Shortcut("--overhead", "overhead_gb", "GB beside weights and KV.")
+_CALL_KEYS = ("slm_call_ms.low", "slm_call_ms.high")
 
 
 @click.group(context_settings={"token_normalize_func": str.lower})
@@ -167,7 +167,7 @@ def pipeline(
     """Check a chain of calls against its latency target."""
     source = None
     if log_dir:
-        call_ms = measured_inputs(read_report(log_dir, assumptions, replay=False)).call_ms
+        call_ms = measure(log_dir, assumptions).call_ms
         if call_ms is None:
             raise InputError(f"the log in {log_dir} holds no served request to time")
         assumptions = msgspec.structs.replace(assumptions, slm_call_ms=call_ms)
@@ -178,7 +178,7 @@ def pipeline(
         f"{'within' if result.within_target else 'over'} the {number(result.target_ms)} ms target."
     )
     used = assumed(assumptions, "slm_call_ms", "graph_op_ms", "target_ms")
-    show(result, as_json, headline, [source], used)
+    show(result, as_json, headline, [source], used, _CALL_KEYS if log_dir else ())
 
 
 @budget.command()
@@ -218,7 +218,7 @@ def _peak_kv(
     size = f"{number(tokens or 0)} tokens"
     cache_tokens = None
     if log_dir:
-        log = measured_inputs(read_report(log_dir, assumptions, replay=False))
+        log = measure(log_dir, assumptions)
         tokens, cache_tokens = log.peak_kv_tokens, log.cache_tokens
         size = f"{number(tokens or 0)} tokens, the 99th percentile of the log's requests"
     if not tokens:

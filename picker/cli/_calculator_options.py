@@ -1,10 +1,10 @@
-"""Options that the calculators share: checked numbers, assumptions, and a log to measure from."""
+"""Options that the calculators share: checked numbers and assumptions."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -13,9 +13,6 @@ from picker.calculators._assumptions import DEFAULTS, Assumptions
 from picker.calculators._editing import edited, flattened
 from picker.calculators._numbers import Allowed, plain
 from picker.calculators._saved import dump_assumptions, parse_assumptions
-
-if TYPE_CHECKING:
-    from picker.report._model import Report
 
 _Command = Callable[..., Any]
 _Value = TypeVar("_Value")
@@ -83,17 +80,6 @@ def read_file(path: Path, parse: Callable[[bytes], _Value]) -> _Value:
         return parse(content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def read_report(log_dir: Path, assumptions: Assumptions, *, replay: bool) -> "Report":
-    raise NotImplementedError
-
-
-def require(value: _Value | None, flag: str, log_dir: Path | None) -> _Value:
-    if value is None:
-        cause = f"the log in {log_dir} cannot tell" if log_dir else "or a log with --log"
-        raise InputError(f"{cause}, so give {flag}" if log_dir else f"give {flag}, {cause}")
-    return value
 
 
 def _split_change(change: str) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """How the calculators print: a headline, tables, and the assumptions that were used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import click
 import msgspec
@@ -34,6 +34,7 @@ def show(
     headline: str,
     parts: Iterable[RenderableType | None],
     used: dict[str, float] | None = None,
+    measured: Container[str] = (),
 ) -> None:
     if as_json:
         extra = {"assumptions": used} if used else {}
@@ -42,15 +43,18 @@ def show(
     # Users name their own GPUs and models, so nothing is read as markup.
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(headline, style="bold")
-    for part in filter(None, [*parts, _assumptions_table(used) if used else None]):
+    for part in filter(None, [*parts, _assumptions_table(used, measured) if used else None]):
         console.print()
         console.print(part)
 
 
-def _assumptions_table(used: dict[str, float]) -> Table:
+def _assumptions_table(used: dict[str, float], measured: Container[str]) -> Table:
     defaults = flattened(DEFAULTS)
-    rows = (
-        (key, plain(value), "illustrative" if defaults.get(key) == value else "yours")
-        for key, value in used.items()
-    )
+
+    def source(key: str) -> str:
+        if key in measured:
+            return "measured"
+        return "illustrative" if defaults.get(key) == used[key] else "yours"
+
+    rows = ((key, plain(value), source(key)) for key, value in used.items())
     return table(("Assumption (change with --set)", "Value", "Source"), rows)

@@ -18,6 +18,7 @@ _COMMANDS = (
     "savings",
     "affinity",
     "budget",
+    "ui",
 )
 
 

@@ -40,7 +40,7 @@ def measured_inputs(report: Report) -> Measured:
         workload=report.pricing.workload,
         pods=report.fleet.pods_at_end,
         peak_rps=traffic.peak_rps,
-        tokens=_whole(traffic.mean_tokens),
+        tokens=int(traffic.mean_tokens) if traffic.mean_tokens else None,
         output_tokens=_whole(traffic.output_tokens / served) or None if served else None,
         factor=(forecast.savings if forecast else report.savings).factor,
         replica_rps=checks.get("replica_rps"),

@@ -1,6 +1,7 @@
 """What each calculator tab asks for, and the formula that it hands the answers to."""
 
 from collections.abc import Mapping
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from picker._errors import InputError
@@ -60,11 +61,12 @@ def savings_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) 
     if log:
         measured = from_log(
             {
-                "rps": log.peak_rps,
+                # Rounded so that the formula comes back to the replicas that the log needed.
+                "rps": _rounded(log.peak_rps, ROUND_FLOOR),
                 "tokens": log.tokens,
                 "replicas": log.pods,
                 "factor": _percent(log.factor),
-                "replica_rps": log.replica_rps,
+                "replica_rps": _rounded(log.replica_rps, ROUND_CEILING),
                 "speedup": log.prefill_speedup,
                 "output_tokens": log.output_tokens,
             }
@@ -75,6 +77,9 @@ def savings_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) 
                 "speedup": log.prefill_speedup and max(1, log.prefill_speedup),
             }
         )
+        if log.peak_rps:
+            # A fleet that has shrunk already would have its saving counted twice.
+            usable.pop("replicas", None)
         kinds = {"gpu": log.gpu, "model_size": log.model_size, "workload": log.workload}
         presets.insert(0, Preset("Your log", "With its measured values", kinds | usable))
     form = Form(typed or _as_typed(presets[0]), assumptions, measured)
@@ -232,6 +237,10 @@ def _graph(form: Form) -> _Page:
 
 def _as_typed(preset: Preset) -> dict[str, str]:
     return {name: str(value) for name, value in preset.values.items()}
+
+
+def _rounded(value: float | None, rounding: str) -> float | None:
+    return float(Context(3, rounding).create_decimal(str(value))) if value else None
 
 
 def _percent(share: float | None) -> float | None:

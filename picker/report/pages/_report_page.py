@@ -14,10 +14,12 @@ from picker.report.pages._templates import render, static_text, utc
 _MAX_SIZE_TICKS = 8
 
 
-def render_report(report: Report) -> str:
+def render_report(report: Report, *, simulated_pods: bool = False) -> str:
+    """A log cannot show that its pods were simulated, so whoever ran them must say so."""
     style = static_text("page.css")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return render("mailed.html", style=Markup(style), style_hash=digest, **report_values(report))
+    values = report_values(report) | {"simulated_pods": simulated_pods}
+    return render("mailed.html", style=Markup(style), style_hash=digest, **values)
 
 
 def report_values(report: Report) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import datetime
 import functools
+import re
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from picker.calculators import _wording
 from picker.report.pages import _drawing
@@ -33,9 +35,14 @@ def utc(time: float, pattern: str = "%d %b %Y, %H:%M") -> str:
 def _in_unit(value: float, unit: str) -> str:
     if unit == "share":
         return _wording.percent(value)
-    if unit in ("times", "x", "×"):
+    if unit == "×":
         return _wording.times(value)
     return f"{_wording.number(value)} {unit}"
+
+
+def _with_code(text: str) -> Markup:
+    """The report's sentences put names and flags in backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def _or_unknown(write: Callable[..., str]) -> Callable[..., str]:
@@ -59,6 +66,7 @@ def _environment() -> jinja2.Environment:
         "counted": _wording.counted,
         "in_unit": _in_unit,
         "utc": utc,
+        "with_code": _with_code,
     }
     environment.filters |= {name: _or_unknown(write) for name, write in formats.items()}
     environment.globals |= {"wording": _wording, "fleet_tiles": _drawing.fleet_tiles}

@@ -4,17 +4,24 @@ from typing import Any
 
 import click
 
+from picker.calculators._assumptions import DEFAULTS
+from picker.calculators._saved import parse_assumptions
+from picker.cli._calculator_options import read_file
+from picker.cli._llm_d import llm_d_options, without_llm_d
 from picker.cli._settings import settings_options
 from picker.server._settings import Settings
 
 
 @click.command()
 @settings_options
+@llm_d_options
 def serve(**options: Any) -> None:
     """Run the picker and, with --listen, Envoy in front of it."""
-    settings = Settings(**options)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("picker").setLevel(logging.INFO)
+    settings = Settings(**without_llm_d(options))
+    saved = settings.assumptions
+    assumptions = read_file(saved, parse_assumptions) if saved else DEFAULTS
     # Read as gRPC loads. Our children only ever exec, so its fork handlers would just be noise.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -23,4 +30,4 @@ def serve(**options: Any) -> None:
 
     from picker.server._service import serve as run_service
 
-    uvloop.run(run_service(settings))
+    uvloop.run(run_service(settings, assumptions))

@@ -77,6 +77,10 @@ class PodCache:
         # The engine always computes the last token, so the block that holds it is no hit.
         return block_size * min(depth, (prompt_tokens - 1) // block_size)
 
+    def has_announced(self, prompt: Prompt) -> bool:
+        keys = prompt.keys(self.block_size_for(prompt))
+        return bool(keys) and not self._index.lacking(keys[-1:], self._announced_bit)
+
     def limit_to(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
         self._trim()

@@ -28,6 +28,7 @@ class Pod:
         self.name = name
         self.cache = cache
         self.load = load
+        self.models: tuple[str, ...] = ()
         self.adapters: frozenset[str] = frozenset()
         self.last_turn = 0
         self.intake_tokens = 0.0  # New tokens sent here, decayed.

@@ -15,6 +15,12 @@ TEXT_BLOCK_SIZE = 64
 # Bounds the work that one body can cause. No engine's context is longer.
 MAX_KEYED_TOKENS = 1 << 21
 
+# Checkpoints sketch a prompt whatever the block size. The log stores them, so these are fixed.
+FINE_STEP_TOKENS = 64
+FINE_LIMIT_TOKENS = 2048
+COARSE_STEP_TOKENS = 512
+_FINE_CHECKPOINTS = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
+
 
 class Prompt(Protocol):
     @property
@@ -27,6 +33,13 @@ class Prompt(Protocol):
 
     def keys(self, block_size: int) -> Sequence[int]:
         """One key for each full block."""
+
+
+def tokens_covered(checkpoints: int) -> int:
+    """The length of the prefix that a prompt's first so many checkpoints stand for."""
+    if checkpoints <= _FINE_CHECKPOINTS:
+        return checkpoints * FINE_STEP_TOKENS
+    return FINE_LIMIT_TOKENS + (checkpoints - _FINE_CHECKPOINTS) * COARSE_STEP_TOKENS
 
 
 def root_key(seed: int, adapter: str | None, salt: str | None, *, exact: bool = True) -> int:
@@ -44,12 +57,13 @@ def chain_keys(parent: int, content: bytes, block_size: int) -> list[int]:
 class TokenPrompt:
     """A prompt whose content is known: uint32 token ids, or text when it is not `exact`."""
 
-    __slots__ = ("_content", "_keys", "_root", "exact", "tokens")
+    __slots__ = ("_checkpoints", "_content", "_keys", "_root", "exact", "tokens")
 
     def __init__(self, content: bytes, root: int, *, tokens: int, exact: bool) -> None:
         self._content = content[: MAX_KEYED_TOKENS * TOKEN_BYTES]
         self._root = root
         self._keys: dict[int, list[int]] = {}
+        self._checkpoints: list[int] | None = None
         self.tokens = tokens
         self.exact = exact
 
@@ -59,8 +73,14 @@ class TokenPrompt:
             keys = self._keys[block_size] = chain_keys(self._root, self._content, block_size)
         return keys
 
-    def leading_keys(self, block_size: int, tokens: int) -> list[int]:
-        return chain_keys(self._root, self._content[: tokens * TOKEN_BYTES], block_size)
+    def checkpoints(self) -> list[int]:
+        if self._checkpoints is None:
+            cut = FINE_LIMIT_TOKENS * TOKEN_BYTES
+            keys = chain_keys(self._root, self._content[:cut], FINE_STEP_TOKENS)
+            if len(self._content) > cut:
+                keys += chain_keys(keys[-1], self._content[cut:], COARSE_STEP_TOKENS)
+            self._checkpoints = keys
+        return self._checkpoints
 
     def keys_before(self, run: bytes, block_size: int) -> set[int]:
         """The key of each block after which this prompt goes on with `run`."""

@@ -26,7 +26,7 @@ from picker.core._observations import (
 from picker.core._pod import Flight, Pod
 from picker.core._policies import Policy, cheapest, overflow_policy
 from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, chain_keys, root_key
-from picker.core._speed import FleetSpeed
+from picker.core._speed import FleetSpeed, kept_share
 
 DEFAULT_OVERLOAD_THRESHOLD = 256
 BYTES_PER_BLOCK = 300  # Measured on CPython with room to spare; a test holds it.
@@ -100,6 +100,7 @@ class Router:
             case EventsLost():
                 pod.cache.doubt()
             case ModelsListed():
+                pod.models = tuple(model.name for model in fact.models if not model.parent)
                 pod.adapters = frozenset(model.name for model in fact.models if model.parent)
                 self._pool_changed()
             case PodRemoved():
@@ -114,19 +115,22 @@ class Router:
             pods = [pod for pod in pods if pod.name in request.allowed]
         if not pods:
             return None
-        prompt = request.prompt
-        inputs = RequestInputs(
-            prompt.tokens if prompt else _UNREADABLE_TOKENS, self._speed.s_per_token
-        )
         matches: dict[int, Match] = {}
-        candidates = self._candidates(pods, prompt, inputs, matches, now_s)
-        chosen, reason, spill = self._choose(candidates, request)
-        pod = self._pods[chosen.pod]
-        match = matches[pod.cache.block_size_for(prompt)] if prompt else None
-        decision = Decision(chosen, reason, inputs, candidates, spill)
+        decision = self._decide(pods, request, matches, now_s)
+        pod = self._pods[decision.chosen.pod]
+        match = matches[pod.cache.block_size_for(request.prompt)] if request.prompt else None
         flight = pod.reserve(request, decision, match, now_s)
         self._count(flight)
         return flight
+
+    def preview(self, request: Request, now_s: float) -> Decision | None:
+        """What `route` would decide over the whole pool. Nothing is reserved."""
+        pods = list(self._pods.values())
+        return self._decide(pods, request, {}, now_s) if pods else None
+
+    def holders(self, prompt: Prompt) -> frozenset[str]:
+        """The pods whose events say that they hold the prompt's last block."""
+        return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_announced(prompt))
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         if not flight.finished:
@@ -149,6 +153,17 @@ class Router:
         self._stored_responses[response_id] = pod
         if len(self._stored_responses) > _MAX_STORED_RESPONSES:
             self._stored_responses.popitem(last=False)
+
+    def _decide(
+        self, pods: list[Pod], request: Request, matches: dict[int, Match], now_s: float
+    ) -> Decision:
+        prompt = request.prompt
+        inputs = RequestInputs(
+            prompt.tokens if prompt else _UNREADABLE_TOKENS, self._speed.s_per_token
+        )
+        candidates = self._candidates(pods, prompt, inputs, matches, now_s)
+        chosen, reason, spill = self._choose(candidates, request)
+        return Decision(chosen, reason, inputs, candidates, spill)
 
     def _candidates(
         self,
@@ -223,8 +238,10 @@ class Router:
         new_tokens = work.prompt_tokens - flight.decision.chosen.inputs.cached_tokens
         pods = self._pods.values()
         decay = math.exp(-new_tokens / sum(each.cache.capacity_tokens for each in pods))
+        kept = kept_share(new_tokens, len(pods))
         for each in pods:
             each.intake_tokens *= decay
+            each.load.speed.fade(kept)
         pod.intake_tokens += new_tokens
 
     def _store_tokens(self, pod: Pod, event: TokensStored, now_s: float) -> None:

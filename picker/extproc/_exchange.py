@@ -29,7 +29,8 @@ class _State(Enum):
 
 
 class Exchange:
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self, max_body_bytes: int, *, test_headers: bool = False) -> None:
+        self._test_headers = test_headers
         self._max_body_bytes = max_body_bytes
         self._state = _State.NEW
         # A proxy that announces no modes is taken to run full duplex, as gateways do.
@@ -50,7 +51,9 @@ class Exchange:
             message = wire.ProxyMessage.FromString(raw)
         except DecodeError:
             raise ProtocolError("the message is not valid protobuf") from None
-        phase = message.WhichOneof("phase")
+        return self._handle(message, message.WhichOneof("phase"))
+
+    def _handle(self, message: wire.ProxyMessage, phase: str | None) -> list[Event]:
         match phase, self._state:
             case "response_body", _:
                 return self._response_body(message.response_body)
@@ -87,13 +90,18 @@ class Exchange:
         self._chunks.clear()
         return [replies.refusal(status, kind, message)]
 
-    def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
+    def _read_modes(self, message: wire.ProxyMessage) -> None:
         if message.HasField("protocol_config"):
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
-        headers = self._headers = _read_headers(message.request_headers)
+
+    def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
+        self._read_modes(message)
+        headers = self._headers = read_headers(message.request_headers)
         if not headers.get(names.REQUEST_ID):
             headers[names.REQUEST_ID] = self._added_headers[names.REQUEST_ID] = str(uuid.uuid4())
+        if self._test_headers and names.TEST_SELECTION in headers:
+            self._subset = _addresses([headers[names.TEST_SELECTION]])
         self._read_subset(message)
         if (_integer(headers.get("content-length")) or 0) > self._max_body_bytes:
             return self._too_large()
@@ -149,18 +157,22 @@ class Exchange:
         value = _metadata(message, names.SUBSET_NAMESPACE, names.SUBSET)
         if value is not None:
             items = value.list_value.values if value.HasField("list_value") else [value]
-            parts = (part.strip() for item in items for part in item.string_value.split(","))
-            self._subset = tuple(filter(None, parts))
+            self._subset = _addresses([item.string_value for item in items])
 
     def _response_headers(self, message: wire.ProxyMessage) -> list[Event]:
-        headers = _read_headers(message.response_headers)
+        headers = read_headers(message.response_headers)
         served = _metadata(message, names.LB_NAMESPACE, names.SERVED)
+        if served is None and names.FILTER_NAMESPACE in message.attributes:
+            served = message.attributes[names.FILTER_NAMESPACE].fields.get(names.UPSTREAM_ADDRESS)
         served_by = (served.string_value or None) if served is not None else None
         events: list[Event] = [
             ResponseStarted(_integer(headers.get(":status")), headers, served_by)
         ]
         if message.response_headers.end_of_stream:
             events.append(ResponseEnded())
+        if self._test_headers and served_by:
+            shown = {names.TEST_SERVED: served_by}
+            return [*events, replies.changed("response_headers", overwrite=shown)]
         return [*events, replies.unchanged("response_headers")]
 
     def _response_body(self, chunk: wire.Chunk) -> list[Event]:
@@ -178,11 +190,15 @@ class Exchange:
         return [replies.unchanged(phase)]
 
 
-def _read_headers(headers: wire.Headers) -> dict[str, str]:
+def read_headers(headers: wire.Headers) -> dict[str, str]:
     return {
         each.key.decode("latin-1").lower(): (each.raw_value or each.value).decode(errors="replace")
         for each in headers.headers.headers
     }
+
+
+def _addresses(lists: list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (part.strip() for each in lists for part in each.split(","))))
 
 
 def _metadata(message: wire.ProxyMessage, namespace: str, key: str) -> Value | None:

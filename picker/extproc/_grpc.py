@@ -32,9 +32,11 @@ SERVER_OPTIONS = (
 
 
 class GrpcService:
-    def __init__(self, new_handler: Callable[[], RequestHandler], max_body_bytes: int) -> None:
+    def __init__(
+        self, new_exchange: Callable[[], Exchange], new_handler: Callable[[], RequestHandler]
+    ) -> None:
         self._new_handler = new_handler
-        self._max_body_bytes = max_body_bytes
+        self._new_exchange = new_exchange
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
         self._health_server = grpc.aio.server(options=SERVER_OPTIONS)
@@ -76,8 +78,7 @@ class GrpcService:
     async def _process(self, _messages: object, stream: Any) -> None:
         self.open_streams += 1
         try:
-            exchange = Exchange(self._max_body_bytes)
-            await run_exchange(exchange, self._new_handler(), stream.read, stream.write)
+            await run_exchange(self._new_exchange(), self._new_handler(), stream.read, stream.write)
         except ProtocolError as error:
             _log.debug("ext-proc stream failed: %s", error)
             await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))

@@ -7,6 +7,11 @@ DESTINATION = "x-gateway-destination-endpoint"
 SERVED = "x-gateway-destination-endpoint-served"
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 SUBSET = "x-gateway-destination-endpoint-subset"
+FILTER_NAMESPACE = "envoy.filters.http.ext_proc"
+UPSTREAM_ADDRESS = "upstream.address"
+# The gateway conformance suite steers and checks a picker with these.
+TEST_SELECTION = "test-epp-endpoint-selection"
+TEST_SERVED = "x-conformance-test-served-endpoint"
 REQUEST_ID = "x-request-id"
 
 # Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.

@@ -1,6 +1,7 @@
 """The ext-proc port's certificate."""
 
 import datetime
+import logging
 from pathlib import Path
 
 import grpc
@@ -10,18 +11,63 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from picker._errors import InputError
 
+_log = logging.getLogger(__name__)
+
 _PEM = serialization.Encoding.PEM
 
 
-def server_credentials(folder: Path | None) -> grpc.ServerCredentials:
+def server_credentials(
+    folder: Path | None, client_ca: Path | None = None
+) -> grpc.ServerCredentials:
     """From `tls.key` and `tls.crt` in the folder; with none, self-signed, as gateways expect."""
-    return grpc.ssl_server_credentials([_read_pair(folder) if folder else _self_signed()])
+    files = _CertificateFiles(folder, client_ca)
+    return grpc.dynamic_ssl_server_credentials(
+        files.current(), files.current, require_client_authentication=client_ca is not None
+    )
+
+
+class _CertificateFiles:
+    """gRPC asks before each handshake, so rotation needs neither a timer nor a restart."""
+
+    def __init__(self, folder: Path | None, client_ca: Path | None) -> None:
+        self._folder = folder
+        self._client_ca = client_ca
+        self._own_pair = _self_signed()
+        self._complaint: str | None = None
+        self._configuration = self._load()
+
+    def current(self) -> grpc.ServerCertificateConfiguration:
+        try:
+            self._configuration, self._complaint = self._load(), None
+        except InputError as error:
+            if str(error) != self._complaint:
+                _log.warning("keeping the current certificate: %s", error)
+            self._complaint = str(error)
+        return self._configuration
+
+    def _load(self) -> grpc.ServerCertificateConfiguration:
+        pair = _read_pair(self._folder) if self._folder else self._own_pair
+        authorities = _read_authorities(self._client_ca) if self._client_ca else None
+        return grpc.ssl_server_certificate_configuration([pair], authorities)
+
+
+def _read_authorities(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+        x509.load_pem_x509_certificates(content)
+    except (OSError, ValueError):
+        raise InputError(f"--client-ca-file: {path} is no PEM certificate") from None
+    return content
 
 
 def _read_pair(folder: Path) -> tuple[bytes, bytes]:
     try:
         key, chain = (folder / "tls.key").read_bytes(), (folder / "tls.crt").read_bytes()
-        public_key = serialization.load_pem_private_key(key, None).public_key()
+        # Checking an RSA key's primes is slow, and this runs for each connection.
+        private_key = serialization.load_pem_private_key(
+            key, None, unsafe_skip_rsa_key_validation=True
+        )
+        public_key = private_key.public_key()
         matches = x509.load_pem_x509_certificates(chain)[0].public_key() == public_key
     except OSError as error:
         raise InputError(f"--cert-path: cannot read {error.filename}: {error.strerror}") from None

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from picker._errors import InputError
+from picker.fleet._pool import PoolMember
 
 MAX_FILE_BYTES = 1 << 20
 FILE_POLL_S = 0.25
@@ -17,6 +18,7 @@ FILE_POLL_S = 0.25
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
 # A last label that starts with a digit is a mistyped address, which resolvers would complete.
 _HOST_NAME = re.compile(r"(?:[\w-]+\.)*[a-zA-Z][\w-]*\.?", re.ASCII)
+_CORDON = re.compile(r"(?<=\S)[\s,]+cordoned\s*$", re.IGNORECASE)
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +80,7 @@ def _parse_list(text: str) -> list[str]:
     return [parse_endpoint(item) for item in text.split(",") if item.strip()]
 
 
-def read_endpoints_file(path: Path) -> tuple[str, ...]:
+def read_endpoints_file(path: Path) -> dict[str, PoolMember]:
     return _parse_file(path, _read_bytes(path))
 
 
@@ -93,20 +95,25 @@ def _read_bytes(path: Path) -> bytes:
     return content
 
 
-def _parse_file(path: Path, content: bytes) -> tuple[str, ...]:
+def _parse_file(path: Path, content: bytes) -> dict[str, PoolMember]:
     # JSON's rule finds UTF-8, -16 and -32, with or without a byte-order mark. Endpoints are
     # ASCII, so a comment in some other encoding does no harm.
     text = content.decode(json.detect_encoding(content), errors="replace")
-    endpoints: list[str] = []
+    pool: dict[str, PoolMember] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         try:
-            endpoints += _parse_list(line.partition("#")[0])
+            entry, marks = _CORDON.subn("", line.partition("#")[0])
+            for endpoint in _parse_list(entry):
+                if marks or endpoint not in pool:
+                    pool[endpoint] = PoolMember(cordoned=bool(marks))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
-    return tuple(dict.fromkeys(endpoints))
+    return pool
 
 
-async def watch_endpoints_file(path: Path, on_change: Callable[[tuple[str, ...]], None]) -> None:
+async def watch_endpoints_file(
+    path: Path, on_change: Callable[[dict[str, PoolMember]], None]
+) -> None:
     """Reports the file's pool, and then each change to it, until cancelled."""
     pool = previous = parsed = complaint = None
     while True:

@@ -6,7 +6,7 @@ import re
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 import aiohttp
 import zmq
@@ -16,6 +16,7 @@ from picker._errors import InputError
 from picker.core._observations import Observation, PodAdded, PodRemoved
 from picker.fleet._member import Member
 from picker.fleet._pod_api import PodApi
+from picker.fleet._pool import PoolMember
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, is_contested, plan_sources
 from picker.fleet._status import PodStatus
@@ -47,6 +48,7 @@ class Fleet:
         self._bound_at: float | None = None
         self._sockets = Sockets()
         self._members: dict[str, Member] = {}
+        self._pool: dict[str, PoolMember] = {}
         self._on_host: dict[str, list[Member]] = {}
         self._stopping: set[asyncio.Task[None]] = set()
         self._logged: set[str] = set()
@@ -67,10 +69,14 @@ class Fleet:
             raise InputError(f"--kv-events-bind cannot listen on {self._bind}: {cause}") from None
         self._bound_at = time.monotonic()
 
-    def set_members(self, endpoints: Iterable[str]) -> None:
-        wanted = dict.fromkeys(endpoints)
+    def set_members(self, wanted: Mapping[str, PoolMember]) -> None:
+        known, self._pool = self._pool, dict(wanted)
+        # A new pod on an old address inherits nothing.
+        staying = {
+            pod for pod in known.keys() & wanted if known[pod].identity == wanted[pod].identity
+        }
         changed_hosts = set()
-        for pod in [pod for pod in self._members if pod not in wanted]:
+        for pod in [pod for pod in self._members if pod not in staying]:
             member = self._members.pop(pod)
             changed_hosts.add(member.host)
             for task in member.stop():
@@ -140,7 +146,7 @@ class Fleet:
         if self._bind is not None:
             return
         plans = {
-            member: plan_sources(member.listed_sources, self._port) if member.answered else None
+            member: self._plan(member) if member.answered else None
             for member in self._on_host.get(host, ())
         }
         for member, plan in plans.items():
@@ -158,6 +164,14 @@ class Fleet:
             member.events.follow(own)
             if None not in others:
                 member.complain("events", _why_not_dialled(plan, own))
+
+    def _plan(self, member: Member) -> dict[int, Source]:
+        rank = self._pool[member.pod].rank
+        listed = member.listed_sources
+        if any(self._pool[other.pod].rank for other in self._on_host[member.host]):
+            # With a port for each rank, an endpoint hears its own rank alone.
+            listed = {rank: listed[rank]} if listed and rank in listed else listed
+        return plan_sources(listed, self._port, rank)
 
     def _receive_pushed(self, frames: list[bytes]) -> None:
         member = self._named_by(frames[0])

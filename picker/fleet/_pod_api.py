@@ -69,6 +69,14 @@ class PodApi:
                         raise PodError(f"{path} is over {MAX_PAGE_BYTES >> 20} MiB", status)
         except TimeoutError:
             raise PodError(f"{path} took over {TIMEOUT_S:g} s") from None
+        except aiohttp.ClientConnectorCertificateError:
+            raise PodError("its TLS certificate is not from the CA of --pod-ca-file") from None
+        except aiohttp.ClientSSLError:
+            raise PodError("it speaks no TLS, though --pod-ca-file or --pod-tls says so") from None
+        except aiohttp.ServerDisconnectedError:
+            raise PodError(
+                f"it hung up on {path}: if it speaks HTTPS, give --pod-ca-file"
+            ) from None
         except (aiohttp.ClientError, OSError) as error:
             raise PodError(f"{path} cannot be read ({type(error).__name__})") from None
         if status != 200:

@@ -54,12 +54,14 @@ def _own_port(address: str | None, host: str) -> int | None:
     return int(port) if ip.is_unspecified or str(ip) == host else None
 
 
-def plan_sources(listed: Mapping[int, Source] | None, flag_port: int | None) -> dict[int, Source]:
+def plan_sources(
+    listed: Mapping[int, Source] | None, flag_port: int | None, own_rank: int = 0
+) -> dict[int, Source]:
     """The flag's port, else the pod's own word, else vLLM's default."""
     if listed is None:
-        port = flag_port or DEFAULT_PORT
+        port = (flag_port or DEFAULT_PORT) + own_rank
         # Such a pod cannot say where replay is. vLLM's examples put it on the next port.
-        return {0: Source(port, _valid(port + 1), advertised=False)}
+        return {own_rank: Source(_valid(port), _valid(port + 1), advertised=False)}
     if flag_port is None:
         return dict(listed)
     return {

@@ -3,19 +3,14 @@
 from base64 import urlsafe_b64encode
 from hashlib import blake2b
 
+from picker.core._prompt import COARSE_STEP_TOKENS as COARSE_STEP_TOKENS
+from picker.core._prompt import FINE_LIMIT_TOKENS as FINE_LIMIT_TOKENS
+from picker.core._prompt import FINE_STEP_TOKENS as FINE_STEP_TOKENS
 from picker.core._prompt import TokenPrompt
+from picker.core._prompt import tokens_covered as tokens_covered
 
-FINE_STEP_TOKENS = 64
-FINE_LIMIT_TOKENS = 2048
-COARSE_STEP_TOKENS = 512
 # 42 bits. A hash only has to differ from the others that follow the same prefix.
 _HASH_CHARACTERS = 7
-
-
-def tokens_covered(hashes: int) -> int:
-    """The length of the prefix that a prompt's first so many hashes stand for."""
-    fine = min(hashes, FINE_LIMIT_TOKENS // FINE_STEP_TOKENS)
-    return fine * FINE_STEP_TOKENS + (hashes - fine) * COARSE_STEP_TOKENS
 
 
 class Fingerprinter:
@@ -29,10 +24,8 @@ class Fingerprinter:
 
     def prefix(self, prompt: TokenPrompt) -> list[str]:
         # xxh3 condenses each prefix quickly, but it is no MAC: keyed BLAKE2 is what hides it.
-        keys = prompt.leading_keys(FINE_STEP_TOKENS, FINE_LIMIT_TOKENS)
-        keys += prompt.keys(COARSE_STEP_TOKENS)[FINE_LIMIT_TOKENS // COARSE_STEP_TOKENS :]
         digests = []
-        for key in keys:
+        for key in prompt.checkpoints():
             keyed = self._keyed.copy()
             keyed.update(key.to_bytes(8))
             digests.append(keyed.digest())

@@ -64,6 +64,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
 
 class PodSnapshot(Struct, frozen=True, kw_only=True):
     endpoint: str
+    cordoned: bool = False
     in_flight: int
     indexed_blocks: int
     hears_events: bool

@@ -1,10 +1,19 @@
 """The config of the Envoy that we run in front of the picker."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
-from picker.extproc._names import DESTINATION, GATEWAY_HEADERS, LB_NAMESPACE, ROUTING_HEADERS
+from picker._errors import InputError
+from picker.extproc._names import (
+    DESTINATION,
+    GATEWAY_HEADERS,
+    LB_NAMESPACE,
+    ROUTING_HEADERS,
+    UPSTREAM_ADDRESS,
+)
+from picker.fleet._endpoints import host_of
 from picker.server._settings import Settings, dialable
 
 # Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
@@ -17,15 +26,28 @@ _INFERENCE_PATHS = (
 # Envoy's default of 1,024 would fail a fleet's worth of slow streams.
 _MAX_OPEN_REQUESTS = 1_000_000
 _NOT_FOUND = '{"error":{"message":"Not an inference route.","type":"not_found","code":404}}'
+# Even in observability mode, Envoy would stall a large request while the picker is stuck. Without
+# that, it holds each request's copy until a few seconds after the request has ended.
+_NO_BACK_PRESSURE = {
+    "layers": [
+        {
+            "name": "shadow",
+            "static_layer": {"envoy.reloadable_features.grpc_side_stream_flow_control": False},
+        }
+    ]
+}
 
 _Config = dict[str, Any]
 
 
-def render_envoy_config(settings: Settings, listen: tuple[str, int]) -> str:
-    return yaml.safe_dump(envoy_config(settings, listen), sort_keys=False, width=200)
+def render_envoy_config(
+    settings: Settings, listen: tuple[str, int], pods: Sequence[str] = ()
+) -> str:
+    """Only shadow mode needs `pods`: there Envoy is the balancer."""
+    return yaml.safe_dump(_envoy_config(settings, listen, pods), sort_keys=False, width=200)
 
 
-def envoy_config(settings: Settings, listen: tuple[str, int]) -> _Config:
+def _envoy_config(settings: Settings, listen: tuple[str, int], pods: Sequence[str]) -> _Config:
     listener = {
         "name": "clients",
         "address": _address(*listen),
@@ -36,9 +58,10 @@ def envoy_config(settings: Settings, listen: tuple[str, int]) -> _Config:
     if listen[0] == "::":
         listener["address"] = {"socket_address": {**_socket(*listen), "ipv4_compat": True}}
     return {
+        **({"layered_runtime": _NO_BACK_PRESSURE} if settings.shadow else {}),
         "static_resources": {
             "listeners": [listener],
-            "clusters": [_picker_cluster(settings), _pods_cluster()],
+            "clusters": [_picker_cluster(settings), _pods_cluster(settings, pods)],
         },
         "overload_manager": {
             "resource_monitors": [
@@ -71,7 +94,7 @@ def _connection_manager(settings: Settings) -> _Config:
         early_header_mutation_extensions=[_header_removal(settings)],
         route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes()}]},
         http_filters=[
-            _picker_filter(),
+            _watching_filter() if settings.shadow else _picker_filter(),
             _extension(
                 "envoy.filters.http.router",
                 "filters.http.router.v3.Router",
@@ -130,34 +153,51 @@ def _picker_filter() -> _Config:
     )
 
 
-def _picker_cluster(settings: Settings) -> _Config:
-    address = _address(dialable(settings.bind_host), settings.grpc_port)
-    cluster = {
-        **_cluster("picker", "STATIC", explicit_http_config={"http2_protocol_options": {}}),
-        "load_assignment": {
-            "cluster_name": "picker",
-            "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}],
+def _watching_filter() -> _Config:
+    return _extension(
+        "envoy.filters.http.ext_proc",
+        "filters.http.ext_proc.v3.ExternalProcessor",
+        grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
+        observability_mode=True,
+        failure_mode_allow=True,
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "STREAMED",
+            "request_trailer_mode": "SEND",
+            "response_header_mode": "SEND",
+            "response_body_mode": "STREAMED",
+            "response_trailer_mode": "SEND",
         },
-    }
-    if settings.secure_serving:
-        cluster["transport_socket"] = _extension(
-            "envoy.transport_sockets.tls",
-            "transport_sockets.tls.v3.UpstreamTlsContext",
-            common_tls_context={"alpn_protocols": ["h2"]},
-        )
-    return cluster
+        response_attributes=[UPSTREAM_ADDRESS],
+    )
 
 
-def _pods_cluster() -> _Config:
+def _picker_cluster(settings: Settings) -> _Config:
+    if settings.client_ca_file:
+        raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
+    cluster = _cluster("picker", "STATIC", explicit_http_config={"http2_protocol_options": {}})
+    cluster |= _members("picker", [(dialable(settings.bind_host), settings.grpc_port)])
+    return cluster | _tls(alpn_protocols=["h2"]) if settings.secure_serving else cluster
+
+
+def _pods_cluster(settings: Settings, pods: Sequence[str]) -> _Config:
     cluster = _cluster(
         "pods",
-        "ORIGINAL_DST",
+        "STATIC" if settings.shadow else "ORIGINAL_DST",
         explicit_http_config={"http_protocol_options": {}},
         # vLLM closes an idle connection after 5 s, and a request sent just then would be lost.
         common_http_protocol_options={"idle_timeout": "4s"},
     )
-    return {
-        **cluster,
+    if settings.pod_ca_file:
+        cluster |= _tls(validation_context={"trusted_ca": {"filename": str(settings.pod_ca_file)}})
+    elif settings.pod_tls:
+        cluster |= _tls()
+    if settings.shadow:
+        if not pods:
+            raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
+        members = [(host_of(pod), int(pod.rpartition(":")[2])) for pod in pods]
+        return cluster | {"lb_policy": "ROUND_ROBIN"} | _members("pods", members)
+    return cluster | {
         "lb_policy": "CLUSTER_PROVIDED",
         "cleanup_interval": "3600s",
         # From metadata, which only the picker can write, and not from the header.
@@ -165,6 +205,17 @@ def _pods_cluster() -> _Config:
             "metadata_key": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}
         },
     }
+
+
+def _members(cluster: str, addresses: list[tuple[str, int]]) -> _Config:
+    members = [{"endpoint": {"address": _address(*each)}} for each in addresses]
+    return {"load_assignment": {"cluster_name": cluster, "endpoints": [{"lb_endpoints": members}]}}
+
+
+def _tls(**context: object) -> _Config:
+    kind = "transport_sockets.tls.v3.UpstreamTlsContext"
+    socket = _extension("envoy.transport_sockets.tls", kind, common_tls_context=context)
+    return {"transport_socket": socket}
 
 
 def _cluster(name: str, kind: str, **http_options: object) -> _Config:

@@ -14,6 +14,7 @@ from picker.fleet._fleet import Fleet
 from picker.prompts._reader import PromptReader
 from picker.records._schema import DecisionRecord
 from picker.records._writer import LogWriter
+from picker.server._membership import Membership
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 40, 80, 160, 320)
 _OVERHEAD_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -78,7 +79,7 @@ class Metrics:
         self.envoy_restarts = self._counter("envoy_restarts", "Times that our Envoy exited.")
         self._ttft = self._histogram("ttft", "Arrival to first token.", _LATENCY_BUCKETS_S)
         self._duration = self._histogram("request_duration", "Arrival to end.", _LATENCY_BUCKETS_S)
-        self._pick = self._histogram("pick", "Whole body to pick.", _OVERHEAD_BUCKETS_S)
+        self.pick = self._histogram("pick", "Whole body to pick.", _OVERHEAD_BUCKETS_S)
         self.loop_lag = self._histogram("event_loop_lag", "Timer lateness.", _OVERHEAD_BUCKETS_S)
         self._by_endpoint = [self._requests, self._spills, self._spilled, *self._tokens.values()]
         self._members: set[str] = set()
@@ -94,9 +95,8 @@ class Metrics:
             with contextlib.suppress(KeyError):
                 counter.remove(pod)
 
-    def picked(self, pod: str, took_s: float) -> None:
+    def sent(self, pod: str) -> None:
         self._requests.labels(pod).inc()
-        self._pick.observe(took_s)
 
     def ended(self, record: DecisionRecord) -> None:
         self._decisions.labels(record.reason).inc()
@@ -135,8 +135,14 @@ class StateCollector(Collector):
     """Reads the service's state at each scrape, so a pod that has left has no series."""
 
     def __init__(
-        self, router: Router, fleet: Fleet, reader: PromptReader, log: LogWriter | None
+        self,
+        router: Router,
+        fleet: Fleet,
+        membership: Membership,
+        reader: PromptReader,
+        log: LogWriter | None,
     ) -> None:
+        self._membership = membership
         self._router = router
         self._fleet = fleet
         self._reader = reader
@@ -145,6 +151,11 @@ class StateCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         pods, statuses = self._router.pods.items(), self._fleet.status().items()
         yield GaugeMetricFamily("picker_pods", "Pods in the pool.", len(pods))
+        cordoned = self._membership.cordoned
+        yield _gauge("pod_cordoned", "1 while cordoned.", {pod: pod in cordoned for pod, _ in pods})
+        if (age_s := self._membership.age_s()) is not None:
+            text = "Time since the API server confirmed the pool."
+            yield GaugeMetricFamily("picker_discovery_age_seconds", text, age_s)
         for name, (text, read) in _POD_GAUGES.items():
             yield _gauge(name, text, {pod: read(state) for pod, state in pods})
         for name, (field, text) in _SCRAPED_GAUGES.items():

@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
@@ -25,6 +26,7 @@ from picker.records._schema import (
 )
 from picker.records._usage import Usage
 from picker.records._writer import LogWriter
+from picker.server._live_savings import LiveSavings
 from picker.server._metrics import Metrics
 from picker.server._settings import Settings
 
@@ -43,6 +45,7 @@ class Outcome:
     prompt: TokenPrompt | None = None
     decision: Decision | None = None
     endpoint: str | None = None
+    would_pick: str | None = None
     status: int | None = None
     streamed: bool | None = None
     first_token_s: float | None = None
@@ -57,24 +60,28 @@ class Recorder:
         fingerprinter: Fingerprinter,
         metrics: Metrics,
         log: LogWriter | None,
+        savings: LiveSavings | None = None,
     ) -> None:
         header = settings.tenant_header
         self._tenant_headers = (header.lower(),) if header else TENANT_HEADERS
-        self._policy = settings.policy
+        self._policy = "shadow" if settings.shadow else settings.policy
         self._replica = f"{socket.gethostname()}/{os.getpid()}"
         self._fingerprinter = fingerprinter
         self._metrics = metrics
         self._log = log
+        self._savings = savings
 
     def record(self, outcome: Outcome, now_s: float) -> None:
         record = self._decision_record(outcome, now_s)
         if self._log:
             self._log.write_decision(record)
         self._metrics.ended(record)
+        if self._savings and outcome.prompt and outcome.status == 200:
+            self._savings.add(record, outcome.prompt, now_s)
 
-    def snapshot(self, router: Router, now_s: float) -> None:
+    def snapshot(self, router: Router, now_s: float, cordoned: Collection[str] = ()) -> None:
         if self._log:
-            pods = [_pod_snapshot(pod, now_s) for pod in router.pods.values()]
+            pods = [_pod_snapshot(pod, pod.name in cordoned, now_s) for pod in router.pods.values()]
             snapshot = FleetSnapshot(
                 version=FORMAT_VERSION, time=round(time.time(), 3), replica=self._replica, pods=pods
             )
@@ -101,6 +108,7 @@ class Recorder:
             completed=outcome.completed,
             streamed=outcome.streamed,
             endpoint=outcome.endpoint,
+            would_pick=outcome.would_pick,
             reason=decision.reason if decision else unpicked,
             spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
             token_source=reading.source,
@@ -145,10 +153,11 @@ def _predicted_tokens(outcome: Outcome) -> int | None:
     return None
 
 
-def _pod_snapshot(pod: Pod, now_s: float) -> PodSnapshot:
+def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
     age_s = pod.load.metrics_age_s(now_s)
     return PodSnapshot(
         endpoint=pod.name,
+        cordoned=cordoned,
         in_flight=pod.load.in_flight,
         indexed_blocks=pod.cache.blocks,
         hears_events=pod.cache.hears_events,

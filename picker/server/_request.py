@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from picker.core._decision import Request
@@ -30,6 +30,7 @@ class Routing:
     recorder: Recorder
     metrics: Metrics
     max_body_mb: int
+    cordoned: Callable[[], frozenset[str]] = frozenset
     _logged_faults: set[tuple[str, type]] = field(default_factory=set)
 
     @contextlib.contextmanager
@@ -56,29 +57,28 @@ class RoutedRequest:
         self._closed = False
 
     async def pick(self, request: RequestRead) -> str | Refusal:
-        routing, outcome, headers = self._routing, self._outcome, request.headers
+        routing, outcome = self._routing, self._outcome
         started_s = time.monotonic()
-        outcome.headers = headers
-        with routing.surviving("reading a request"):
-            outcome.reading = await routing.reader.read(
-                headers.get(":method", "POST"),
-                headers.get(":path", ""),
-                headers.get("content-encoding"),
-                request.body,
-            )
-        outcome.streamed = outcome.reading.streamed
-        eligible = _eligible(routing.router.pods, request.subset)
+        await self._read(request)
+        pods = routing.router.pods
+        eligible = _eligible(pods, request.subset)
+        # A stored response is on one pod only, cordoned or not.
+        if (cordoned := routing.cordoned()) and outcome.reading.response_id is None:
+            eligible = set(eligible) - cordoned
         if not eligible:
-            cause = "none of the gateway's subset is in the pool"
-            cause = cause if routing.router.pods else "the pool is empty"
+            cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
             return self._refuse(503, "no_endpoints", f"No pod can take this request: {cause}.")
         with routing.surviving("picking a pod"):
-            self._reserve(None if request.subset is None else eligible)
-        pods = routing.router.pods
-        endpoint = outcome.endpoint or min(eligible, key=lambda pod: pods[pod].load.in_flight)
-        outcome.endpoint = endpoint
-        routing.metrics.picked(endpoint, time.monotonic() - started_s)
-        return endpoint
+            self._request = self._core_request(None if eligible is pods else eligible)
+            self._flight = routing.router.route(self._request, time.monotonic())
+        if self._flight:
+            outcome.decision = self._flight.decision
+            outcome.endpoint = self._flight.pod.name
+        else:
+            outcome.endpoint = min(eligible, key=lambda pod: pods[pod].load.in_flight)
+        routing.metrics.sent(outcome.endpoint)
+        routing.metrics.pick.observe(time.monotonic() - started_s)
+        return outcome.endpoint
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._outcome.headers = request.headers
@@ -110,9 +110,7 @@ class RoutedRequest:
             if known_id is None and scanner.response_id and outcome.endpoint:
                 router.response_stored(scanner.response_id, outcome.endpoint)
             if outcome.first_token_s is None and outcome.streamed and scanner.saw_output:
-                outcome.first_token_s = time.monotonic()
-                if self._flight:
-                    router.first_token(self._flight, outcome.first_token_s)
+                self._on_first_token(time.monotonic())
         except Exception:
             # Entered only on a fault, as this runs for every chunk.
             self._scanner = None
@@ -123,39 +121,52 @@ class RoutedRequest:
         if self._closed:
             return
         self._closed = True
-        routing, outcome = self._routing, self._outcome
-        outcome.completed |= completed
+        self._outcome.completed |= completed
         if self._scanner:
-            outcome.usage = self._scanner.usage
-        if self._flight:
-            # A stream's headers come before its prefill; a plain response's come after.
-            served = outcome.status == 200 and (completed or not outcome.streamed)
-            with routing.surviving("releasing a request"):
-                routing.router.finish(
-                    self._flight, served=served, cached_tokens=outcome.usage.cached_tokens
-                )
-        if outcome.headers:
-            with routing.surviving("recording a request"):
-                routing.recorder.record(outcome, time.monotonic())
+            self._outcome.usage = self._scanner.usage
+        self._finish(time.monotonic())
 
-    def _reserve(self, allowed: Collection[str] | None) -> None:
-        router, outcome = self._routing.router, self._outcome
-        reading = outcome.reading
+    async def _read(self, request: RequestRead) -> None:
+        outcome, headers = self._outcome, request.headers
+        outcome.headers = headers
+        with self._routing.surviving("reading a request"):
+            outcome.reading = await self._routing.reader.read(
+                headers.get(":method", "POST"),
+                headers.get(":path", ""),
+                headers.get("content-encoding"),
+                request.body,
+            )
+        outcome.streamed = outcome.reading.streamed
+
+    def _core_request(self, allowed: Collection[str] | None) -> Request:
+        outcome, reading = self._outcome, self._outcome.reading
         if reading.source is not None:
-            outcome.prompt = router.prompt(
+            outcome.prompt = self._routing.router.prompt(
                 reading.content,
                 tokens=reading.prompt_tokens,
                 model=reading.model,
                 salt=reading.salt,
                 exact=reading.source != "text",
             )
-        self._request = Request(
-            outcome.prompt, bool(reading.streamed), allowed, reading.response_id
-        )
-        self._flight = router.route(self._request, time.monotonic())
+        return Request(outcome.prompt, bool(reading.streamed), allowed, reading.response_id)
+
+    def _on_first_token(self, now_s: float) -> None:
+        self._outcome.first_token_s = now_s
         if self._flight:
-            outcome.decision = self._flight.decision
-            outcome.endpoint = self._flight.decision.chosen.pod
+            self._routing.router.first_token(self._flight, now_s)
+
+    def _finish(self, ended_s: float) -> None:
+        routing, outcome = self._routing, self._outcome
+        if self._flight:
+            # A stream's headers come before its prefill; a plain response's come after.
+            served = outcome.status == 200 and (outcome.completed or not outcome.streamed)
+            with routing.surviving("releasing a request"):
+                routing.router.finish(
+                    self._flight, served=served, cached_tokens=outcome.usage.cached_tokens
+                )
+        if outcome.headers:
+            with routing.surviving("recording a request"):
+                routing.recorder.record(outcome, ended_s)
 
     def _follow(self, served_by: str) -> None:
         self._outcome.endpoint = served_by[:64]

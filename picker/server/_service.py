@@ -9,23 +9,22 @@ import signal
 import socket
 import time
 from collections.abc import Coroutine
+from functools import partial
 from random import Random
 
 import aiohttp
 from aiohttp import web
 
 from picker._errors import InputError
+from picker.calculators._assumptions import Assumptions
 from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
 from picker.core._policies import POLICIES
 from picker.core._router import BYTES_PER_BLOCK, Router
+from picker.extproc._exchange import Exchange
 from picker.extproc._grpc import GrpcService
 from picker.extproc._tls import server_credentials
-from picker.fleet._endpoints import (
-    join_endpoint,
-    parse_endpoints,
-    read_endpoints_file,
-    watch_endpoints_file,
-)
+from picker.extproc._watching import WatchingExchange
+from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
 from picker.prompts._reader import PromptReader
 from picker.records._fingerprint import Fingerprinter
@@ -33,11 +32,16 @@ from picker.records._writer import LogWriter
 from picker.server._admin import admin_app
 from picker.server._envoy import EnvoyProcess
 from picker.server._envoy_config import render_envoy_config
+from picker.server._live_savings import LiveSavings
+from picker.server._llm_d_metrics import LlmdCollector
+from picker.server._membership import Membership
 from picker.server._metrics import Metrics, StateCollector
+from picker.server._pod_session import pod_session
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest, Routing
 from picker.server._secrets import load_api_key, load_secret
 from picker.server._settings import Settings
+from picker.server._shadow import ShadowRequest
 
 _log = logging.getLogger(__name__)
 
@@ -49,28 +53,28 @@ _WARM_UP_LIMIT_S = 20.0
 _DRAIN_QUIET_S = 1.0
 
 
-async def serve(settings: Settings) -> None:
-    pool = _first_pool(settings)
-    _check_ports(settings)
+async def serve(settings: Settings, assumptions: Assumptions) -> None:
     _raise_open_file_limit()
-    async with (
-        aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
-        ) as session,
-        contextlib.AsyncExitStack() as cleanup,
-    ):
-        await Service(settings, session, cleanup).run(pool)
+    async with pod_session(settings) as session, contextlib.AsyncExitStack() as cleanup:
+        await Service(settings, assumptions, session, cleanup).run()
 
 
 class Service:
     def __init__(
-        self, settings: Settings, session: aiohttp.ClientSession, cleanup: contextlib.AsyncExitStack
+        self,
+        settings: Settings,
+        assumptions: Assumptions,
+        session: aiohttp.ClientSession,
+        cleanup: contextlib.AsyncExitStack,
     ) -> None:
         self._settings = settings
         self._cleanup = cleanup
+        self._membership = membership = Membership(settings)
+        _check_ports(settings)
         self._envoy = None
         if listen := settings.listen_address:
-            self._envoy = EnvoyProcess(render_envoy_config(settings, listen), listen)
+            config = render_envoy_config(settings, listen, tuple(membership.written or ()))
+            self._envoy = EnvoyProcess(config, listen)
         api_key = load_api_key(settings.pod_api_key_file)
         fingerprinter = Fingerprinter(load_secret(settings.secret_file, settings.decision_log))
         log = None
@@ -99,21 +103,39 @@ class Service:
             kv_events_bind=settings.kv_events_bind,
         )
         cleanup.push_async_callback(self._fleet.close)
+        cleanup.push_async_callback(membership.close)
         self._metrics = metrics = Metrics()
-        metrics.registry.register(StateCollector(self._router, self._fleet, self._reader, log))
-        self._recorder = Recorder(settings, fingerprinter, metrics, log)
-        routing = Routing(self._router, self._reader, self._recorder, metrics, settings.max_body_mb)
-        self._grpc = GrpcService(lambda: RoutedRequest(routing), settings.max_body_mb << 20)
+        router, reader = self._router, self._reader
+        savings = LiveSavings(router, settings, assumptions)
+        metrics.registry.register(StateCollector(router, self._fleet, membership, reader, log))
+        metrics.registry.register(savings)
+        if settings.llm_d_metrics:
+            names = (settings.pool_name or "", settings.pool_namespace or "")
+            metrics.registry.register(LlmdCollector(router, *names))
+        self._recorder = Recorder(settings, fingerprinter, metrics, log, savings)
+        routing = Routing(
+            router,
+            reader,
+            self._recorder,
+            metrics,
+            settings.max_body_mb,
+            lambda: membership.cordoned,
+        )
+        exchange = WatchingExchange if settings.shadow else Exchange
+        self._grpc = GrpcService(
+            partial(
+                exchange, settings.max_body_mb << 20, test_headers=settings.conformance_headers
+            ),
+            partial(ShadowRequest if settings.shadow else RoutedRequest, routing),
+        )
         self._warm = False
         self._stop_requests = 0
 
-    async def run(self, pool: tuple[str, ...]) -> None:
+    async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._ask_to_stop)
         await self._fleet.start()
-        self._fleet.set_members(pool)
-        if path := self._settings.endpoints_file:
-            self._in_background(watch_endpoints_file(path, self._fleet.set_members))
+        await self._membership.start(self._fleet.set_members)
         await self._listen()
         await self._warm_up()
         if self._envoy and not self._stop_requests:
@@ -130,7 +152,7 @@ class Service:
             await asyncio.sleep(_TICK_S)
             self._metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
         await self._drain()
-        self._recorder.snapshot(self._router, time.monotonic())
+        self._snapshot()
 
     def _observe(self, fact: Observation) -> None:
         self._router.observe(fact, time.monotonic())
@@ -145,7 +167,9 @@ class Service:
 
     async def _listen(self) -> None:
         settings = self._settings
-        credentials = server_credentials(settings.cert_path) if settings.secure_serving else None
+        credentials = None
+        if settings.secure_serving:
+            credentials = server_credentials(settings.cert_path, settings.client_ca_file)
         self._cleanup.push_async_callback(self._grpc.stop)
         await self._grpc.start(
             settings.address(settings.grpc_port),
@@ -160,6 +184,8 @@ class Service:
         await web.SockSite(runner, listener).start()
 
     async def _warm_up(self) -> None:
+        while not (self._membership.known or self._stop_requests):
+            await asyncio.sleep(_TICK_S / 4)
         deadline_s = time.monotonic() + _WARM_UP_LIMIT_S
         while not (self._fleet.probed and self._reader.settled):
             if self._stop_requests or time.monotonic() > deadline_s:
@@ -174,7 +200,7 @@ class Service:
         _log.info(
             "ready: %d pods, policy %s, %s, metrics on http://%s/metrics",
             len(self._router.pods),
-            settings.policy,
+            "shadow" if settings.shadow else settings.policy,
             f"clients on http://{join_endpoint(*listen)}"
             if listen
             else f"ext-proc on {settings.address(settings.grpc_port)}",
@@ -184,14 +210,19 @@ class Service:
     def _why_not_ready(self) -> str | None:
         if self._stop_requests:
             return "draining"
+        if not self._membership.known:
+            return "the pool is not known yet"
         if not self._warm:
             return "probing the pods"
         return "Envoy is down" if self._envoy and not self._envoy.listening else None
 
     async def _take_snapshots(self) -> None:
         while True:
-            self._recorder.snapshot(self._router, time.monotonic())
+            self._snapshot()
             await asyncio.sleep(_SNAPSHOT_INTERVAL_S)
+
+    def _snapshot(self) -> None:
+        self._recorder.snapshot(self._router, time.monotonic(), self._membership.cordoned)
 
     def _ask_to_stop(self) -> None:
         self._stop_requests += 1
@@ -215,14 +246,6 @@ class Service:
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         self._cleanup.callback(asyncio.create_task(work).cancel)
-
-
-def _first_pool(settings: Settings) -> tuple[str, ...]:
-    if settings.endpoints_file is not None:
-        return read_endpoints_file(settings.endpoints_file)
-    if settings.endpoints is None:
-        raise InputError("no pool given: pass --endpoints ip:port,… or --endpoints-file FILE")
-    return parse_endpoints(settings.endpoints)
 
 
 def _check_ports(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -28,19 +29,48 @@ class Settings(Struct, frozen=True, kw_only=True):
     endpoints_file: Annotated[
         Path | None, _about("FILE", "The vLLM servers, one per line; reloaded on change.")
     ] = None
+    pool_name: Annotated[str | None, _about("NAME", "An InferencePool.")] = None
+    pool_namespace: Annotated[
+        str | None, _about("NAME", "Of the pool or the pods. Default: $NAMESPACE, else our own.")
+    ] = None
+    pool_group: Annotated[str, _about("GROUP", "The InferencePool's API group.")] = (
+        "inference.networking.k8s.io"
+    )
+    endpoint_selector: Annotated[
+        str | None, _about("LABELS", "Pods by label, with no InferencePool.")
+    ] = None
+    endpoint_target_ports: Annotated[
+        str | None, _about("PORT,…", "The ports of those pods; each is an endpoint.")
+    ] = None
+    kubeconfig: Annotated[
+        Path | None, _about("FILE", "Default: the service account of our own pod.")
+    ] = None
+    pod_tls: Annotated[bool, _about("[BOOL]", "Pods speak HTTPS; take any certificate.")] = False
+    pod_ca_file: Annotated[
+        Path | None, _about("FILE", "Pods speak HTTPS, with certificates from this CA.")
+    ] = None
     pod_api_key_file: Annotated[
         Path | None, _about("FILE", "The key for our own calls to pods that run with --api-key.")
     ] = None
     listen: Annotated[
         str | None, _about("HOST:PORT", "Also run Envoy in front, taking clients here.")
     ] = None
-    bind: Annotated[str, _about("ADDRESS", "Where the picker's own ports listen.")] = "127.0.0.1"
+    shadow: Annotated[
+        bool, _about("[BOOL]", "Only watch and log; your own balancer still chooses.")
+    ] = False
+    bind: Annotated[
+        str | None,
+        _about("ADDRESS", "For the picker's own ports. Default: loopback; on Kubernetes, all."),
+    ] = None
     grpc_port: Annotated[int, _port("The ext-proc port.")] = 9002
     grpc_health_port: Annotated[int, _port("gRPC health checks, without TLS.")] = 9003
     metrics_port: Annotated[int, _port("Serves /metrics, /healthz and /readyz.")] = 9090
     secure_serving: Annotated[bool, _about("[BOOL]", "TLS on the ext-proc port.")] = True
     cert_path: Annotated[
-        Path | None, _about("DIR", "Holds tls.crt and tls.key. Default: self-signed.")
+        Path | None, _about("DIR", "Holds tls.crt and tls.key. Reloaded. Default: self-signed.")
+    ] = None
+    client_ca_file: Annotated[
+        Path | None, _about("FILE", "Require a certificate from this CA on the ext-proc port.")
     ] = None
     policy: Annotated[
         str, _about("NAME", f"One of: {', '.join(POLICIES)}.", choices=tuple(POLICIES))
@@ -82,10 +112,24 @@ class Settings(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         float, _about("SECONDS", "How long open requests get after SIGTERM.", duration=True)
     ] = 30.0
+    gpu: Annotated[str, _about("NAME", "For the savings gauges, as in `picker savings`.")] = "H100"
+    model_size: Annotated[str, _about("NAME", "For the savings gauges.")] = "70B"
+    workload: Annotated[str, _about("NAME", "For the savings gauges.")] = "chat"
+    assumptions: Annotated[
+        Path | None, _about("FILE", "Saved assumptions, for the savings gauges.")
+    ] = None
+    llm_d_metrics: Annotated[
+        bool, _about("[BOOL]", "Also export what autoscalers read, under llm-d's names.")
+    ] = False
+    conformance_headers: Annotated[
+        bool, _about("[BOOL]", "Obey the gateway conformance suite's headers. For tests only.")
+    ] = False
 
     def __post_init__(self) -> None:
-        if self.endpoints is not None and self.endpoints_file is not None:
-            raise InputError("give --endpoints or --endpoints-file, not both")
+        if sum(map(bool, (self.endpoints, self.endpoints_file, self.on_kubernetes))) > 1:
+            raise InputError("give one pool: --endpoints, --endpoints-file or one on Kubernetes")
+        if not self.secure_serving and self.client_ca_file:
+            raise InputError("--client-ca-file needs TLS, which --secure-serving=false turns off")
         if self.kv_events_port is not None and self.kv_events_bind is not None:
             raise InputError("give --kv-events-port or --kv-events-bind, not both")
         if self.tenant_header is not None and not _HEADER_NAME.fullmatch(self.tenant_header):
@@ -98,7 +142,26 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def bind_host(self) -> str:
-        return _host(self.bind, "--bind")
+        if self.bind is not None:
+            return _host(self.bind, "--bind")
+        if not self.on_kubernetes:
+            return "127.0.0.1"
+        return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+    @property
+    def on_kubernetes(self) -> bool:
+        return self.pool_name is not None or self.endpoint_selector is not None
+
+    @property
+    def pods_use_tls(self) -> bool:
+        return self.pod_tls or self.pod_ca_file is not None
+
+    @property
+    def target_ports(self) -> tuple[int, ...]:
+        ports = (self.endpoint_target_ports or "").replace(",", " ").split()
+        if not all(port.isdecimal() and len(port) < 6 for port in ports):
+            raise InputError("--endpoint-target-ports takes port numbers, such as 8000,8001")
+        return tuple(map(int, ports))
 
     @property
     def listen_address(self) -> tuple[str, int] | None:
@@ -125,7 +188,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 def dialable(host: str) -> str:
     """The address that reaches a listener on this host from the same machine."""
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return "127.0.0.1" if host in ("0.0.0.0", "::") else host  # `::` takes IPv4 too
 
 
 def _host(text: str, flag: str) -> str:

@@ -8,36 +8,11 @@ import openai
 import pytest
 
 from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._chat import write_tokenizer
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import PodSettings
 from picker.records._reader import LogReader
 from tests.support.background import endpoints, in_background
+from tests.support.chats import BASE, CHAT, chat, pod, words
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports, wait_until
-
-CHAT = "/v1/chat/completions"
-BASE = {"model": "simulated", "max_tokens": 2}
-
-
-def words(seed, count=2000):
-    vocabulary = load_vocabulary(None)
-    return vocabulary.text(vocabulary.draw(seed, count))
-
-
-def chat(text, **fields):
-    return {**BASE, "messages": [{"role": "user", "content": text}], **fields}
-
-
-def pod(**settings):
-    return SimulatedPod(PodSettings(time_scale=1000, adapters=("lora",), **settings))
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    write_tokenizer(folder, None)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from picker.core._observations import TokensStored
 from picker.core._router import Router
 from picker.fleet import _member, _replay, _sources, _stream
 from picker.fleet._fleet import Fleet
+from picker.fleet._pool import PoolMember
 from tests.fleet.scripted_pod import Publisher, ScriptedPod, packed, until
 
 
@@ -25,6 +26,9 @@ class Rig:
         self.pods = []
         self.fleet = None
 
+    def set_members(self, *names):
+        self.fleet.set_members(dict.fromkeys(names, PoolMember()))
+
     async def pod(self, ranks=1, **publisher):
         pod = ScriptedPod([Publisher(self.context, rank=n, **publisher) for n in range(ranks)])
         await pod.start()
@@ -34,7 +38,7 @@ class Rig:
     async def watch(self, *pods, **settings):
         self.fleet = Fleet(self.session, self.observe, **settings)
         await self.fleet.start()
-        self.fleet.set_members(pod.name for pod in pods)
+        self.set_members(*(pod.name for pod in pods))
         await until(lambda: self.fleet.probed)
 
     def observe(self, observation):

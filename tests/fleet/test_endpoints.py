@@ -14,6 +14,7 @@ from picker.fleet._endpoints import (
     read_endpoints_file,
     watch_endpoints_file,
 )
+from picker.fleet._pool import PoolMember
 from tests.fleet.scripted_pod import until
 
 A, B = "10.0.0.4:8000", "[fd00::4]:8000"
@@ -92,7 +93,14 @@ def test_any_text_is_an_endpoint_or_a_one_line_error(text):
 def test_file_is_read_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "pods"
     path.write_bytes(newline.join([A, "# café", "", f"\t{B}  # spare", A]).encode(encoding))
-    assert read_endpoints_file(path) == (A, B)
+    assert read_endpoints_file(path) == {A: PoolMember(), B: PoolMember()}
+
+
+@pytest.mark.parametrize("mark", [" cordoned", "\tCordoned  # a trial", ", cordoned"])
+def test_a_pod_can_be_marked_cordoned(tmp_path, mark):
+    path = tmp_path / "pods"
+    path.write_text(f"{A}{mark}\n{B} # cordoned\n{A}\n")
+    assert read_endpoints_file(path) == {A: PoolMember(cordoned=True), B: PoolMember()}
 
 
 def test_file_errors_name_the_place(tmp_path):
@@ -126,5 +134,5 @@ async def test_watcher_reports_only_sound_changes(tmp_path, monkeypatch, caplog)
     watcher.cancel()
     with suppress(asyncio.CancelledError):
         await watcher
-    assert pools == [(A,), (A, B), ()]
+    assert list(map(tuple, pools)) == [(A,), (A, B), ()]
     assert len(caplog.messages) == 3

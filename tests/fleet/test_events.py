@@ -337,7 +337,7 @@ async def test_socket_that_two_pods_could_own_goes_to_neither(rig, caplog):
     assert not any(status.events_connected for status in rig.fleet.status().values())
     assert "shares its KV-event port" in caplog.text
 
-    rig.fleet.set_members([owner.name])
+    rig.set_members(owner.name)
     await until(lambda: rig.handles(owner) == [1])
 
 

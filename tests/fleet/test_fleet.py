@@ -31,7 +31,7 @@ async def test_removed_pod_is_heard_no_more(rig):
     leaving, staying = await rig.pod(), await rig.pod()
     await rig.watch(leaving, staying)
     leaving.events.publish(stored(1))
-    rig.fleet.set_members([staying.name])
+    rig.set_members(staying.name)
     await staying.scraped_again()
     assert rig.seen(object, leaving)[-1] == PodRemoved(leaving.name)
     assert list(rig.fleet.status()) == [staying.name]
@@ -42,8 +42,8 @@ async def test_pod_that_rejoins_is_learned_afresh(rig):
     pod = await rig.pod()
     pod.events.publish(stored(1))
     await rig.watch(pod)
-    rig.fleet.set_members([])
-    rig.fleet.set_members([pod.name])
+    rig.set_members()
+    rig.set_members(pod.name)
     await until(lambda: rig.handles() == [1, 1] and len(rig.seen(ModelsListed)) == 2)
 
 
@@ -112,7 +112,7 @@ async def test_failed_scrape_is_counted_and_recovered_from(rig, monkeypatch, fau
 async def test_pod_that_is_down_counts_as_probed(rig, closed_port, monkeypatch):
     monkeypatch.setattr(_member, "PROBE_TIMEOUT_S", 600)
     rig.fleet = Fleet(rig.session, rig.observe)
-    rig.fleet.set_members([f"127.0.0.1:{closed_port}"])
+    rig.set_members(f"127.0.0.1:{closed_port}")
     assert not rig.fleet.probed
     await until(lambda: rig.fleet.probed)
 

@@ -1,0 +1,68 @@
+"""What round robin would have hit, estimated as requests go by.
+
+Each pod gets a stand-in cache that is fed the same prompts in turn. It works on a prompt's
+checkpoints, which are far fewer than its blocks.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+from picker.core._prompt import tokens_covered
+
+_MAX_ENTRIES = 32_768
+# An engine recomputes a prompt's last block even when it holds it.
+_LAST_BLOCK_TOKENS = 128
+
+
+class _StandIn:
+    def __init__(self) -> None:
+        # Tokens by key, next victim first. Whatever no checkpoint names has a key of its own.
+        self._entries: OrderedDict[object, int] = OrderedDict()
+        self._tokens = 0
+
+    def serve(self, checkpoints: Sequence[int], total_tokens: int, capacity_tokens: int) -> int:
+        """Returns how many leading checkpoints it held."""
+        entries = self._entries
+        held = 0
+        for key in checkpoints:
+            if key not in entries:
+                break
+            held += 1
+        rest = entries[object()] = max(1, total_tokens - tokens_covered(len(checkpoints)))
+        self._tokens += rest
+        for place in range(len(checkpoints), held, -1):
+            tokens = tokens_covered(place) - tokens_covered(place - 1)
+            self._tokens += tokens - entries.pop(checkpoints[place - 1], 0)
+            entries[checkpoints[place - 1]] = tokens
+        for key in reversed(checkpoints[:held]):
+            entries.move_to_end(key)
+        while entries and (self._tokens > capacity_tokens or len(entries) > _MAX_ENTRIES):
+            self._tokens -= entries.popitem(last=False)[1]
+        return held
+
+
+class RoundRobinEstimate:
+    def __init__(self) -> None:
+        self._stand_ins: dict[str, _StandIn] = {}
+        self._capacities: Mapping[str, int] = {}
+        self._order: list[str] = []
+        self._turn = 0
+
+    def set_pods(self, capacity_tokens: Mapping[str, int]) -> None:
+        self._capacities = capacity_tokens
+        self._stand_ins = {pod: self._stand_ins.get(pod) or _StandIn() for pod in capacity_tokens}
+        self._order = list(capacity_tokens)
+
+    def cached_tokens(
+        self, checkpoints: Sequence[int], prompt_tokens: int, output_tokens: int, our_hit: int
+    ) -> int:
+        if not self._order:
+            return our_hit
+        self._turn += 1
+        pod = self._order[self._turn % len(self._order)]
+        total_tokens = prompt_tokens + output_tokens
+        held = self._stand_ins[pod].serve(checkpoints, total_tokens, self._capacities[pod])
+        # Between two checkpoints we cannot tell the hits apart, and must not call that a saving.
+        if tokens_covered(held) - _LAST_BLOCK_TOKENS <= our_hit < tokens_covered(held + 1):
+            return our_hit
+        return min(tokens_covered(held), prompt_tokens - 1)

@@ -1,0 +1,59 @@
+"""An exchange that only watches: it changes nothing, and makes the proxy wait for nothing."""
+
+from picker.extproc import _messages_pb2 as wire
+from picker.extproc import _replies as replies
+from picker.extproc._events import Event, RequestRead
+from picker.extproc._exchange import Exchange, read_headers
+
+_REQUEST_PHASES = ("request_headers", "request_body", "request_trailers")
+
+
+class WatchingExchange(Exchange):
+    """Meant for Envoy's observability mode. Attached in line, it passes everything straight on."""
+
+    _reported = False
+
+    def forward(self, destination: str) -> list[bytes]:
+        return []
+
+    def refuse(self, status: int, kind: str, message: str) -> list[bytes]:
+        return []
+
+    def _handle(self, message: wire.ProxyMessage, phase: str | None) -> list[Event]:
+        if phase in _REQUEST_PHASES:
+            events = self._watch_request(message, phase)
+        else:
+            # A pod can answer before the upload has ended.
+            events = self._report(b"") + super()._handle(message, phase)
+        if message.observability_mode:
+            return [event for event in events if not isinstance(event, bytes)]
+        return events
+
+    def _watch_request(self, message: wire.ProxyMessage, phase: str) -> list[Event]:
+        events: list[Event] = []
+        if phase == "request_headers":
+            self._read_modes(message)
+            self._headers = read_headers(message.request_headers)
+            events.append(replies.unchanged(phase))
+            whole = message.request_headers.end_of_stream or self._request_mode == wire.NONE
+        elif phase == "request_body":
+            chunk = message.request_body
+            if not message.observability_mode:
+                events += self._pass_on(phase, chunk, self._request_mode)
+            self._body_bytes += len(chunk.body)
+            if self._body_bytes > self._max_body_bytes:
+                self._chunks.clear()
+            elif not self._reported:
+                self._chunks.append(chunk.body)
+            whole = chunk.end_of_stream
+        else:
+            events.append(replies.unchanged(phase))
+            whole = True
+        return events + self._report(b"".join(self._chunks)) if whole else events
+
+    def _report(self, body: bytes) -> list[Event]:
+        if self._reported:
+            return []
+        self._reported = True
+        self._chunks.clear()
+        return [RequestRead(self._headers, body, None)]

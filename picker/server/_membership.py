@@ -1,0 +1,75 @@
+"""Keeps the fleet's members in step with the pool: a list, a file or Kubernetes."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from picker._errors import InputError
+from picker.fleet._endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
+from picker.fleet._pool import PoolMember
+from picker.server._settings import Settings
+
+if TYPE_CHECKING:
+    from picker.fleet.kubernetes._discovery import Discovery
+
+_Pool = Mapping[str, PoolMember]
+
+
+def written_pool(settings: Settings) -> _Pool | None:
+    """The pool of `--endpoints` or `--endpoints-file`, as it is now."""
+    if settings.endpoints_file is not None:
+        return read_endpoints_file(settings.endpoints_file)
+    if settings.endpoints is not None:
+        return dict.fromkeys(parse_endpoints(settings.endpoints), PoolMember())
+    return None
+
+
+class Membership:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._discovery: Discovery | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self.written = written_pool(settings)
+        if self.written is None and not settings.on_kubernetes:
+            raise InputError(
+                "no pool given: pass --endpoints, --endpoints-file, --pool-name or "
+                "--endpoint-selector"
+            )
+        self.known = False
+        self.cordoned: frozenset[str] = frozenset()
+
+    def age_s(self) -> float | None:
+        return self._discovery.age_s() if self._discovery else None
+
+    async def start(self, set_members: Callable[[_Pool], None]) -> None:
+        def on_change(pool: _Pool) -> None:
+            self.cordoned = frozenset(pod for pod, member in pool.items() if member.cordoned)
+            set_members(pool)
+            self.known = True
+
+        settings = self._settings
+        if self.written is not None:
+            on_change(self.written)
+            if path := settings.endpoints_file:
+                self._watcher = asyncio.create_task(watch_endpoints_file(path, on_change))
+            return
+        # The Kubernetes client is slow to import, and most of a picker's memory.
+        from picker.fleet.kubernetes._discovery import Discovery
+
+        self._discovery = Discovery(
+            on_change,
+            # llm-d's charts name a pool beside a selector, where the name is only a label.
+            pool_name=None if settings.endpoint_selector else settings.pool_name,
+            namespace=settings.pool_namespace,
+            pool_group=settings.pool_group,
+            selector=settings.endpoint_selector,
+            target_ports=settings.target_ports,
+            kubeconfig=settings.kubeconfig,
+        )
+        await self._discovery.start()
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        if self._discovery:
+            await self._discovery.close()

@@ -1,0 +1,62 @@
+"""A request that the user's own balancer routes. We note what we would have done, and no more."""
+
+import asyncio
+import time
+
+from msgspec.structs import replace
+
+from picker.extproc._events import RequestRead
+from picker.server._request import RoutedRequest
+
+# How long after a response we wait for the KV events that name the pod behind a Service.
+EVENT_GRACE_S = 0.5
+
+
+class ShadowRequest(RoutedRequest):
+    _held_before: frozenset[str] = frozenset()
+
+    async def pick(self, request: RequestRead) -> str:
+        """Returns no destination: a watching exchange has no use for one."""
+        await self._read(request)
+        router, outcome = self._routing.router, self._outcome
+        with self._routing.surviving("picking a pod"):
+            self._request = self._core_request(None)
+            outcome.decision = router.preview(self._request, time.monotonic())
+            if outcome.decision:
+                outcome.would_pick = outcome.decision.chosen.pod
+            if outcome.prompt:
+                self._held_before = router.holders(outcome.prompt)
+        return ""
+
+    def _follow(self, served_by: str) -> None:
+        """Only what was really served enters the index and the load. A Service is no member."""
+        routing = self._routing
+        if served_by in routing.router.pods and self._outcome.endpoint is None:
+            self._outcome.endpoint = served_by
+            request = replace(self._request, allowed=(served_by,))
+            self._flight = routing.router.route(request, time.monotonic())
+            routing.metrics.sent(served_by)
+
+    def _on_first_token(self, now_s: float) -> None:
+        self._find_by_events()
+        super()._on_first_token(now_s)
+
+    def _finish(self, ended_s: float) -> None:
+        self._find_by_events()
+        outcome = self._outcome
+        if outcome.endpoint is None and outcome.prompt and outcome.status == 200:
+            asyncio.get_running_loop().call_later(EVENT_GRACE_S, self._finish_late, ended_s)
+        else:
+            super()._finish(ended_s)
+
+    def _finish_late(self, ended_s: float) -> None:
+        self._find_by_events()
+        super()._finish(ended_s)
+
+    def _find_by_events(self) -> None:
+        """The pod that served is the only one to have gained the prompt since it arrived."""
+        if self._outcome.endpoint is None and (prompt := self._outcome.prompt):
+            with self._routing.surviving("finding the pod that served"):
+                gained = self._routing.router.holders(prompt) - self._held_before
+                if len(gained) == 1:
+                    self._follow(*gained)

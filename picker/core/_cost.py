@@ -7,10 +7,10 @@ from msgspec import Struct
 RULE_VERSION = 1
 
 _CONTEXT_SCALE_TOKENS = 65_536
-_STALL_PER_REQUEST = 0.1
+_STALL = 0.5
+_DECODE_DRAG = 0.2
+_REQUEST_TOKENS = 2000  # A request slows each decode step as much as this much context does.
 _FLEET_LOSS = 2.0
-_DECODE_DRAG = 0.15
-_EVICTION = 0.5
 
 
 class RequestInputs(Struct, frozen=True):
@@ -25,21 +25,22 @@ class PodInputs(Struct, frozen=True):
     queued_tokens: float  # Weighted, and still to be prefilled.
     elapsed_s: float  # Spent on that queue already.
     s_per_token: float
+    stalled_share: float  # Of the time of its requests in flight, spent on later ones' prefill.
     turnover: float  # How fast its cache takes in new tokens; the fleet's mean is 1.
 
 
 class CostTerms(Struct, frozen=True):
     queue_wait_s: float
     prefill_s: float
-    fleet_loss_s: float
+    stall_s: float
     decode_s: float
+    fleet_loss_s: float
     eviction_s: float
 
     @property
     def total_s(self) -> float:
-        return (
-            self.queue_wait_s + self.prefill_s + self.fleet_loss_s + self.decode_s + self.eviction_s
-        )
+        on_pod_s = self.queue_wait_s + self.prefill_s + self.stall_s + self.decode_s
+        return on_pod_s + self.fleet_loss_s + self.eviction_s
 
 
 def weighted_tokens(prompt_tokens: int, cached_tokens: int) -> float:
@@ -51,10 +52,14 @@ def weighted_tokens(prompt_tokens: int, cached_tokens: int) -> float:
 def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
     work = weighted_tokens(request.prompt_tokens, pod.cached_tokens)
     fleet_work_s = request.fleet_s_per_token * work
+    # A slow pod has less to spare before its streams lag, so its speed counts twice for them.
+    stream_s_per_token = pod.s_per_token * pod.s_per_token / request.fleet_s_per_token
+    context = pod.context_tokens + request.prompt_tokens + _REQUEST_TOKENS * (pod.in_flight + 1)
     return CostTerms(
         queue_wait_s=max(0.0, pod.s_per_token * pod.queued_tokens - pod.elapsed_s),
-        prefill_s=pod.s_per_token * work * (1 + _STALL_PER_REQUEST * pod.in_flight),
+        prefill_s=pod.s_per_token * work,
+        stall_s=_STALL * stream_s_per_token * work * pod.in_flight * pod.stalled_share,
+        decode_s=_DECODE_DRAG * stream_s_per_token * context,
         fleet_loss_s=_FLEET_LOSS * fleet_work_s,
-        decode_s=_DECODE_DRAG * pod.s_per_token * (pod.context_tokens + request.prompt_tokens),
-        eviction_s=_EVICTION * fleet_work_s * pod.turnover,
+        eviction_s=fleet_work_s * pod.turnover,
     )

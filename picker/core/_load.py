@@ -21,6 +21,8 @@ class Work:
     weighted_tokens: float
     # False when nothing will tell us that its prefill ended, so the clock has to.
     end_is_seen: bool
+    start_s: float = 0.0
+    sent_tokens: float = 0.0  # The pod's count once this was sent to it.
 
 
 class PodLoad:
@@ -29,6 +31,9 @@ class PodLoad:
         self.in_flight = 0
         self.metrics: PodMetrics | None = None
         self._context_tokens = 0
+        # Each request in flight is stalled by the prefill of all that were sent after it. Sums over
+        # them give the total without a loop.
+        self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
         # Requests that await prefill, in order. The pod has worked on them since `_since_s`.
         self._queue: dict[Work, None] = {}
         self._queued_tokens = 0.0
@@ -36,8 +41,9 @@ class PodLoad:
         # A spell is a stretch with a prefill outstanding. None once a guess has spoilt it.
         self._spell_start_s: float | None = None
         self._spell_tokens = 0.0
+        self._spell_requests = 0
         self._last_spell_s: float | None = None
-        self._prefill_totals: tuple[float, int] | None = None
+        self._prefill_totals: tuple[float, int, int] | None = None
         self._scraped_s: float | None = None
         self._peak = self._previous_peak = 0
         self._others = self._others_waiting = 0
@@ -51,20 +57,28 @@ class PodLoad:
         self._drain(s_per_token, now_s)
         if self._scraped_s is not None and now_s - self._scraped_s > _METRICS_FRESH_S:
             self._others = self._others_waiting = 0
+        elapsed_s = now_s - self._since_s if self._queue else 0.0
         return PodInputs(
             cached_tokens,
             self.in_flight + self._others,
             self._context_tokens + self._others * typical.prompt_tokens,
             self._queued_tokens + self._others_waiting * typical.weighted_tokens,
-            now_s - self._since_s if self._queue else 0.0,
+            elapsed_s,
             s_per_token,
+            self._stalled_share(s_per_token, elapsed_s, now_s) if self.in_flight > 1 else 0.0,
             turnover,
         )
 
     def start(self, work: Work, now_s: float) -> None:
         if not self._queue:
             self._since_s = self._spell_start_s = now_s
-            self._spell_tokens = 0.0
+            self._spell_tokens, self._spell_requests = 0.0, 0
+        if not self.in_flight:
+            self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
+        self._sent_tokens += work.weighted_tokens
+        work.start_s, work.sent_tokens = now_s, self._sent_tokens
+        self._sum_start_s += now_s
+        self._sum_sent_tokens += self._sent_tokens
         self._queue[work] = None
         self._queued_tokens += work.weighted_tokens
         self._context_tokens += work.prompt_tokens
@@ -77,18 +91,21 @@ class PodLoad:
         self._dequeue(work)
         self._since_s = now_s
         self._spell_tokens += work.weighted_tokens
+        self._spell_requests += 1
         if self._queue and self._spell_tokens < _MAX_SPELL_TOKENS:
             return
         if self._spell_start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
-            self.speed.learn(now_s - self._spell_start_s, self._spell_tokens)
+            self.speed.learn(now_s - self._spell_start_s, self._spell_tokens, self._spell_requests)
             self._last_spell_s = now_s
-        self._spell_start_s, self._spell_tokens = now_s, 0.0
+        self._spell_start_s, self._spell_tokens, self._spell_requests = now_s, 0.0, 0
 
     def finish(self, work: Work) -> None:
         if work in self._queue:
             self._dequeue(work)
             self._spell_start_s = None
         self._context_tokens -= work.prompt_tokens
+        self._sum_start_s -= work.start_s
+        self._sum_sent_tokens -= work.sent_tokens
         self.in_flight -= 1
 
     def scraped(self, metrics: PodMetrics, now_s: float) -> None:
@@ -100,15 +117,25 @@ class PodLoad:
         self._others = max(0, (metrics.running or 0) + waiting - ours)
         self._others_waiting = min(self._others, waiting)
         if metrics.prefill_s_total is not None and metrics.prefill_tokens_total is not None:
-            self._learn_from_totals(metrics.prefill_s_total, metrics.prefill_tokens_total, now_s)
+            totals = (metrics.prefill_s_total, metrics.prefill_tokens_total)
+            self._learn_from_totals(*totals, metrics.prefill_requests_total or 0, now_s)
 
-    def _learn_from_totals(self, seconds: float, tokens: int, now_s: float) -> None:
-        old_seconds, old_tokens = self._prefill_totals or (seconds, tokens)
+    def _stalled_share(self, s_per_token: float, elapsed_s: float, now_s: float) -> float:
+        """Counted up to the end of the queue, since that much stalling is already certain."""
+        wait_s = s_per_token * self._queued_tokens - elapsed_s
+        lived_s = self.in_flight * (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s
+        stalled_s = s_per_token * (self.in_flight * self._sent_tokens - self._sum_sent_tokens)
+        if stalled_s <= 0:
+            return 0.0
+        return stalled_s / lived_s if stalled_s < lived_s else 1.0
+
+    def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
+        old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)
         if self._prefill_totals and 0 <= tokens - old_tokens < MIN_SPELL_TOKENS:
             return
-        self._prefill_totals = (seconds, tokens)
+        self._prefill_totals = (seconds, tokens, requests)
         if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
-            self.speed.learn(seconds - old_seconds, tokens - old_tokens)
+            self.speed.learn(seconds - old_seconds, tokens - old_tokens, requests - old_requests)
 
     def _drain(self, s_per_token: float, now_s: float) -> None:
         while self._queue:

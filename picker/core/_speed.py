@@ -1,12 +1,17 @@
 """Seconds per prefill token, learned for each pod and for the fleet."""
 
+import math
+
 # A shorter spell is mostly fixed cost, and says little about speed.
 MIN_SPELL_TOKENS = 2048
+# So is a long spell of short prefills: it times the pod's decode steps, and so its load.
+_MIN_MEAN_TOKENS = 512
 
 _FIRST_GUESS_S_PER_TOKEN = 1e-4
 _FLEET_DECAY = 0.99
-_POD_DECAY = 0.95
+_POD_DECAY = 0.98
 _POD_PRIOR_TOKENS = 8192
+_MEMORY_TOKENS_PER_POD = 400_000
 
 
 class FleetSpeed:
@@ -20,6 +25,11 @@ class FleetSpeed:
         self._tokens = self._tokens * _FLEET_DECAY + tokens
         self.s_per_token = self._seconds / self._tokens
 
+    def guess(self, seconds: float, tokens: float) -> None:
+        """Rough evidence, which counts only while there is no better."""
+        if not self._tokens:
+            self.s_per_token = seconds / tokens
+
 
 class PodSpeed:
     def __init__(self, fleet: FleetSpeed) -> None:
@@ -32,9 +42,21 @@ class PodSpeed:
         prior_s = _POD_PRIOR_TOKENS * self._fleet.s_per_token
         return (self._seconds + prior_s) / (self._tokens + _POD_PRIOR_TOKENS)
 
-    def learn(self, seconds: float, tokens: float) -> None:
-        if tokens < MIN_SPELL_TOKENS or seconds <= 0:
+    def learn(self, seconds: float, tokens: float, requests: int) -> None:
+        if tokens < MIN_SPELL_TOKENS or not 0 < seconds < math.inf:
+            return
+        if tokens < requests * _MIN_MEAN_TOKENS:
+            self._fleet.guess(seconds, tokens)
             return
         self._seconds = self._seconds * _POD_DECAY + seconds
         self._tokens = self._tokens * _POD_DECAY + tokens
         self._fleet.learn(seconds, tokens)
+
+    def fade(self, kept_share: float) -> None:
+        self._seconds *= kept_share
+        self._tokens *= kept_share
+
+
+def kept_share(new_tokens: int, pods: int) -> float:
+    """Evidence fades as the fleet works, or a pod that was slow once would never be tried again."""
+    return math.exp(-new_tokens / (pods * _MEMORY_TOKENS_PER_POD))

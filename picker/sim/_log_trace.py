@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median_low
 
+from msgspec.structs import replace
+
 from picker._errors import InputError
 from picker.records._fingerprint import tokens_covered
 from picker.records._reader import LogReader
@@ -46,7 +48,8 @@ def log_trace(
     records: list[DecisionRecord], snapshots: list[FleetSnapshot], *, skipped_lines: int = 0
 ) -> LogTrace:
     """Any selection of a log's records, such as its peak hour, in any order."""
-    usable = sorted(filter(_was_served, records), key=lambda record: (record.time, record.id))
+    usable = [record for record in map(_with_length, records) if _was_served(record)]
+    usable.sort(key=lambda record: (record.time, record.id))
     if not usable:
         raise InputError("the log holds no served request with a known prompt length")
     usual_output = _usual_output_tokens(usable, snapshots)
@@ -65,6 +68,13 @@ def log_trace(
         skipped_lines=skipped_lines,
         guessed_outputs=sum(record.output_tokens is None for record in usable),
     )
+
+
+def _with_length(record: DecisionRecord) -> DecisionRecord:
+    """A prompt that was read as text, with no usage in its response, has only an estimate."""
+    if record.prompt_tokens is None and record.rule and record.prefix is not None:
+        return replace(record, prompt_tokens=int(record.rule.inputs.get("prompt_tokens", 0)))
+    return record
 
 
 def _was_served(record: DecisionRecord) -> bool:

@@ -59,6 +59,7 @@ class _Pod:
         self.engine = engine
         self._prefill_s = 0.0
         self._prefill_tokens = 0
+        self._requests = 0
 
     def count(self, job: Job[int]) -> None:
         """As in vLLM, a request enters the totals when it ends."""
@@ -66,6 +67,7 @@ class _Pod:
         assert job.admitted_s is not None
         self._prefill_s += job.first_token_s - job.admitted_s
         self._prefill_tokens += job.prompt_tokens - job.cached_tokens
+        self._requests += 1
 
     def metrics(self) -> PodMetrics:
         engine = self.engine
@@ -76,6 +78,7 @@ class _Pod:
             block_size=engine.block_size,
             cache_tokens=engine.pool.capacity * engine.block_size,
             prefill_s_total=self._prefill_s,
+            prefill_requests_total=self._requests,
             prefill_tokens_total=self._prefill_tokens,
         )
 

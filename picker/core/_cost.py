@@ -25,7 +25,8 @@ class PodInputs(Struct, frozen=True):
     queued_tokens: float  # Weighted, and still to be prefilled.
     elapsed_s: float  # Spent on that queue already.
     s_per_token: float
-    stalled_share: float  # Of the time of its requests in flight, spent on later ones' prefill.
+    stalled_tokens: float  # Later prefill that the mean request in flight has had to sit through.
+    stalled_share: float  # Of their time so far.
     turnover: float  # How fast its cache takes in new tokens; the fleet's mean is 1.
 
 
@@ -55,10 +56,12 @@ def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
     # A slow pod has less to spare before its streams lag, so its speed counts twice for them.
     stream_s_per_token = pod.s_per_token * pod.s_per_token / request.fleet_s_per_token
     context = pod.context_tokens + request.prompt_tokens + _REQUEST_TOKENS * (pod.in_flight + 1)
+    # The stall that it puts on each stream there, and the one that it can expect in its turn.
+    stall_tokens = work * pod.in_flight + pod.stalled_tokens
     return CostTerms(
         queue_wait_s=max(0.0, pod.s_per_token * pod.queued_tokens - pod.elapsed_s),
         prefill_s=pod.s_per_token * work,
-        stall_s=_STALL * stream_s_per_token * work * pod.in_flight * pod.stalled_share,
+        stall_s=_STALL * stream_s_per_token * stall_tokens * pod.stalled_share,
         decode_s=_DECODE_DRAG * stream_s_per_token * context,
         fleet_loss_s=_FLEET_LOSS * fleet_work_s,
         eviction_s=fleet_work_s * pod.turnover,

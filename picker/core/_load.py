@@ -58,6 +58,7 @@ class PodLoad:
         if self._scraped_s is not None and now_s - self._scraped_s > _METRICS_FRESH_S:
             self._others = self._others_waiting = 0
         elapsed_s = now_s - self._since_s if self._queue else 0.0
+        stalled_tokens, stalled_share = self._stall(s_per_token, elapsed_s, now_s)
         return PodInputs(
             cached_tokens,
             self.in_flight + self._others,
@@ -65,7 +66,8 @@ class PodLoad:
             self._queued_tokens + self._others_waiting * typical.weighted_tokens,
             elapsed_s,
             s_per_token,
-            self._stalled_share(s_per_token, elapsed_s, now_s) if self.in_flight > 1 else 0.0,
+            stalled_tokens,
+            stalled_share,
             turnover,
         )
 
@@ -120,14 +122,17 @@ class PodLoad:
             totals = (metrics.prefill_s_total, metrics.prefill_tokens_total)
             self._learn_from_totals(*totals, metrics.prefill_requests_total or 0, now_s)
 
-    def _stalled_share(self, s_per_token: float, elapsed_s: float, now_s: float) -> float:
-        """Counted up to the end of the queue, since that much stalling is already certain."""
+    def _stall(self, s_per_token: float, elapsed_s: float, now_s: float) -> tuple[float, float]:
+        """In tokens and as a share of time, up to the end of the queue: that much is certain."""
+        if self.in_flight < 2:
+            return 0.0, 0.0
+        tokens = self._sent_tokens - self._sum_sent_tokens / self.in_flight
+        if tokens <= 0:
+            return 0.0, 0.0
         wait_s = s_per_token * self._queued_tokens - elapsed_s
-        lived_s = self.in_flight * (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s
-        stalled_s = s_per_token * (self.in_flight * self._sent_tokens - self._sum_sent_tokens)
-        if stalled_s <= 0:
-            return 0.0
-        return stalled_s / lived_s if stalled_s < lived_s else 1.0
+        lived_s = (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s / self.in_flight
+        stalled_s = s_per_token * tokens
+        return tokens, stalled_s / lived_s if stalled_s < lived_s else 1.0
 
     def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
         old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)

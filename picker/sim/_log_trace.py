@@ -1,16 +1,18 @@
 """A decision log as traffic: the same arrivals, lengths and sharing, with no text."""
 
+import dataclasses
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median_low
 
-from msgspec.structs import replace
+import msgspec
 
 from picker._errors import InputError
 from picker.records._fingerprint import tokens_covered
 from picker.records._reader import LogReader
-from picker.records._schema import DecisionRecord, FleetSnapshot
+from picker.records._schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
+from picker.sim._mooncake import numbered_lines
 from picker.sim._traffic import (
     DEFAULT_OUTPUT_TOKENS,
     ENGINE_BLOCK_SIZE,
@@ -26,7 +28,7 @@ from picker.sim._traffic import (
 _MAX_TOKENS = 1 << 24
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class LogTrace:
     workload: Workload
     records: list[DecisionRecord]  # one for each request, in the same order
@@ -34,14 +36,36 @@ class LogTrace:
     left_out: int  # requests that failed or have no known length
     skipped_lines: int
     guessed_outputs: int  # requests whose response carried no usage
+    first_skipped_line: int | None = None  # known when the log is one file
 
 
 def read_log(path: Path) -> LogTrace:
-    reader = LogReader(path)
-    records = list(reader.decisions())
-    # A single file of a log keeps its snapshots beside it.
-    snapshots = list((reader if path.is_dir() else LogReader(path.parent)).snapshots())
-    return log_trace(records, snapshots, skipped_lines=reader.skipped_lines)
+    if path.is_dir():
+        reader = LogReader(path)
+        records, snapshots = list(reader.decisions()), list(reader.snapshots())
+        return log_trace(records, snapshots, skipped_lines=reader.skipped_lines)
+    # One file of a log is read like any other trace, and keeps its snapshots beside it.
+    records, broken = [], []
+    decode = msgspec.json.Decoder(DecisionRecord).decode
+    for number, text in numbered_lines(path):
+        try:
+            records.append(decode(text))
+        except (ValueError, RecursionError):
+            broken.append(number)
+    if any(record.version > FORMAT_VERSION for record in records):
+        raise InputError(f"{path} has a later log format: upgrade picker to read it")
+    trace = log_trace(records, _snapshots_in(path.parent), skipped_lines=len(broken))
+    return dataclasses.replace(trace, first_skipped_line=min(broken, default=None))
+
+
+def _snapshots_in(folder: Path) -> list[FleetSnapshot]:
+    decode = msgspec.json.Decoder(FleetSnapshot).decode
+    snapshots = []
+    for path in sorted(folder.glob(f"*{SNAPSHOT_SUFFIX}")):
+        for _, text in numbered_lines(path):
+            with suppress(ValueError, RecursionError):
+                snapshots.append(decode(text))
+    return snapshots
 
 
 def log_trace(
@@ -73,7 +97,9 @@ def log_trace(
 def _with_length(record: DecisionRecord) -> DecisionRecord:
     """A prompt that was read as text, with no usage in its response, has only an estimate."""
     if record.prompt_tokens is None and record.rule and record.prefix is not None:
-        return replace(record, prompt_tokens=int(record.rule.inputs.get("prompt_tokens", 0)))
+        return msgspec.structs.replace(
+            record, prompt_tokens=int(record.rule.inputs.get("prompt_tokens", 0))
+        )
     return record
 
 

@@ -4,7 +4,10 @@ import gzip
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
+from random import Random
+from statistics import median
 from typing import Annotated
 
 import msgspec
@@ -15,6 +18,8 @@ from picker.sim._workloads import WARM_UP_SHARE
 
 BLOCK_TOKENS = 512
 MAX_LINE_BYTES = 64 << 20
+_MIN_TICKS = 20
+_MAX_TICK_S = 5.0
 
 
 class _Line(msgspec.Struct, order=True):
@@ -42,7 +47,7 @@ def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
     if not lines:
         raise InputError(f"{path} holds no requests")
     lines.sort()  # by every field, so that ties in time do not depend on the file's order
-    requests = [_request(line, lines[0].timestamp) for line in lines]
+    requests = _unrounded([_request(line, lines[0].timestamp) for line in lines])
     return Workload(
         "mooncake",
         requests,
@@ -69,6 +74,22 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
         raise InputError(f"{path}, line {number + 1}: broken gzip data: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _unrounded(requests: list[Request]) -> list[Request]:
+    """Spreads times that were rounded to a coarse tick, as the published trace's were to 3 s.
+
+    Left as they are, they make bursts that never happened, which no router that polls can follow.
+    """
+    ticks_s = sorted({request.arrival_s for request in requests})
+    if len(ticks_s) < _MIN_TICKS or len(requests) < 2 * len(ticks_s):
+        return requests
+    gaps_s = [later - earlier for earlier, later in pairwise(ticks_s)]
+    tick_s = median(gaps_s)
+    if tick_s > _MAX_TICK_S or min(gaps_s) < 0.9 * tick_s:
+        return requests
+    random = Random(0)
+    return sorted(r._replace(arrival_s=r.arrival_s + random.uniform(0, tick_s)) for r in requests)
 
 
 def _request(line: _Line, origin_ms: float) -> Request:

@@ -54,10 +54,14 @@ def read_profile(path: Path) -> Profile:
         known = [field.name for field in fields(Profile)]
         for name in values if isinstance(values, dict) else ():
             if name not in known:
-                raise InputError(f"{path}: unknown key {name!r}; choose from {', '.join(known)}")
+                raise InputError(
+                    f"{path}: unknown profile key {name!r}; choose from {', '.join(known)}"
+                )
         # YAML takes 85e-6 for a string, hence the lax conversion.
         return msgspec.convert(values, Profile, strict=False)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a profile: {error}") from None

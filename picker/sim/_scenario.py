@@ -86,8 +86,9 @@ def _read_trace(
     fields = set() if path.is_dir() else _first_fields(path)
     if path.is_dir() or {"version", "policy"} <= fields:
         log = read_log(path)
+        first = f", first line {log.first_skipped_line}" if log.first_skipped_line else ""
         counts = {
-            "lines were no records and were skipped": log.skipped_lines,
+            f"lines were no records and were skipped{first}": log.skipped_lines,
             "requests failed or have no known length, and were left out": log.left_out,
             "requests have no known output length, and were given the mean": log.guessed_outputs,
         }

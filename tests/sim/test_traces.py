@@ -1,0 +1,209 @@
+import gzip
+import json
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from picker._errors import InputError
+from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
+from picker.sim._fit import fit_profile
+from picker.sim._log_trace import log_trace
+from picker.sim._profiles import PROFILES, Profile, read_profile
+from picker.sim._scenario import Description, build_scenario
+from picker.sim._setup import Setup
+from picker.sim._simulation import simulate
+from picker.sim._traffic import PodPlan, Request, Segment, Workload
+from picker.sim._workloads import generate
+from tests.support.simulated_log import logged
+
+GPU = PROFILES["70b-4xh100"]
+CPU = Profile(
+    0.06, 2e-3, 0, 0, cache_tokens=8192, step_tokens=512, max_sequences=4, overhead_s=0.01
+)
+
+SAVED_AS = {
+    "crlf": lambda lines: "\r\n".join(lines).encode(),
+    "byte-order mark": lambda lines: "\n".join(lines).encode("utf-8-sig"),
+    "blank lines": lambda lines: ("\n \n" + "\n\n".join(lines) + "\n\n").encode(),
+    "gzip": lambda lines: gzip.compress("\n".join(lines).encode()),
+    "unsorted": lambda lines: "\n".join(reversed(lines)).encode(),
+}
+
+
+def chat(n, **more):
+    messages = [
+        {"role": "system", "content": f"Rules of desk {n % 3}. " * 200},
+        {"role": "user", "content": f"Question {n}? " * 20},
+    ]
+    return {"model": "m", "messages": messages, "max_tokens": 20, **more}
+
+
+def lines_of(kind):
+    if kind == "log":
+        records, _ = logged(generate("long-prefix", duration_s=10), Setup())
+        return [msgspec.json.encode(record).decode() for record in records]
+    if kind == "mooncake":
+        lengths = {"input_length": 1100, "output_length": 5}
+        rows = [{"timestamp": 500 * n, "hash_ids": [0, n % 3, n], **lengths} for n in range(12)]
+    elif kind == "batch":
+        envelope = {"method": "POST", "url": "/v1/chat/completions"}
+        rows = [{"timestamp": 500 * n, "body": chat(n), **envelope} for n in range(12)]
+    else:
+        rows = [chat(n, timestamp=500 * n) for n in range(12)]
+    return [json.dumps(row) for row in rows]
+
+
+def outcome(path):
+    scenario = build_scenario(Description(trace=path, pods=2))
+    return simulate(scenario.workload, Setup(profile=scenario.profile))
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize("kind", ["mooncake", "requests", "batch", "log"])
+def test_trace_runs_the_same_however_it_was_saved(tmp_path, kind, saved_as):
+    lines = lines_of(kind)
+    (tmp_path / "plain").write_text("\n".join(lines))
+    (tmp_path / "variant").write_bytes(SAVED_AS[saved_as](lines))
+    plain = outcome(tmp_path / "plain")
+    assert len(plain.served) == len(lines)
+    assert outcome(tmp_path / "variant") == plain
+
+
+@pytest.mark.parametrize("broken", ['{"messages": [', "7", '{"model": "m"}', '{"max_tokens": -1}'])
+@pytest.mark.parametrize("kind", ["mooncake", "requests"])
+def test_broken_line_is_named_by_number(tmp_path, kind, broken):
+    (tmp_path / "trace").write_text("\n".join([*lines_of(kind)[:2], "", broken]))
+    with pytest.raises(InputError, match="line 4"):
+        outcome(tmp_path / "trace")
+
+
+def test_cut_off_log_line_is_skipped_and_named(tmp_path):
+    (tmp_path / "log").write_text("\n".join(lines_of("log")[:3]) + '\n{"version": 1, "id"')
+    notes = build_scenario(Description(trace=tmp_path / "log")).notes
+    assert any("line 4" in note for note in notes)
+
+
+@given(st.sampled_from(["requests", "batch"]), st.integers(0, 9000), st.binary(max_size=4))
+def test_damaged_request_file_is_read_or_refused_cleanly(tmp_path_factory, kind, at, junk):
+    data = "\n".join(lines_of(kind)[:2]).encode()
+    path = tmp_path_factory.getbasetemp() / "damaged-requests"
+    path.write_bytes(data[:at] + junk + data[at + 2 :])
+    with suppress(InputError):
+        assert outcome(path).served
+
+
+def test_requests_share_what_their_text_shares_unless_salted(tmp_path):
+    ids = list(range(320))
+    rows = [
+        {"prompt": ids},
+        {"prompt": ids[:170] + [9] * 50},
+        {"prompt": ids, "cache_salt": "other"},
+        {"prompt": ids, "model": "adapter"},
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    scenario = build_scenario(Description(trace=tmp_path / "trace", pods=1, rate_rps=0.01))
+    assert [each.cached_tokens for each in simulate(scenario.workload, Setup()).served] == [
+        0,
+        160,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("name", ["agents", "zipf", "burst"])
+def test_log_of_round_robin_forecasts_a_run_under_cost(name):
+    workload = replace(generate(name, rate_rps=3, duration_s=150), scored_from_s=0, block_size=64)
+    trace = log_trace(*logged(workload, Setup("round-robin")))
+    fit = fit_profile(trace)
+    forecast = simulate(trace.workload, Setup(profile=fit.profile)).summary
+    actual = simulate(workload, Setup()).summary
+    assert forecast.hit_rate == pytest.approx(actual.hit_rate, abs=0.02)
+    assert forecast.ttft_p50_s == pytest.approx(actual.ttft_p50_s, rel=0.15)
+    assert forecast.e2e_p50_s == pytest.approx(actual.e2e_p50_s, rel=0.1)
+    assert fit.profile.token_s == pytest.approx(GPU.token_s, rel=0.1)
+
+
+def cpu_chats(streamed=True):
+    """Slow pods with tiny caches, busy enough that requests wait for one of four sequences."""
+    times_s = [request.arrival_s for request in generate("unshared", rate_rps=0.8).requests]
+    requests = [
+        Request(
+            t, (Segment(n * n % 23, 640), Segment(99 + n, 40 + n % 90)), 10 + n % 50, None, streamed
+        )
+        for n, t in enumerate(times_s)
+    ]
+    return Workload("cpu", requests, (PodPlan(),) * 2, block_size=128)
+
+
+def test_fit_finds_the_limits_and_speed_of_cpu_pods():
+    trace = log_trace(*logged(cpu_chats(), Setup("round-robin", CPU)))
+    profile = fit_profile(trace).profile
+    assert (profile.cache_tokens, trace.workload.block_size, profile.max_sequences) == (
+        8192,
+        128,
+        4,
+    )
+    forecast = simulate(trace.workload, Setup(profile=profile)).summary
+    actual = simulate(cpu_chats(), Setup(profile=CPU)).summary
+    assert forecast.hit_rate == pytest.approx(actual.hit_rate, abs=0.03)
+    assert forecast.ttft_p50_s == pytest.approx(actual.ttft_p50_s, rel=0.2)
+
+
+def test_fit_needs_no_first_token_times():
+    workload = generate("zipf", rate_rps=5, duration_s=150).unstreamed()
+    profile = fit_profile(log_trace(*logged(workload, Setup("random")))).profile
+    assert (profile.step_s, profile.token_s) == pytest.approx((GPU.step_s, GPU.token_s), rel=0.2)
+
+
+def test_log_without_usage_takes_output_lengths_from_the_snapshots():
+    record = DecisionRecord(
+        version=1, id="a", time=5, policy="cost", reason="load", endpoint="p", prompt_tokens=90
+    )
+    pod = PodSnapshot(endpoint="p", in_flight=0, indexed_blocks=0, hears_events=True, s_per_token=1)
+    totals = [(9000, 10), (9300, 20), (0, 0), (600, 20)]  # it restarts half way
+    pods = [
+        msgspec.structs.replace(pod, output_tokens_total=t, prefill_requests_total=n)
+        for t, n in totals
+    ]
+    snapshots = [
+        FleetSnapshot(version=1, time=n, replica="r", pods=[p]) for n, p in enumerate(pods)
+    ]
+    failed = msgspec.structs.replace(record, status=503)
+    trace = log_trace([record, failed], snapshots)
+    assert [request.output_tokens for request in trace.workload.requests] == [30]
+    assert (trace.left_out, trace.guessed_outputs) == (1, 1)
+    with pytest.raises(InputError, match="--profile"):
+        fit_profile(trace)
+
+
+YAML = ["step_s: 0.016", "token_s: 85e-6", "prefill_context_s: 1.4e-9", "decode_context_s: 3e-8"]
+
+
+@pytest.mark.parametrize("saved_as", sorted(set(SAVED_AS) - {"gzip"}))
+def test_profile_file_reads_the_same_however_it_was_saved(tmp_path, saved_as):
+    (tmp_path / "yaml").write_bytes(SAVED_AS[saved_as](YAML))
+    (tmp_path / "json").write_bytes(SAVED_AS[saved_as]([json.dumps(asdict(GPU))]))
+    assert read_profile(tmp_path / "yaml") == read_profile(tmp_path / "json") == GPU
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["step_s: -1", "token_s: .nan", "cache_token: 5", "step_tokens: [", "step_s: 2020-13-45"],
+)
+def test_wrong_profile_file_is_refused(tmp_path, line):
+    (tmp_path / "profile").write_text("\n".join([*YAML, line]))
+    with pytest.raises(InputError, match="profile"):
+        read_profile(tmp_path / "profile")
+
+
+def test_times_rounded_to_a_tick_are_spread_over_it(tmp_path):
+    row = {"input_length": 9, "output_length": 1}
+    rows = [{"timestamp": n // 5 * 3000, "hash_ids": [n], **row} for n in range(200)]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    requests = build_scenario(Description(trace=tmp_path / "trace")).workload.requests
+    assert len({request.arrival_s for request in requests}) == 200
+    assert all(request.arrival_s // 3 == request.segments[0].id // 5 for request in requests)

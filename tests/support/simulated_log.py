@@ -1,0 +1,59 @@
+"""The decision log that a simulated run would have left."""
+
+from picker.records._costs import candidate_records
+from picker.records._fingerprint import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
+from picker.sim._simulation import simulate
+from picker.sim._traffic import block_keys
+
+
+def logged(workload, setup):
+    """Returns its decision records and its fleet snapshots."""
+    balancer = setup.balancer(workload.block_size)
+    decisions, route = {}, balancer.route
+
+    def keeping_decisions(arrival, now_s):
+        pod = route(arrival, now_s)
+        decisions[arrival.number] = balancer._flights[arrival.number].decision
+        return pod
+
+    balancer.route = keeping_decisions
+    records = []
+    for served in simulate(workload, setup, balancer=balancer).served:
+        request, decision = workload.requests[served.number], decisions[served.number]
+        record = DecisionRecord(
+            version=1,
+            id=str(served.number),
+            time=1.8e9 + served.arrival_s,
+            policy=setup.policy,
+            status=200,
+            streamed=request.streamed,
+            endpoint=str(served.pod),
+            reason=decision.reason,
+            prompt_tokens=served.prompt_tokens,
+            output_tokens=served.output_tokens,
+            best_cached_tokens=decision.best_cached_tokens,
+            cached_tokens=served.cached_tokens,
+            ttft_s=served.ttft_s if request.streamed else None,
+            duration_s=served.duration_s,
+            pool_size=len(workload.pods),
+            candidates=candidate_records(decision),
+            prefix=_hashes(request._replace(reply_id=None)),
+        )
+        records.append(record)
+    pod = PodSnapshot(
+        endpoint="0",
+        in_flight=0,
+        indexed_blocks=0,
+        hears_events=True,
+        s_per_token=1.0,
+        block_size=workload.block_size,
+        cache_tokens=setup.profile.cache_tokens,
+    )
+    return records, [FleetSnapshot(version=1, time=1.8e9, replica="test", pods=[pod])]
+
+
+def _hashes(request):
+    fine = block_keys(request, FINE_STEP_TOKENS)[: FINE_LIMIT_TOKENS // FINE_STEP_TOKENS]
+    coarse = block_keys(request, COARSE_STEP_TOKENS)[FINE_LIMIT_TOKENS // COARSE_STEP_TOKENS :]
+    return [f"f{key}" for key in fine] + [f"c{key}" for key in coarse]

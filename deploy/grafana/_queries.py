@@ -1,0 +1,56 @@
+"""PromQL over one pool. A pool is a `namespace` and a `job`; each `instance` is a picker replica.
+
+Replicas split the requests, so what they count of those is summed. Each of them watches every pod,
+so what they say about a pod is one fact told several times, and is never summed.
+"""
+
+POOL = 'namespace="$namespace", job="$job"'
+WINDOW = "$__rate_interval"
+# The time over which the picker's live gauges fade.
+_GAUGE_WINDOW = "5m"
+
+
+def series(name: str, *matchers: str) -> str:
+    return f"picker_{name}{{{', '.join((POOL, *matchers))}}}"
+
+
+def rate(name: str, *matchers: str, window: str = WINDOW) -> str:
+    return f"rate({series(name, *matchers)}[{window}])"
+
+
+def increase(name: str) -> str:
+    return f"increase({series(name)}[{WINDOW}])"
+
+
+def total(query: str, by: str | None = None) -> str:
+    return f"sum by ({by}) ({query})" if by else f"sum({query})"
+
+
+def per_pod(query: str, pick: str = "max") -> str:
+    """One replica's account of each pod."""
+    return f"{pick} by (endpoint) ({query})"
+
+
+def ratio(part: str, whole: str) -> str:
+    """No value, rather than NaN, while idle."""
+    return f"{part} / ({whole} > 0)"
+
+
+def by_traffic(gauge: str, by: str | None = None) -> str:
+    """The mean of the replicas' live ratios. One that takes no requests has no say."""
+    weight = total(rate("decisions_total", window=_GAUGE_WINDOW), "instance")
+    weighted = f"{gauge} * on (instance) group_left () {weight}"
+    # A replica that lacks the gauge must not count below the line either.
+    weights = f"({gauge} * 0 + 1) * on (instance) group_left () {weight}"
+    return ratio(total(weighted, by), total(weights, by))
+
+
+def quantile(share: float, histogram: str, by: str | None = None) -> str:
+    buckets = total(rate(f"{histogram}_seconds_bucket"), f"le, {by}" if by else "le")
+    return f"histogram_quantile({share}, {buckets})"
+
+
+def growth_without_restarts(gauge: str) -> str:
+    """For a running total that may fall, which `rate` would take for a reset."""
+    restarted = f"changes({series('process_start_time_seconds')}[{WINDOW}]) > 0"
+    return total(f"deriv({series(gauge)}[{WINDOW}]) unless on (instance) {restarted}")

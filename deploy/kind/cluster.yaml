@@ -1,0 +1,7 @@
+# Two workers, so that requests and KV events cross between them.
+apiVersion: kind.x-k8s.io/v1alpha4
+kind: Cluster
+nodes:
+  - role: control-plane
+  - role: worker
+  - role: worker

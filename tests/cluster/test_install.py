@@ -1,0 +1,74 @@
+"""The chart on a cluster with a node: real vLLM where it has two GPUs, else simulated pods."""
+
+import re
+
+import pytest
+
+from tests.support.picker_process import wait_until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
+
+PICKERS = "app.kubernetes.io/name=picker"
+
+
+def engine_endpoints(site):
+    return {f"{pod['status']['podIP']}:8000" for pod in site.pods("app=vllm")}
+
+
+def known_endpoints(site, release):
+    series = r'picker_requests_in_flight\{endpoint="(.*?)"'
+    return set(re.findall(series, site.metrics(release)))
+
+
+def test_repeated_prompt_through_the_sidecar_hits_the_cache(site):
+    wait_until(lambda: known_endpoints(site, "picker") == engine_endpoints(site))
+
+    output = site.helm("test", "picker", "--logs")
+
+    print(output)
+    assert "Every repeat hit the cache." in output
+    first, *repeats = site.decisions("picker")[-6:]
+    assert {each["endpoint"] for each in repeats} == {first["endpoint"]}
+    assert all(each["predicted_cached_tokens"] > 0 for each in repeats)
+    assert repeats[-1]["cached_tokens"] > 0.8 * first["prompt_tokens"]
+
+
+def test_picker_runs_without_root_or_restarts(site):
+    assert site.inside("picker", "id", "-u").strip() == "65532"
+    (pod,) = site.pods(PICKERS)
+    containers = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
+    assert [each["restartCount"] for each in containers] == [0, 0, 0]
+
+
+def test_rolling_every_engine_fails_no_request(site):
+    before = engine_endpoints(site)
+    with site.clients() as outcomes:
+        site.kubectl("rollout", "restart", "deploy/vllm")
+        site.wait_for("vllm")
+        site.wait_until_old_pods_are_gone()
+
+    print(outcomes)
+    assert set(outcomes) == {"ok"}
+    assert known_endpoints(site, "picker") == engine_endpoints(site) != before
+
+
+def test_new_setting_rolls_the_picker_keeps_the_secret_and_fails_no_request(site):
+    (before,) = site.pods(PICKERS)
+    with site.clients() as outcomes:
+        key_id = wait_until(lambda: site.decisions("picker"))[-1]["key_id"]
+        site.install("picker", "settings.overload-threshold=100")
+        site.wait_until_old_pods_are_gone()
+
+    print(outcomes)
+    assert set(outcomes) == {"ok"}
+    (after,) = site.pods(PICKERS)
+    assert after["metadata"]["uid"] != before["metadata"]["uid"]
+    assert site.decisions("picker")[-1]["key_id"] == key_id
+
+
+def test_gateway_mode_finds_its_pods_through_the_inference_pool(site, pool_crd):
+    site.install("gateway-picker", "mode=gateway")
+    try:
+        assert known_endpoints(site, "gateway-picker") == engine_endpoints(site)
+    finally:
+        site.helm("uninstall", "gateway-picker")

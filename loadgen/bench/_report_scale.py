@@ -33,7 +33,7 @@ def write_long_log(folder: Path, decisions: int, on_written: Callable[[int], Non
     count = min(decisions, _TILE_REQUESTS)
     workload = generate("zipf", rate_rps=_RATE_RPS, duration_s=1.2 * count / _RATE_RPS + 30)
     tile, _ = virtual_log(workload.first(count), Setup())
-    span_s = tile.snapshots[-1].time - tile.snapshots[0].time
+    span_s = tile.snapshots[-1].time - tile.snapshots[0].time + 1
     encode = msgspec.json.Encoder().encode_lines
     for number, first in enumerate(range(0, decisions, count)):
         shift_s, mark = number * span_s, f"{number:03x}"

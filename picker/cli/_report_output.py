@@ -78,8 +78,8 @@ def _misses(report: Report) -> Iterator[RenderableType]:
     yield table(("", "", ""), rows)
     if stop := sharing.stop:
         yield (
-            f"The most new content starts between tokens {stop.from_token:,} and {stop.to_token:,}, "
-            f"where {percent(stop.request_share)} of prompts stop sharing."
+            f"{percent(stop.request_share)} of prompts stop sharing between tokens "
+            f"{stop.from_token:,} and {stop.to_token:,}, the stop that costs most."
         )
     yield f"Routed blind: {_known(percent, sharing.blind_share)} of tokens."
 

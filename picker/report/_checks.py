@@ -92,7 +92,7 @@ class _Checker:
     def savings_factor(self) -> Check:
         gain = self._gain
         found = gain.factor(gain.replays.scored) if gain else None
-        detail = f"The share of all GPU work, against the `{self._facts.pricing.workload}` preset."
+        detail = f"Of all GPU work, against the `{self._facts.pricing.workload}` preset."
         row = ("savings_factor", "Savings factor", "share", self._workload.factor)
         return _check(*row, found, detail if gain else self._no_replay, basis=self._basis)
 
@@ -136,7 +136,8 @@ class _Checker:
         rows = self._store.run(
             """SELECT sum(seen)::DOUBLE, sum(tokens)::DOUBLE FROM (
                 SELECT seen, tokens, ntile(10) OVER (ORDER BY time) AS batch FROM requests
-                WHERE token_source IS NOT NULL AND tokens IS NOT NULL) GROUP BY batch ORDER BY batch"""
+                WHERE token_source IS NOT NULL AND tokens IS NOT NULL)
+            GROUP BY batch ORDER BY batch"""
         ).fetchall()
         found = ratio_interval(*np.array(rows).T) if rows else None
         detail = (

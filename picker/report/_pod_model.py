@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from picker._errors import InputError
 from picker.records._schema import DecisionRecord, FleetSnapshot
 from picker.report._windows import UNKNOWN_POD, logged_hit_tokens
@@ -12,6 +14,8 @@ from picker.sim._traffic import Segment
 
 _FITTED_REQUESTS = 500
 _MAX_FIT_ERROR = 0.5
+_TELLING_REQUESTS = 5
+_TELLING_RATIO = 1.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,19 +38,44 @@ def pod_model(
     if given:
         return PodModel(base, base, "given", None)
     fallback = f"the estimates for {DEFAULT_PROFILE}"
-    placed = [record for record in records if record.endpoint != UNKNOWN_POD]
+    fitted = _most_prefill([record for record in records if record.endpoint != UNKNOWN_POD])
     try:
-        fit = fit_profile(_with_logged_hits(log_trace(placed[-_FITTED_REQUESTS:], snapshots)))
+        fit = fit_profile(_with_logged_hits(log_trace(fitted, snapshots)))
     except InputError:
         return PodModel(base, base, fallback, "too few timed requests to fit the pods' speed to")
     if fit.typical_error > _MAX_FIT_ERROR or not fit.profile.prefill_work_s(1000, 0):
         # The fit still keeps about as many requests in flight as the log had.
         return PodModel(fit.profile, base, fallback, "the logged latencies fit no pod model")
+    profile = _with_sound_split(fit.profile, fitted)
     source = (
         f"fitted to {fit.requests:,} requests, typically {fit.typical_error:.0%} off in latency"
     )
     doubt = None if cache_tokens else "no fleet snapshot gives the pods' cache size"
-    return PodModel(fit.profile, fit.profile, source, doubt)
+    return PodModel(profile, profile, source, doubt)
+
+
+def _most_prefill(records: list[DecisionRecord]) -> list[DecisionRecord]:
+    """Savings rest on the price of a miss, so the fit takes the stretch with most of them."""
+    count = min(len(records), _FITTED_REQUESTS)
+    missed = np.cumsum([0, *((r.prompt_tokens or 0) - logged_hit_tokens(r) for r in records)])
+    first = int(np.argmax(missed[count:] - missed[: len(missed) - count]))
+    return records[first : first + count]
+
+
+def _with_sound_split(profile: Profile, records: list[DecisionRecord]) -> Profile:
+    """Prefills that all had like contexts cannot tell a token's cost from its context's.
+
+    Their time is then kept, and shared between the two as it is on a GPU.
+    """
+    contexts = sorted(((r.prompt_tokens or 0) + logged_hit_tokens(r)) / 2 for r in records)
+    if contexts[-_TELLING_REQUESTS] >= _TELLING_RATIO * contexts[_TELLING_REQUESTS - 1]:
+        return profile
+    usual, context = PROFILES[DEFAULT_PROFILE], contexts[len(contexts) // 2]
+    ours_s, usual_s = (p.token_s + p.prefill_context_s * context for p in (profile, usual))
+    scale = ours_s / usual_s
+    return replace(
+        profile, token_s=scale * usual.token_s, prefill_context_s=scale * usual.prefill_context_s
+    )
 
 
 def _with_logged_hits(trace: LogTrace) -> LogTrace:

@@ -10,7 +10,7 @@ import numpy as np
 from picker.records._schema import DecisionRecord
 from picker.report._gain import NOISE_FACTOR, queue_grows
 from picker.report._model import Retiree, Trial
-from picker.report._windows import UNKNOWN_POD, Windows, logged_hit_tokens
+from picker.report._windows import UNKNOWN_POD, Peak, logged_hit_tokens
 from picker.sim._profiles import Profile
 from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
 from picker.sim._search import MAX_PODS
@@ -62,7 +62,7 @@ class Sizer:
     def __init__(
         self,
         peak: Workload,
-        windows: Windows,
+        window: Peak,
         profile: Profile,
         target: Target,
         headroom: float,
@@ -71,9 +71,9 @@ class Sizer:
         self.pods = len(peak.pods)
         self.target = target
         self._peak = peak
-        self._warm_up = min(windows.warm_up_requests, len(peak.requests) - 1)
+        self._warm_up = min(window.lead_requests, len(peak.requests) - 1)
         self._profile = profile
-        self._pace = headroom * windows.peak_boost
+        self._pace = headroom * window.boost
         self._on_run = on_run
         self._runs: dict[tuple[str, float, int], tuple[bool, Summary]] = {}
         self._needs: dict[str, list[int | None]] = {}

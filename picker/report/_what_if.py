@@ -65,16 +65,16 @@ def what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[], N
     if isinstance(windows, str):
         return _without_replay(facts, windows)
     snapshots = typical_snapshots(store, facts.fleet.pods)
-    model = pod_model(windows.peak, snapshots, options.profile, facts.fleet.cache_tokens)
+    model = pod_model(windows.peak.records, snapshots, options.profile, facts.fleet.cache_tokens)
     traces = [log_trace(records, snapshots) for records in windows.samples]
     if model.timing.cache_tokens < max(trace.workload.block_size for trace in traces):
         return _without_replay(facts, "the pods' caches are too small to model")
     replays = Replays(windows, traces, model, _hit_scale(facts.hit_rate), on_run)
-    peak = log_trace(windows.peak, snapshots).workload
+    peak = log_trace(windows.peak.records, snapshots).workload
     target, target_source = choose_target(
         peak, model.timing, options.ttft_slo_s, options.tpot_slo_s
     )
-    sizer = Sizer(peak, windows, model.timing, target, options.assumptions.headroom, on_run)
+    sizer = Sizer(peak, windows.peak, model.timing, target, options.assumptions.headroom, on_run)
     return _Analysis(facts, options, replays, sizer, target_source).run()
 
 
@@ -95,7 +95,7 @@ def _windows(store: Store, facts: Facts, options: Options) -> Windows | str:
     )
     if windows is None:
         return "the log has no served request with a known prompt length"
-    for records in (*windows.samples, windows.peak):
+    for records in (*windows.samples, windows.peak.records):
         secrets = Counter(record.key_id for record in records)
         if max(secrets.values()) < (1 - _OTHER_SECRETS_SHARE) * len(records):
             return "replicas hashed prompts with different secrets; give all one --secret-file"
@@ -251,7 +251,7 @@ class _Analysis:
         baseline, routed = self._need(gain.before_policy), self._need(gain.after_policy)
         sizing = Sizing(
             pods=sizer.pods,
-            peak_start=windows.peak[0].time + sizer.start_s,
+            peak_start=windows.peak.records[0].time + sizer.start_s,
             peak_rps=sizer.peak_rps,
             headroom=self._options.assumptions.headroom,
             ttft_slo_s=sizer.target.ttft_s,
@@ -292,10 +292,11 @@ class _Analysis:
         replays, windows = self._replays, self._replays.windows
         count, warm_up = len(replays.traces), windows.warm_up_requests
         sampled = f"{count} evenly spaced window(s) of {len(windows.samples[0]):,} requests"
+        peak = len(windows.peak.records) - windows.peak.lead_requests
         method = (
-            f"Replayed: {'the whole log' if windows.whole_log else sampled}; for the fleet size, "
-            f"the busiest {len(windows.peak):,} requests in a row. The first {warm_up:,} of each "
-            "only warm the caches."
+            f"Replayed: {'the whole log' if windows.whole_log else sampled}, with the first "
+            f"{warm_up:,} as a warm-up. For the fleet size: the busiest {peak:,} requests in a "
+            f"row, after the {windows.peak.lead_requests:,} before them."
         )
         if guessed := sum(trace.guessed_outputs for trace in replays.traces):
             self._notes.append(

@@ -21,6 +21,8 @@ UNKNOWN_POD = "unknown"
 
 _MAX_WINDOWS = 3
 _WARM_UP_SHARES = (0.2, 0.5)
+_MIN_SPIKE_REQUESTS = 200
+_SPIKE_FACTOR = 1.3
 # A window should hold this many times the tokens of the fleet's caches, and last this many times
 # as long as a slow request.
 _CACHE_TURNS = 3
@@ -38,14 +40,19 @@ class _Timed(msgspec.Struct):
     time: float
 
 
+class Peak(NamedTuple):
+    records: list[DecisionRecord]
+    lead_requests: int  # Those that come before the peak itself.
+    boost: float  # Over 1 if the true peak came too early in the log to follow a warm-up.
+
+
 @dataclass(frozen=True, slots=True)
 class Windows:
     samples: list[list[DecisionRecord]]  # Evenly spaced, or the whole log in one.
-    peak: list[DecisionRecord]
+    peak: Peak
     latest: list[DecisionRecord]
     whole_log: bool
     warm_up_requests: int  # At the start of each window. They only fill the caches.
-    peak_boost: float  # Over 1 if the true peak came too early in the log to follow a warm-up.
     wanted_requests: int  # What a window needs for this fleet to reach a steady state.
     log_tokens: int  # Of all that the windows were chosen from.
 
@@ -75,15 +82,33 @@ def choose_windows(
         samples = [span((count - size) * (2 * n + 1) // (2 * parts), size) for n in range(parts)]
     least, most = (share * size for share in _WARM_UP_SHARES)
     warm_up = int(min(max(least, filling / 2), most))
-    rates = _token_rates(times, tokens, size - warm_up)
-    peak = int(np.argmax(rates[warm_up:]))
-    *sampled, at_peak, latest = _read(store, [*samples, span(peak, size), span(count - size, size)])
+    spike = min(size - warm_up, max(_MIN_SPIKE_REQUESTS, size // 4, int(busiest) // 2))
+    start, length, boost = _find_peak(times, tokens, warm_up, size - warm_up, spike)
+    lead = min(start, size - length)
+    spans = [*samples, span(start - lead, lead + length), span(count - size, size)]
+    *sampled, at_peak, latest = _read(store, spans)
     if not (at_peak and all(sampled)):
         return None
-    boost = float(rates.max() / rates[warm_up + peak])
     return Windows(
-        sampled, at_peak, latest, count <= budget, warm_up, boost, wanted, int(tokens.sum())
+        samples=sampled,
+        peak=Peak(at_peak, lead, boost),
+        latest=latest,
+        whole_log=count <= budget,
+        warm_up_requests=warm_up,
+        wanted_requests=wanted,
+        log_tokens=int(tokens.sum()),
     )
+
+
+def _find_peak(
+    times: NDArray[np.float64], tokens: NDArray[np.int64], earliest: int, length: int, spike: int
+) -> tuple[int, int, float]:
+    """Its first request, length and boost. A short spike wins where it is more than chance."""
+    rates, spike_rates = (_token_rates(times, tokens, n) for n in (length, spike))
+    if spike_rates.max() > _SPIKE_FACTOR * rates.max():
+        rates, length = spike_rates, spike
+    start = earliest + int(np.argmax(rates[earliest:]))
+    return start, length, float(rates.max() / rates[start])
 
 
 def _token_rates(

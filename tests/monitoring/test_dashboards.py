@@ -41,7 +41,6 @@ def shows(tmp_path):
     return check
 
 
-@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
 def test_the_committed_json_is_current():
     committed = {path.name: path.read_text() for path in DASHBOARDS.iterdir()}
 

@@ -218,3 +218,21 @@ def test_real_spills_raise_the_alert(run):
 
     assert sum(panel(run, ("test", "chat"), "Spills")) > 0
     assert sum(panel(run, ("", "bare"), "Spills")) == 0
+
+
+def test_a_pod_that_falls_silent_is_named_and_no_other(run, monkeypatch):
+    (rule,) = (each for each in alert_rules() if each["alert"] == "PickerBlindToKvEvents")
+    hurried = rule["expr"].replace("[5m]", "[4s]")
+    picker, seeds, prefix = run.pickers[0], itertools.count(), words("silent", 4000)
+    holder = ask(picker, chat(prefix))
+    (silent,) = (each for each in run.pods if each.endpoint == holder)
+    monkeypatch.setattr(silent.publisher, "publish", lambda events: None)
+
+    def only_it_is_named():
+        ask(picker, chat(prefix + words(f"silent {next(seeds)}", 200)))
+        named = {labels["endpoint"] for labels, _ in run.prometheus.query(hurried)}
+        return named == {holder}
+
+    wait_until(only_it_is_named, timeout_s=120)
+
+    assert picker.metric("picker_kv_events_connected", endpoint=holder) == 1

@@ -22,7 +22,7 @@ from picker.report._model import Dimension, Fleet, Group, Pricing, Report
 from picker.report._novelty import find_forks
 from picker.report._options import Options
 from picker.report._overview import read_overview, read_sharing, read_traffic
-from picker.report._snapshots import middle, read_pods
+from picker.report._snapshots import count_cordoned, middle, read_pods
 from picker.report._store import open_store
 from picker.report._what_if import Facts, what_if
 from picker.sim._traffic import ENGINE_BLOCK_SIZE
@@ -49,6 +49,7 @@ def build_report(
             pods_at_end=overview.pods_at_end,
             cache_tokens=middle([pod.cache_tokens for pod in pods]),
             pods=pods,
+            **count_cordoned(store),
         )
         find_forks(store, partial(tell, "Matching prefixes"))
         _tokens.tabulate_requests(store, middle([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)

@@ -75,7 +75,7 @@ def _reading(signs: Row, whole: Group, sharing: Sharing) -> Iterator[Finding]:
             cause="routed_blind",
             problem=f"{percent(sharing.blind_share or 0)} of tokens were routed blind, by load "
             f"alone. The usual cause was `{signs['blind_cause']}`.",
-            fix="Send them through an API whose prompt the picker reads; see docs/prompts.md.",
+            fix="Send them through an API whose prompt the picker reads; see docs/tokens.md.",
         )
 
 

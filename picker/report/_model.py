@@ -98,6 +98,9 @@ class Fleet(Struct, frozen=True, kw_only=True):
     pods_at_end: int | None
     cache_tokens: int | None  # Of the median pod.
     pods: list[Pod]
+    # Still running and paid for, and not among the pods counted above.
+    cordoned_at_start: int = 0
+    cordoned_at_end: int = 0
 
 
 class Savings(Struct, frozen=True, kw_only=True):

@@ -65,6 +65,15 @@ def read_pods(store: Store) -> list[Pod]:
     return sorted((Pod(**row) for row in store.rows(_PODS)), key=lambda pod: pod.endpoint)
 
 
+def count_cordoned(store: Store) -> dict[str, int]:
+    return store.row(
+        """SELECT coalesce(arg_min(cordoned, time), 0) AS cordoned_at_start,
+        coalesce(arg_max(cordoned, time), 0) AS cordoned_at_end
+        FROM (SELECT time, len([pod FOR pod IN pods IF pod.cordoned]) AS cordoned
+            FROM snapshot_lines WHERE whole AND len(pods) > 0)"""
+    )
+
+
 def middle(values: list[int | None]) -> int | None:
     known = [value for value in values if value is not None]
     return median_low(known) if known else None

@@ -36,7 +36,7 @@ _DECISION_FIELDS = {
 _POD_FIELDS = """endpoint VARCHAR, hears_events BOOLEAN, prefix_caching BOOLEAN, waiting INTEGER,
     block_size INTEGER, cache_tokens BIGINT, metrics_age_s DOUBLE, process_start_time DOUBLE,
     cache_query_tokens_total BIGINT, cache_hit_tokens_total BIGINT, output_tokens_total BIGINT,
-    prefill_requests_total BIGINT"""
+    prefill_requests_total BIGINT, cordoned BOOLEAN"""
 _SNAPSHOT_FIELDS = {
     "version": "INTEGER",
     "time": "DOUBLE",

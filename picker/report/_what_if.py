@@ -117,7 +117,8 @@ def _hit_scale(hit_rate: HitRate) -> float:
 def _removed(fleet: Fleet) -> int | None:
     if fleet.pods_at_start is None or fleet.pods_at_end is None:
         return None
-    return max(0, fleet.pods_at_start - fleet.pods_at_end)
+    at_start = fleet.pods_at_start + fleet.cordoned_at_start
+    return max(0, at_start - fleet.pods_at_end - fleet.cordoned_at_end)
 
 
 class _Analysis:
@@ -269,6 +270,12 @@ class _Analysis:
                 f"{unserved:,} requests failed or were refused; the fleet size omits their load."
             )
         now = self._facts.fleet.pods_at_end or sizer.pods
+        if baseline.pods and baseline.pods > now and freed and freed.replicas:
+            self._notes.append(
+                f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. So "
+                f"{min(freed.replicas, baseline.pods - now)} of the replicas that could go are "
+                "ones that need not be bought."
+            )
         surplus = now - (self._fleet_after(sizing, freed) or now)
         return replace(sizing, cheapest_to_lose=cheapest_to_lose(windows.latest, surplus))
 

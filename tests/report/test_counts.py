@@ -202,3 +202,13 @@ def test_absurd_values_in_some_records_do_not_stop_a_report(tmp_path, field):
     assert report.requests == 25
     assert 0 <= report.hit_rate.available <= report.hit_rate.ceiling <= 1
     assert min(astuple(report.misses)) >= 0
+
+
+def test_cordoned_pod_does_not_count_as_removed(tmp_path):
+    half_time = logged().decisions[200].time
+    log = changed(
+        logged(),
+        lambda each: {"pool_size": 4 if each.time < half_time else 2},
+        lambda pod, number: {"cordoned": number > 3 and pod.endpoint.endswith("8000")},
+    )
+    assert counts_of(log, tmp_path).savings.replicas_removed == 1

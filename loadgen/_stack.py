@@ -69,8 +69,8 @@ def running_pods(folder: Path, count: int, flags: Sequence[str] = ()) -> Iterato
         lines = output.read_text(errors="replace").splitlines(keepends=True)
         return next((line for line in lines if line.startswith("{") and line.endswith("\n")), None)
 
-    with _child(["loadgen", "pod", *ours, *flags], output) as process:
-        _wait_until(announcement, process, "the simulated pods", output)
+    with running_module(["loadgen", "pod", *ours, *flags], output) as process:
+        wait_until(announcement, process, "the simulated pods", output)
         yield Pods(process.pid, json.loads(announcement() or "")["endpoints"], tokenizer_dir)
 
 
@@ -89,8 +89,8 @@ def running_picker(folder: Path, flags: Sequence[str]) -> Iterator[Picker]:
         f"--secret-file={secret}",
         f"--decision-log={log_dir}",
     ]
-    with _child(["picker", "serve", *ours, *flags], output) as process:
-        _wait_until(lambda: _status(metrics, "/readyz") == 200, process, "the picker", output)
+    with running_module(["picker", "serve", *ours, *flags], output) as process:
+        wait_until(lambda: http_status(metrics, "/readyz") == 200, process, "the picker", output)
         url, metrics_url = f"http://{HOST}:{listen}", f"http://{HOST}:{metrics}/metrics"
         yield Picker(process.pid, url, metrics_url, log_dir, output)
 
@@ -102,7 +102,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _child(module_and_flags: list[str], output: Path) -> Iterator[subprocess.Popen[bytes]]:
+def running_module(module_and_flags: list[str], output: Path) -> Iterator[subprocess.Popen[bytes]]:
     # The user's own PICKER_* settings are for their own picker.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PICKER_")}
     with output.open("wb") as file:
@@ -127,7 +127,7 @@ def _child(module_and_flags: list[str], output: Path) -> Iterator[subprocess.Pop
             process.wait()
 
 
-def _wait_until(
+def wait_until(
     ready: Callable[[], object], process: subprocess.Popen[bytes], name: str, output: Path
 ) -> None:
     deadline_s = time.monotonic() + _START_TIMEOUT_S
@@ -138,7 +138,7 @@ def _wait_until(
         time.sleep(_POLL_S)
 
 
-def _status(port: int, path: str) -> int | None:
+def http_status(port: int, path: str) -> int | None:
     try:
         with closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:
             connection.request("GET", path)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from loadgen._stack import _child, _status, _wait_until
+from loadgen._stack import http_status, running_module, wait_until
 
 # Nothing that a peer asks of a simulated pod should go to a proxy or a model hub.
 _ENVIRONMENT = ("NO_PROXY=*", "no_proxy=*", "HF_HUB_OFFLINE=1")
@@ -21,8 +21,8 @@ def running_program(
     """`ready` is the port and path that answer 200 once it serves."""
     output = folder / f"{name}.out"
     tethered = ["picker.server._tether", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
-    with _child(tethered, output) as process:
-        _wait_until(lambda: _status(*ready) == 200, process, name, output)
+    with running_module(tethered, output) as process:
+        wait_until(lambda: http_status(*ready) == 200, process, name, output)
         time.sleep(_SETTLE_S)
         yield
         process.kill()  # left to itself, it would wait for its connections to drain

@@ -1,5 +1,6 @@
 """Credentials for the API server, and plain GET requests to it."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -16,6 +17,7 @@ from picker._errors import InputError
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _MAX_STATUS_BYTES = 1 << 16
+_PLUGIN_TIMEOUT_S = 60.0
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -46,9 +48,10 @@ class Connection:
         _check_source(files)
         try:
             if files:
-                loader = await config.load_kube_config(  # type: ignore[no-untyped-call]
-                    files, client_configuration=configuration, persist_config=False
-                )
+                async with asyncio.timeout(_PLUGIN_TIMEOUT_S):
+                    loader = await config.load_kube_config(  # type: ignore[no-untyped-call]
+                        files, client_configuration=configuration, persist_config=False
+                    )
                 namespace = loader.current_context["context"].get("namespace")
                 if not re.match("https?://", getattr(loader, "host", "")):
                     raise InputError("its cluster needs a server, such as https://host:6443")
@@ -98,6 +101,8 @@ def _without_contents(error: Exception) -> str:
     """The parser's and the loader's messages quote the file, tokens included."""
     if isinstance(error, yaml.YAMLError | UnicodeError):
         return "it is not YAML"
+    if isinstance(error, TimeoutError):
+        return "its credential plugin gave no answer"
     if isinstance(error, OSError):
         return f"{error.filename or 'a certificate'}: {error.strerror}"
     if isinstance(error, InputError) or type(error).__name__ == "ConfigException":

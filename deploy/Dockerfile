@@ -14,6 +14,10 @@ RUN python3 -m venv /opt/picker \
 COPY . /source
 RUN /opt/picker/bin/pip install --quiet --no-deps /source \
     && /opt/picker/bin/pip uninstall --quiet --yes pip setuptools
+# Never imported: NumPy's tests, and the bytecode of the Kubernetes client's generated calls.
+RUN cd /opt/picker/lib/python3*/site-packages \
+    && find numpy -type d -name tests -prune -exec rm -r {} + \
+    && rm -rf kubernetes/client/api/__pycache__ kubernetes/aio/client/api/__pycache__
 
 FROM $BASE
 COPY --from=build /opt/picker /opt/picker

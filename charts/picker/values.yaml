@@ -23,6 +23,8 @@ gateway:
 # Any other flag of `picker serve`, such as `overload-threshold: 128`.
 settings: {}
 env: []
+# Volume sources by name, mounted at /mnt/NAME, for settings that name a file.
+volumes: {}
 
 image:
   repository: kv-picker

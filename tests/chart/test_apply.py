@@ -20,15 +20,19 @@ EVERY_OPTION = (
     *("replicas=2", "log.storage=claim", "log.storageClass=fast", "existingSecret=mine"),
     *("tokenizer.volume.persistentVolumeClaim.claimName=models", "pool.apiKeySecret=key"),
     *("serviceMonitor.enabled=true", "serviceMonitor.labels.release=prometheus"),
-    *("settings.kv-events-bind=:5557", "settings.bind=::", "env[0].name=A", "env[0].value=b"),
+    *("settings.kv-events-bind=:5557", "env[0].name=A", "env[0].value=b"),
     *("networkPolicy.from[0].ipBlock.cidr=10.0.0.0/8", "pool.matchLabels.version=2"),
     *("nodeSelector.pool=cpu", "tolerations[0].operator=Exists", "imagePullSecrets[0].name=pull"),
-    "podAnnotations.team=models",
+    *("podAnnotations.team=models", "volumes.ca.configMap.name=ca"),
 )
 ROUTED = ("mode=gateway", "gateway.name=edge", "gateway.namespace=edge")
 MODES = {
     "standalone": (),
-    "standalone-bare": ("log.storage=none", "networkPolicy.enabled=false"),
+    "standalone-bare": (
+        "log.storage=none",
+        "networkPolicy.enabled=false",
+        "podSecurityContext=null",
+    ),
     "standalone-full": EVERY_OPTION,
     **{name: (*ROUTED, f"gateway.provider={name}") for name in GATEWAYS},
     "gateway-full": (
@@ -37,6 +41,7 @@ MODES = {
     ),
 }
 VENDORS = [
+    bare_crd("gateway.envoyproxy.io", "v1alpha1", "ClientTrafficPolicy", "clienttrafficpolicies"),
     bare_crd("networking.istio.io", "v1", "DestinationRule", "destinationrules"),
     bare_crd("networking.gke.io", "v1", "HealthCheckPolicy", "healthcheckpolicies"),
     bare_crd("networking.gke.io", "v1", "GCPBackendPolicy", "gcpbackendpolicies"),
@@ -45,6 +50,7 @@ VENDORS = [
 GATEWAY_API = [
     (POOL_GROUP, "v1", "InferencePool", "inferencepools"),
     ("gateway.networking.k8s.io", "v1", "HTTPRoute", "httproutes"),
+    ("gateway.networking.k8s.io", "v1", "Gateway", "gateways"),
 ]
 STRICT = ("--validate=strict", "--warnings-as-errors")
 
@@ -96,6 +102,15 @@ def test_secret_survives_an_upgrade_and_a_reinstall(plane):
     assert secret_after("upgrade", "picker", CHART, "--set", "settings.policy=random") == first
     assert secret_after("uninstall", "picker") == first
     assert secret_after("install", "picker", CHART) == first
+
+
+@pytest.mark.parametrize("provider", GATEWAYS[:-1])
+def test_gateway_example_applies(plane, provider):
+    example = (ROOT / "deploy" / "gateways" / f"{provider}.yaml").read_text()
+    assert (
+        "gateway.networking.k8s.io/inference "
+        in plane.apply(plane.namespace().name, example, *STRICT).stdout
+    )
 
 
 @pytest.mark.parametrize("example", ["gpu", "cpu"])

@@ -1,13 +1,14 @@
 """What the chart renders, with no cluster."""
 
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
-from click.testing import CliRunner
 
 import picker
-from picker.cli._envoy_config import envoy_config
 from picker.server._envoy import find_envoy
 from tests.support.control_plane import CHART, ROOT, helm_offline, render_chart, run
 
@@ -47,12 +48,10 @@ def test_only_a_changed_setting_changes_the_pod():
 
 def test_envoy_accepts_the_sidecars_config_and_arguments(tmp_path):
     manifests = rendered("tokenizer.volume.emptyDir.medium=Memory", "pool.apiKeySecret=key")
-    config = tmp_path / "picker.yaml"
-    config.write_text(config_text(manifests))
+    (tmp_path / "picker.yaml").write_text(config_text(manifests))
     writer, sidecar = pod_template(manifests)["spec"]["initContainers"]
-    flags = ["--config", str(config), "--listen", writer["command"][-1]]
-    result = CliRunner().invoke(envoy_config, flags, catch_exceptions=False)
-    (tmp_path / "envoy.yaml").write_text(result.stdout)
+    script = re.sub("/etc/picker/config|/run/envoy", str(tmp_path), writer["command"][-1])
+    run("env", f"PATH={Path(sys.executable).parent}:{os.defpath}", *writer["command"][:-1], script)
 
     arguments = [each.replace("/run/envoy", str(tmp_path)) for each in sidecar["args"]]
     assert "OK" in run(find_envoy(), "--mode", "validate", *arguments).stdout

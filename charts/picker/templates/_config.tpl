@@ -1,7 +1,7 @@
 {{/* The file for `picker serve --config`: the chart's own settings, and then the user's. */}}
 {{- define "picker.config" -}}
 {{- $values := .Values -}}
-{{- $config := dict "bind" "0.0.0.0" "pool-namespace" .Release.Namespace -}}
+{{- $config := dict "pool-namespace" .Release.Namespace -}}
 {{- $_ := set $config "secret-file" "/etc/picker/secret/secret" -}}
 {{- $_ = set $config "drain-timeout" (int $values.drainSeconds) -}}
 
@@ -38,7 +38,7 @@
   "pool-name" "mode" "pool-namespace" "--namespace" "listen" "mode"
   "secret-file" "existingSecret" "pod-api-key-file" "pool.apiKeySecret"
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
-  "grpc-port" "" "grpc-health-port" "" "metrics-port" "" -}}
+  "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" -}}
 {{- range $spelling, $value := $values.settings -}}
 {{- $key := $spelling | kebabcase | trimAll "-" -}}
 {{- if hasKey $taken $key -}}

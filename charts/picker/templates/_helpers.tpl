@@ -67,3 +67,9 @@ capabilities:
 {{- end }}
 {{- end }}
 {{- end -}}
+
+{{- define "picker.userMounts" -}}
+{{- range $name, $_ := .Values.volumes }}
+- {name: mnt-{{ $name }}, mountPath: /mnt/{{ $name }}, readOnly: true}
+{{- end }}
+{{- end -}}

@@ -1,12 +1,14 @@
 {{- define "picker.sidecar" -}}
-{{- $bind := get (include "picker.config" . | fromYaml) "bind" -}}
 - name: envoy-config
   {{- include "picker.image" . | nindent 2 }}
   command:
     - sh
     - -c
-    - picker envoy-config --config /etc/picker/config/picker.yaml --listen "$0" > /run/envoy/envoy.yaml
-    - {{ contains ":" $bind | ternary "[::]:8080" "0.0.0.0:8080" | quote }}
+    # Envoy dials 127.0.0.1, because a pod can have IPv6 sockets and yet no ::1.
+    - |
+      any=`python3 -c 'import socket; print("[::]" if socket.has_dualstack_ipv6() else "0.0.0.0")'`
+      picker envoy-config --config /etc/picker/config/picker.yaml \
+        --bind 127.0.0.1 --listen "$any:8080" > /run/envoy/envoy.yaml
   {{- with .Values.env }}
   env:
     {{- toYaml . | nindent 4 }}
@@ -18,6 +20,7 @@
   volumeMounts:
     - {name: config, mountPath: /etc/picker/config, readOnly: true}
     - {name: envoy, mountPath: /run/envoy}
+    {{- include "picker.userMounts" . | indent 4 }}
 # The kubelet stops a native sidecar only after the picker has drained and exited.
 - name: envoy
   restartPolicy: Always
@@ -48,4 +51,5 @@
     {{- include "picker.containerSecurity" . | nindent 4 }}
   volumeMounts:
     - {name: envoy, mountPath: /run/envoy}
+    {{- include "picker.userMounts" . | indent 4 }}
 {{- end -}}

@@ -112,6 +112,7 @@ spec:
             {{- if .Values.gateway.tlsSecret }}
             - {name: tls, mountPath: /etc/picker/tls, readOnly: true}
             {{- end }}
+            {{- include "picker.userMounts" . | indent 12 }}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
@@ -151,4 +152,8 @@ spec:
         {{- with .Values.gateway.tlsSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- range $name, $source := .Values.volumes }}
+        - name: mnt-{{ $name }}
+          {{- toYaml $source | nindent 10 }}
         {{- end }}

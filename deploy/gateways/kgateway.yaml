@@ -1,0 +1,9 @@
+# Needs kgateway installed with inferenceExtension.enabled=true.
+apiVersion: gateway.networking.k8s.io/v1
+kind: Gateway
+metadata:
+  name: inference
+spec:
+  gatewayClassName: kgateway
+  listeners:
+    - {name: http, protocol: HTTP, port: 80}

@@ -9,6 +9,8 @@ from picker.calculators._assumptions import DEFAULTS, Assumptions
 from picker.calculators._numbers import COUNT, NOT_NEGATIVE, SHARE
 from picker.calculators._savings import end_to_end_multiplier
 
+_ROUNDING = 0.005  # A hit rate is often given to the nearest percent.
+
 PUBLISHED_RUN = (
     "AWS ran Llama 3.1 70B on seven instances with 8,000-token shared prefixes.",
     "Misses fell from 75% to under 20%. Time to first token fell by 71–77% at the median "
@@ -87,7 +89,7 @@ def estimate_affinity(
         max(1, tokens * (1 - hit)) / assumptions.prefill_tokens_per_s
         for hit in (hit_before, hit_after)
     )
-    too_high = cut is not None and max(hit_before, hit_after) > share
+    too_high = cut is not None and max(hit_before, hit_after) > share + _ROUNDING
     return Affinity(
         shared_share=share,
         random_return_chance=chance,

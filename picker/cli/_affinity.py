@@ -75,13 +75,16 @@ def affinity(
     )
     answers = (
         ("End to end", f"{times(result.end_to_end_multiplier)} as fast, leaving queues aside."),
-        ("Leading tokens to read", f"{result.leading_tokens_to_read:,}; picker reads them all."),
+        (
+            "Leading tokens to read",
+            f"{result.leading_tokens_to_read:,} on average; picker reads them all.",
+        ),
         ("Is trimming better?", trimming(result)),
     )
     parts = (
         result.warning,
         table(("Hit rate", "Before", "With affinity", "Misses cut by"), _hit_rows(result, source)),
-        table((f"At these hit rates ({source})", ""), answers, figures=False),
+        table(("At the first row's rates", ""), answers, figures=False),
         "For comparison: " + " ".join(PUBLISHED_RUN[:4]),
     )
     show(result, as_json, headline, parts, assumed(assumptions, *_USED), measured)

@@ -18,7 +18,7 @@ class Measured:
     tokens: int | None
     output_tokens: int | None
     factor: float | None  # Simulated.
-    replica_rps: float | None
+    replica_rps: float | None  # Simulated, at that peak.
     prefill_speedup: float | None
     shared_tokens: int | None
     unique_tokens: int | None
@@ -39,7 +39,7 @@ def measured_inputs(report: Report) -> Measured:
         model_size=report.pricing.model_size,
         workload=report.pricing.workload,
         pods=report.fleet.pods_at_end,
-        peak_rps=traffic.peak_rps,
+        peak_rps=report.sizing.peak_rps if report.sizing else traffic.peak_rps,
         tokens=int(traffic.mean_tokens) if traffic.mean_tokens else None,
         output_tokens=_whole(traffic.output_tokens / served) or None if served else None,
         factor=(forecast.savings if forecast else report.savings).factor,

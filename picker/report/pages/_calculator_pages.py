@@ -29,12 +29,10 @@ def _fleet(gpu: str, size: str, workload: str, rps: int, tokens: int) -> dict[st
 
 
 _FLEETS = (
-    Preset(
-        "Agent platform", "70B on H100, 100 requests/s", _fleet("H100", "70B", "agentic", 100, 1024)
-    ),
-    Preset("Support chat", "8B on L40S, 120 requests/s", _fleet("L40S", "8B", "chat", 120, 2048)),
-    Preset("Document search", "34B on A100, 25 requests/s", _fleet("A100", "34B", "rag", 25, 4096)),
-    Preset("Small pilot", "13B on A100, 14 requests/s", _fleet("A100", "13B", "code", 14, 1024)),
+    Preset("Agent platform", "70B on H100, 100 req/s", _fleet("H100", "70B", "agentic", 100, 1024)),
+    Preset("Support chat", "8B on L40S, 120 req/s", _fleet("L40S", "8B", "chat", 120, 2048)),
+    Preset("Document search", "34B on A100, 25 req/s", _fleet("A100", "34B", "rag", 25, 4096)),
+    Preset("Small pilot", "13B on A100, 14 req/s", _fleet("A100", "13B", "code", 14, 1024)),
 )
 _PROMPTS = (
     Preset(
@@ -81,7 +79,8 @@ def savings_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) 
             # A fleet that has shrunk already would have its saving counted twice.
             usable.pop("replicas", None)
         kinds = {"gpu": log.gpu, "model_size": log.model_size, "workload": log.workload}
-        presets.insert(0, Preset("Your log", "With its measured values", kinds | usable))
+        presets.insert(0, Preset("Your log", "Filled in from the report", kinds | usable))
+        measured = _labelled(measured, "simulated", "factor", "replica_rps")
     form = Form(typed or _as_typed(presets[0]), assumptions, measured)
     gpu = form.choice("gpu", "GPU", list(assumptions.gpu_hourly_usd))
     size = form.choice("model_size", "Model size", list(assumptions.model_sizes))
@@ -134,7 +133,9 @@ def affinity_page(typed: _Typed, assumptions: Assumptions, log: Measured | None)
                 "output_tokens": log.output_tokens,
             }
         )
-        presets.insert(0, Preset("Your log", "With its measured values", measured))
+        presets.insert(0, Preset("Your log", "Filled in from the report", measured))
+        replayed = ("forecast", "hit_after") if log.is_forecast else ("simulated", "hit_before")
+        measured = _labelled(measured, *replayed)
     form = Form(typed or _as_typed(presets[0]), assumptions, measured)
     pods = form.required("pods", "Replicas", COUNT)
     shared = form.required("shared", "Shared tokens", NOT_NEGATIVE)
@@ -237,6 +238,10 @@ def _graph(form: Form) -> _Page:
 
 def _as_typed(preset: Preset) -> dict[str, str]:
     return {name: str(value) for name, value in preset.values.items()}
+
+
+def _labelled(hints: dict[str, str], label: str, *names: str) -> dict[str, str]:
+    return {name: f"{text} ({label})" if name in names else text for name, text in hints.items()}
 
 
 def _rounded(value: float | None, rounding: str) -> float | None:

@@ -39,7 +39,6 @@ def line_chart(
     y_label: Callable[[float], str],
     *,
     top: float | None = None,
-    dotted: bool = False,
 ) -> LineChart | None:
     """The axis runs from the first tick to the last. Values above `top` are drawn at it."""
     drawn = [each for each in series if any(y is not None for _, y in each.points)]
@@ -59,8 +58,7 @@ def line_chart(
         spans = itertools.groupby(each.points, lambda point: point[1] is not None)
         runs = [[(across(x), down(y or 0)) for x, y in run] for known, run in spans if known]
         path = " ".join("M" + "L".join(f"{x},{y}" for x, y in run) for run in runs)
-        marked = dotted and each.tone != "limit"
-        dots = [point for run in runs if len(run) == 1 or marked for point in run]
+        dots = [run[0] for run in runs if len(run) == 1]
         lines.append(Line(each.name, each.tone, path, dots))
     return LineChart(
         title,

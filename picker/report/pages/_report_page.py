@@ -7,11 +7,9 @@ from typing import Any
 from markupsafe import Markup
 
 from picker.calculators._wording import number, percent, seconds
-from picker.report._model import Report, Sizing
+from picker.report._model import Report
 from picker.report.pages._drawing import LineChart, Series, line_chart
 from picker.report.pages._templates import render, static_text, utc
-
-_MAX_SIZE_TICKS = 8
 
 
 def render_report(report: Report, *, simulated_pods: bool = False) -> str:
@@ -26,7 +24,6 @@ def report_values(report: Report) -> dict[str, Any]:
     return {
         "report": report,
         "savings": report.forecast.savings if report.forecast else report.savings,
-        "sizing_chart": _sizing_chart(report.sizing) if report.sizing else None,
         "time_charts": _time_charts(report) if len(report.series) > 1 else [],
     }
 
@@ -55,32 +52,3 @@ def _time_charts(report: Report) -> list[LineChart]:
         line_chart("Replicas in the pool", [series("Replicas", "main", "pods")], ticks, number),
     )
     return [chart for chart in charts if chart]
-
-
-def _sizing_chart(sizing: Sizing) -> LineChart | None:
-    sizes = sorted({trial.pods for trial in sizing.trials})
-    if len(sizes) < 2:
-        return None
-    lines = {
-        sizing.baseline.policy: (f"With {sizing.baseline.policy}", "other"),
-        sizing.routed.policy: ("With routing", "main"),
-    }
-    trials = sorted(sizing.trials, key=lambda trial: trial.pods)
-    series = [
-        Series(name, tone, [(t.pods, t.ttft_p90_s) for t in trials if t.policy == policy])
-        for policy, (name, tone) in lines.items()
-    ]
-    target = Series(
-        "Target", "limit", [(size, sizing.ttft_slo_s) for size in (sizes[0], sizes[-1])]
-    )
-    step = 1 + (sizes[-1] - sizes[0]) // _MAX_SIZE_TICKS
-    ticks = [*range(sizes[0], sizes[-1] - step + 1, step), sizes[-1]]
-    # An overloaded fleet waits without bound, which would flatten the part that matters.
-    return line_chart(
-        "Wait for the first token (90th percentile), by number of replicas",
-        [target, *series],
-        [(size, str(size)) for size in ticks],
-        seconds,
-        top=3 * sizing.ttft_slo_s,
-        dotted=True,
-    )

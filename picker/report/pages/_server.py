@@ -39,7 +39,7 @@ def build_app(assumptions: Assumptions, report: Report | None) -> web.Applicatio
 
     async def calculator(request: web.Request) -> web.Response:
         tab, page = _TABS[request.path]
-        values = page(request.query, assumptions, log)
+        values = page(dict(request.query), assumptions, log)
         if request.query.get("download"):
             saved = dump_assumptions(values["form"].assumptions)
             return _download(saved, "assumptions.yaml", "application/yaml")

@@ -42,7 +42,7 @@ def _in_unit(value: float, unit: str) -> str:
 
 def _with_code(text: str) -> Markup:
     """The report's sentences put names and flags in backticks."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _or_unknown(write: Callable[..., str]) -> Callable[..., str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from picker.records._schema import DecisionRecord
 from picker.report._gain import NOISE_FACTOR, queue_grows
-from picker.report._model import Retiree, Trial
+from picker.report._model import Need, Retiree, Trial
 from picker.report._windows import UNKNOWN_POD, Peak, logged_hit_tokens
 from picker.sim._profiles import Profile
 from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
@@ -32,6 +32,13 @@ class Freed:
     replicas: int
     low: int
     high: int
+
+    def among_running(self, running: int | None, need: Need) -> "Freed":
+        """A forecast promises no more than can be taken from today's fleet."""
+        if running is None:
+            return self
+        pairs = ((self.replicas, need.pods), (self.low, need.high), (self.high, need.low))
+        return Freed(*(max(0, min(count, running - (pods or running))) for count, pods in pairs))
 
 
 def choose_target(

@@ -158,6 +158,8 @@ class _Analysis:
             result.sizing = self._sizing(main, freed)
         if promised:
             pods = self._fleet_after(result.sizing, freed)
+            if freed and result.sizing:
+                freed = freed.among_running(facts.fleet.pods_at_end, result.sizing.routed)
             result.forecast = Forecast(
                 hit_rate=promised.forecast_hit_rate(),
                 pods=pods,
@@ -271,10 +273,10 @@ class _Analysis:
             )
         now = self._facts.fleet.pods_at_end or sizer.pods
         if baseline.pods and baseline.pods > now and freed and freed.replicas:
+            counted = "The forecast leaves out" if gain.is_forecast else "The saving includes"
             self._notes.append(
-                f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. So "
-                f"{min(freed.replicas, baseline.pods - now)} of the replicas that could go are "
-                "ones that need not be bought."
+                f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. "
+                f"{counted} the pods that need not be bought."
             )
         surplus = now - (self._fleet_after(sizing, freed) or now)
         return replace(sizing, cheapest_to_lose=cheapest_to_lose(windows.latest, surplus))

@@ -224,3 +224,9 @@ def test_log_with_no_miss_in_it_still_prices_the_baselines_misses(tmp_path, rout
     savings = report_on(VirtualLog(warm, log.snapshots), tmp_path).savings
     token_s = savings.prefill_s_avoided / savings.prefill_tokens_avoided
     assert token_s == pytest.approx(PROFILE.prefill_work_s(3000, 0) / 3000, rel=0.1)
+
+
+def test_forecast_frees_only_pods_that_run(tmp_path):
+    report = report_on(logged("round-robin", **BUSY | {"pods": 3}), tmp_path)
+    assert report.sizing.baseline.pods > 3
+    assert report.forecast.savings.replicas_freed == 3 - report.forecast.pods

@@ -59,7 +59,8 @@ if ! cmp -s requirements/runtime.txt "$cache/wheels/runtime.txt"; then
   $download hatchling
   cp requirements/runtime.txt "$cache/wheels/"
 fi
-buildah build --layers --isolation chroot --pull-never --volume "$cache/wheels:/wheels:ro" \
+buildah build --isolation chroot --pull-never --volume "$cache/wheels:/wheels:ro" \
   --build-arg BASE=localhost/base --build-arg PIP_NO_INDEX=1 --build-arg PIP_FIND_LINKS=/wheels \
   --file deploy/Dockerfile --tag localhost/kv-picker .
 save kv-picker
+buildah rmi --prune >/dev/null

@@ -8,6 +8,7 @@ import secrets
 import pytest
 import yaml
 
+from loadgen.pod._chat import write_tokenizer
 from tests.support.control_plane import CHART, ROOT, Cluster, bare_crd
 from tests.support.picker_process import wait_until
 
@@ -30,7 +31,7 @@ class Site:
     def helm(self, *arguments):
         return self.cluster.helm("-n", self.namespace, *arguments).stdout
 
-    def start_engines(self):
+    def start_engines(self, folder):
         example = ROOT / "deploy" / "vllm" / ("simulated.yaml" if self.simulated else "gpu.yaml")
         deployment = yaml.safe_load(example.read_text())
         if self.simulated:
@@ -38,6 +39,9 @@ class Site:
                 "label", "ns", self.namespace, "pod-security.kubernetes.io/enforce=restricted"
             )
             deployment["spec"]["template"]["spec"]["containers"][0]["image"] = self.image
+            self.kubectl(
+                "create", "configmap", "tokenizer", f"--from-file={write_tokenizer(folder)}"
+            )
         self.cluster.apply(self.namespace, [deployment])
 
     def install(self, release, *values):
@@ -46,6 +50,8 @@ class Site:
             *(f"image.repository={repository}", f"image.tag={tag}", "drainSeconds=20"),
             *("resources.requests.cpu=10m", "envoy.resources.requests.cpu=10m", *values),
         ]
+        if self.simulated:
+            values.append("tokenizer.volume.configMap.name=tokenizer")
         if envoy := os.environ.get("E2E_ENVOY_IMAGE"):
             values.append(f"envoy.image={envoy}")
         self.helm("upgrade", "--install", release, CHART, "--set", ",".join(values))
@@ -104,7 +110,7 @@ class Site:
     def describe(self):
         shown = [
             ("get", "pods", "-owide"),
-            ("get", "events", "--field-selector=type=Warning"),
+            ("get", "events", "--field-selector=type=Warning,reason!=MissingClusterDNS"),
             ("logs", "-lapp.kubernetes.io/name", "--all-containers", "--prefix", "--tail=30"),
         ]
         return "\n".join(self.kubectl(*command, check=False) for command in shown)
@@ -118,7 +124,7 @@ def _installed(tmp_path_factory):
     site = Site(cluster, os.environ["E2E_IMAGE"])
     cluster.kubectl("create", "namespace", site.namespace)
     try:
-        site.start_engines()
+        site.start_engines(tmp_path_factory.mktemp("tokenizer"))
         site.install("picker")
         site.wait_for("vllm")
         yield site

@@ -27,10 +27,14 @@ def test_repeated_prompt_through_the_sidecar_hits_the_cache(site):
 
     print(output)
     assert "Every repeat hit the cache." in output
+    wait_until(lambda: len(site.decisions("picker")) >= 7)  # The list of models, and six prompts.
     first, *repeats = site.decisions("picker")[-6:]
     assert {each["endpoint"] for each in repeats} == {first["endpoint"]}
     assert all(each["predicted_cached_tokens"] > 0 for each in repeats)
     assert repeats[-1]["cached_tokens"] > 0.8 * first["prompt_tokens"]
+    assert repeats[-1]["token_source"] == "local"
+    connected = re.findall(r"picker_kv_events_connected\{.*\} 1", site.metrics("picker"))
+    assert len(connected) == len(engine_endpoints(site))
 
 
 def test_picker_runs_without_root_or_restarts(site):

@@ -7,10 +7,11 @@ from msgspec import Struct
 RULE_VERSION = 1
 
 _CONTEXT_SCALE_TOKENS = 65_536
+_QUEUE = 2.0
 _STALL = 0.5
 _DECODE_DRAG = 0.2
 _REQUEST_TOKENS = 2000  # A request slows each decode step as much as this much context does.
-_FLEET_LOSS = 2.0
+_FLEET_LOSS = 4.0
 
 
 class RequestInputs(Struct, frozen=True):
@@ -59,7 +60,7 @@ def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
     # The stall that it puts on each stream there, and the one that it can expect in its turn.
     stall_tokens = work * pod.in_flight + pod.stalled_tokens
     return CostTerms(
-        queue_wait_s=max(0.0, pod.s_per_token * pod.queued_tokens - pod.elapsed_s),
+        queue_wait_s=_QUEUE * max(0.0, pod.s_per_token * pod.queued_tokens - pod.elapsed_s),
         prefill_s=pod.s_per_token * work,
         stall_s=_STALL * stream_s_per_token * stall_tokens * pod.stalled_share,
         decode_s=_DECODE_DRAG * stream_s_per_token * context,

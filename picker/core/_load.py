@@ -9,6 +9,7 @@ from picker.core._speed import MIN_SPELL_TOKENS, FleetSpeed, PodSpeed
 _METRICS_FRESH_S = 5.0
 # A pod that is never idle still has to report its speed now and then.
 _MAX_SPELL_TOKENS = 32_768
+_MAX_GUESSED_TOKENS = 512
 # Metrics time each request of a batch in full, so they teach speed only when first tokens do not.
 _SPELLS_PREFERRED_S = 30.0
 
@@ -94,12 +95,8 @@ class PodLoad:
         self._since_s = now_s
         self._spell_tokens += work.weighted_tokens
         self._spell_requests += 1
-        if self._queue and self._spell_tokens < _MAX_SPELL_TOKENS:
-            return
-        if self._spell_start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
-            self.speed.learn(now_s - self._spell_start_s, self._spell_tokens, self._spell_requests)
-            self._last_spell_s = now_s
-        self._spell_start_s, self._spell_tokens, self._spell_requests = now_s, 0.0, 0
+        if not self._queue or self._spell_tokens >= _MAX_SPELL_TOKENS:
+            self._end_spell()
 
     def finish(self, work: Work) -> None:
         if work in self._queue:
@@ -148,9 +145,19 @@ class PodLoad:
             end_s = self._since_s + s_per_token * head.weighted_tokens
             if head.end_is_seen or end_s > now_s:
                 return
+            self._end_spell()
             self._dequeue(head)
             self._since_s = end_s
-            self._spell_start_s = None
+            # The next spell starts at a guess, which is close enough only for a short prefill.
+            self._spell_start_s = end_s if head.weighted_tokens < _MAX_GUESSED_TOKENS else None
+
+    def _end_spell(self) -> None:
+        """At the latest end of a prefill, where the next spell begins."""
+        start_s, end_s = self._spell_start_s, self._since_s
+        if start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
+            self.speed.learn(end_s - start_s, self._spell_tokens, self._spell_requests)
+            self._last_spell_s = end_s
+        self._spell_start_s, self._spell_tokens, self._spell_requests = end_s, 0.0, 0
 
     def _dequeue(self, work: Work) -> None:
         del self._queue[work]

@@ -30,6 +30,7 @@ class Pod:
         self.load = load
         self.models: tuple[str, ...] = ()
         self.adapters: frozenset[str] = frozenset()
+        self.reports_hits: set[str] = set()  # The routes on which it has given a cached count.
         self.last_turn = 0
         self.intake_tokens = 0.0  # New tokens sent here, decayed.
         self._awaiting: dict[int, list[Flight]] = {}

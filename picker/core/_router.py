@@ -26,7 +26,7 @@ from picker.core._observations import (
 from picker.core._pod import Flight, Pod
 from picker.core._policies import Policy, cheapest, overflow_policy
 from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, chain_keys, root_key
-from picker.core._speed import FleetSpeed, kept_share
+from picker.core._speed import FleetSpeed, kept_shares
 
 DEFAULT_OVERLOAD_THRESHOLD = 256
 BYTES_PER_BLOCK = 300  # Measured on CPython with room to spare; a test holds it.
@@ -100,6 +100,7 @@ class Router:
             case EventsLost():
                 pod.cache.doubt()
             case ModelsListed():
+                pod.reports_hits.clear()  # It may have restarted with other flags.
                 pod.models = tuple(model.name for model in fact.models if not model.parent)
                 pod.adapters = frozenset(model.name for model in fact.models if model.parent)
                 self._pool_changed()
@@ -110,9 +111,7 @@ class Router:
 
     def route(self, request: Request, now_s: float) -> Flight | None:
         """None when no pod is eligible."""
-        pods = list(self._pods.values())
-        if request.allowed is not None:
-            pods = [pod for pod in pods if pod.name in request.allowed]
+        pods = self._allowed(request)
         if not pods:
             return None
         matches: dict[int, Match] = {}
@@ -124,8 +123,8 @@ class Router:
         return flight
 
     def preview(self, request: Request, now_s: float) -> Decision | None:
-        """What `route` would decide over the whole pool. Nothing is reserved."""
-        pods = list(self._pods.values())
+        """What `route` would decide. Nothing is reserved."""
+        pods = self._allowed(request)
         return self._decide(pods, request, {}, now_s) if pods else None
 
     def holders(self, prompt: Prompt) -> frozenset[str]:
@@ -153,6 +152,13 @@ class Router:
         self._stored_responses[response_id] = pod
         if len(self._stored_responses) > _MAX_STORED_RESPONSES:
             self._stored_responses.popitem(last=False)
+
+    def holder_of(self, response_id: str | None) -> str | None:
+        return None if response_id is None else self._stored_responses.get(response_id)
+
+    def _allowed(self, request: Request) -> list[Pod]:
+        allowed = request.allowed
+        return [pod for pod in self._pods.values() if allowed is None or pod.name in allowed]
 
     def _decide(
         self, pods: list[Pod], request: Request, matches: dict[int, Match], now_s: float
@@ -198,7 +204,7 @@ class Router:
     ) -> tuple[Candidate, Reason, Spill | None]:
         if request.response_id is not None:
             # Any other pod would answer 404, so this outranks the overload threshold.
-            holder = self._stored_responses.get(request.response_id)
+            holder = self.holder_of(request.response_id)
             for candidate in candidates:
                 if candidate.pod == holder:
                     return candidate, "stored_response", None
@@ -238,10 +244,10 @@ class Router:
         new_tokens = work.prompt_tokens - flight.decision.chosen.inputs.cached_tokens
         pods = self._pods.values()
         decay = math.exp(-new_tokens / sum(each.cache.capacity_tokens for each in pods))
-        kept = kept_share(new_tokens, len(pods))
+        kept_if_busy, kept_if_idle = kept_shares(new_tokens, len(pods))
         for each in pods:
             each.intake_tokens *= decay
-            each.load.speed.fade(kept)
+            each.load.speed.fade(kept_if_busy if each.load.in_flight else kept_if_idle)
         pod.intake_tokens += new_tokens
 
     def _store_tokens(self, pod: Pod, event: TokensStored, now_s: float) -> None:

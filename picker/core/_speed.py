@@ -12,6 +12,8 @@ _FLEET_DECAY = 0.99
 _POD_DECAY = 0.98
 _POD_PRIOR_TOKENS = 8192
 _MEMORY_TOKENS_PER_POD = 400_000
+_LEAST_PICK_TOKENS = 2000
+_IDLE_MEMORY_PICKS_PER_POD = 10
 
 
 class FleetSpeed:
@@ -57,6 +59,10 @@ class PodSpeed:
         self._tokens *= kept_share
 
 
-def kept_share(new_tokens: int, pods: int) -> float:
-    """Evidence fades as the fleet works, or a pod that was slow once would never be tried again."""
-    return math.exp(-new_tokens / (pods * _MEMORY_TOKENS_PER_POD))
+def kept_shares(new_tokens: int, pods: int) -> tuple[float, float]:
+    """How much of a busy pod's evidence, and of an idle one's, outlasts a pick.
+
+    Without this, a pod that was slow once would never be tried again.
+    """
+    busy = math.exp(-max(new_tokens, _LEAST_PICK_TOKENS) / (pods * _MEMORY_TOKENS_PER_POD))
+    return busy, math.exp(-1 / (pods * _IDLE_MEMORY_PICKS_PER_POD))

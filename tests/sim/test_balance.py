@@ -139,13 +139,13 @@ def test_slow_pods_get_less_work(streamed):
 def test_pod_that_was_slow_once_is_tried_again():
     router = router_with("a", "b")
     pods = []
-    for n in range(600):
+    for n in range(150):
         flight = router.route(RouteRequest(router.prompt(tokens(8000, n)), streamed=True), 100 * n)
         router.first_token(flight, 100 * n + (20 if n == 5 else 0.8))
         router.finish(flight, served=True)
         pods.append(flight.pod.name)
     assert pods[5] not in pods[6:12]
-    assert pods[-100:].count(pods[5]) > 30
+    assert pods[-50:].count(pods[5]) > 15
 
 
 def test_unstreamed_requests_route_as_well_as_streamed_ones():
@@ -164,3 +164,9 @@ def test_published_gain_on_long_prefixes_is_reproduced():
     assert 1 - ours.hit_rate < 0.2
     assert ours.ttft_p50_s < (1 - 0.77) * random.ttft_p50_s
     assert ours.ttft_p90_s < (1 - 0.37) * random.ttft_p90_s
+
+
+def test_unstreamed_hits_that_share_a_step_with_a_miss_do_not_make_its_pod_look_slow():
+    workload = generate("hot-prefix", rate_rps=50, duration_s=60).unstreamed()
+    shares = Counter(each.pod for each in simulate(workload, Setup()).served if each.arrival_s > 30)
+    assert min(shares.values()) > 0.95 * max(shares.values())

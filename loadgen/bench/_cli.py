@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from loadgen.bench._routing import routing
-
 from loadgen._options import json_option, tokenizer_option
+from loadgen.bench._report_cli import forecast, report
+from loadgen.bench._routing import routing
 
 
 @click.command()
@@ -35,17 +35,28 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
         title="CPU per request, in front of simulated pods",
         caption=f"Token source: {', '.join(result.token_sources)}. Events, scrapes and log are on.",
     )
-    for name in ("Shared + new tokens", "Requests", "Picker, ms", "Bare echo, ms", "Ratio"):
+    for name in (
+        "Shared + new tokens",
+        "Requests",
+        "Picker, ms",
+        "Bare echo, ms",
+        "Ratio",
+        "Gauges",
+    ):
         table.add_column(name, justify="right")
     for row in result.shapes:
         figures = (f"{each:.2f}" for each in (row.picker_cpu_ms, row.echo_cpu_ms, row.ratio))
-        table.add_row(f"{row.shared_tokens:,} + {row.new_tokens:,}", str(row.requests), *figures)
+        shape = f"{row.shared_tokens:,} + {row.new_tokens:,}"
+        gauges = f"{row.gauges_cpu_ms / row.picker_cpu_ms:.1%}"
+        table.add_row(shape, str(row.requests), *figures, gauges)
     Console().print(table)
 
 
-@click.group(commands=[cpu, routing], invoke_without_command=True, params=cpu.params)
+@click.group(
+    commands=[cpu, routing, report, forecast], invoke_without_command=True, params=cpu.params
+)
 @click.pass_context
-def bench(context: click.Context, **options: object) -> None:
+def bench(context: click.Context, /, **options: object) -> None:
     """Benchmarks. With no command, runs `cpu`."""
     if context.invoked_subcommand is None:
         context.invoke(cpu, **options)

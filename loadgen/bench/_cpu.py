@@ -14,6 +14,7 @@ import msgspec
 
 from loadgen._stack import HOST, free_ports, running_picker, running_pods
 from loadgen._vocabulary import Vocabulary, load_vocabulary
+from loadgen.bench._gauges import gauges_cpu_s
 from loadgen.pod._settings import DEFAULT_MODEL
 from picker._errors import InputError
 from picker.records._reader import LogReader
@@ -52,6 +53,7 @@ class ShapeResult(msgspec.Struct, frozen=True):
     picker_cpu_ms: float
     echo_cpu_ms: float
     ratio: float
+    gauges_cpu_ms: float  # Part of the picker's.
 
 
 class CpuResult(msgspec.Struct, frozen=True):
@@ -116,7 +118,8 @@ async def _compare(
             requests = count * _ROUNDS
             per_request_ms = (1000 * picker_s / requests, 1000 * echo_s / requests)
             size = (shape.shared_tokens, shape.new_tokens, requests)
-            results.append(ShapeResult(*size, *per_request_ms, ratio=picker_s / echo_s))
+            gauges_ms = 1000 * gauges_cpu_s(*size, echo_pods)
+            results.append(ShapeResult(*size, *per_request_ms, picker_s / echo_s, gauges_ms))
     return results
 
 

@@ -78,7 +78,7 @@ def _show(record: DecisionRecord, recomputed: list[_Terms | None], matches: bool
         verdicts = {
             True: "Recomputed from the inputs above: the costs match the log.",
             False: "Recomputed from the inputs above: the result DIFFERS from the log.",
-            None: "This release cannot recompute that version of the rule.",
+            None: "This release cannot recompute it: another version of the rule, or bad inputs.",
         }
         console.print(verdicts[matches])
 
@@ -108,7 +108,7 @@ def _candidates_table(record: DecisionRecord, recomputed: list[_Terms | None]) -
     candidates = record.candidates
     table = Table("")
     for place, candidate in enumerate(candidates):
-        role = "rival" if place else "chosen"
+        role = "rival" if place else "would pick" if record.would_pick else "chosen"
         table.add_column(f"{_printable(candidate.endpoint)}\n{role}", justify="right")
     for name in candidates[0].inputs:
         table.add_row(_printable(name), *(_shown(each.inputs.get(name)) for each in candidates))

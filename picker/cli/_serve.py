@@ -7,19 +7,16 @@ import click
 from picker.calculators._assumptions import DEFAULTS
 from picker.calculators._saved import parse_assumptions
 from picker.cli._calculator_options import read_file
-from picker.cli._llm_d import llm_d_options, without_llm_d
-from picker.cli._settings import settings_options
-from picker.server._settings import Settings
+from picker.cli._settings import read_settings, settings_options
 
 
 @click.command()
 @settings_options
-@llm_d_options
 def serve(**options: Any) -> None:
     """Run the picker and, with --listen, Envoy in front of it."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("picker").setLevel(logging.INFO)
-    settings = Settings(**without_llm_d(options))
+    settings = read_settings(options)
     saved = settings.assumptions
     assumptions = read_file(saved, parse_assumptions) if saved else DEFAULTS
     # Read as gRPC loads. Our children only ever exec, so its fork handlers would just be noise.

@@ -1,6 +1,7 @@
 """Makes a flag, a `PICKER_*` variable and a config key of each setting, winning in that order."""
 
 import difflib
+import os
 import re
 import typing
 from collections.abc import Callable
@@ -10,18 +11,33 @@ from typing import Any, TypeVar
 import click
 import msgspec
 import yaml
+from click.core import ParameterSource
 
 from picker._errors import InputError
+from picker.cli._llm_d import llm_d_options, without_llm_d
 from picker.server._settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 _MAX_CONFIG_BYTES = 1 << 20
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|)")
+_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|$)"
+_LISTS = ("endpoints", "endpoint_target_ports")
+_POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
+_PRECEDENCE = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 _UNIT_S = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}
 
 
+def read_settings(options: dict[str, Any]) -> Settings:
+    """The pool is one setting with several names, so a flag for it hides a variable or a key."""
+    source_of = click.get_current_context().get_parameter_source
+    given = [name for name in _POOLS if options[name] is not None]
+    winner = next((each for each in _PRECEDENCE if each in map(source_of, given)), None)
+    hidden = [name for name in given if winner and source_of(name) is not winner]
+    return Settings(**without_llm_d(options | dict.fromkeys(hidden)))
+
+
 def settings_options(command: _Command) -> _Command:
+    command = llm_d_options(command)
     for field in reversed(msgspec.structs.fields(Settings)):
         command = _option(field)(command)
     return click.option(
@@ -40,7 +56,9 @@ def _option(field: msgspec.structs.FieldInfo) -> Callable[[_Command], _Command]:
     kind, meta = typing.get_args(field.type)
     kind = next(iter(typing.get_args(kind)), kind)
     # A boolean comes bare or with a value, as in `--secure-serving=false`.
-    optional_value: dict[str, Any] = {"is_flag": False, "flag_value": True} if kind is bool else {}
+    form: dict[str, Any] = {"is_flag": False, "flag_value": True} if kind is bool else {}
+    if field.name in _LISTS:
+        form = {"multiple": True, "callback": lambda _, __, parts: ",".join(parts) or None}
     return click.option(
         f"--{field.name.replace('_', '-')}",
         type=_click_type(kind, meta.extra),
@@ -49,7 +67,7 @@ def _option(field: msgspec.structs.FieldInfo) -> Callable[[_Command], _Command]:
         metavar=meta.title,
         help=meta.description,
         show_default=field.default is not None,
-        **optional_value,
+        **form,
     )
 
 
@@ -60,14 +78,18 @@ def _click_type(kind: type, limits: dict[str, Any]) -> Any:
         return _seconds
     if kind is int:
         return click.IntRange(**limits)
-    return click.Path(path_type=Path) if kind is Path else kind
+    return _path if kind is Path else kind
+
+
+def _path(value: str) -> Path:
+    return Path(os.path.expanduser(value))
 
 
 def _seconds(value: object) -> float:
-    match = _DURATION.fullmatch(str(value).strip())
-    if match is None:
+    text = str(value).strip()
+    if not re.fullmatch(f"(?:{_DURATION_PART}){{1,4}}", text):
         raise ValueError(f"{value!r} is not a time such as 30, 30s or 2m")
-    return float(match[1]) * _UNIT_S[match[2]]
+    return sum(float(count) * _UNIT_S[unit] for count, unit in re.findall(_DURATION_PART, text))
 
 
 def _use_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -85,9 +107,10 @@ def _use_config(context: click.Context, _: click.Parameter, path: Path | None) -
             raise InputError(f"{path}: {key} is set twice")
         if value is not None:
             try:
-                context.default_map[name] = options[name].type.convert(value, None, context)
+                setting = options[name].type.convert(value, None, context)
             except click.BadParameter as error:
                 raise InputError(f"{path}: {key}: {error.message}") from None
+            context.default_map[name] = [setting] if name in _LISTS else setting
 
 
 def _read_pairs(path: Path) -> list[tuple[str, str | None]]:

@@ -78,10 +78,13 @@ class AnnouncedBlocks(CountedBlocks):
     def evict(self, handles: Iterable[Handle]) -> list[int]:
         """Returns the keys whose last copy went."""
         gone = []
+        key_of, spares = self.key_of, self._spares
         for handle in handles:
-            key = self.key_of.get(handle)
-            if key is not None and not (key in self._spares and self._take_spare(key)):
-                del self.key_of[handle]
+            key = key_of.pop(handle, None)
+            if key in spares:
+                self._take_spare(key)
+                key_of[handle] = key
+            elif key is not None:
                 gone.append(key)
         self._drop(gone)
         return gone

@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from picker.extproc._events import (
+    Event,
     RequestRead,
     RequestTooLarge,
     ResponseData,
@@ -48,21 +49,32 @@ async def run_exchange(
     """
     try:
         while not exchange.refused and isinstance(message := await receive(), bytes):
-            for event in exchange.receive(message):
-                match event:
-                    case bytes():
-                        await send(event)
-                    case ResponseData():
-                        handler.response_data(event.data)
-                    case ResponseStarted():
-                        handler.response_started(event)
-                    case ResponseEnded():
-                        handler.close(completed=True)
-                    case _:
-                        for reply in await _decide(exchange, handler, event):
-                            await send(reply)
+            await _act_on(exchange.receive(message), exchange, handler, send)
+            # The wait for a response is long, and must not hold the request's body.
+            del message
     finally:
         handler.close(completed=False)
+
+
+async def _act_on(
+    events: list[Event],
+    exchange: Exchange,
+    handler: RequestHandler,
+    send: Callable[[bytes], Awaitable[None]],
+) -> None:
+    for event in events:
+        match event:
+            case bytes():
+                await send(event)
+            case ResponseData():
+                handler.response_data(event.data)
+            case ResponseStarted():
+                handler.response_started(event)
+            case ResponseEnded():
+                handler.close(completed=True)
+            case _:
+                for reply in await _decide(exchange, handler, event):
+                    await send(reply)
 
 
 async def _decide(

@@ -100,6 +100,10 @@ class Fleet:
             return False
         return all(member.probed for member in self._members.values())
 
+    def refusing(self) -> set[str]:
+        """The pods whose last scrape could not connect."""
+        return {pod for pod, member in self._members.items() if member.refusing}
+
     def status(self) -> dict[str, PodStatus]:
         return {pod: member.status() for pod, member in self._members.items()}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from picker.core._observations import MetricsScraped, ModelsListed, Observation, ServedModel
 from picker.fleet._endpoints import host_of
-from picker.fleet._pod_api import PodApi, PodError
+from picker.fleet._pod_api import PodApi, PodError, UnreachableError
 from picker.fleet._pod_events import PodEvents
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, parse_sources
@@ -38,6 +38,7 @@ class Member:
         self.host = host_of(pod)
         self.answered = False  # Whether `listed_sources` is the pod's word.
         self.listed_sources: dict[int, Source] | None = None
+        self.refusing = False
         self._api = api
         self._observe = observe
         self._on_sources = on_sources
@@ -100,13 +101,16 @@ class Member:
                 metrics = await self._api.metrics()
             except PodError as error:
                 self._tally["scrape_failures"] += 1
+                self.refusing = isinstance(error, UnreachableError)
                 self.complain("metrics", str(error))
-                wait_s = min(2 * wait_s, MAX_BACKOFF_S) if failing else SCRAPE_S
+                # A refusal costs the pod nothing, and it should be back in use without delay.
+                backs_off = failing and not self.refusing
+                wait_s = min(2 * wait_s, MAX_BACKOFF_S) if backs_off else SCRAPE_S
                 failing = True
             else:
                 if failing:
                     self._may_have_changed.set()
-                wait_s, failing = SCRAPE_S, False
+                wait_s, failing, self.refusing = SCRAPE_S, False, False
                 if (latest := metrics.process_start_time) is not None:
                     if start_time is not None and latest != start_time:
                         self.events.process_replaced(latest, start_time_seen_at)

@@ -19,6 +19,10 @@ class PodError(Exception):
         self.status = status
 
 
+class UnreachableError(PodError):
+    """The port takes no connection, so requests would fail too."""
+
+
 class _Model(msgspec.Struct):
     id: str
     root: str | None = None
@@ -76,6 +80,10 @@ class PodApi:
         except aiohttp.ServerDisconnectedError:
             raise PodError(
                 f"it hung up on {path}: if it speaks HTTPS, give --pod-ca-file"
+            ) from None
+        except aiohttp.ClientConnectorError:
+            raise UnreachableError(
+                "cannot connect, so it gets no requests while others can"
             ) from None
         except (aiohttp.ClientError, OSError) as error:
             raise PodError(f"{path} cannot be read ({type(error).__name__})") from None

@@ -1,6 +1,8 @@
 """vLLM's KV-event payloads, in every release's encoding, as observations."""
 
 from array import array
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import DecodeError, Raw, Struct
@@ -23,7 +25,7 @@ _UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError, OverflowError, T
 
 class Batch(Struct, array_like=True, gc=False):
     time: float
-    events: list[Raw]  # Decoded one by one, so that an unknown type spoils nothing else.
+    events: Sequence[object]
     rank: int | None = None
 
 
@@ -63,20 +65,32 @@ class _ClearedArray(_Cleared, tag="AllBlocksCleared", array_like=True):
     pass
 
 
+class _MapBatch(Batch):
+    """The usual case. Evictions come as one event a block, too many to decode one by one."""
+
+    events: list[_Stored | _Removed | _Cleared]
+
+
+class _RawBatch(Batch):
+    """Any other: events are decoded one by one, so that an unknown type spoils nothing else."""
+
+    events: list[Raw]
+
+
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
-_decode_batch = Decoder(Batch).decode
+_BATCH_DECODERS = (Decoder(_MapBatch), Decoder(_RawBatch))
 _decode_map = Decoder(_Stored | _Removed | _Cleared).decode
 _decode_array = Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
 _decode_untyped = Decoder().decode
 
 
 def read_batch(payload: bytes) -> Batch | None:
-    try:
-        return _decode_batch(payload)
-    except _UNREADABLE:
-        return None
+    for decoder in _BATCH_DECODERS:
+        with suppress(*_UNREADABLE):
+            return decoder.decode(payload)
+    return None
 
 
 def _decode_event(raw: Raw) -> object:
@@ -106,9 +120,9 @@ class EventReader:
         observations: list[Observation] = []
         removed: list[Handle] = []  # The handles of the last observation, if it is a removal.
         damaged = False
-        for raw in batch.events:
+        for item in batch.events:
             try:
-                event = _decode_event(raw)
+                event = _decode_event(item) if isinstance(item, Raw) else item
                 if isinstance(event, _Removed):
                     if event.block_hashes and self._is_followed(event):
                         if not removed:

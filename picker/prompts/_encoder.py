@@ -16,8 +16,8 @@ from tokenizers import CompiledTokenizer
 
 from picker.prompts._template import RenderError
 
-_MIN_REUSE_CHARS: Final = 64 << 10
-_PIECE_CHARS: Final = 16 << 10
+_MIN_REUSE_CHARS: Final = 16 << 10
+_PIECE_CHARS: Final = 8 << 10
 _MAX_KEPT_BYTES: Final = 32 << 20
 
 # Text is cut only before a lone space between two letters, where most pipelines start a word.

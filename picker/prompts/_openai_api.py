@@ -22,11 +22,18 @@ class Body(Struct, kw_only=True):
     def to_prompt(self) -> Prompt:
         raise UnreadableError("other_route")
 
+    def count_prompts(self) -> int:
+        return 1
+
 
 class CompletionBody(Body):
     prompt: str | list[Any] | None = None
     prompt_embeds: Any = None
     add_special_tokens: bool = True
+
+    def count_prompts(self) -> int:
+        batch = self.prompt if isinstance(self.prompt, list) else []
+        return len(batch) if batch and isinstance(batch[0], str | list) else 1
 
     def to_prompt(self) -> Prompt:
         if self.prompt_embeds or not self.prompt:

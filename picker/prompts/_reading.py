@@ -14,6 +14,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     content: bytes = b""
     # The whole prompt's length, even where `content` was cut to the leading tokens.
     prompt_tokens: int | None = None
+    prompts: int = 1  # More in a batch, of which only the first is read.
     model: str | None = None
     salt: str | None = None
     streamed: bool | None = None

@@ -95,6 +95,7 @@ def parse_request(method: str, path: str, content_encoding: str | None, body: by
     follows = fields.previous_response_id if isinstance(fields, ResponsesBody) else None
     facts = Reading(
         model=_bounded(fields.model),
+        prompts=fields.count_prompts(),
         salt=fields.cache_salt or None,
         streamed=bool(fields.stream),
         response_id=_bounded(follows),

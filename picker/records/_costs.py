@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import asdict
@@ -12,6 +13,7 @@ from picker.core._policies import cost_order
 from picker.records._schema import CandidateRecord, RuleRecord
 
 _RIVALS = 2
+_cached_tokens = attrgetter("inputs.cached_tokens")
 
 
 def rule_record(decision: Decision) -> RuleRecord:
@@ -19,22 +21,25 @@ def rule_record(decision: Decision) -> RuleRecord:
 
 
 def candidate_records(decision: Decision) -> list[CandidateRecord]:
-    """The chosen pod, then its cheapest rivals."""
+    """The chosen pod, its cheapest rival, and the next or else the one that held the most."""
     others = (each for each in decision.candidates if each is not decision.chosen)
     rivals = heapq.nsmallest(_RIVALS, others, key=cost_order)
+    best = max(decision.candidates, key=_cached_tokens)
+    if _cached_tokens(best) > max(map(_cached_tokens, (decision.chosen, *rivals))):
+        rivals[-1] = best
     return [_candidate_record(each) for each in (decision.chosen, *rivals)]
 
 
 def recompute(rule: RuleRecord, candidate: CandidateRecord) -> dict[str, float] | None:
-    """The terms that follow from the stored inputs. None for a rule that this release lacks."""
+    """The terms that follow from the stored inputs. None if this release cannot tell."""
     if rule.version != RULE_VERSION:
         return None
     try:
         request = msgspec.convert(rule.inputs, RequestInputs)
         pod = msgspec.convert(candidate.inputs, PodInputs)
-    except msgspec.ValidationError:
+        return asdict(cost_terms(request, pod))
+    except (msgspec.ValidationError, ArithmeticError):
         return None
-    return asdict(cost_terms(request, pod))
 
 
 def agrees(candidate: CandidateRecord, terms: dict[str, float]) -> bool:

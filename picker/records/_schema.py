@@ -4,11 +4,15 @@ Users keep these files. A field may be added with a default; none may be renamed
 another meaning without a new version and a reader for the old one.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 FORMAT_VERSION = 1
 DECISION_SUFFIX = ".jsonl"
 SNAPSHOT_SUFFIX = ".fleet"
+
+_UnixTime = Annotated[float, Meta(ge=0, le=32_503_680_000)]  # Up to the year 3000.
 
 
 class CandidateRecord(Struct, frozen=True, kw_only=True):
@@ -34,9 +38,10 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     version: int
     id: str
     request_id: str | None = None
-    time: float
+    time: _UnixTime
     replica: str | None = None
     tenant: str | None = None
+    route: str | None = None
     model: str | None = None
     policy: str
     status: int | None = None
@@ -48,6 +53,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     spill: SpillRecord | None = None
     token_source: str | None = None
     token_fallback: str | None = None
+    prompts: int | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     best_cached_tokens: int | None = None
@@ -65,6 +71,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
 class PodSnapshot(Struct, frozen=True, kw_only=True):
     endpoint: str
     cordoned: bool = False
+    models: tuple[str, ...] = ()
     in_flight: int
     indexed_blocks: int
     hears_events: bool
@@ -89,6 +96,10 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
 
 class FleetSnapshot(Struct, frozen=True, kw_only=True):
     version: int
-    time: float
+    time: _UnixTime
     replica: str
+    picker_version: str | None = None
+    overload_threshold: int | None = None
+    max_prefix_tokens: int | None = None
+    cpu_s_total: float | None = None
     pods: list[PodSnapshot]

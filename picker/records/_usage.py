@@ -22,6 +22,7 @@ _ID = re.compile(rb'"id"\s{0,8}:\s{0,8}"([\w.:-]{1,200})"')
 _ANY_EVENT = re.compile(rb"data:")
 # The Responses API sends its first events before the prompt is prefilled.
 _OUTPUT_EVENT = re.compile(rb'"response\.(?:output_|content_|reasoning|completed|incomplete)')
+_LAST_EVENT = re.compile(rb'data: ?(?:\[DONE\]|\{"type": ?"message_stop"\})\s*\Z')
 _DECODER = json.JSONDecoder()
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -44,6 +45,7 @@ class ResponseScanner:
         self._carry = b""
         self._fields: dict[str, Any] = {}
         self.saw_output = False
+        self._last_bytes = b""
         self.response_id: str | None = None
 
     def feed(self, data: bytes) -> None:
@@ -58,6 +60,14 @@ class ResponseScanner:
         if not self.saw_output:
             self.saw_output = self._output_marker.search(window) is not None
         self._carry = window[self._take_usages(window) :]
+        self._last_bytes = window[-_OVERLAP_BYTES:]
+
+    @property
+    def saw_end(self) -> bool:
+        """Whether a stream's last event has passed. The Responses API's has the usage."""
+        if self._output_marker is _OUTPUT_EVENT:
+            return bool(self._fields)
+        return _LAST_EVENT.search(self._last_bytes) is not None
 
     @property
     def usage(self) -> Usage:

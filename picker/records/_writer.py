@@ -50,8 +50,9 @@ class LogWriter:
     def write_decision(self, record: DecisionRecord) -> None:
         line = self._encoder.encode(record)
         if len(line) > _LINE_BUDGET_BYTES:
-            # Long names beside a long prompt: the second rival is the least missed.
-            fewer = msgspec.structs.replace(record, candidates=record.candidates[:2])
+            # Long names beside a long prompt: the chosen pod and its last rival say the most.
+            kept = record.candidates[:1] + record.candidates[1:][-1:]
+            fewer = msgspec.structs.replace(record, candidates=kept)
             line = self._encoder.encode(fewer)
         self._enqueue(self._decisions, line)
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 
 def admin_app(
-    registry: CollectorRegistry, why_not_ready: Callable[[], str | None]
+    metrics_page: Callable[[], bytes], why_not_ready: Callable[[], str | None]
 ) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(registry), headers=headers)
+        return web.Response(body=metrics_page(), headers=headers)
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")

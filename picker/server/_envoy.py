@@ -10,6 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import aiohttp
+import yaml
 
 from picker._errors import InputError
 from picker.server._settings import dialable
@@ -22,6 +26,8 @@ _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
+_MAX_SOCKET_PATH_BYTES = 100
+_DELIVERY_STATS = r"^http\.clients\.downstream_(rq_active|cx_tx_bytes_buffered)$"
 
 
 def find_envoy() -> str:
@@ -39,13 +45,9 @@ def find_envoy() -> str:
 
 class EnvoyProcess:
     def __init__(self, config: str, listen: tuple[str, int]) -> None:
-        workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
-        self._command = [
-            *(sys.executable, "-IS", str(Path(__file__).with_name("_tether.py")), str(os.getpid())),
-            *(find_envoy(), "--disable-hot-restart", "--concurrency", str(workers)),
-            # Its debug levels print headers, API keys among them.
-            *("--log-level", "error", "--config-yaml", config),
-        ]
+        self._config = config
+        self._program = find_envoy()
+        self._admin_folder: TemporaryDirectory[str] | None = None
         self._listen = listen
         self._process: subprocess.Popen[bytes] | None = None
         self.listening = False
@@ -54,7 +56,7 @@ class EnvoyProcess:
         try:
             # In a session of its own, so that Ctrl-C reaches only us and we can drain first.
             process = self._process = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, start_new_session=True
+                self._command(), stdin=subprocess.DEVNULL, start_new_session=True
             )
         except OSError as error:
             raise InputError(f"cannot start Envoy: {error.strerror}") from None
@@ -93,6 +95,40 @@ class EnvoyProcess:
             await asyncio.to_thread(process.wait, _STOP_TIMEOUT_S)
         process.kill()
         process.wait()
+        if self._admin_folder:
+            self._admin_folder.cleanup()
+            self._admin_folder = None
+
+    async def is_delivering(self) -> bool:
+        connector = aiohttp.UnixConnector(self._admin_socket())
+        timeout = aiohttp.ClientTimeout(total=_STOP_TIMEOUT_S)
+        try:
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
+                session.get("http://envoy/stats", params={"filter": _DELIVERY_STATS}) as response,
+            ):
+                return any(line.split()[-1] != "0" for line in (await response.text()).splitlines())
+        except (aiohttp.ClientError, OSError):
+            return False
+
+    def _admin_socket(self) -> str:
+        """In a folder that only our own user can enter: the admin routes can stop Envoy."""
+        self._admin_folder = self._admin_folder or TemporaryDirectory(prefix="picker-")
+        return os.path.join(self._admin_folder.name, "admin")
+
+    def _command(self) -> list[str]:
+        config, socket = self._config, self._admin_socket()
+        if len(os.fsencode(socket)) <= _MAX_SOCKET_PATH_BYTES:
+            config += yaml.safe_dump({"admin": {"address": {"pipe": {"path": socket}}}})
+        workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        return [
+            *(sys.executable, "-IS", str(Path(__file__).with_name("_tether.py")), str(os.getpid())),
+            *(self._program, "--disable-hot-restart", "--concurrency", str(workers)),
+            # An Envoy from PATH may be older than some of the config's refinements.
+            "--allow-unknown-static-fields",
+            # Its debug levels print headers, API keys among them.
+            *("--log-level", "error", "--config-yaml", config),
+        ]
 
     async def _accepts(self) -> bool:
         host, port = self._listen

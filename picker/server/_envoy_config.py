@@ -87,9 +87,18 @@ def _connection_manager(settings: Settings) -> _Config:
         # Every client is external, so Envoy ignores the x-envoy-* headers that it sends.
         use_remote_address=True,
         preserve_external_request_id=True,
+        http_protocol_options={
+            # nginx speaks HTTP/1.0 to its upstreams unless told otherwise.
+            "accept_http_10": True,
+            "default_host_for_http_10": "picker",
+            # Apache's Java client offers this upgrade unasked, and Envoy would answer 403.
+            "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
+        },
         request_headers_timeout="60s",
         # An unstreamed answer is silent until it is whole.
         stream_idle_timeout="3600s",
+        # After the default of 1 s, a client that paused and asked to close would lose the rest.
+        delayed_close_timeout="60s",
         upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[_header_removal(settings)],
         route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes()}]},
@@ -148,6 +157,7 @@ def _picker_filter() -> _Config:
         },
         # The default of 200 ms would fail requests whenever the picker is briefly busy.
         message_timeout="60s",
+        allow_content_length_header=True,
         status_on_error={"code": "ServiceUnavailable"},
         metadata_options={"receiving_namespaces": {"untyped": [LB_NAMESPACE]}},
     )

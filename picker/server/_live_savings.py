@@ -43,14 +43,14 @@ class LiveSavings(Collector):
         self._avoided_s = 0.0
         self._refreshed_s: float | None = None
 
-    def add(self, record: DecisionRecord, prompt: TokenPrompt, now_s: float) -> None:
+    def add(
+        self, record: DecisionRecord, prompt: TokenPrompt, comparable_hit: int | None, now_s: float
+    ) -> None:
         if self._refreshed_s is None or now_s - self._refreshed_s >= _REFRESH_S:
             self._refresh(now_s)
         sums, reported = self._sums, record.cached_tokens
         predicted = record.predicted_cached_tokens
-        # Text is measured in our own units, which the pod's count is not.
-        comparable = prompt.exact and reported is not None
-        hit = reported if comparable else predicted
+        hit = predicted if comparable_hit is None else comparable_hit
         if hit is None:
             return
         tokens = prompt.tokens
@@ -69,9 +69,9 @@ class LiveSavings(Collector):
         if reported is not None and record.prompt_tokens:
             sums["reported_of"] += record.prompt_tokens
             sums["reported"] += reported
-        if reported is not None and predicted is not None and comparable:
+        if comparable_hit is not None and predicted is not None:
             sums["error_of"] += tokens
-            sums["error"] += abs(predicted - reported)
+            sums["error"] += abs(predicted - comparable_hit)
         if output_tokens is not None:
             sums["work_avoided"] += theirs_s - ours_s
             sums["baseline_work"] += theirs_s + _decode_s(tokens, output_tokens)

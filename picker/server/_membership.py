@@ -1,6 +1,7 @@
 """Keeps the fleet's members in step with the pool: a list, a file or Kubernetes."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -35,11 +36,16 @@ class Membership:
                 "no pool given: pass --endpoints, --endpoints-file, --pool-name or "
                 "--endpoint-selector"
             )
+        self._started_s = time.monotonic()
         self.known = False
         self.cordoned: frozenset[str] = frozenset()
 
     def age_s(self) -> float | None:
-        return self._discovery.age_s() if self._discovery else None
+        """Until the first answer it counts from start-up, so that never syncing shows too."""
+        if self._discovery is None:
+            return None
+        age_s = self._discovery.age_s()
+        return time.monotonic() - self._started_s if age_s is None else age_s
 
     async def start(self, set_members: Callable[[_Pool], None]) -> None:
         def on_change(pool: _Pool) -> None:

@@ -4,7 +4,13 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -60,6 +66,7 @@ _FLEET_COUNTERS = {
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="picker", registry=self.registry)
         self._requests = self._counter("requests", "Requests sent to a pod.", "endpoint")
@@ -98,7 +105,7 @@ class Metrics:
     def sent(self, pod: str) -> None:
         self._requests.labels(pod).inc()
 
-    def ended(self, record: DecisionRecord) -> None:
+    def ended(self, record: DecisionRecord, reported: int | None) -> None:
         self._decisions.labels(record.reason).inc()
         status = record.status or 0
         self._responses.labels(f"{status // 100}xx" if 100 <= status < 600 else "none").inc()
@@ -117,8 +124,8 @@ class Metrics:
             for field, counter in self._tokens.items():
                 if tokens := getattr(record, field):
                     counter.labels(record.endpoint).inc(tokens)
-        predicted, reported = record.predicted_cached_tokens, record.cached_tokens
-        if predicted is not None and reported is not None and record.token_source != "text":
+        predicted = record.predicted_cached_tokens
+        if predicted is not None and reported is not None:
             outcome = (
                 "exact" if predicted == reported else "high" if predicted > reported else "low"
             )
@@ -153,6 +160,9 @@ class StateCollector(Collector):
         yield GaugeMetricFamily("picker_pods", "Pods in the pool.", len(pods))
         cordoned = self._membership.cordoned
         yield _gauge("pod_cordoned", "1 while cordoned.", {pod: pod in cordoned for pod, _ in pods})
+        refusing = self._fleet.refusing()
+        text = "1 while set aside for refusing connections."
+        yield _gauge("pod_unreachable", text, {pod: pod in refusing for pod, _ in pods})
         if (age_s := self._membership.age_s()) is not None:
             text = "Time since the API server confirmed the pool."
             yield GaugeMetricFamily("picker_discovery_age_seconds", text, age_s)

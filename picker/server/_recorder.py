@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
 
+from picker import __version__
 from picker.core._decision import Decision
 from picker.core._pod import Pod
 from picker.core._prompt import TOKEN_BYTES, TokenPrompt
@@ -32,6 +33,7 @@ from picker.server._settings import Settings
 
 # Clients choose these names, so their length is ours to bound.
 _MAX_NAME_BYTES = 128
+_MAX_MODELS = 8
 
 
 @dataclass(slots=True)
@@ -52,6 +54,28 @@ class Outcome:
     completed: bool = False
     usage: Usage = field(default_factory=Usage)
 
+    @property
+    def route(self) -> str:
+        """One of a few words: the path itself is the client's text."""
+        if self.headers.get(":method", "POST") != "POST":
+            return "no_body"
+        path = self.headers.get(":path", "").partition("?")[0].rstrip("/")
+        if path.endswith("/chat/completions"):
+            return "chat"
+        last = path.rpartition("/")[2]
+        return last if last in ("completions", "responses", "messages", "embeddings") else "other"
+
+    @property
+    def comparable_hit(self) -> int | None:
+        """The reported hit, as far as it speaks of the tokens that we read."""
+        reported, reading = self.usage.cached_tokens, self.reading
+        if reported is None or reading.source in (None, "text") or reading.prompts > 1:
+            return None
+        read_tokens = len(reading.content) // TOKEN_BYTES
+        if read_tokens < (reading.prompt_tokens or 0) and reported > read_tokens:
+            return None  # Past `--max-prefix-tokens`, where we predict nothing.
+        return reported
+
 
 class Recorder:
     def __init__(
@@ -68,6 +92,7 @@ class Recorder:
         self._replica = f"{socket.gethostname()}/{os.getpid()}"
         self._fingerprinter = fingerprinter
         self._metrics = metrics
+        self._settings = settings
         self._log = log
         self._savings = savings
 
@@ -75,15 +100,22 @@ class Recorder:
         record = self._decision_record(outcome, now_s)
         if self._log:
             self._log.write_decision(record)
-        self._metrics.ended(record)
+        self._metrics.ended(record, outcome.comparable_hit)
         if self._savings and outcome.prompt and outcome.status == 200:
-            self._savings.add(record, outcome.prompt, now_s)
+            self._savings.add(record, outcome.prompt, outcome.comparable_hit, now_s)
 
     def snapshot(self, router: Router, now_s: float, cordoned: Collection[str] = ()) -> None:
         if self._log:
             pods = [_pod_snapshot(pod, pod.name in cordoned, now_s) for pod in router.pods.values()]
             snapshot = FleetSnapshot(
-                version=FORMAT_VERSION, time=round(time.time(), 3), replica=self._replica, pods=pods
+                version=FORMAT_VERSION,
+                time=round(time.time(), 3),
+                replica=self._replica,
+                picker_version=__version__,
+                overload_threshold=self._settings.overload_threshold,
+                max_prefix_tokens=self._settings.max_prefix_tokens,
+                cpu_s_total=round(time.process_time(), 3),
+                pods=pods,
             )
             self._log.write_snapshot(snapshot)
 
@@ -102,6 +134,7 @@ class Recorder:
             time=round(outcome.arrival_time, 6),
             replica=self._replica,
             tenant=_name(next(filter(None, map(headers.get, self._tenant_headers)), None)),
+            route=outcome.route,
             model=_name(reading.model),
             policy=self._policy,
             status=outcome.status,
@@ -113,6 +146,7 @@ class Recorder:
             spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
             token_source=reading.source,
             token_fallback=reading.fallback,
+            prompts=reading.prompts if reading.source else None,
             prompt_tokens=usage.prompt_tokens or _counted_tokens(reading),
             output_tokens=usage.output_tokens,
             best_cached_tokens=decision.best_cached_tokens if decision and outcome.prompt else None,
@@ -158,6 +192,7 @@ def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
     return PodSnapshot(
         endpoint=pod.name,
         cordoned=cordoned,
+        models=pod.models[:_MAX_MODELS],
         in_flight=pod.load.in_flight,
         indexed_blocks=pod.cache.blocks,
         hears_events=pod.cache.hears_events,

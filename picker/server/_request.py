@@ -4,17 +4,21 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
 
 from picker.core._decision import Request
 from picker.core._pod import Flight
 from picker.core._router import Router
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._handler import Refusal
-from picker.fleet._endpoints import host_of
 from picker.prompts._reader import PromptReader
-from picker.records._usage import ResponseScanner
+from picker.records._usage import ResponseScanner, Usage
+from picker.server._backlog import Backlog
+from picker.server._eligibility import Eligibility
 from picker.server._metrics import Metrics
 from picker.server._recorder import Outcome, Recorder
 
@@ -26,11 +30,12 @@ class Routing:
     """What all requests share."""
 
     router: Router
+    eligibility: Eligibility
     reader: PromptReader
     recorder: Recorder
     metrics: Metrics
     max_body_mb: int
-    cordoned: Callable[[], frozenset[str]] = frozenset
+    backlog: Backlog = field(default_factory=Backlog)
     _logged_faults: set[tuple[str, type]] = field(default_factory=set)
 
     @contextlib.contextmanager
@@ -61,15 +66,12 @@ class RoutedRequest:
         started_s = time.monotonic()
         await self._read(request)
         pods = routing.router.pods
-        eligible = _eligible(pods, request.subset)
-        # A stored response is on one pod only, cordoned or not.
-        if (cordoned := routing.cordoned()) and outcome.reading.response_id is None:
-            eligible = set(eligible) - cordoned
+        eligible = routing.eligibility.pods_for(outcome.reading, request.subset)
         if not eligible:
             cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
             return self._refuse(503, "no_endpoints", f"No pod can take this request: {cause}.")
         with routing.surviving("picking a pod"):
-            self._request = self._core_request(None if eligible is pods else eligible)
+            self._request = self._core_request(eligible)
             self._flight = routing.router.route(self._request, time.monotonic())
         if self._flight:
             outcome.decision = self._flight.decision
@@ -93,12 +95,11 @@ class RoutedRequest:
                 self._follow(response.served_by)
         if response.status == 200:
             outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
-            path = outcome.headers.get(":path", "").partition("?")[0].rstrip("/")
-            # Fetching a stored response repeats its usage, which is not this request's.
-            if outcome.reading.response_id is None or path.endswith("/responses"):
-                self._scanner = ResponseScanner(
-                    headers.get("content-encoding"), responses_api=path.endswith("/responses")
-                )
+            # Fetching or cancelling a stored response repeats usage that is not this request's.
+            responses_api = outcome.route == "responses"
+            if outcome.reading.response_id is None or responses_api:
+                encoding = headers.get("content-encoding")
+                self._scanner = ResponseScanner(encoding, responses_api=responses_api)
 
     def response_data(self, data: bytes) -> None:
         scanner, outcome, router = self._scanner, self._outcome, self._routing.router
@@ -123,8 +124,21 @@ class RoutedRequest:
         self._closed = True
         self._outcome.completed |= completed
         if self._scanner:
-            self._outcome.usage = self._scanner.usage
+            # Some clients hang up on a stream's last event, just before the response ends.
+            self._outcome.completed |= self._scanner.saw_end
+            self._outcome.usage = self._with_full_miss(self._scanner.usage)
         self._finish(time.monotonic())
+
+    def _with_full_miss(self, usage: Usage) -> Usage:
+        """Older vLLM leaves the cached count out when it is zero, even if set to report it."""
+        pod = self._routing.router.pods.get(self._outcome.endpoint or "")
+        if pod is None or self._outcome.prompt is None or usage.prompt_tokens is None:
+            return usage
+        if usage.cached_tokens is not None:
+            pod.reports_hits.add(self._outcome.route)
+        elif self._outcome.route in pod.reports_hits:
+            return replace(usage, cached_tokens=0)
+        return usage
 
     async def _read(self, request: RequestRead) -> None:
         outcome, headers = self._outcome, request.headers
@@ -165,8 +179,11 @@ class RoutedRequest:
                     self._flight, served=served, cached_tokens=outcome.usage.cached_tokens
                 )
         if outcome.headers:
-            with routing.surviving("recording a request"):
-                routing.recorder.record(outcome, ended_s)
+            routing.backlog.add(partial(self._record, ended_s))
+
+    def _record(self, ended_s: float) -> None:
+        with self._routing.surviving("recording a request"):
+            self._routing.recorder.record(self._outcome, ended_s)
 
     def _follow(self, served_by: str) -> None:
         self._outcome.endpoint = served_by[:64]
@@ -178,12 +195,3 @@ class RoutedRequest:
         self._outcome.status = status
         self._outcome.completed = True
         return Refusal(status, kind, message)
-
-
-def _eligible(pool: Collection[str], subset: tuple[str, ...] | None) -> Collection[str]:
-    """A hint with a port names one endpoint, and one without names all on that address."""
-    if subset is None:
-        return pool
-    hints = {hint.lower() for hint in subset}
-    hosts = {hint.strip("[]") for hint in hints}
-    return {pod for pod in pool if pod in hints or host_of(pod) in hosts}

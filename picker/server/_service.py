@@ -14,6 +14,7 @@ from random import Random
 
 import aiohttp
 from aiohttp import web
+from prometheus_client import generate_latest
 
 from picker._errors import InputError
 from picker.calculators._assumptions import Assumptions
@@ -30,6 +31,7 @@ from picker.prompts._reader import PromptReader
 from picker.records._fingerprint import Fingerprinter
 from picker.records._writer import LogWriter
 from picker.server._admin import admin_app
+from picker.server._eligibility import Eligibility
 from picker.server._envoy import EnvoyProcess
 from picker.server._envoy_config import render_envoy_config
 from picker.server._live_savings import LiveSavings
@@ -41,7 +43,7 @@ from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest, Routing
 from picker.server._secrets import load_api_key, load_secret
 from picker.server._settings import Settings
-from picker.server._shadow import ShadowRequest
+from picker.server._shadow import EVENT_GRACE_S, ShadowRequest
 
 _log = logging.getLogger(__name__)
 
@@ -113,14 +115,11 @@ class Service:
             names = (settings.pool_name or "", settings.pool_namespace or "")
             metrics.registry.register(LlmdCollector(router, *names))
         self._recorder = Recorder(settings, fingerprinter, metrics, log, savings)
+        eligibility = Eligibility(router, lambda: membership.cordoned, self._fleet.refusing)
         routing = Routing(
-            router,
-            reader,
-            self._recorder,
-            metrics,
-            settings.max_body_mb,
-            lambda: membership.cordoned,
+            router, eligibility, reader, self._recorder, metrics, settings.max_body_mb
         )
+        self._backlog = routing.backlog
         exchange = WatchingExchange if settings.shadow else Exchange
         self._grpc = GrpcService(
             partial(
@@ -152,6 +151,9 @@ class Service:
             await asyncio.sleep(_TICK_S)
             self._metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
         await self._drain()
+        # The streams that were cut still have to unwind, and a shadow's to hear their events.
+        await asyncio.sleep(_TICK_S + EVENT_GRACE_S * self._settings.shadow)
+        self._backlog.flush()
         self._snapshot()
 
     def _observe(self, fact: Observation) -> None:
@@ -176,7 +178,7 @@ class Service:
             settings.address(settings.grpc_health_port),
             credentials,
         )
-        app = admin_app(self._metrics.registry, self._why_not_ready)
+        app = admin_app(self._metrics_page, self._why_not_ready)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         self._cleanup.push_async_callback(runner.cleanup)
@@ -207,6 +209,10 @@ class Service:
             settings.address(settings.metrics_port),
         )
 
+    def _metrics_page(self) -> bytes:
+        self._backlog.flush()
+        return generate_latest(self._metrics.registry)
+
     def _why_not_ready(self) -> str | None:
         if self._stop_requests:
             return "draining"
@@ -235,7 +241,9 @@ class Service:
         started_s = time.monotonic()
         closing: asyncio.Task[None] | None = None
         while self._stop_requests < 2 and (waited_s := time.monotonic() - started_s) < timeout_s:
-            if min(waited_s, self._grpc.idle_s) >= _DRAIN_QUIET_S:
+            quiet = min(waited_s, self._grpc.idle_s) >= _DRAIN_QUIET_S
+            # Envoy can still be sending a slow client what has long since passed through us.
+            if quiet and not (self._envoy and await self._envoy.is_delivering()):
                 break
             if closing is None and waited_s >= timeout_s / 2:
                 closing = asyncio.create_task(self._grpc.refuse_new_streams(timeout_s))

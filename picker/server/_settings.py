@@ -43,7 +43,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _about("PORT,…", "The ports of those pods; each is an endpoint.")
     ] = None
     kubeconfig: Annotated[
-        Path | None, _about("FILE", "Default: the service account of our own pod.")
+        Path | None, _about("FILE", "Default: $KUBECONFIG, else our service account.")
     ] = None
     pod_tls: Annotated[bool, _about("[BOOL]", "Pods speak HTTPS; take any certificate.")] = False
     pod_ca_file: Annotated[

@@ -20,7 +20,9 @@ class ShadowRequest(RoutedRequest):
         await self._read(request)
         router, outcome = self._routing.router, self._outcome
         with self._routing.surviving("picking a pod"):
-            self._request = self._core_request(None)
+            self._request = self._core_request(
+                self._routing.eligibility.pods_for(outcome.reading, None)
+            )
             outcome.decision = router.preview(self._request, time.monotonic())
             if outcome.decision:
                 outcome.would_pick = outcome.decision.chosen.pod

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from pathlib import Path
 
 import click
 import pytest
@@ -10,18 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.cli._llm_d import llm_d_options, without_llm_d
 from picker.cli._main import main, picker
-from picker.cli._settings import settings_options
+from picker.cli._settings import read_settings, settings_options
 from picker.server._secrets import load_secret
 from picker.server._settings import Settings
 
 
 @click.command()
 @settings_options
-@llm_d_options
 def read(**options):
-    return Settings(**without_llm_d(options))
+    return read_settings(options)
 
 
 def settings(*flags):
@@ -43,7 +42,7 @@ def test_flags_win_then_variables_then_the_file(tmp_path, monkeypatch):
     config = tmp_path / "picker.yaml"
     config.write_text(
         "policy: random\noverload-threshold: 010\nmax_prefix_tokens: 3\nsecure-serving: no\n"
-        "endpoints: [10.0.0.1:80, '[::1]:80']\ntokenizer: null\ndrain-timeout: 2m\n"
+        "endpoints: [10.0.0.1:80, '[::1]:80']\ntokenizer: null\ndrain-timeout: 1m60s\n"
     )
     monkeypatch.setenv("PICKER_POLICY", "round-robin")
     monkeypatch.setenv("PICKER_MAX_PREFIX_TOKENS", "4")
@@ -56,6 +55,13 @@ def test_flags_win_then_variables_then_the_file(tmp_path, monkeypatch):
         endpoints="10.0.0.1:80,[::1]:80",
         drain_timeout=120,
     )
+
+
+def test_a_pool_flag_hides_another_kind_of_pool_and_can_repeat(monkeypatch):
+    monkeypatch.setenv("PICKER_ENDPOINTS_FILE", "~/pool")
+
+    assert settings().endpoints_file == Path.home() / "pool"
+    assert settings("--endpoints=a:1", "--endpoints=b:2") == Settings(endpoints="a:1,b:2")
 
 
 def test_a_boolean_comes_bare_or_with_a_value():

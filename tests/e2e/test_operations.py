@@ -42,6 +42,23 @@ def test_a_cordoned_pod_gets_no_new_traffic_and_comes_back_warm(tmp_path, tokeni
     assert (record["endpoint"], record["reason"]) == (home, "cache")
 
 
+def test_a_dead_pod_is_set_aside_until_it_is_back(tmp_path, tokenizer):
+    pods, body = [pod(), pod()], chat(words("dead"))
+    with (
+        in_background(*pods) as run,
+        PickerProcess(tmp_path, "--endpoints", endpoints(pods), "--tokenizer", tokenizer) as picker,
+    ):
+        home = routed(picker, CHAT, body)[1]["endpoint"]
+        dead = next(each for each in pods if each.endpoint == home)
+        run(dead.stop())
+        wait_until(lambda: picker.metric("picker_pod_unreachable", endpoint=home))
+        assert [send(picker.port, CHAT, body).status for _ in range(5)] == [200] * 5
+
+        run(dead.start())
+        wait_until(lambda: not picker.metric("picker_pod_unreachable"))
+        assert routed(picker, CHAT, body)[1]["pool_size"] == 2
+
+
 def test_llm_ds_flags_metrics_and_test_headers(tmp_path):
     pods = [pod(), pod()]
     (tmp_path / "plugins.yaml").write_text(LLM_D_CONFIG)

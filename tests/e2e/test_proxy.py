@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 from pathlib import Path
 from random import Random
 
@@ -80,6 +81,17 @@ def test_a_chunked_upload_cut_inside_a_character_keeps_its_spelling(picker):
     body = '{ "prompt" : "é\\u00e9 日本" ,"model":"m"}\n'.encode()
 
     assert send(picker.port, PATH, (bytes([byte]) for byte in body)).read() == body
+
+
+@pytest.mark.parametrize(
+    "head", [b"HTTP/1.0\r\n", b"HTTP/1.1\r\nhost: a\r\nconnection: upgrade\r\nupgrade: TLS/1.2\r\n"]
+)
+def test_older_clients_are_served_and_the_length_is_kept(picker, pods, head):
+    with socket.create_connection(("127.0.0.1", picker.port), timeout=30) as client:
+        client.sendall(b"POST /v1/completions " + head + b"x-old: 1\r\ncontent-length: 2\r\n\r\n{}")
+        assert client.recv(12).endswith(b" 200")
+
+    assert {s.get("content-length") for pod in pods for s in pod.requests if "x-old" in s} == {"2"}
 
 
 def test_gzip_passes_unchanged_and_its_usage_is_read(picker):
@@ -217,6 +229,28 @@ def test_sigterm_lets_open_streams_finish_and_then_stops_envoy(own_picker):
         assert picker.process.wait(60) == 0
         assert refuses(picker.port)
         assert [each["completed"] for each in picker.decisions()] == [True, True]
+
+
+def test_a_stream_that_only_a_close_can_end_is_closed(own_picker):
+    make, pod = own_picker
+    pod.release.set()
+    with make() as picker, socket.create_connection(("127.0.0.1", picker.port), 30) as client:
+        client.sendall(b"GET /v1/models HTTP/1.0\r\nx-behave: stream\r\n\r\n")
+
+        assert client.makefile("rb").read().endswith(b"data: [DONE]\n\n")
+
+
+def test_the_drain_waits_for_a_slow_reader(own_picker):
+    with own_picker[0]() as picker:
+        body = bytes(12_000_000)
+        response = send(picker.port, PATH, body)
+        picker.decisions(at_least=1)
+        picker.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            picker.process.wait(3)
+
+        assert response.read() == body
+        assert picker.process.wait(60) == 0
 
 
 def test_a_stream_that_outlasts_the_drain_is_cut_and_logged(own_picker):

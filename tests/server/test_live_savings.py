@@ -35,7 +35,7 @@ def gauges_after(prompts, policy="cost", with_usage=True):
             **{"endpoint": flight.pod.name, "predicted_cached_tokens": hit},
             **(usage if with_usage else {}),
         )
-        savings.add(record, prompt, start_s + number / 20)
+        savings.add(record, prompt, record.cached_tokens, start_s + number / 20)
     samples = (sample for family in savings.collect() for sample in family.samples)
     return {(s.name.removeprefix("picker_"), *s.labels.values()): s.value for s in samples}
 

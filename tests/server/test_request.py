@@ -10,6 +10,7 @@ from picker.extproc._exchange import Exchange
 from picker.extproc._handler import run_exchange
 from picker.prompts._reading import Reading
 from picker.records._fingerprint import Fingerprinter
+from picker.server._eligibility import Eligibility
 from picker.server._metrics import Metrics
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest, Routing
@@ -48,7 +49,8 @@ def log():
 def routing(log):
     metrics = Metrics()
     recorder = Recorder(Settings(), Fingerprinter(b"secret"), metrics, log)
-    return Routing(router_with(*PODS), Reader(), recorder, metrics, max_body_mb=1)
+    router = router_with(*PODS)
+    return Routing(router, Eligibility(router), Reader(), recorder, metrics, max_body_mb=1)
 
 
 def prompt(number):
@@ -66,6 +68,7 @@ async def play(routing, messages, *, then_hang=False):
         replies.append(reply)
 
     await run_exchange(Exchange(1 << 20), RoutedRequest(routing), receive, send)
+    routing.backlog.flush()
     return [proxy.parse(each) for each in replies]
 
 
@@ -147,3 +150,23 @@ async def test_names_that_clients_choose_are_bounded(routing, log):
     await play(routing, [proxy.post(extra=names), prompt(0)])
 
     assert (log[0].request_id, log[0].tenant) == ("é" * 64, "a?[2Jb")
+
+
+def answer(usage, tail=b""):
+    data = b"data: " + json.dumps({"usage": usage}).encode() + b"\n\n" + tail
+    return [STREAMING[0], proxy.body(data, phase="response_body", end=False)]
+
+
+async def test_a_pod_that_reports_hits_means_zero_by_leaving_the_count_out(routing, log):
+    for details in (None, {"cached_tokens": 16}, None):
+        usage = {"prompt_tokens": 96, "prompt_tokens_details": details}
+        await play(routing, [proxy.post(subset=[PODS[0]]), prompt(0), *answer(usage)])
+
+    assert [each.cached_tokens for each in log] == [None, 16, 0]
+
+
+async def test_hanging_up_after_the_last_event_is_completion(routing, log):
+    for tail in (b"", b"data: [DONE]\n\n"):
+        await play(routing, [proxy.post("/a/v1/chat/completions?b"), prompt(0), *answer({}, tail)])
+
+    assert [(each.route, each.completed) for each in log] == [("chat", False), ("chat", True)]

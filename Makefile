@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 LOCK := uv pip compile --quiet --universal --generate-hashes --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: demo test lint format e2e-vllm protos lock
+.PHONY: demo test lint format e2e-vllm e2e-kind e2e-node protos lock
 
 demo: .venv/.envoy
 	$(BIN)/picker-loadgen demo
@@ -16,6 +16,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases deploy/grafana
 	$(BIN)/lint-imports
 
 format: .venv/.dev
@@ -25,6 +26,15 @@ format: .venv/.dev
 e2e-vllm: .venv/.dev
 	tests/vllm/install.sh
 	$(BIN)/pytest -m vllm -s tests/vllm
+
+e2e-kind: .venv/.dev
+	CI=true tests/support/install-tools.sh
+	tests/cluster/kind.sh
+
+e2e-node: .venv/.dev
+	CI=true tests/support/install-tools.sh
+	tests/cluster/build-images.sh
+	$(BIN)/python -m tests.cluster.node
 
 protos: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/picker/extproc/_messages.proto

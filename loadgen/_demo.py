@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -14,12 +16,14 @@ from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, t
 from loadgen._stack import running_stack
 from loadgen._summary import summary_table, workload_ceilings
 from loadgen.pod._settings import DEFAULT_MODEL
+from picker._errors import InputError
 from picker.server._envoy import find_envoy
 from picker.sim._workloads import WORKLOADS
 
 POLICIES = ("round-robin", "cost")
 
 _CHUNK_TOKENS = 32  # two cores carry the client, Envoy, the picker and every pod
+_TTFT_SLO_S, _TPOT_SLO_S = 2.0, 0.06
 _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
 
 
@@ -31,12 +35,20 @@ _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.
 @options.profile_option
 @options.cache_option
 @options.block_option
+@click.option(
+    "--html",
+    "page",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    default="demo-report.html",
+    help="Where to write the report on the `cost` run.",
+)
 @options.json_option
 def demo(
     time_scale: float,
     profile: str,
     cache_tokens: int,
     block_size: int,
+    page: Path,
     as_json: bool,
     **traffic_flags: Any,
 ) -> int:
@@ -55,14 +67,18 @@ def demo(
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
     pods, summaries = len(traffic.pods), {}
-    for policy in POLICIES:
-        with running_stack(pods, pod_flags, [f"--policy={policy}"]) as (_, picker):
-            click.echo(
-                f"{policy}: {len(traffic.requests):,} requests through Envoy to {pods} simulated "
-                f"pods with empty caches, for {traffic.requests[-1].arrival_s / time_scale:.0f} s",
-                err=True,
-            )
-            summaries[policy] = play_and_summarise(picker.url, traffic, client, policy)
+    with TemporaryDirectory(prefix="picker-") as logs:
+        for policy in POLICIES:
+            flags = [f"--policy={policy}", f"--decision-log={logs}/{policy}"]
+            with running_stack(pods, pod_flags, flags) as (_, picker):
+                took_s = traffic.requests[-1].arrival_s / time_scale
+                click.echo(
+                    f"{policy}: {len(traffic.requests):,} requests through Envoy to {pods} "
+                    f"simulated pods with empty caches, for {took_s:.0f} s",
+                    err=True,
+                )
+                summaries[policy] = play_and_summarise(picker.url, traffic, client, policy)
+        closing = _write_report(Path(logs) / "cost", page, time_scale)
 
     ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
     if as_json:
@@ -77,4 +93,21 @@ def demo(
         console.print("Pod speeds are estimates, not GPU measurements.")
         for note in timing_notes(time_scale, summaries.values()):
             console.print(note)
+    click.echo(closing, err=True)
     return 1 if any(summary.errors for summary in summaries.values()) else 0
+
+
+def _write_report(log_dir: Path, page: Path, time_scale: float) -> str:
+    """Returns what to tell the user. A report that cannot be made does not fail the demo."""
+    from picker.report._build import build_report
+    from picker.report._options import Options
+    from picker.report.pages._report_page import render_report
+
+    # The log's clock ran faster, so its latency targets must too.
+    targets = Options(ttft_slo_s=_TTFT_SLO_S / time_scale, tpot_slo_s=_TPOT_SLO_S / time_scale)
+    try:
+        report = build_report([log_dir], targets)
+        page.write_text(render_report(report, simulated_pods=True), encoding="utf-8")
+    except (InputError, OSError) as error:
+        return f"No report was written: {error}"
+    return f"What the `cost` run saved, and why it missed: {page.resolve()}"

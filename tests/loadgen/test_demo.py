@@ -31,6 +31,7 @@ def test_cost_rule_hits_more_than_round_robin_through_real_envoy(tmp_path):
     assert report["simulated"]
     assert baseline["errors"] == cost["errors"] == 0
     assert baseline["hit_rate"] + 0.1 < cost["hit_rate"]
+    assert "Simulated pods" in (tmp_path / "demo-report.html").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

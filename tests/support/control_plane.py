@@ -5,7 +5,6 @@ import ipaddress
 import json
 import os
 import secrets
-import shutil
 import ssl
 import subprocess
 import urllib.error
@@ -18,17 +17,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.picker_process import free_ports, wait_until
+from tests.support.programs import tool
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "charts" / "picker"
 POOL_GROUP = "inference.networking.k8s.io"
-
-
-def tool(name):
-    path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ.get("PATH", "")])
-    found = shutil.which(name, path=path)
-    assert found, f"{name} was not found: run tests/support/install-tools.sh"
-    return found
 
 
 def run(*command, stdin=None, check=True, timeout_s=240):

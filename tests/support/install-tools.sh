@@ -23,9 +23,10 @@ need etcd etcd
 
 [ -n "$missing" ] || exit 0
 if ! command -v micromamba >/dev/null; then
-    echo "The tests need$missing. Put them on PATH, or install micromamba to have them" \
-        "taken from conda-forge." >&2
-    exit 1
+    echo "The Kubernetes tests need$missing. Put them on PATH, or install micromamba to have" \
+        "them taken from conda-forge." >&2
+    # Outside CI those tests are skipped, and the rest still run.
+    [ -z "${CI:-}" ] && exit 0 || exit 1
 fi
 
 echo "Installing$missing into $tools"

@@ -1,8 +1,6 @@
 """A real Prometheus on loopback, and the dashboards' queries as Grafana would send them."""
 
 import json
-import os
-import shutil
 import subprocess
 import urllib.error
 import urllib.parse
@@ -13,21 +11,15 @@ from string import Template
 import yaml
 
 from tests.support.picker_process import free_ports, wait_until
+from tests.support.programs import tool
 
 ROOT = Path(__file__).resolve().parents[2]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yaml"
 DASHBOARDS = ROOT / "deploy" / "grafana" / "dashboards"
 
 
-def _program(name):
-    path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ.get("PATH", "")])
-    found = shutil.which(name, path=path)
-    assert found, f"{name} is neither in .tools/bin nor on PATH: install Prometheus"
-    return found
-
-
 def promtool(*arguments, stdin=None):
-    command = [_program("promtool"), *map(str, arguments)]
+    command = [tool("promtool"), *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -76,7 +68,7 @@ class Prometheus:
         config, log = self._folder / "prometheus.yaml", self._folder / "prometheus.log"
         config.write_text(yaml.safe_dump(self._config))
         command = [
-            _program("prometheus"),
+            tool("prometheus"),
             f"--config.file={config}",
             f"--storage.tsdb.path={self._folder / 'data'}",
             f"--web.listen-address={self._address}",

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from picker.report.pages._report_page import render_report
+from tests.support.programs import tool
 from tests.support.sample_report import full_report, write_log
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -44,8 +44,7 @@ def url_with_log(tmp_path_factory):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need `chromium` on PATH"
+    chromium = tool("chromium")
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(executable_path=chromium)

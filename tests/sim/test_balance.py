@@ -167,6 +167,8 @@ def test_published_gain_on_long_prefixes_is_reproduced():
 
 
 def test_unstreamed_hits_that_share_a_step_with_a_miss_do_not_make_its_pod_look_slow():
+    balancer = Watched()
     workload = generate("hot-prefix", rate_rps=50, duration_s=60).unstreamed()
-    shares = Counter(each.pod for each in simulate(workload, Setup()).served if each.arrival_s > 30)
-    assert min(shares.values()) > 0.95 * max(shares.values())
+    simulate(workload, Setup(), balancer=balancer)
+    candidates = [each for decision in balancer.decisions.values() for each in decision.candidates]
+    assert max(each.inputs.s_per_token for each in candidates) < 1.3e-4  # truly about 0.9e-4

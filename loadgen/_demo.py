@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 from rich.console import Console
 
 from loadgen import _options as options
@@ -24,6 +25,8 @@ POLICIES = ("round-robin", "cost")
 
 _CHUNK_TOKENS = 32  # two cores carry the client, Envoy, the picker and every pod
 _TTFT_SLO_S, _TPOT_SLO_S = 2.0, 0.06
+# The shortest run that fills the caches, which the report needs before it will name a saving.
+_DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
 _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
 
 
@@ -52,8 +55,11 @@ def demo(
     as_json: bool,
     **traffic_flags: Any,
 ) -> int:
-    """Compare round robin with the `cost` rule: real Envoy, the picker and simulated pods."""
-    traffic = choose_traffic(**traffic_flags)
+    """Compare round robin with the `cost` rule: real Envoy, the picker and simulated pods.
+
+    With neither --workload nor --trace, it plays 150 s of `aws` and scores the second half.
+    """
+    traffic = choose_traffic(**_with_demo_defaults(traffic_flags))
     find_envoy()  # say that it is missing before starting anything
     pod_flags = [
         f"--time-scale={time_scale}",
@@ -95,6 +101,14 @@ def demo(
             console.print(note)
     click.echo(closing, err=True)
     return 1 if any(summary.errors for summary in summaries.values()) else 0
+
+
+def _with_demo_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    if flags["workload"] or flags["trace"]:
+        return flags
+    source_of = click.get_current_context().get_parameter_source
+    unset = {name for name in flags if source_of(name) is ParameterSource.DEFAULT}
+    return flags | {name: value for name, value in _DEMO_TRAFFIC.items() if name in unset}
 
 
 def _write_report(log_dir: Path, page: Path, time_scale: float) -> str:

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import click
 import uvloop
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from loadgen import _options as options
 from loadgen._client import ClientSettings, play
 from loadgen._summary import Summary, summarise
 from picker._errors import InputError
+from picker.cli._output import progress_bar
 from picker.sim._mooncake import read_mooncake
 from picker.sim._traffic import Workload
 from picker.sim._workloads import WARM_UP_SHARE, generate
@@ -91,15 +91,7 @@ def choose_traffic(
 
 
 def play_and_summarise(url: str, traffic: Workload, client: ClientSettings, label: str) -> Summary:
-    console = Console(stderr=True)
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        disable=not console.is_terminal,
-    ) as progress:
+    with progress_bar(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
         bar = progress.add_task(label, total=len(traffic.requests))
         results = uvloop.run(play(url, traffic.requests, client, lambda _: progress.advance(bar)))
     return summarise(results, traffic.scored_from_s)

@@ -12,7 +12,7 @@ from loadgen._bodies import PATHS, Api
 from loadgen._client import ClientSettings
 from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
 from loadgen._summary import summary_table, workload_ceilings
-from picker._errors import InputError
+from picker._files import read_api_key
 from picker.sim._workloads import WORKLOADS
 
 
@@ -59,7 +59,7 @@ def run(
         time_scale=time_scale,
         tokenizer=tokenizer,
         seed=traffic_flags["seed"],
-        api_key=_read_key(api_key_file) if api_key_file else None,
+        api_key=read_api_key(api_key_file) if api_key_file else None,
     )
     summary = play_and_summarise(url, traffic, client, traffic.name)
     ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
@@ -75,10 +75,3 @@ def run(
         if summary.scored and summary.hit_rate is None:
             console.print("For a hit rate, start vLLM with --enable-prompt-tokens-details.")
     return 1 if summary.errors else 0
-
-
-def _read_key(path: Path) -> str:
-    key = path.read_text(errors="replace").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise InputError(f"{path} must hold one line of ASCII text")
-    return key

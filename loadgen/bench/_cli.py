@@ -3,12 +3,12 @@
 import click
 import msgspec
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from loadgen._options import json_option, tokenizer_option
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
+from picker.cli._output import progress_bar
 
 
 @click.command()
@@ -24,8 +24,7 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
     """The picker's CPU per request, beside a bare grpc.aio echo behind the same Envoy."""
     from loadgen.bench._cpu import measure_cpu, steps
 
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Measuring", total=steps())
         result = measure_cpu(scale, tokenizer, lambda: progress.advance(task))
     if as_json:

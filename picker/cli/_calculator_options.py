@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from picker._errors import InputError
+from picker._files import read_small_file
 from picker.calculators._assumptions import DEFAULTS, Assumptions
 from picker.calculators._editing import edited, flattened
 from picker.calculators._numbers import Allowed, plain
@@ -16,7 +17,6 @@ from picker.calculators._saved import dump_assumptions, parse_assumptions
 
 _Command = Callable[..., Any]
 _Value = TypeVar("_Value")
-_MAX_FILE_BYTES = 1 << 20
 
 PATH = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -69,13 +69,7 @@ def assumption_options(*shortcuts: Shortcut) -> Callable[[_Command], _Command]:
 
 
 def read_file(path: Path, parse: Callable[[bytes], _Value]) -> _Value:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MiB, so it is not the file that is meant")
+    content = read_small_file(path)
     try:
         return parse(content)
     except InputError as error:

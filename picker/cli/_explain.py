@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from picker._errors import InputError
+from picker.cli._output import json_option
 from picker.records._costs import agrees, recompute
 from picker.records._reader import LogReader
 from picker.records._schema import DecisionRecord
@@ -28,7 +29,7 @@ _REASONS = {
 @click.command()
 @click.argument("log_dir", type=click.Path(path_type=Path))
 @click.argument("decision_id", metavar="[ID]", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def explain(log_dir: Path, decision_id: str | None, as_json: bool) -> int:
     """Show one decision, term by term, and recompute it.
 

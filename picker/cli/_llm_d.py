@@ -10,11 +10,11 @@ import msgspec
 import yaml
 
 from picker._errors import InputError
+from picker._files import read_small_file
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _log = logging.getLogger(__name__)
 
-_MAX_CONFIG_BYTES = 1 << 20
 
 # Each is accepted and has no effect.
 _SWITCHES = """allow-experimental-plugins disable-endpoint-subset-filter emit-endpoint-scores
@@ -89,7 +89,9 @@ def without_llm_d(options: dict[str, Any]) -> dict[str, Any]:
     if path and text:
         raise InputError("give --config-file or --config-text, not both")
     if path or text:
-        config, sections = _parse(_read(path) if path else text, str(path or "--config-text"))
+        config, sections = _parse(
+            read_small_file(path) if path else text, str(path or "--config-text")
+        )
         for plugin in config.plugins or ():
             found = _settings_of(plugin)
             if any(options[name] for name in _rivals(found)):
@@ -126,14 +128,6 @@ def _rivals(found: dict[str, Any]) -> list[str]:
     """Our own settings that win over these."""
     groups = (["kv_events_bind", "kv_events_port"], ["pod_tls", "pod_ca_file"])
     return [name for group in groups if found.keys() & group for name in group]
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(_MAX_CONFIG_BYTES)
-    except OSError as error:
-        raise InputError(f"--config-file: cannot read {path}: {error.strerror}") from None
 
 
 def _parse(content: str | bytes, source: str) -> tuple[_Config, list[str]]:

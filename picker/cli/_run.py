@@ -1,6 +1,8 @@
-"""How both commands report wrong usage: one line, exit status 2, no traceback."""
+"""How both programs start. Wrong usage gets one line, exit status 2 and no traceback."""
 
 import sys
+from collections.abc import Mapping
+from importlib import import_module
 from typing import NoReturn
 
 import click
@@ -25,3 +27,20 @@ def run_command(command: click.Command, name: str) -> NoReturn:
 def _fail(name: str, message: str) -> NoReturn:
     click.echo(f"{name}: {' '.join(message.split())}", err=True)
     sys.exit(2)
+
+
+def lazy_group(modules: Mapping[str, str]) -> type[click.Group]:
+    """Loads a command from its module only on use, so that none pays for another's imports."""
+
+    class LazyGroup(click.Group):
+        def list_commands(self, ctx: click.Context) -> list[str]:
+            return list(modules)
+
+        def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            if cmd_name not in modules:
+                return None
+            module = import_module(modules[cmd_name])
+            command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+            return command
+
+    return LazyGroup

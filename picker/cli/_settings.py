@@ -14,12 +14,12 @@ import yaml
 from click.core import ParameterSource
 
 from picker._errors import InputError
+from picker._files import read_small_file
 from picker.cli._llm_d import llm_d_options, without_llm_d
 from picker.server._settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
-_MAX_CONFIG_BYTES = 1 << 20
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|$)"
 _LISTS = ("endpoints", "endpoint_target_ports")
 _POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
@@ -116,13 +116,7 @@ def _use_config(context: click.Context, _: click.Parameter, path: Path | None) -
 def _read_pairs(path: Path) -> list[tuple[str, str | None]]:
     """Values stay text, as flags are: YAML would read `1:30` as 90 and `010` as 8."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_CONFIG_BYTES + 1)
-        if len(content) > _MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over 1 MiB: is it a config file?")
-        document = yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"--config: cannot read {path}: {error.strerror}") from None
+        document = yaml.compose(read_small_file(path), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from None

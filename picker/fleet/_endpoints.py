@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from picker._errors import InputError
+from picker._files import read_small_file
 from picker.fleet._pool import PoolMember
 
-MAX_FILE_BYTES = 1 << 20
 FILE_POLL_S = 0.25
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
@@ -81,18 +81,7 @@ def _parse_list(text: str) -> list[str]:
 
 
 def read_endpoints_file(path: Path) -> dict[str, PoolMember]:
-    return _parse_file(path, _read_bytes(path))
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the endpoints file {path}: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: is it an endpoints file?")
-    return content
+    return _parse_file(path, read_small_file(path))
 
 
 def _parse_file(path: Path, content: bytes) -> dict[str, PoolMember]:
@@ -118,7 +107,7 @@ async def watch_endpoints_file(
     pool = previous = parsed = complaint = None
     while True:
         try:
-            content = await asyncio.to_thread(_read_bytes, path)
+            content = await asyncio.to_thread(read_small_file, path)
             # Two equal readings in a row show that the writer has finished.
             settled, previous = content == previous, content
             if settled and content != parsed:

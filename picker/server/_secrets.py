@@ -1,4 +1,4 @@
-"""Secrets that the server reads from files."""
+"""The secret that keys the log's hashes."""
 
 import contextlib
 import logging
@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from picker._errors import InputError
+from picker._files import read_small_file
 
 _log = logging.getLogger(__name__)
 
-_MAX_SECRET_BYTES = 1 << 16
 _SAFE_SECRET_BYTES = 16
 
 
@@ -26,35 +26,17 @@ def load_secret(path: Path | None, log_folder: Path | None) -> bytes:
         )
     if not os.path.exists(path):
         _create(path)
-    secret = _read(path, "--secret-file")
+    secret = read_small_file(path).strip()
+    if not secret:
+        raise InputError(f"--secret-file: {path} is empty")
     if len(secret) < _SAFE_SECRET_BYTES:
         _log.warning("the secret in %s is short enough to guess: use 32 random bytes", path)
     return secret
 
 
-def load_api_key(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    key = _read(path, "--pod-api-key-file").decode("utf-8-sig", errors="replace")
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"--pod-api-key-file: {path} must hold one line of ASCII text")
-    return key
-
-
 def _default_path() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state) / "picker" / "secret"
-
-
-def _read(path: Path, flag: str) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_SECRET_BYTES).strip()
-    except OSError as error:
-        raise InputError(f"{flag}: cannot read {path}: {error.strerror}") from None
-    if not content:
-        raise InputError(f"{flag}: {path} is empty")
-    return content
 
 
 def _create(path: Path) -> None:

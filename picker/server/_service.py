@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 import socket
 import time
@@ -17,6 +16,8 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from picker._errors import InputError
+from picker._files import read_api_key
+from picker._limits import raise_open_file_limit
 from picker.calculators._assumptions import Assumptions
 from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
 from picker.core._policies import POLICIES
@@ -41,7 +42,7 @@ from picker.server._metrics import Metrics, StateCollector
 from picker.server._pod_session import pod_session
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest, Routing
-from picker.server._secrets import load_api_key, load_secret
+from picker.server._secrets import load_secret
 from picker.server._settings import Settings
 from picker.server._shadow import EVENT_GRACE_S, ShadowRequest
 
@@ -56,7 +57,7 @@ _DRAIN_QUIET_S = 1.0
 
 
 async def serve(settings: Settings, assumptions: Assumptions) -> None:
-    _raise_open_file_limit()
+    raise_open_file_limit()  # Our Envoy inherits it.
     async with pod_session(settings) as session, contextlib.AsyncExitStack() as cleanup:
         await Service(settings, assumptions, session, cleanup).run()
 
@@ -77,7 +78,7 @@ class Service:
         if listen := settings.listen_address:
             config = render_envoy_config(settings, listen, tuple(membership.written or ()))
             self._envoy = EnvoyProcess(config, listen)
-        api_key = load_api_key(settings.pod_api_key_file)
+        api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
         fingerprinter = Fingerprinter(load_secret(settings.secret_file, settings.decision_log))
         log = None
         if settings.decision_log:
@@ -269,10 +270,3 @@ def _bound_socket(flag: str, host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or "").partition(" (")[0]
         raise InputError(f"{flag}: cannot listen on {join_endpoint(host, port)}: {cause}") from None
-
-
-def _raise_open_file_limit() -> None:
-    """Envoy inherits it, and needs two files for each open request."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

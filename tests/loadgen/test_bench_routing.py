@@ -91,6 +91,14 @@ def test_llm_d_is_refused_where_no_namespace_can_be_made(tmp_path, unshare, caus
     assert not (tmp_path / "started").exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no network namespaces")
+def test_llm_d_starts_in_a_network_of_its_own(tmp_path):
+    epp = program(tmp_path / "epp", "import os\nraise SystemExit(os.readlink('/proc/self/ns/net'))")
+    done = bench(*BRIEF, "--routers=llm-d", "--llm-d", epp)
+    assert "llm-d did not start: net:[" in done.stderr or "none can be made here" in done.stderr
+    assert os.readlink("/proc/self/ns/net") not in done.stderr
+
+
 def test_llm_d_never_starts_on_the_network_that_we_were_given(tmp_path, monkeypatch):
     monkeypatch.setenv("LOADGEN_LEFT_NETWORK", "1")
     with (

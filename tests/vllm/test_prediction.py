@@ -63,6 +63,8 @@ def real_run(servers, requests, policy, folder):
     return picker.log_dir, {
         "hit_rate": cached_tokens / sum(result.prompt_tokens for result in results),
         "ttft_p50_s": median(result.ttft_s for result in results),
+        # Most misses meet no queue, so this shows the machine's speed under either policy.
+        "miss_s": median(result.ttft_s for result in results if not result.cached_tokens),
     }
 
 
@@ -81,6 +83,9 @@ def test_log_of_round_robin_predicts_a_run_under_the_cost_rule(tmp_path):
 
     for label, run in {"round robin": before, "cost": after, "cost, predicted": predicted}.items():
         print(f"\n{label}: hit rate {run['hit_rate']:.1%}, first token {run['ttft_p50_s']:.3f} s")
+    print(f"\na miss took {before['miss_s']:.3f} s, then {after['miss_s']:.3f} s")
     assert after["hit_rate"] > before["hit_rate"] + 0.1  # Or repeating the log would do.
     assert predicted["hit_rate"] == pytest.approx(after["hit_rate"], abs=0.05)
-    assert predicted["ttft_p50_s"] == pytest.approx(after["ttft_p50_s"], rel=0.25)
+    assert predicted["ttft_p50_s"] == pytest.approx(after["ttft_p50_s"], rel=0.25), (
+        "if a miss took much longer in one run, the machine was busy with something else"
+    )

@@ -87,7 +87,7 @@ def groups(store: Store, by: Dimension) -> list[Group]:
 
 
 def hour_name(hour: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(hour * 3600, datetime.UTC):%Y-%m-%dT%H:00Z}"
+    return f"{datetime.datetime.fromtimestamp(hour * 3600, datetime.UTC):%Y-%m-%d %H:00}"
 
 
 def series(store: Store, start: float, end: float, requests: int) -> list[Moment]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from picker.calculators._savings import annual_co2_tonnes, annual_usd
+from picker.calculators._wording import counted
 from picker.core._policies import POLICIES
 from picker.report._gain import NOISE_FACTOR, Gain
 from picker.report._model import (
@@ -273,10 +274,10 @@ class _Analysis:
             )
         now = self._facts.fleet.pods_at_end or sizer.pods
         if baseline.pods and baseline.pods > now and freed and freed.replicas:
-            counted = "The forecast leaves out" if gain.is_forecast else "The saving includes"
+            unbought = "The forecast leaves out" if gain.is_forecast else "The saving includes"
             self._notes.append(
                 f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. "
-                f"{counted} the pods that need not be bought."
+                f"{unbought} the pods that need not be bought."
             )
         surplus = now - (self._fleet_after(sizing, freed) or now)
         return replace(sizing, cheapest_to_lose=cheapest_to_lose(windows.latest, surplus))
@@ -300,13 +301,20 @@ class _Analysis:
     def _replay(self) -> Replay:
         replays, windows = self._replays, self._replays.windows
         count, warm_up = len(replays.traces), windows.warm_up_requests
-        sampled = f"{count} evenly spaced window(s) of {len(windows.samples[0]):,} requests"
+        sampled = (
+            f"{counted(count, 'evenly spaced window')} of {len(windows.samples[0]):,} requests"
+        )
         peak = len(windows.peak.records) - windows.peak.lead_requests
         method = (
             f"Replayed: {'the whole log' if windows.whole_log else sampled}, with the first "
             f"{warm_up:,} as a warm-up. For the fleet size: the busiest {peak:,} requests in a "
             f"row, after the {windows.peak.lead_requests:,} before them."
         )
+        if self._facts.fleet.cache_tokens is None:
+            self._notes.append(
+                "No snapshot gives the pods' cache size, so the replay takes "
+                f"{replays.model.timing.cache_tokens:,} tokens. More would help the baseline."
+            )
         if guessed := sum(trace.guessed_outputs for trace in replays.traces):
             self._notes.append(
                 f"{guessed:,} replayed requests have no output length, so a typical one stands in."

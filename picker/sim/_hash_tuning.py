@@ -14,7 +14,9 @@ from picker.sim._traffic import Workload
 # Each reaches just past a system prompt of a common length: 512, 2,048 and 4,096 tokens.
 _HASHED_TOKENS = (1024, 2560, 4608)
 # Shares of the requests in flight on an evenly loaded pod that just holds the target.
-_LIMIT_SHARES = (1.1, 0.0, 0.8, 0.95, 1.3, 1.7)
+_LIMIT_SHARES = (1.1, 0.0, 0.8, 0.95, 1.3, 1.7, 3.0, 100.0)
+# Times the rate reached so far. Some limits show their worth only well past it.
+_PROBE_FACTORS = (1.3, 1.0)
 
 
 class HashTuning(NamedTuple):
@@ -41,21 +43,23 @@ class HashSearch:
         return highest_rate(lambda rate_rps: self._strain(tuning, rate_rps), start_rps)
 
     def tune(self, start_rps: float) -> tuple[HashTuning, Goodput]:
-        """One setting at a time, each judged at the highest rate reached so far."""
+        """One setting at a time."""
         best = HashTuning(_HASHED_TOKENS[0], _LIMIT_SHARES[0])
         found = self.goodput(best, start_rps)
-        best, found = self._improve(
-            best, found, [best._replace(hashed_tokens=n) for n in _HASHED_TOKENS]
-        )
-        return self._improve(best, found, [best._replace(limit_share=n) for n in _LIMIT_SHARES])
+        lengths = [best._replace(hashed_tokens=tokens) for tokens in _HASHED_TOKENS]
+        best, found = self._improve(best, found, lengths, found.rate_rps)
+        limits = [best._replace(limit_share=share) for share in _LIMIT_SHARES]
+        for factor in _PROBE_FACTORS:
+            best, found = self._improve(best, found, limits, factor * found.rate_rps)
+        return best, found
 
     def _improve(
-        self, best: HashTuning, found: Goodput, options: list[HashTuning]
+        self, best: HashTuning, found: Goodput, options: list[HashTuning], probe_rps: float
     ) -> tuple[HashTuning, Goodput]:
-        if not found.rate_rps:
+        if not found.rate_rps or not found.bounded:
             return best, found
-        rival = min(options, key=lambda tuning: self._strain(tuning, found.rate_rps))
-        rival_found = self.goodput(rival, found.rate_rps) if rival != best else found
+        rival = min(options, key=lambda tuning: self._strain(tuning, probe_rps))
+        rival_found = self.goodput(rival, probe_rps) if rival != best else found
         return (rival, rival_found) if rival_found.rate_rps > found.rate_rps else (best, found)
 
     def _strain(self, tuning: HashTuning, rate_rps: float) -> float:

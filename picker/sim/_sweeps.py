@@ -11,6 +11,7 @@ from picker.sim._setup import Setup
 from picker.sim._traffic import Segment, Workload
 
 _MAX_STEPS = 12
+_LOG_AXIS_RATIO = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +95,7 @@ SWEEPS = {
         "Trimming the shared prefix, against routing to it",
         Axis("shared prefix cut by", percent),
         ("cost", "round-robin"),
-        lambda _: (0, 0.1, 0.25, 0.5, 0.6, 0.75, 0.9),
+        lambda _: (0, 0.25, 0.5, 0.75, 0.9),
         lambda workload, setup, value: (trimmed(workload, value), setup),
         ("ttft_p50_s", "ttft_p90_s", "e2e_p50_s"),
         lowest=0,
@@ -127,7 +128,10 @@ def sweep_chart(sweep: Sweep, steps: Sequence[Step], target: Target, setting: st
             if value is not None and (value > 0 or not _AXES[figure].log):
                 point = Point(step.value, value, hollow=not step.holds_target)
                 series.setdefault(step.policy, []).append(point)
-        panels.append(Panel(_AXES[figure], series, limits.get(figure)))
+        values = [point.y for points in series.values() for point in points]
+        wide = bool(values) and max(values) > _LOG_AXIS_RATIO * min(values)
+        axis = _AXES[figure]._replace(log=_AXES[figure].log and wide)
+        panels.append(Panel(axis, series, limits.get(figure)))
     caption = (
         f"Simulated: {setting}. Dashes mark the target; a hollow point misses some part of it."
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from picker.cli._output import json_option as json_option
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
 
 
@@ -22,7 +23,6 @@ POSITIVE = _Positive(min=0, min_open=True)
 COUNT = click.IntRange(min=1)
 POD_COUNT = click.IntRange(1, 256)
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 profile_option = click.option(
     "--profile",
     type=click.Choice(list(PROFILES)),

@@ -170,7 +170,8 @@ class Routes:
     async def _models(self, request: web.Request) -> web.Response:
         settings = self._settings
         common = {"object": "model", "created": self._created, "owned_by": "vllm"}
-        base = {"id": settings.model, "root": settings.model, "parent": None}
+        # A path, or a router would look the made-up name up on the model hub.
+        base = {"id": settings.model, "root": "/models/simulated", "parent": None}
         models = [common | base | {"max_model_len": settings.max_model_len}] + [
             common | {"id": name, "root": name, "parent": settings.model, "max_model_len": None}
             for name in settings.adapters

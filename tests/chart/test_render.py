@@ -1,5 +1,6 @@
 """What the chart renders, with no cluster."""
 
+import json
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ import yaml
 
 import picker
 from picker.server._envoy import find_envoy
+from picker.server._settings import Settings
 from tests.support.control_plane import CHART, ROOT, helm_offline, render_chart, run
 
 
@@ -110,6 +112,10 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("pool.targetPorts={70000}", "targetPorts"),
         ("gateway.provider=istio", "set mode=gateway"),
         ("settings.drain_timeout=5", "use drainSeconds"),
+        ("settings.overload-treshold=5", "overload-treshold"),
+        ("settings.shadow=true", "shadow mode"),
+        ("mode=gateway,settings.shadow=Yes", "shadow mode"),
+        ("env[0].name=PICKER_SHADOW,env[0].value=on", "shadow mode"),
         ("mode=gateway,gateway.provider=gke,settings.secure-serving=false", "with TLS"),
     ],
 )
@@ -117,6 +123,23 @@ def test_mistake_in_the_values_is_named(values, cause):
     done = helm_offline("template", CHART, "--set", values, check=False)
     assert done.returncode != 0
     assert cause in done.stderr
+
+
+def test_schema_lists_every_setting_of_the_server():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]
+    expected = {f"^{name.replace('_', '[-_]')}$" for name in Settings.__struct_fields__}
+    assert set(schema["patternProperties"]) == expected
+
+
+@pytest.mark.parametrize("value", ["false", "off"])
+def test_shadow_may_be_turned_off(value):
+    assert "shadow:" in config_text(rendered(f"settings.shadow={value}"))
+
+
+@pytest.mark.parametrize("release", ["7b", "7b-picker", "1." + "x" * 51])
+def test_any_release_name_gives_a_valid_service_name(release):
+    (service,) = [each for each in render_chart(release=release) if each["kind"] == "Service"]
+    assert re.fullmatch("[a-z][a-z0-9-]{0,54}[a-z0-9]", service["metadata"]["name"])
 
 
 def test_chart_and_examples_carry_the_projects_version():

@@ -40,12 +40,22 @@
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
   "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" -}}
 {{- range $spelling, $value := $values.settings -}}
-{{- $key := $spelling | kebabcase | trimAll "-" -}}
+{{- $key := $spelling | replace "_" "-" -}}
 {{- if hasKey $taken $key -}}
 {{- $instead := get $taken $key -}}
 {{- fail (printf "the chart sets settings.%s itself%s" $key (empty $instead | ternary "" (print ": use " $instead))) -}}
 {{- end -}}
 {{- $_ = set $config $key $value -}}
+{{- end -}}
+
+{{- $shadow := get $config "shadow" -}}
+{{- range $values.env -}}
+{{- if eq (toString .name) "PICKER_SHADOW" -}}
+{{- $shadow = .value -}}
+{{- end -}}
+{{- end -}}
+{{- if not (has ($shadow | default "false" | toString | lower) (list "false" "f" "no" "n" "off" "0")) -}}
+{{- fail "the chart cannot run in shadow mode: it sends requests where the picker says, and a shadow picker names no pod. See \"Shadow mode\" in docs/kubernetes.md" -}}
 {{- end -}}
 {{- toYaml $config -}}
 {{- end -}}

@@ -1,6 +1,9 @@
-{{/* Short enough for a suffix. A Service's name has no dots. */}}
+{{/* Short enough for a suffix. A Service's name starts with a letter and has no dots. */}}
 {{- define "picker.name" -}}
 {{- $name := contains "picker" .Release.Name | ternary .Release.Name (print .Release.Name "-picker") -}}
+{{- if regexMatch "^[0-9]" $name -}}
+{{- $name = print "picker-" .Release.Name -}}
+{{- end -}}
 {{- $name | replace "." "-" | trunc 56 | trimSuffix "-" -}}
 {{- end -}}
 

@@ -137,6 +137,11 @@ def pipeline(
     if not calls + operations:
         raise InputError("a pipeline needs 1 or more model calls or graph operations")
     width = AT_LEAST_ONE.check("the parallel factor", parallel)
+    if width > calls + operations:
+        raise InputError(
+            f"the parallel factor, {plain(parallel)}, is above the number of steps, "
+            f"{plain(slm_calls + graph_ops)}"
+        )
     call, operation = assumptions.slm_call_ms, assumptions.graph_op_ms
     low = (calls * exact(call.low) + operations * exact(operation.low)) / width
     high = (calls * exact(call.high) + operations * exact(operation.high)) / width

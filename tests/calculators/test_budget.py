@@ -75,6 +75,12 @@ def test_pipeline_is_within_target_up_to_the_target_itself():
     assert pipeline(11, 0, parallel=1.1).within_target
 
 
+def test_no_more_steps_run_side_by_side_than_there_are():
+    assert pipeline(5, 0, parallel=5).high_ms == pipeline(1, 0).high_ms
+    with pytest.raises(InputError, match="above the number of steps, 7"):
+        pipeline(5, 2, parallel=7.5)
+
+
 def test_claims_hold_until_an_assumption_breaks_them():
     assert all(claim.holds for claim in check_claims(DEFAULTS))
     broken = [each for each in check_claims(Assumptions(overhead_gb=70)) if not each.holds]

@@ -13,10 +13,10 @@ from picker.cli._calculator_options import (
     PATH,
     Shortcut,
     assumption_options,
-    json_option,
     number_option,
 )
 from picker.cli._calculator_output import assumed, show, table
+from picker.cli._output import json_option
 from picker.report._calculator_inputs import Measured
 
 _USED = (

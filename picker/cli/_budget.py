@@ -18,11 +18,11 @@ from picker.cli._calculator_options import (
     PATH,
     Shortcut,
     assumption_options,
-    json_option,
     number_option,
     read_file,
 )
 from picker.cli._calculator_output import assumed, show, table
+from picker.cli._output import json_option
 
 _OVERHEAD = Shortcut("--overhead", "overhead_gb", "GB beside weights and KV.")
 _CALL_KEYS = ("slm_call_ms.low", "slm_call_ms.high")

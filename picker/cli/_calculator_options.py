@@ -19,7 +19,6 @@ _Command = Callable[..., Any]
 _Value = TypeVar("_Value")
 
 PATH = click.Path(path_type=Path)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,12 @@ from typing import Any, get_args
 
 import click
 import msgspec
-from rich.console import Console
-from rich.progress import Progress as ProgressBars
 
 from picker._errors import InputError
 from picker.calculators._assumptions import Assumptions
 from picker.calculators._numbers import NOT_NEGATIVE, POSITIVE, SHARE
-from picker.cli._calculator_options import PATH, assumption_options, json_option, number_option
+from picker.cli._calculator_options import PATH, assumption_options, number_option
+from picker.cli._output import json_option, progress_bar
 from picker.cli._report_output import show_report
 from picker.report._build import Progress, build_report
 from picker.report._csv import render_csv
@@ -100,8 +99,7 @@ def report(
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    console = Console(stderr=True)
-    with ProgressBars(console=console, transient=True, disable=not console.is_terminal) as bars:
+    with progress_bar() as bars:
         bar = bars.add_task("Reading the log", total=None)
         yield lambda stage, done: bars.update(bar, description=stage, completed=done, total=1.001)
 

@@ -5,8 +5,9 @@ from picker.calculators._assumptions import DEFAULTS, Assumptions
 from picker.calculators._numbers import COUNT, POSITIVE
 from picker.calculators._savings import Savings, estimate_savings
 from picker.calculators._wording import counted, number, percent, times, usd
-from picker.cli._calculator_options import Shortcut, assumption_options, json_option, number_option
+from picker.cli._calculator_options import Shortcut, assumption_options, number_option
 from picker.cli._calculator_output import assumed, show, table
+from picker.cli._output import json_option
 
 _USED = (
     *("headroom", "reference_tokens", "hours_per_year", "co2_tonnes_per_gpu"),

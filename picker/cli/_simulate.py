@@ -7,17 +7,25 @@ from typing import Any
 import click
 
 from picker._errors import InputError
-from picker.cli._simulate_options import COUNT, policy_names, scenario_options
+from picker.cli._simulate_options import (
+    COUNT,
+    ignored_setting_notes,
+    policy_names,
+    scenario_options,
+)
 from picker.cli._simulate_output import (
     FIGURE_HEADINGS,
+    NOTHING_FITS,
     figure_cells,
+    goodput_cell,
     percent,
+    print_notes,
     print_table,
-    progress_bar,
     setting,
-    three_digits,
+    simulation_progress,
 )
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
+from picker.sim._caveats import delivery_notes, goodput_notes, refusal_notes
 from picker.sim._ceilings import ceilings
 from picker.sim._hash_tuning import HashSearch
 from picker.sim._results import Summary, Target
@@ -65,9 +73,14 @@ def simulate(
         )
         for name in policy_names(policies)
     ]
-    with progress_bar(len(setups) + 1) as (progress, step):
+    notes = []
+    given = {"overload-threshold": overload_threshold, "max-prefix-tokens": max_prefix_tokens}
+    for name in filter(given.get, given):
+        notes += ignored_setting_notes(name, policy_names(policies))
+    with simulation_progress(len(setups) + 1) as (progress, step):
         step("reading the traffic")
         scenario = build_scenario(wanted)
+        scenario.notes.extend(notes + delivery_notes(scenario.workload, scenario.rate_rps))
         target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
         result = _header(scenario, target)
         for setup in setups:
@@ -75,20 +88,17 @@ def simulate(
             setup = replace(setup, profile=scenario.profile)
             run = run_once(scenario.workload, setup, progress=progress)
             if not run.served:
-                raise InputError("no request fits in a pod's cache: raise --cache-tokens")
+                raise InputError(NOTHING_FITS)
             figures = result["policies"][setup.policy] = asdict(run.summary)
             figures["too_large"] = run.too_large
             figures["holds_target"] = target.strain(run.summary) <= 1
-            figures["goodput_rps"] = figures["fewest_pods"] = None
+            figures["goodput_rps"] = figures["goodput_bounded"] = figures["fewest_pods"] = None
             if find_goodput:
                 tunes = setup.policy == "prefix-hash" and overload_threshold is None
                 figures |= _goodput(scenario, setup, target, run.summary, progress, tunes=tunes)
             if find_pods:
                 figures["fewest_pods"] = fewest_pods(scenario.workload, setup, target, progress)
-        if run.too_large:
-            scenario.notes.append(
-                f"{run.too_large:,} requests exceed a pod's cache and were refused"
-            )
+        scenario.notes.extend(refusal_notes(run))
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
@@ -110,6 +120,7 @@ def _header(scenario: Scenario, target: Target) -> dict[str, Any]:
         "requests": len(workload.requests),
         "pods": len(workload.pods),
         "rate_rps": scenario.rate_rps,
+        "delivered_rps": workload.delivered_rps,
         "block_size": workload.block_size,
         "profile": asdict(scenario.profile),
         "target": asdict(target),
@@ -132,17 +143,17 @@ def _goodput(
     figures: dict[str, Any] = {}
     if tunes:
         tuning, found = HashSearch(scenario.at_rate, setup, target, progress).tune(start_rps)
-        tuned = tuning.applied(setup, scenario.workload, found.rate_rps, target)
-        figures["tuned"] = {"hashed_tokens": tuned.hashed_tokens, "limit": tuned.overload_threshold}
+        setup = tuning.applied(setup, scenario.workload, found.rate_rps, target)
+        figures["tuned"] = {"hashed_tokens": setup.hashed_tokens, "limit": setup.overload_threshold}
         scenario.notes.append(
-            f"prefix-hash was tuned for its goodput: it hashes {tuned.hashed_tokens:,} tokens and "
-            f"spills at {tuned.overload_threshold} requests"
+            f"prefix-hash was tuned for its goodput: it hashes {setup.hashed_tokens:,} tokens and "
+            f"spills at {setup.overload_threshold} requests"
         )
     else:
         found = goodput(scenario.at_rate, setup, target, start_rps, progress)
-    if not found.bounded:
-        scenario.notes.append(f"{setup.policy} held every rate tried: the traffic is too short")
-    return {"goodput_rps": found.rate_rps, **figures}
+    notes = goodput_notes(found, scenario.at_rate, setup, progress)
+    scenario.notes.extend(f"for {setup.policy}, {note}" for note in notes)
+    return {"goodput_rps": found.rate_rps, "goodput_bounded": found.bounded, **figures}
 
 
 def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:
@@ -152,7 +163,7 @@ def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> No
         [
             name,
             *figure_cells(row),
-            *[three_digits(row["goodput_rps"])] * with_goodput,
+            *[goodput_cell(row["goodput_rps"], bounded=row["goodput_bounded"])] * with_goodput,
             *[str(row["fewest_pods"] or "none")] * with_pods,
         ]
         for name, row in result["policies"].items()
@@ -168,5 +179,4 @@ def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> No
         f"Target: P90 within {target['ttft_s']:g} s to first token and {target['tpot_s'] * 1000:g} "
         f"ms a token. " + (f"Missed at this rate by {', '.join(missed)}." if missed else "Held.")
     )
-    for note in result["notes"]:
-        click.echo(f"Note: {note}.")
+    print_notes(result["notes"])

@@ -1,16 +1,18 @@
 """The flags that describe a simulated fleet and its traffic, for `simulate` and `sweep`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from picker._errors import InputError
+from picker.cli._output import json_option
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
 from picker.sim._results import DEFAULT_TPOT_SLO_S
 from picker.sim._search import MAX_PODS
-from picker.sim._setup import POLICY_NAMES
+from picker.sim._setup import POLICIES_READING, POLICY_NAMES
 from picker.sim._workloads import WORKLOADS
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -71,7 +73,7 @@ _SCENARIO_OPTIONS = (
         show_default=True,
         help="Target P90 seconds per output token.",
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    json_option,
 )
 
 
@@ -85,3 +87,15 @@ def scenario_options(command: _Command) -> _Command:
 def policy_names(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))
+
+
+def ignored_setting_notes(setting: str, policies: Sequence[str]) -> list[str]:
+    """A policy that ignores the setting may stand beside one that reads it, but not alone."""
+    readers = POLICIES_READING.get(setting, POLICY_NAMES)
+    ignoring = [policy for policy in policies if policy not in readers]
+    if not ignoring:
+        return []
+    note = f"{setting} has no effect on {', '.join(ignoring)}"
+    if len(ignoring) == len(policies):
+        raise InputError(f"{note}: give --policy one of {', '.join(readers)}")
+    return [note]

@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import click
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from picker.cli._output import progress_bar
 from picker.sim._scenario import Scenario
+from picker.sim._simulation import Progress
 
+NOTHING_FITS = "no request fits in a pod's cache: raise --cache-tokens"
 FIGURE_HEADINGS = (
     "hits",
     "first token, s\nP50 / P90 / P99",
@@ -19,17 +23,13 @@ FIGURE_HEADINGS = (
 
 
 @contextmanager
-def progress_bar(steps: int) -> Iterator[tuple[Callable[[int], None], Callable[[str], None]]]:
+def simulation_progress(steps: int) -> Iterator[tuple[Progress, Callable[[str], None]]]:
     """Yields one function that counts simulated requests, and one that starts the next step."""
-    console = Console(stderr=True)
-    columns = (
+    with progress_bar(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[requests]:,} requests simulated"),
         TimeElapsedColumn(),
-    )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("", total=steps, completed=-1, requests=0)
 
@@ -57,6 +57,15 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table.add_row(*row)
     # A narrow terminal should wrap a line, and never cut a figure short.
     Console(highlight=False, markup=False, width=400).print(table)
+
+
+def print_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        click.echo(f"Note: {note}.")
+
+
+def goodput_cell(rate_rps: float | None, *, bounded: bool | None) -> str:
+    return three_digits(rate_rps) if bounded else f">{three_digits(rate_rps)}"
 
 
 def figure_cells(summary: Mapping[str, Any]) -> list[str]:

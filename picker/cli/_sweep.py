@@ -9,16 +9,19 @@ import click
 
 from picker._charts import Axis, bar_chart
 from picker._errors import InputError
-from picker.cli._simulate_options import policy_names, scenario_options
+from picker.cli._simulate_options import ignored_setting_notes, policy_names, scenario_options
 from picker.cli._simulate_output import (
     FIGURE_HEADINGS,
+    NOTHING_FITS,
     figure_cells,
+    goodput_cell,
+    print_notes,
     print_table,
-    progress_bar,
     setting,
-    three_digits,
+    simulation_progress,
 )
-from picker.sim._comparison import COMPARED_POLICIES, COMPARED_WORKLOADS, mean_goodput_rps, standing
+from picker.sim._caveats import delivery_notes, refusal_notes
+from picker.sim._comparison import COMPARED_POLICIES, COMPARED_WORKLOADS, mean_goodput, standing
 from picker.sim._results import Target
 from picker.sim._scenario import Description, build_scenario
 from picker.sim._setup import Setup
@@ -62,6 +65,9 @@ def sweep(
     default_policies = SWEEPS[what].policies if what in SWEEPS else COMPARED_POLICIES
     names = policy_names(policies) if policies else default_policies
     setups = [Setup(name, seed=wanted.seed) for name in names]
+    if chart and what not in SWEEPS and ("cost" not in names or len(names) < 2):
+        raise InputError("--chart compares cost with the rest: give --policy cost and another")
+    svg: str | None
     if what in SWEEPS:
         result, svg = _sweep_setting(what, values, wanted, setups, ttft_slo, tpot_slo)
     else:
@@ -73,6 +79,8 @@ def sweep(
     else:
         _print_goodputs(result)
     if chart:
+        if svg is None:
+            raise InputError("--chart: there is no ratio to draw, as a goodput is zero")
         try:
             chart.write_text(svg, encoding="utf-8")
         except OSError as error:
@@ -89,19 +97,30 @@ def _sweep_setting(
 ) -> tuple[dict[str, Any], str]:
     kind = SWEEPS[what]
     values = _values(text, kind) if text else None
+    notes = ignored_setting_notes(what, [setup.policy for setup in setups])
     scenario = build_scenario(wanted)
+    notes += scenario.notes + delivery_notes(scenario.workload, scenario.rate_rps)
     values = values or list(kind.default_values(scenario.workload))
     target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
     steps = []
-    with progress_bar(len(setups) * len(values)) as (progress, step):
+    any_served = False
+    refusals: dict[float, list[str]] = {}
+    with simulation_progress(len(setups) * len(values)) as (progress, step):
         for setup in setups:
             setup = replace(setup, profile=scenario.profile)
             for value in values:
                 step(f"{setup.policy} at {value:g}")
-                summary = simulate(
-                    *kind.apply(scenario.workload, setup, value), progress=progress
-                ).summary
-                steps.append(Step(setup.policy, value, summary, target.strain(summary) <= 1))
+                run = simulate(*kind.apply(scenario.workload, setup, value), progress=progress)
+                holds = target.strain(run.summary) <= 1
+                steps.append(Step(setup.policy, value, run.summary, holds))
+                any_served |= bool(run.served)
+                refusals[value] = refusal_notes(run)
+    if not any_served:
+        raise InputError(NOTHING_FITS)
+    if all(each == refusals[values[0]] for each in refusals.values()):
+        notes += refusals[values[0]]
+    else:  # trimming lets more requests fit
+        notes += [f"at {value:g}, {note}" for value, each in refusals.items() for note in each]
     described = setting(scenario, with_pods=what != "pods")
     rows = [
         {"policy": policy, "value": value, **asdict(summary), "holds_target": holds}
@@ -109,9 +128,10 @@ def _sweep_setting(
     ]
     result = {
         "setting": described,
+        "delivered_rps": scenario.workload.delivered_rps,
         "target": asdict(target),
         "steps": rows,
-        "notes": scenario.notes,
+        "notes": notes,
     }
     return result, sweep_chart(kind, steps, target, described)
 
@@ -139,8 +159,7 @@ def _print_steps(what: str, result: dict[str, Any]) -> None:
         for row in result["steps"]
     ]
     print_table(["policy", what, *FIGURE_HEADINGS, "target"], rows)
-    for note in result["notes"]:
-        click.echo(f"Note: {note}.")
+    print_notes(result["notes"])
 
 
 def _sweep_workloads(
@@ -149,7 +168,7 @@ def _sweep_workloads(
     setups: list[Setup],
     ttft_slo: float | None,
     tpot_slo: float,
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, Any], str | None]:
     listed = text or wanted.workload
     names = [name.strip() for name in listed.split(",")] if listed else COMPARED_WORKLOADS
     described = [replace(wanted, workload=name, trace=None) for name in names]
@@ -159,11 +178,13 @@ def _sweep_workloads(
     by_name = {build_scenario(each).workload.name: each for each in described}
     seeds = range(wanted.seed, wanted.seed + _SEEDS)
     table: dict[str, dict[str, float]] = {name: {} for name in by_name}
-    with progress_bar(len(by_name) * len(setups)) as (progress, step):
+    bounded: dict[str, dict[str, bool]] = {name: {} for name in by_name}
+    notes: list[str] = []
+    with simulation_progress(len(by_name) * len(setups)) as (progress, step):
         for name, each in by_name.items():
             for setup in setups:
                 step(f"{setup.policy} on {name}")
-                table[name][setup.policy] = mean_goodput_rps(
+                found = mean_goodput(
                     each,
                     setup.policy,
                     seeds,
@@ -171,22 +192,37 @@ def _sweep_workloads(
                     tpot_slo_s=tpot_slo,
                     progress=progress,
                 )
+                table[name][setup.policy] = found.rate_rps
+                bounded[name][setup.policy] = found.bounded
+                notes += [f"on {name}, {note}" for note in found.traffic_notes]
+                notes += [f"for {setup.policy} on {name}, {note}" for note in found.notes]
     ratios = standing(table)
+    result = {
+        "goodput_rps": table,
+        "goodput_bounded": bounded,
+        "cost": ratios._asdict() if ratios else None,
+        "notes": list(dict.fromkeys(notes)),
+    }
+    if ratios is None:
+        return result, None
     svg = bar_chart(
         "Goodput of the default rule, against the best other policy",
         "Simulated. The best other policy is chosen anew for each workload.",
         Axis("times the best other policy", lambda ratio: f"{ratio:.2f}"),
-        ratios.over_best if ratios else {},
+        ratios.over_best,
         origin=1.0,
     )
-    return {"goodput_rps": table, "cost": ratios._asdict() if ratios else None}, svg
+    return result, svg
 
 
 def _print_goodputs(result: dict[str, Any]) -> None:
     table, ratios = result["goodput_rps"], result["cost"]
     policies = list(next(iter(table.values())))
     headings = ["workload", *policies]
-    rows = [[name, *map(three_digits, row.values())] for name, row in table.items()]
+    rows = [
+        [name, *(goodput_cell(table[name][each], bounded=bounded[each]) for each in policies)]
+        for name, bounded in result["goodput_bounded"].items()
+    ]
     if ratios:
         headings.append("cost / best")
         for row in rows:
@@ -195,3 +231,4 @@ def _print_goodputs(result: dict[str, Any]) -> None:
         rows.append(["cost / it, mean", *means, f"{ratios['mean_over_best']:.3f}"])
     click.echo(f"Simulated goodput, requests a second; a workload's is the mean of {_SEEDS} seeds")
     print_table(headings, rows)
+    print_notes(result["notes"])

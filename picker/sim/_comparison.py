@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
+from picker.sim._caveats import goodput_notes, refusal_notes
 from picker.sim._hash_tuning import HashSearch, HashTuning
 from picker.sim._peers import PEERS
 from picker.sim._results import Target
@@ -27,7 +28,14 @@ class Standing(NamedTuple):
     mean_over: dict[str, float]  # by policy
 
 
-def mean_goodput_rps(
+class MeanGoodput(NamedTuple):
+    rate_rps: float
+    bounded: bool  # under every seed
+    traffic_notes: list[str]  # the same for each policy
+    notes: list[str]  # on the first seed's search
+
+
+def mean_goodput(
     wanted: Description,
     policy: str,
     seeds: Sequence[int],
@@ -35,10 +43,13 @@ def mean_goodput_rps(
     ttft_slo_s: float | None,
     tpot_slo_s: float,
     progress: Progress | None = None,
-) -> float:
+) -> MeanGoodput:
     """Each seed's search starts where the last ended, and `prefix-hash` is tuned on the first."""
     rates_rps: list[float] = []
     tuning: HashTuning | None = None
+    bounded = True
+    traffic_notes: list[str] = []
+    notes: list[str] = []
     # A trace is the same under every seed.
     for seed in seeds[:1] if wanted.trace else seeds:
         scenario = build_scenario(replace(wanted, seed=seed))
@@ -47,8 +58,10 @@ def mean_goodput_rps(
         if rates_rps and rates_rps[-1]:
             start_rps = rates_rps[-1]
         else:
-            seen = simulate(scenario.workload, setup, progress=progress).summary
-            start_rps = likely_goodput_rps(scenario.workload, setup, target, seen)
+            seen = simulate(scenario.workload, setup, progress=progress)
+            start_rps = likely_goodput_rps(scenario.workload, setup, target, seen.summary)
+            if not rates_rps:
+                traffic_notes = scenario.notes + refusal_notes(seen)
         search = HashSearch(scenario.at_rate, setup, target, progress)
         if policy != "prefix-hash":
             found = goodput(scenario.at_rate, setup, target, start_rps, progress)
@@ -56,8 +69,13 @@ def mean_goodput_rps(
             tuning, found = search.tune(start_rps)
         else:
             found = search.goodput(tuning, start_rps)
+        if not rates_rps:
+            if tuning:
+                setup = tuning.applied(setup, scenario.workload, found.rate_rps, target)
+            notes = goodput_notes(found, scenario.at_rate, setup, progress)
         rates_rps.append(found.rate_rps)
-    return fmean(rates_rps)
+        bounded &= found.bounded
+    return MeanGoodput(fmean(rates_rps), bounded, traffic_notes, notes)
 
 
 def standing(table: Mapping[str, Mapping[str, float]]) -> Standing | None:

@@ -27,6 +27,7 @@ _Array: TypeAlias = NDArray[np.float64]
 
 MIN_REQUESTS = 10
 _MAX_REQUESTS = 50_000
+_MAX_UNPLACED_SHARE = 0.1
 _REPLAYED_REQUESTS = 1500
 _STEP_TOKENS = (8192, 2048, 512)
 _CLEARLY_BETTER = 0.9
@@ -42,12 +43,17 @@ class Fit(NamedTuple):
 
 
 def fit_profile(trace: LogTrace) -> Fit:
-    """One set of constants for all pods. Raises `InputError` if the log has too few timings."""
-    by_pod: dict[str | None, list[tuple[DecisionRecord, int]]] = {}
-    for record, request in zip(
-        trace.records[:_MAX_REQUESTS], trace.workload.requests, strict=False
-    ):
-        if (record.duration_s or 0) > 0 and record.completed is not False:
+    """One set of constants for all pods. Raises `InputError` if the log cannot give them."""
+    records = trace.records[:_MAX_REQUESTS]
+    unplaced_share = sum(record.endpoint is None for record in records) / len(records)
+    if unplaced_share > _MAX_UNPLACED_SHARE:
+        raise InputError(
+            f"{unplaced_share:.0%} of the log's served requests have no known pod, and a fit "
+            "would blame their load on the rest: give --profile"
+        )
+    by_pod: dict[str, list[tuple[DecisionRecord, int]]] = {}
+    for record, request in zip(records, trace.workload.requests, strict=False):
+        if record.endpoint and (record.duration_s or 0) > 0 and record.completed is not False:
             by_pod.setdefault(record.endpoint, []).append((record, request.output_tokens))
     count = sum(map(len, by_pod.values()))
     if count < MIN_REQUESTS:
@@ -226,6 +232,8 @@ def _replay_errors(trace: LogTrace, profile: Profile) -> list[float]:
     errors = []
     for served in simulate(workload, Setup(profile=profile), balancer=_AsLogged(pods)).served:
         record = records[served.number]
+        if record.endpoint is None:  # replayed on a pod of their own, which proves nothing
+            continue
         pairs = [(served.duration_s, record.duration_s)]
         if record.streamed is not False:
             pairs.append((served.ttft_s, record.ttft_s))

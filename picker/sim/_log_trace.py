@@ -9,7 +9,7 @@ from statistics import fmean, median_low
 import msgspec
 
 from picker._errors import InputError
-from picker.records._fingerprint import tokens_covered
+from picker.core._prompt import tokens_covered
 from picker.records._reader import LogReader
 from picker.records._schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
 from picker.sim._mooncake import numbered_lines
@@ -37,13 +37,14 @@ class LogTrace:
     skipped_lines: int
     guessed_outputs: int  # requests whose response carried no usage
     first_skipped_line: int | None = None  # known when the log is one file
+    duplicates: int = 0  # records dropped because an earlier one has their id
 
 
 def read_log(path: Path) -> LogTrace:
     if path.is_dir():
         reader = LogReader(path)
         records, snapshots = list(reader.decisions()), list(reader.snapshots())
-        return log_trace(records, snapshots, skipped_lines=reader.skipped_lines)
+        return _distinct_trace(records, snapshots, reader.skipped_lines)
     # One file of a log is read like any other trace, and keeps its snapshots beside it.
     records, broken = [], []
     decode = msgspec.json.Decoder(DecisionRecord).decode
@@ -54,8 +55,17 @@ def read_log(path: Path) -> LogTrace:
             broken.append(number)
     if any(record.version > FORMAT_VERSION for record in records):
         raise InputError(f"{path} has a later log format: upgrade picker to read it")
-    trace = log_trace(records, _snapshots_in(path.parent), skipped_lines=len(broken))
+    trace = _distinct_trace(records, _snapshots_in(path.parent), len(broken))
     return dataclasses.replace(trace, first_skipped_line=min(broken, default=None))
+
+
+def _distinct_trace(
+    records: list[DecisionRecord], snapshots: list[FleetSnapshot], skipped_lines: int
+) -> LogTrace:
+    """A log that was copied twice would double the rate, and make every second request a hit."""
+    distinct = list({record.id: record for record in reversed(records)}.values())
+    trace = log_trace(distinct, snapshots, skipped_lines=skipped_lines)
+    return dataclasses.replace(trace, duplicates=len(records) - len(distinct))
 
 
 def _snapshots_in(folder: Path) -> list[FleetSnapshot]:
@@ -72,6 +82,8 @@ def log_trace(
     records: list[DecisionRecord], snapshots: list[FleetSnapshot], *, skipped_lines: int = 0
 ) -> LogTrace:
     """Any selection of a log's records, such as its peak hour, in any order."""
+    # Health checks and model lists are no traffic, and so are not counted as left out either.
+    records = [record for record in records if record.route != "no_body"]
     usable = [record for record in map(_with_length, records) if _was_served(record)]
     usable.sort(key=lambda record: (record.time, record.id))
     if not usable:
@@ -83,7 +95,8 @@ def log_trace(
     block_size = _middle([pod.block_size for pod in pods]) or ENGINE_BLOCK_SIZE
     pool_sizes = Counter(record.pool_size for record in usable if record.pool_size)
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
-    plans = (PodPlan(),) * min(pool_size or len({each.endpoint for each in usable}), 10_000)
+    named = {each.endpoint for each in usable if each.endpoint} or {pod.endpoint for pod in pods}
+    plans = (PodPlan(),) * min(pool_size or len(named) or 1, 10_000)
     return LogTrace(
         Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests)),
         usable,
@@ -107,7 +120,8 @@ def _was_served(record: DecisionRecord) -> bool:
     return (
         0 < (record.prompt_tokens or 0) < _MAX_TOKENS
         and 0 <= (record.output_tokens or 0) < _MAX_TOKENS
-        and record.endpoint is not None
+        # In shadow mode behind a Service, the pod that served is often unknown.
+        and (record.endpoint is not None or record.reason not in ("rejected", "cancelled"))
         and (record.status or 200) < 400
     )
 

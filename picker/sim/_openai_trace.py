@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from pathlib import Path
 from random import Random
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -28,12 +28,23 @@ DEFAULT_RATE_RPS = 5.0
 
 _Limit: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] | None
 _ABSENT = msgspec.Raw(b"")
+_GENERATING_ROUTES = ("completions", "responses", "messages")
+
+
+class RequestFile(NamedTuple):
+    workload: Workload
+    timed: bool  # if not, arrivals are Poisson, in the file's order
+    other_routes: int  # batch lines that generate no text, such as embeddings
 
 
 class _Line(msgspec.Struct):
     timestamp: float | None = None  # milliseconds, as in a Mooncake trace
     url: str | None = None
     body: msgspec.Raw = _ABSENT
+
+    @property
+    def generates(self) -> bool:
+        return not self.url or self.url.partition("?")[0].rstrip("/").endswith(_GENERATING_ROUTES)
 
 
 class _Body(msgspec.Struct):
@@ -57,14 +68,17 @@ class _Body(msgspec.Struct):
 
 def read_openai(
     path: Path, *, pods: int = 8, tokenizer: LocalTokenizer | None = None, seed: int = 0
-) -> tuple[Workload, bool]:
-    """Also tells whether the file gave the times. If not, arrivals are Poisson, in file order."""
+) -> RequestFile:
+    other_routes = 0
     tree = _PrefixTree()
     requests = []
     times_ms: list[float | None] = []
     for number, text in numbered_lines(path):
         try:
             line = msgspec.json.decode(text, type=_Line)
+            if not line.generates:
+                other_routes += 1
+                continue
             raw = bytes(line.body) or text
             body = msgspec.json.decode(raw, type=_Body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -78,7 +92,7 @@ def read_openai(
         streamed = bool(reading.streamed)
         requests.append(Request(0.0, tree.segments(reading), body.output_tokens, None, streamed))
     if not requests:
-        raise InputError(f"{path} holds no requests")
+        raise InputError(f"{path} holds no request that generates text")
     timed = [time_ms / 1000 for time_ms in times_ms if time_ms is not None]
     times_s = timed or _poisson_times_s(len(requests), seed)
     origin_s = min(times_s)
@@ -86,7 +100,8 @@ def read_openai(
     requests = [request._replace(arrival_s=time_s - origin_s) for request, time_s in pairs]
     requests.sort(key=lambda request: (request.arrival_s, request.prompt_tokens))
     block_size = coarse_block_size(ENGINE_BLOCK_SIZE, requests)
-    return Workload("requests", requests, (PodPlan(),) * pods, block_size=block_size), bool(timed)
+    workload = Workload("requests", requests, (PodPlan(),) * pods, block_size=block_size)
+    return RequestFile(workload, bool(timed), other_routes)
 
 
 def _poisson_times_s(count: int, seed: int) -> list[float]:

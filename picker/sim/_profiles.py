@@ -9,8 +9,8 @@ import msgspec
 import yaml
 
 from picker._errors import InputError
+from picker._files import read_small_file
 
-_MAX_FILE_BYTES = 1 << 16
 _Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1000)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
 
@@ -45,11 +45,8 @@ PROFILES = {
 
 def read_profile(path: Path) -> Profile:
     """A YAML or JSON file with the fields of `Profile`."""
+    text = read_small_file(path).removeprefix(BOM_UTF8)
     try:
-        with path.open("rb") as file:
-            text = file.read(_MAX_FILE_BYTES + 1).removeprefix(BOM_UTF8)
-        if len(text) > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is too large to be a profile")
         values = yaml.safe_load(text)
         known = [field.name for field in fields(Profile)]
         for name in values if isinstance(values, dict) else ():
@@ -59,8 +56,6 @@ def read_profile(path: Path) -> Profile:
                 )
         # YAML takes 85e-6 for a string, hence the lax conversion.
         return msgspec.convert(values, Profile, strict=False)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:

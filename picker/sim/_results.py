@@ -11,6 +11,7 @@ from picker.sim._profiles import Profile
 
 DEFAULT_TPOT_SLO_S = 0.06
 P99_FACTOR = 3
+MAX_TOO_LARGE_SHARE = 0.01
 
 
 class Served(NamedTuple):
@@ -41,6 +42,7 @@ class Summary:
     e2e_p99_s: float | None
     prefill_work_s: float  # replica time, without the fixed cost of each step
     decode_work_s: float
+    too_large_share: float = 0.0  # refused, and so in none of the figures above
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class Target:
 
     def strain(self, summary: Summary) -> float:
         """The worst ratio of a latency to its limit: the target holds up to 1."""
+        if summary.too_large_share > MAX_TOO_LARGE_SHARE:
+            return inf
         if summary.ttft_p90_s is None or summary.ttft_p99_s is None:
             return inf
         return max(
@@ -69,7 +73,7 @@ class Run:
     abandoned: bool = False  # cut short, as it could no longer hold the target
 
 
-def summarise(served: Sequence[Served], profile: Profile) -> Summary:
+def summarise(served: Sequence[Served], profile: Profile, too_large: int = 0) -> Summary:
     prompt_tokens = sum([each.prompt_tokens for each in served])
     tpots_s = [
         (each.duration_s - each.ttft_s) / (each.output_tokens - 1)
@@ -84,6 +88,7 @@ def summarise(served: Sequence[Served], profile: Profile) -> Summary:
         *_percentiles([each.duration_s for each in served]),
         sum([profile.prefill_work_s(each.prompt_tokens, each.cached_tokens) for each in served]),
         sum([profile.decode_work_s(each.prompt_tokens, each.output_tokens) for each in served]),
+        too_large / (too_large + len(served)) if too_large else 0.0,
     )
 
 

@@ -89,6 +89,7 @@ def _read_trace(
         first = f", first line {log.first_skipped_line}" if log.first_skipped_line else ""
         counts = {
             f"lines were no records and were skipped{first}": log.skipped_lines,
+            "records repeat an earlier one's id, and were dropped": log.duplicates,
             "requests failed or have no known length, and were left out": log.left_out,
             "requests have no known output length, and were given the mean": log.guessed_outputs,
         }
@@ -101,7 +102,9 @@ def _read_trace(
     from picker.sim._openai_trace import DEFAULT_RATE_RPS, read_openai
 
     tokenizer = load_tokenizer(wanted.tokenizer) if wanted.tokenizer else None
-    workload, timed = read_openai(path, tokenizer=tokenizer, seed=wanted.seed)
+    workload, timed, other_routes = read_openai(path, tokenizer=tokenizer, seed=wanted.seed)
+    if other_routes:
+        notes.append(f"{other_routes:,} lines for embeddings or other such routes were skipped")
     notes.append("each request is taken to use its whole output limit, or 200 tokens without one")
     if tokenizer is None:
         notes.append("text is counted at four bytes a token; --tokenizer gives exact counts")

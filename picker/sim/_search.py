@@ -124,4 +124,4 @@ def _out_of_reach(workload: Workload, setup: Setup, target: Target) -> bool:
             ttft_s = profile.overhead_s + profile.step_s + profile.prefill_work_s(tokens, cached)
             decode_s = (output - 1) * profile.step_s + profile.decode_work_s(tokens, output)
             best.append(Served(number, 0, 0, tokens, cached, output, ttft_s, ttft_s + decode_s))
-    return target.strain(summarise(best, profile)) > 1
+    return target.strain(summarise(best, profile, workload.scored_requests - len(best))) > 1

@@ -11,6 +11,10 @@ from picker.sim._peers import PEERS, PrefixHash
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES, Profile
 
 POLICY_NAMES = (*POLICIES, *PEERS)
+POLICIES_READING = {
+    "overload-threshold": tuple(POLICIES),
+    "max-prefix-tokens": ("cost", "prefix-hash"),
+}
 
 
 @dataclass(frozen=True, slots=True)

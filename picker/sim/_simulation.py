@@ -97,12 +97,12 @@ class _Simulation:
         self._run_ends: list[tuple[float, int]] = []  # a heap; a run cut short leaves a stale entry
         self._events: deque[tuple[float, int, _Events]] = deque()
         self._served: list[Served] = []
-        self._too_large = 0
+        self._too_large = self._scored_too_large = 0
         self._slow_starts = self._very_slow_starts = self._slow_streams = 0
 
     def run(self, progress: Progress | None) -> Run:
         workload, interval_s = self._workload, self._balancer.scrape_interval_s
-        scored = sum(request.arrival_s >= workload.scored_from_s for request in workload.requests)
+        scored = workload.scored_requests
         scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
         next_scrape_s = next(scrapes, inf)
         samples: deque[tuple[float, list[PodMetrics]]] = deque()
@@ -131,7 +131,7 @@ class _Simulation:
             self._advance(inf)
         self._served.sort()
         counted = [each for each in self._served if each.arrival_s >= workload.scored_from_s]
-        summary = summarise(counted, self._setup.profile)
+        summary = summarise(counted, self._setup.profile, self._scored_too_large)
         return Run(self._served, self._too_large, summary, abandoned)
 
     def _scrape_times_s(self, interval_s: float) -> Iterator[float]:
@@ -168,6 +168,7 @@ class _Simulation:
             engine.submit(Job(number, tokens, request.output_tokens, keys), now_s)
         except TooLargeError:
             self._too_large += 1
+            self._scored_too_large += now_s >= self._workload.scored_from_s
             self._balancer.finish(number, None, now_s)
             return
         end_s = engine.start(now_s) if planned_end_s is None else engine.busy_until_s

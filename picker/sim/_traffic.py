@@ -57,6 +57,19 @@ class Workload:
         span_s = self.requests[-1].arrival_s
         return len(self.requests) / span_s if span_s > 0 else None
 
+    @property
+    def scored_requests(self) -> int:
+        return sum(request.arrival_s >= self.scored_from_s for request in self.requests)
+
+    @property
+    def scored_s(self) -> float:
+        return self.requests[-1].arrival_s - self.scored_from_s
+
+    @property
+    def delivered_rps(self) -> float | None:
+        """The rate of the scored requests, which can fall short of the one asked for."""
+        return self.scored_requests / self.scored_s if self.scored_s > 0 else None
+
     def on_pods(self, count: int) -> "Workload":
         """The same requests on another number of pods, with the same mix of plans."""
         plans = tuple(self.pods[index * len(self.pods) // count] for index in range(count))

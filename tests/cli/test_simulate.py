@@ -89,6 +89,66 @@ def test_sweep_of_workloads_compares_goodput(picker):
     assert "cost / best" in picker(command)
 
 
+def notes_of(picker, command):
+    return " ".join(json.loads(picker(f"{command} --json"))["notes"])
+
+
+@pytest.mark.parametrize("command", ["simulate --goodput", "sweep workloads"])
+def test_goodput_of_a_short_run_comes_with_a_warning(picker, command):
+    text = picker(f"{command} --workload unshared --pods 2 --policy cost --duration 10")
+    assert "too short" in text
+
+
+def test_goodput_of_a_long_run_needs_no_warning(picker):
+    assert notes_of(picker, "simulate --workload unshared --pods 1 --policy cost --goodput") == ""
+
+
+def test_goodput_reached_by_filling_a_queue_says_so(picker):
+    command = "simulate --workload unshared --pods 1 --policy cost --duration 40 --goodput"
+    assert "still growing" in notes_of(picker, f"{command} --ttft-slo 20 --tpot-slo 10")
+
+
+@pytest.mark.parametrize("command", ["simulate --goodput", "sweep workloads --values zipf"])
+def test_search_that_hit_its_bound_is_marked(picker, tmp_path, command):
+    (tmp_path / "trace").write_text('{"prompt": "hello"}\n' * 3)
+    text = picker(f"{command} --trace {tmp_path}/trace --policy cost --pods 1 --duration 20")
+    assert "hit its bound" in text
+    assert " >" in text
+
+
+@pytest.mark.parametrize("command", ["simulate", "sweep pods --values 8"])
+def test_chats_that_are_still_starting_report_their_real_rate(picker, command):
+    command += " --workload agents --rate 10 --duration 30 --policy cost --json"
+    result = json.loads(picker(command))
+    assert 0 < result["delivered_rps"] < 7
+    assert f"delivered {result['delivered_rps']:.3g} requests a second" in result["notes"][0]
+
+
+def test_refused_requests_miss_the_target_with_the_same_note_everywhere(picker):
+    flags = "--workload zipf --duration 40 --rate 1 --pods 4 --cache-tokens 9000 --policy cost"
+    flags += " --ttft-slo 60"
+    simulated = json.loads(picker(f"simulate {flags} --fewest-pods --json"))
+    figures = simulated["policies"]["cost"]
+    assert figures["ttft_p99_s"] < simulated["target"]["ttft_s"]
+    assert (figures["holds_target"], figures["fewest_pods"]) == (False, None)
+    swept = json.loads(picker(f"sweep pods {flags} --values 2,4 --json"))
+    assert not any(step["holds_target"] for step in swept["steps"])
+    assert swept["notes"] == simulated["notes"]
+    assert "refused" in simulated["notes"][-1]
+    assert "refused" in notes_of(picker, f"sweep workloads {flags}")
+
+
+def test_policy_that_ignores_a_setting_is_named_beside_one_that_reads_it(picker):
+    command = f"sweep max-prefix-tokens {SHORT} --values 512 --policy cost,sglang"
+    assert "no effect on sglang" in notes_of(picker, command)
+
+
+def test_no_chart_is_written_when_no_rate_holds(picker, tmp_path):
+    command = f"sweep workloads {SHORT} --policy cost,random --ttft-slo 0.001"
+    assert "zero" in picker(f"{command} --chart {tmp_path}/c.svg", status=2)
+    assert not (tmp_path / "c.svg").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -103,6 +163,12 @@ def test_sweep_of_workloads_compares_goodput(picker):
         (f"simulate {SHORT} --ttft-slo -1", "--ttft-slo"),
         (f"simulate {SHORT} --cache-tokens 10", "block"),
         (f"simulate {SHORT} --cache-tokens 1000", "--cache-tokens"),
+        (f"sweep pods {SHORT} --cache-tokens 300", "--cache-tokens"),
+        (f"sweep workloads {SHORT} --policy sglang --chart c.svg", "cost and another"),
+        (f"sweep workloads {SHORT} --policy cost --chart c.svg", "cost and another"),
+        (f"sweep max-prefix-tokens {SHORT} --policy sglang,random", "no effect on sglang, random"),
+        (f"sweep overload-threshold {SHORT} --policy llm-d", "no effect"),
+        (f"simulate {SHORT} --policy sglang --max-prefix-tokens 64", "no effect"),
         (f"sweep speed {SHORT}", "trim"),
         (f"sweep trim {SHORT} --values 2", "0 to 1"),
         (f"sweep pods {SHORT} --values 1.5", "whole numbers"),

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from picker._errors import InputError
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
 from picker.sim._fit import fit_profile
-from picker.sim._log_trace import log_trace
+from picker.sim._log_trace import log_trace, read_log
 from picker.sim._profiles import PROFILES, Profile, read_profile
+from picker.sim._results import Target
 from picker.sim._scenario import Description, build_scenario
 from picker.sim._setup import Setup
 from picker.sim._simulation import simulate
@@ -178,6 +179,66 @@ def test_log_without_usage_takes_output_lengths_from_the_snapshots():
     assert (trace.left_out, trace.guessed_outputs) == (1, 1)
     with pytest.raises(InputError, match="--profile"):
         fit_profile(trace)
+
+
+def with_unknown_pods(every):
+    records, snapshots = logged(generate("zipf", rate_rps=5, duration_s=100), Setup("random"))
+    records[::every] = [msgspec.structs.replace(each, endpoint=None) for each in records[::every]]
+    return records, snapshots
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_requests_with_no_known_pod_are_traffic_but_too_many_prevent_a_fit(every):
+    records, snapshots = with_unknown_pods(every)
+    trace = log_trace(records, snapshots)
+    assert (len(trace.records), len(trace.workload.pods)) == (len(records), 8)
+    with pytest.raises(InputError, match="no known pod"):
+        fit_profile(trace)
+
+
+def test_fit_leaves_out_a_few_requests_with_no_known_pod():
+    records, snapshots = with_unknown_pods(20)
+    fit = fit_profile(log_trace(records, snapshots))
+    assert fit.requests == len(records) - len(records[::20])
+    assert fit.profile.token_s == pytest.approx(GPU.token_s, rel=0.15)
+
+
+def test_health_checks_and_requests_that_reached_no_pod_are_no_traffic():
+    known = {"version": 1, "time": 5, "policy": "cost", "prompt_tokens": 90}
+    served = DecisionRecord(id="a", reason="load", status=200, **known)
+    probe = DecisionRecord(id="b", reason="load", route="no_body", endpoint="p", **known)
+    cancelled = DecisionRecord(id="c", reason="cancelled", **known)
+    trace = log_trace([served, probe, cancelled], [])
+    assert (trace.records, trace.left_out, len(trace.workload.pods)) == ([served], 1, 1)
+
+
+@pytest.mark.parametrize("name", ["", "a.jsonl"])
+def test_log_that_was_copied_twice_counts_once(tmp_path, name):
+    lines = lines_of("log")
+    (tmp_path / "a.jsonl").write_text("\n".join(lines) + "\n")
+    once = read_log(tmp_path / name)
+    (tmp_path / "a.jsonl").write_text("\n".join(lines * 2) + "\n")
+    assert read_log(tmp_path / name) == replace(once, duplicates=len(lines))
+
+
+@pytest.mark.parametrize("url", ["/v1/embeddings", "/v1/rerank"])
+def test_batch_line_that_generates_no_text_is_skipped_with_a_note(tmp_path, url):
+    other = json.dumps({"url": url, "body": {"input": ["a", "b"]}})
+    (tmp_path / "trace").write_text("\n".join([other, *lines_of("batch"), other]))
+    scenario = build_scenario(Description(trace=tmp_path / "trace"))
+    assert len(scenario.workload.requests) == 12
+    assert scenario.notes[0].startswith("2 lines for embeddings")
+    (tmp_path / "trace").write_text(other)
+    with pytest.raises(InputError, match="no request that generates text"):
+        outcome(tmp_path / "trace")
+
+
+@pytest.mark.parametrize(("too_large", "holds"), [(2, True), (3, False)])
+def test_over_one_request_in_a_hundred_refused_misses_the_target(too_large, holds):
+    sizes = [GPU.cache_tokens * 2] * too_large + [300] * (200 - too_large)
+    requests = [Request(n, (Segment(n, tokens),), 5) for n, tokens in enumerate(sizes)]
+    summary = simulate(Workload("sizes", requests, (PodPlan(),)), Setup()).summary
+    assert (Target(2).strain(summary) <= 1) == holds
 
 
 YAML = ["step_s: 0.016", "token_s: 85e-6", "prefill_context_s: 1.4e-9", "decode_context_s: 3e-8"]

@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 import click
 import msgspec
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from loadgen import _options as options
+from picker.cli._output import json_option, progress_bar
 from picker.sim._workloads import DEFAULT_DURATION_S, WORKLOADS, generate
 
 _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
@@ -23,14 +23,13 @@ _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.
     default=1_000_000,
     help="Length of the log, at 2 KB of temporary disk each.",
 )
-@options.json_option
+@json_option
 def report(decisions: int, as_json: bool) -> None:
     """Time and memory of `picker report` on a long log."""
     from loadgen.bench._report_scale import time_report, write_long_log
 
-    errors = Console(stderr=True)
     with TemporaryDirectory(prefix="picker-") as name:
-        with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        with progress_bar() as progress:
             task = progress.add_task("Writing the log", total=decisions)
             write_long_log(Path(name), decisions, partial(progress.advance, task))
         timing = time_report(Path(name))
@@ -48,7 +47,7 @@ def report(decisions: int, as_json: bool) -> None:
 @click.option("--duration", type=options.POSITIVE, default=DEFAULT_DURATION_S, help="Seconds.")
 @click.option("--time-scale", type=options.POSITIVE, default=4.0, help="Times faster than real.")
 @click.option("--seed", type=int, default=0, help="Seeds the traffic.")
-@options.json_option
+@json_option
 def forecast(workload: str, duration: float, time_scale: float, seed: int, as_json: bool) -> int:
     """Log round robin, then run the smaller fleet that the report forecasts.
 

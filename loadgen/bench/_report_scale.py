@@ -39,7 +39,10 @@ def write_long_log(folder: Path, decisions: int, on_written: Callable[[int], Non
         shift_s, mark = number * span_s, f"{number:03x}"
         records = [
             replace(
-                each, time=each.time + shift_s, prefix=[mark + h[3:] for h in each.prefix or ()]
+                each,
+                id=mark + each.id[3:],
+                time=each.time + shift_s,
+                prefix=[mark + h[3:] for h in each.prefix or ()],
             )
             for each in tile.decisions[: decisions - first]
         ]

@@ -95,7 +95,14 @@ def _savings(report: Report, savings: Savings) -> Iterator[RenderableType]:
         )
         rows.append(("Prefill avoided", avoided))
     freed = (savings.replicas_freed, savings.replicas_freed_low, savings.replicas_freed_high)
-    rows.append(("Replicas that could go", _ranged(number, *freed)))
+    if savings.replicas_freed and (not_bought := savings.replicas_not_bought):
+        rows += [
+            ("Could go from today's fleet", number(savings.replicas_freed - not_bought)),
+            ("Did not have to buy", number(not_bought)),
+            ("Replicas saved in all", _ranged(number, *freed)),
+        ]
+    else:
+        rows.append(("Replicas that could go", _ranged(number, *freed)))
     if savings.annual_savings_usd is not None:
         pricing = report.pricing
         worth = (

@@ -16,7 +16,7 @@ from picker.calculators._wording import percent
 from picker.records._schema import DecisionRecord
 from picker.report import _tokens
 from picker.report._checks import check_assumptions
-from picker.report._findings import find_causes
+from picker.report._findings import MIN_REQUESTS, find_causes
 from picker.report._gain import Gain
 from picker.report._model import Dimension, Fleet, Group, Pricing, Report
 from picker.report._novelty import find_forks
@@ -80,7 +80,7 @@ def build_report(
             hit_rate=whole.hit_rate,
             misses=whole.misses,
             sharing=sharing,
-            findings=find_causes(store, whole, sharing, fleet),
+            findings=find_causes(store, whole, sharing, fleet, overview.policy, result.sizing),
             savings=result.savings,
             forecast=result.forecast,
             sizing=result.sizing,
@@ -152,9 +152,15 @@ def _group_name(record: DecisionRecord, by: Dimension) -> str | None:
 def _notes(facts: Facts, groups: list[Group]) -> list[str]:
     overview, rates = facts.overview, facts.hit_rate
     skipped = overview.skipped_lines
+    flaw = f" The usual one {overview.usual_flaw}." if overview.usual_flaw else ""
     resets = sum(pod.counter_resets for pod in facts.fleet.pods)
     notes = {
-        f"Lines cut off or unreadable, and skipped: {skipped:,}.": skipped,
+        f"Lines cut off or unreadable, and skipped: {skipped:,}.{flaw}": skipped,
+        f"Decisions with an `id` that was already read, and counted once: {overview.copies:,}.": (
+            overview.copies
+        ),
+        f"Findings on the traffic need {MIN_REQUESTS} served requests.": overview.outcomes.served
+        < MIN_REQUESTS,
         "No measured hit rate: no response reported cached tokens, and no snapshot has the pods' "
         "counters. Start vLLM with --enable-prompt-tokens-details and "
         "--enable-force-include-usage.": rates.measured is None,
@@ -164,8 +170,8 @@ def _notes(facts: Facts, groups: list[Group]) -> list[str]:
         f"{percent(rates.snapshot_coverage or 0)} as many tokens as the log.": rates.source
         == "snapshots",
         f"Pod counters that restarted, and were counted on from zero: {resets:,}.": resets,
-        f"The log has several policies. Savings are for `{overview.policy}`, from when it "
-        "began.": overview.policies > 1,
+        f"The log has several policies. Savings are for `{overview.policy}`, over its latest "
+        "unbroken stretch.": overview.policies > 1,
         f"The log was hashed with {overview.secrets} secrets, and a prefix counts as new once "
         "under each.": overview.secrets > 1,
         f"At most {_tokens.MAX_GROUPS:,} groups are listed.": len(groups) == _tokens.MAX_GROUPS,

@@ -14,9 +14,9 @@ from picker.report._gain import Gain
 from picker.report._intervals import Interval, chance_interval, quantile_levels, ratio_interval
 from picker.report._model import Basis, Check
 from picker.report._options import Options
+from picker.report._records import UNKNOWN_POD
 from picker.report._store import Store
 from picker.report._what_if import Facts, WhatIf
-from picker.report._windows import UNKNOWN_POD
 
 # An assumption is a round number, so it holds when the measurement comes this close.
 _TOLERANCE = 0.1

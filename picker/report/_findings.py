@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from picker.calculators._wording import percent
-from picker.report._model import Finding, Fleet, Group, Sharing
+from picker.report._model import Finding, Fleet, Group, Sharing, Sizing
 from picker.report._store import Row, Store
 from picker.report._tokens import share
 
@@ -12,6 +12,9 @@ _NOTABLE = 0.05
 _LARGE = 0.1
 _EARLY_TOKENS = 1024
 _NAMED_PODS = 3
+_QUEUEING = 0.25
+# Fewer requests are all cold misses, and no share of them means anything.
+MIN_REQUESTS = 30
 
 _SIGNS = """
 SELECT count(*) AS requests, count(*) FILTER (reason = 'spill' AND policy != 'shadow') AS spills,
@@ -26,12 +29,22 @@ FROM requests
 """
 
 
-def find_causes(store: Store, whole: Group, sharing: Sharing, fleet: Fleet) -> list[Finding]:
+def find_causes(
+    store: Store, whole: Group, sharing: Sharing, fleet: Fleet, policy: str, sizing: Sizing | None
+) -> list[Finding]:
+    if whole.requests < MIN_REQUESTS:
+        return list(_pods(fleet))
     signs = store.row(_SIGNS)
+    # No finding asks for more pods where the replay holds the target on today's.
+    needed = sizing.routed.pods if sizing else None
+    has_pods = bool(sizing and needed and needed <= (fleet.pods_at_end or sizing.pods))
+    is_routed = policy == "cost"
     return [
         *_pods(fleet),
         *_reading(signs, whole, sharing),
-        *_misses(signs, whole, fleet),
+        *_small_cache(whole, fleet, is_routed=is_routed, has_pods=has_pods),
+        *_overload(signs, whole, is_routed=is_routed, has_pods=has_pods),
+        *_misrouted(signs, whole),
         *_early_divergence(whole, sharing),
         *_disagreement(whole),
     ]
@@ -67,39 +80,66 @@ def _reading(signs: Row, whole: Group, sharing: Sharing) -> Iterator[Finding]:
         yield Finding(
             cause="routed_by_text",
             problem=f"{percent(sharing.text_share or 0)} of tokens were matched by text, which KV "
-            f"events cannot confirm. The usual cause was `{signs['text_cause']}`.",
+            f"events cannot confirm.{_usual_cause(signs['text_cause'])}",
             fix="Give --tokenizer with the pods' chat template, or let the picker reach /tokenize.",
         )
     if (sharing.blind_share or 0) >= _NOTABLE:
         yield Finding(
             cause="routed_blind",
             problem=f"{percent(sharing.blind_share or 0)} of tokens were routed blind, by load "
-            f"alone. The usual cause was `{signs['blind_cause']}`.",
+            f"alone.{_usual_cause(signs['blind_cause'])}",
             fix="Send them through an API whose prompt the picker reads; see docs/tokens.md.",
         )
 
 
-def _misses(signs: Row, whole: Group, fleet: Fleet) -> Iterator[Finding]:
-    misses = whole.misses
-    if (evicted := _of_tokens(misses.evicted, whole)) >= _LARGE:
-        size = f" Each pod caches {fleet.cache_tokens:,} tokens." if fleet.cache_tokens else ""
-        yield Finding(
-            cause="small_cache",
-            problem=f"The caches are too small: {percent(evicted)} of prompt tokens had been seen "
-            f"before, and were evicted from every pod.{size}",
-            fix="Route by cache, so that pods stop holding copies; raise --gpu-memory-utilization, "
-            "quantise the KV cache, or add pods.",
-        )
+def _usual_cause(fallback: str | None) -> str:
+    return f" The usual cause was `{fallback}`." if fallback else ""
+
+
+def _small_cache(
+    whole: Group, fleet: Fleet, *, is_routed: bool, has_pods: bool
+) -> Iterator[Finding]:
+    if (evicted := _of_tokens(whole.misses.evicted, whole)) < _LARGE:
+        return
+    size = f" Each pod caches {fleet.cache_tokens:,} tokens." if fleet.cache_tokens else ""
+    route = "" if is_routed else "Route by cache, so that pods stop holding copies. "
+    enlarge = " or quantise the KV cache" if has_pods else ", quantise the KV cache, or add pods"
+    yield Finding(
+        cause="small_cache",
+        problem=f"The caches are too small: {percent(evicted)} of prompt tokens had been seen "
+        f"before, and were evicted from every pod.{size}",
+        fix=f"{route}Raise --gpu-memory-utilization{enlarge}.",
+    )
+
+
+def _overload(signs: Row, whole: Group, *, is_routed: bool, has_pods: bool) -> Iterator[Finding]:
     traded = _of_tokens(signs["traded"], whole)
     spilled, queueing = share(signs["spills"], signs["requests"]) or 0, signs["queueing"] or 0
-    if traded >= _LARGE or spilled >= _NOTABLE or queueing >= 0.25:
-        yield Finding(
-            cause="overload",
-            problem=f"The pods are overloaded: {percent(traded)} of prompt tokens were given up "
-            f"to balance load, {percent(spilled)} of requests met the overload threshold, and "
-            f"{percent(queueing)} of snapshots found a pod with a queue.",
-            fix="Add pods or shed load. If latency has room, raise --overload-threshold.",
+    fired = [
+        f"{percent(value)} of {sign}"
+        for value, limit, sign in (
+            (traded, _LARGE, "prompt tokens were given up to balance load"),
+            (spilled, _NOTABLE, "requests met the overload threshold"),
+            (queueing, _QUEUEING, "snapshots found a pod with a queue"),
         )
+        if value >= limit
+    ]
+    if not fired:
+        return
+    if not has_pods:
+        fix = "Add pods or shed load." if is_routed else "Route by cache, add pods or shed load."
+    elif is_routed:
+        fix = "In the replay, today's pods still hold the latency target."
+    else:
+        fix = "Route by cache: in the replay, today's pods then hold the latency target."
+    if spilled >= _NOTABLE:
+        fix += " If latency has room, raise --overload-threshold."
+    state = "show signs of load" if has_pods else "are overloaded"
+    yield Finding(cause="overload", problem=f"The pods {state}: {'; '.join(fired)}.", fix=fix)
+
+
+def _misrouted(signs: Row, whole: Group) -> Iterator[Finding]:
+    misses, traded = whole.misses, _of_tokens(signs["traded"], whole)
     if (overlooked := _of_tokens(misses.load_tradeoff, whole) - traded) >= _NOTABLE:
         yield Finding(
             cause="cache_blind_balancer",

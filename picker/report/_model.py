@@ -120,6 +120,7 @@ class Savings(Struct, frozen=True, kw_only=True):
     replicas_freed: int | None = None
     replicas_freed_low: int | None = None
     replicas_freed_high: int | None = None
+    replicas_not_bought: int | None = None  # Those of `replicas_freed` that do not run today.
     gpus_freed: int | None = None
     router_cost_usd: float | None = None  # A year.
     annual_savings_usd: float | None = None  # Less the router's cost, so it can be negative.

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from picker._errors import InputError
-from picker.records._fingerprint import tokens_covered
+from picker.core._prompt import tokens_covered
 from picker.report._model import Moment, Outcomes, Percentiles, Sharing, SharingStop, Traffic
 from picker.report._snapshots import mean_output_tokens
-from picker.report._store import Store
+from picker.report._store import Row, Store
 from picker.report._tokens import share
 
 _STOPS = 8
@@ -23,11 +23,31 @@ _SPREADS = {
     "duration_s": "duration_s",
 }
 
+_LATEST_STRETCH = """
+WITH changes AS (
+    SELECT time, policy, key_id,
+        hash(policy, key_id) IS DISTINCT FROM lag(hash(policy, key_id)) OVER in_time AS changed,
+        row_number() OVER in_time AS place
+    FROM lines WHERE outcome != 'skipped' WINDOW in_time AS (ORDER BY time, policy, key_id)
+), numbered AS (
+    SELECT *, sum(changed::INT) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS stretch
+    FROM changes
+)
+SELECT policy, min(time) AS since, max(time) AS until FROM numbered
+GROUP BY stretch, policy HAVING count(*) >= $enough ORDER BY stretch DESC LIMIT 1
+"""
+_LATEST_POLICY = """
+SELECT policy, min(time) AS since, max(time) AS until FROM lines WHERE outcome != 'skipped'
+GROUP BY policy, key_id ORDER BY count(*) >= $enough DESC, max(time) DESC, policy LIMIT 1
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Overview:
     requests: int
     skipped_lines: int
+    usual_flaw: str | None  # Of the skipped decision lines; it goes on from "the line".
+    copies: int
     start: float
     end: float
     outcomes: Outcomes
@@ -35,7 +55,9 @@ class Overview:
     pods_at_start: int | None
     pods_at_end: int | None
     policy: str
-    policy_since: float  # Since when that policy has run, with the same secret.
+    # The latest stretch that had only that policy, and one secret.
+    policy_since: float
+    policy_until: float
     policies: int
     secrets: int
 
@@ -44,19 +66,16 @@ def read_overview(store: Store) -> Overview:
     rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
     counts = {row["outcome"]: row["lines"] for row in rows}
     skipped = counts.pop("skipped", 0)
+    flaw = store.row("SELECT mode(flaw) AS flaw FROM lines")["flaw"]
     if not counts:
-        raise InputError(f"the log holds no decision; lines that are not one: {skipped:,}")
+        raise InputError(_why_empty(skipped, flaw, store.bodiless))
     requests = sum(counts.values())
     decisions = "FROM lines WHERE outcome != 'skipped'"
     span = store.row(
         f"""SELECT min(time) AS start, max(time) AS end, count(DISTINCT policy) AS policies,
         count(DISTINCT key_id) AS secrets {decisions}"""
     )
-    era = store.row(
-        f"""SELECT policy, min(time) AS since {decisions} GROUP BY policy, key_id
-        ORDER BY count(*) >= $enough DESC, max(time) DESC, policy LIMIT 1""",
-        enough=min(_ERA_REQUESTS, _ERA_SHARE * requests),
-    )
+    era = _era(store, requests, is_mixed=span["policies"] > 1 or span["secrets"] > 1)
     replicas = store.row(
         f"""WITH changes AS (
             SELECT unnest([min(time), max(time)]) AS time, unnest([1, -1]) AS change
@@ -77,14 +96,33 @@ def read_overview(store: Store) -> Overview:
     return Overview(
         requests=requests,
         skipped_lines=skipped + broken,
+        usual_flaw=flaw,
+        copies=store.copies,
         outcomes=Outcomes(**{name: counts.get(name, 0) for name in Outcomes.__struct_fields__}),
         router_replicas=replicas["most"],
         pods_at_start=pods_at_start,
         pods_at_end=pods_at_end,
         policy=era["policy"],
         policy_since=era["since"],
+        policy_until=era["until"],
         **span,
     )
+
+
+def _why_empty(skipped: int, flaw: str | None, bodiless: int) -> str:
+    causes = ["the log holds no decision"]
+    if bodiless:
+        causes.append(f"requests with no body, such as health checks: {bodiless:,}")
+    if skipped:
+        causes.append(f"lines that are not one: {skipped:,}, and the usual one {flaw}")
+    return "; ".join(causes)
+
+
+def _era(store: Store, requests: int, *, is_mixed: bool) -> Row:
+    """Where replicas differed all along there is no stretch, and the replay then refuses."""
+    enough = min(_ERA_REQUESTS, _ERA_SHARE * requests)
+    stretches = store.rows(_LATEST_STRETCH, enough=enough) if is_mixed else []
+    return stretches[0] if stretches else store.row(_LATEST_POLICY, enough=enough)
 
 
 def read_traffic(store: Store, overview: Overview, series: list[Moment]) -> Traffic:

@@ -6,7 +6,8 @@ import numpy as np
 
 from picker._errors import InputError
 from picker.records._schema import DecisionRecord, FleetSnapshot
-from picker.report._windows import UNKNOWN_POD, logged_hit_tokens
+from picker.report._records import UNKNOWN_POD
+from picker.report._windows import logged_hit_tokens
 from picker.sim._fit import fit_profile
 from picker.sim._log_trace import LogTrace, log_trace
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES, Profile
@@ -14,6 +15,7 @@ from picker.sim._traffic import Segment
 
 _FITTED_REQUESTS = 500
 _MAX_FIT_ERROR = 0.5
+_MAX_UNPLACED_SHARE = 0.1
 _TELLING_REQUESTS = 5
 _TELLING_RATIO = 1.25
 
@@ -38,11 +40,16 @@ def pod_model(
     if given:
         return PodModel(base, base, "given", None)
     fallback = f"the estimates for {DEFAULT_PROFILE}"
-    fitted = _most_prefill([record for record in records if record.endpoint != UNKNOWN_POD])
+    stretch = _most_prefill(records)
+    unplaced = _unplaced_doubt(records) or _unplaced_doubt(stretch)
+    fitted = [record for record in stretch if record.endpoint != UNKNOWN_POD]
     try:
         fit = fit_profile(_with_logged_hits(log_trace(fitted, snapshots)))
     except InputError:
-        return PodModel(base, base, fallback, "too few timed requests to fit the pods' speed to")
+        too_few = "too few timed requests to fit the pods' speed to"
+        return PodModel(base, base, fallback, unplaced or too_few)
+    if unplaced:
+        return PodModel(fit.profile, base, fallback, unplaced)
     if fit.typical_error > _MAX_FIT_ERROR or not fit.profile.prefill_work_s(1000, 0):
         # The fit still keeps about as many requests in flight as the log had.
         return PodModel(fit.profile, base, fallback, "the logged latencies fit no pod model")
@@ -52,6 +59,17 @@ def pod_model(
     )
     doubt = None if cache_tokens else "no fleet snapshot gives the pods' cache size"
     return PodModel(profile, profile, source, doubt)
+
+
+def _unplaced_doubt(records: list[DecisionRecord]) -> str | None:
+    """A fit blames their load on the other requests, and slow pods make routing look better."""
+    share = sum(record.endpoint == UNKNOWN_POD for record in records) / len(records)
+    if share <= _MAX_UNPLACED_SHARE:
+        return None
+    return (
+        f"{share:.0%} of the requests at the peak have no known pod (`endpoint` is null), "
+        "so the pods' speed cannot be fitted"
+    )
 
 
 def _most_prefill(records: list[DecisionRecord]) -> list[DecisionRecord]:

@@ -10,7 +10,8 @@ import numpy as np
 from picker.records._schema import DecisionRecord
 from picker.report._gain import NOISE_FACTOR, queue_grows
 from picker.report._model import Need, Retiree, Trial
-from picker.report._windows import UNKNOWN_POD, Peak, logged_hit_tokens
+from picker.report._records import UNKNOWN_POD
+from picker.report._windows import Peak, logged_hit_tokens
 from picker.sim._profiles import Profile
 from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
 from picker.sim._search import MAX_PODS
@@ -33,10 +34,8 @@ class Freed:
     low: int
     high: int
 
-    def among_running(self, running: int | None, need: Need) -> "Freed":
+    def among_running(self, running: int, need: Need) -> "Freed":
         """A forecast promises no more than can be taken from today's fleet."""
-        if running is None:
-            return self
         pairs = ((self.replicas, need.pods), (self.low, need.high), (self.high, need.low))
         return Freed(*(max(0, min(count, running - (pods or running))) for count, pods in pairs))
 

@@ -24,8 +24,8 @@ _LAST_TIME = 32_503_680_000  # The year 3000.
 
 _DECISION_FIELDS = {
     **dict.fromkeys(("id", "replica", "tenant", "model", "policy", "endpoint"), "VARCHAR"),
-    **dict.fromkeys(("reason", "token_source", "token_fallback", "key_id"), "VARCHAR"),
-    **dict.fromkeys(("version", "status", "pool_size", "prompt_tokens"), "INTEGER"),
+    **dict.fromkeys(("reason", "token_source", "token_fallback", "key_id", "route"), "VARCHAR"),
+    **dict.fromkeys(("version", "status", "pool_size", "prompts", "prompt_tokens"), "INTEGER"),
     **dict.fromkeys(("output_tokens", "cached_tokens", "best_cached_tokens"), "INTEGER"),
     **dict.fromkeys(("time", "ttft_s", "duration_s"), "DOUBLE"),
     "completed": "BOOLEAN",
@@ -48,10 +48,21 @@ _SNAPSHOT_FIELDS = {
 _LINES = "read_json($files, format='newline_delimited', ignore_errors=true, columns=$fields)"
 
 _DECISIONS = f"""
-SELECT version, time, replica, tenant, model, policy, endpoint, reason, token_source,
-    token_fallback, key_id, filename, prefix::VARCHAR AS prefix,
-    CASE WHEN version IS NULL OR id IS NULL OR policy IS NULL OR reason IS NULL
-            OR NOT coalesce(time BETWEEN 0 AND {_LAST_TIME}, false) THEN 'skipped'
+SELECT version, id, time, replica, tenant, model, policy, endpoint, reason, token_source,
+    token_fallback, key_id, filename, coalesce(prompts > 1, false) AS is_batch,
+    -- Prefixes are matched by the place of each hash, so those of another width get ours.
+    CASE WHEN prefix IS NULL OR (strlen(prefix) % 10 = 1 AND prefix LIKE '["_______"%')
+        THEN prefix::VARCHAR
+        ELSE to_json([left(md5(hash), 7) FOR hash IN try_cast(prefix AS VARCHAR[])
+            IF hash IS NOT NULL])::VARCHAR END AS prefix,
+    CASE WHEN version IS NULL THEN 'is not whole JSON with a `version`'
+        WHEN id IS NULL THEN 'has no `id`'
+        WHEN policy IS NULL THEN 'has no `policy`'
+        WHEN reason IS NULL THEN 'has no `reason`'
+        WHEN NOT coalesce(time BETWEEN 0 AND {_LAST_TIME}, false)
+            THEN 'has no `time` in Unix seconds' END AS flaw,
+    CASE WHEN flaw IS NOT NULL THEN 'skipped'
+        WHEN route = 'no_body' THEN 'no_body'
         WHEN reason = 'rejected' THEN 'rejected'
         WHEN status >= 400 THEN 'failed'
         -- Some clients hang up on a stream's last event, by when it has given its usage.
@@ -76,12 +87,23 @@ SELECT *, coalesce(version > 0 AND time BETWEEN 0 AND {_LAST_TIME} AND pods IS N
 FROM {_LINES}
 """
 
+_DELETE_COPIES = """
+DELETE FROM {table} WHERE rowid IN (
+    WITH keyed AS (SELECT rowid AS line, {key} AS key FROM {table} WHERE {sound})
+    SELECT line FROM keyed
+    JOIN (SELECT key, min(line) AS first FROM keyed GROUP BY key HAVING count(*) > 1) USING (key)
+    WHERE line > first)
+"""
+
 
 class Store:
     """Holds the tables `lines` and `snapshot_lines`; other modules add theirs."""
 
     def __init__(self, connection: "DuckDBPyConnection") -> None:
         self.connection = connection
+        # Decisions that were read, and are not in `lines`.
+        self.copies = 0
+        self.bodiless = 0
 
     def run(self, query: str, **parameters: object) -> "DuckDBPyConnection":
         return self.connection.execute(query, parameters)
@@ -101,7 +123,9 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
     try:
         import duckdb
     except ImportError:
-        raise InputError("reading a log needs DuckDB: pip install 'kv-picker[report]'") from None
+        raise InputError(
+            'reading a log needs DuckDB: in the source folder, run pip install ".[report]"'
+        ) from None
     decisions, snapshots = _find_files(paths)
     with TemporaryDirectory(prefix="picker-report-") as spill_folder:
         settings: dict[str, Any] = {
@@ -116,6 +140,7 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
             store.run("SET enable_progress_bar = false")
             try:
                 _load(store, decisions, snapshots, on_read)
+                _keep_traffic_once(store)
                 yield store
             except duckdb.InterruptException:
                 raise KeyboardInterrupt from None
@@ -161,6 +186,15 @@ def _load(
         version = store.row(f"SELECT max(version) AS version FROM {table}")["version"] or 0
         if version > FORMAT_VERSION:
             raise InputError(f"the log has format {version}: upgrade picker to read it")
+
+
+def _keep_traffic_once(store: Store) -> None:
+    """A log may have been copied twice. Health checks and model lists are no traffic."""
+    decisions = _DELETE_COPIES.format(table="lines", key="id", sound="flaw IS NULL")
+    store.copies = store.row(decisions)["Count"]
+    store.bodiless = store.row("DELETE FROM lines WHERE outcome = 'no_body'")["Count"]
+    key = "hash(replica, time, pods)"
+    store.run(_DELETE_COPIES.format(table="snapshot_lines", key=key, sound="whole"))
 
 
 def _batches(files: list[Path]) -> Iterator[list[Path]]:

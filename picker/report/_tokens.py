@@ -2,7 +2,7 @@
 
 import datetime
 
-from picker.records._fingerprint import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+from picker.core._prompt import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.report._model import Dimension, Group, HitRate, Misses, Moment
 from picker.report._store import Row, Store
 
@@ -13,23 +13,28 @@ _REQUESTS_PER_MOMENT = 20
 FULL_COVERAGE = 0.9
 
 _FINE_HASHES = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
+# DuckDB's least and greatest skip a NULL, where these two must pass it on.
 _MACROS = f"""
-CREATE MACRO covered(hashes) AS least(hashes, {_FINE_HASHES}) * {FINE_STEP_TOKENS}
-    + greatest(hashes - {_FINE_HASHES}, 0) * {COARSE_STEP_TOKENS};
-CREATE MACRO capped(part, whole) AS CASE WHEN part > whole THEN whole ELSE part END::INTEGER
+CREATE MACRO covered(hashes) AS CASE WHEN hashes <= {_FINE_HASHES} THEN hashes * {FINE_STEP_TOKENS}
+    ELSE {FINE_LIMIT_TOKENS} + (hashes - {_FINE_HASHES}) * {COARSE_STEP_TOKENS} END;
+CREATE MACRO capped(part, whole) AS
+    CASE WHEN part > whole THEN whole WHEN part <= whole THEN part END::INTEGER
 """
 
 _REQUESTS = """
 CREATE TABLE requests AS
 WITH scaled AS (
-    SELECT lines.* EXCLUDE (prefix, filename), fork,
-        CASE WHEN strlen(prefix) > 2 THEN depth END AS depth,
+    SELECT lines.* EXCLUDE (prefix, filename), fork, depth,
         -- Text is matched in units of four bytes, and the pod may since have given the true length.
-        coalesce(CASE WHEN token_source = 'text' THEN tokens / read_tokens END, 1) AS scale,
+        coalesce(CASE WHEN token_source = 'text' AND NOT is_batch THEN tokens / read_tokens END, 1)
+            AS scale,
         capped(cached_tokens, tokens) AS reported,
-        capped(scale * predicted_tokens, tokens) AS predicted,
-        capped(scale * best_tokens, tokens) AS best
-    FROM lines LEFT JOIN forks ON line = lines.rowid WHERE outcome = 'served'
+        capped(scale * coalesce(predicted_tokens, best_tokens, 0), tokens) AS stand_in,
+        -- A batch's usage covers all its prompts, so what we knew of the first is no match for it.
+        CASE WHEN NOT is_batch THEN capped(scale * predicted_tokens, tokens) END AS predicted,
+        CASE WHEN NOT is_batch THEN capped(scale * best_tokens, tokens) END AS best
+    FROM (SELECT *, CASE WHEN NOT is_batch THEN rowid END AS hashed_line FROM lines) AS lines
+    LEFT JOIN forks ON line = hashed_line WHERE outcome = 'served'
 ), reach AS (
     -- Hashes put a prefix's end between two steps. A pod that once held it gave the exact place.
     SELECT fork, min(best) AS reach FROM scaled
@@ -38,10 +43,11 @@ WITH scaled AS (
 )
 SELECT time, replica, tenant, model, policy, endpoint, reason, token_source, token_fallback,
     pool_size, tokens, read_tokens, output_tokens, ttft_s, duration_s, depth, reported, predicted,
-    CASE WHEN tokens > 0 THEN coalesce(reported, predicted, best, 0) END AS hit,
+    -- Each term is capped at `tokens`, and NULL with it. Here, greatest should skip a NULL.
+    coalesce(reported, stand_in) AS hit,
     greatest(hit, predicted) AS expected,
     greatest(expected, best) AS held,
-    greatest(held, least(coalesce(reach, scale * covered(depth), 0), tokens - 1)::INTEGER
+    greatest(held, capped(coalesce(reach, scale * covered(depth)), tokens - 1)
         // $block_size * $block_size) AS seen
 FROM scaled LEFT JOIN reach USING (fork)
 """

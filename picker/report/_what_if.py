@@ -32,7 +32,7 @@ from picker.report._windows import Windows, choose_windows
 from picker.sim._log_trace import log_trace
 
 _ROUTED = "cost"
-_OTHER_SECRETS_SHARE = 0.05
+_STRAY_SHARE = 0.05  # Of a window, under another secret or policy.
 _MIN_CREDIT = 0.8
 _FAILED_SHARE = 0.01
 
@@ -90,16 +90,19 @@ def _windows(store: Store, facts: Facts, options: Options) -> Windows | str:
     windows = choose_windows(
         store,
         since=facts.overview.policy_since,
+        until=facts.overview.policy_until,
         budget=options.replay_requests,
         fleet_cache_tokens=cache_tokens * (fleet.pods_at_end or 1),
         slow_request_s=duration_s.p90 if duration_s else 0.0,
     )
-    if windows is None:
-        return "the log has no served request with a known prompt length"
+    if isinstance(windows, str):
+        return windows
     for records in (*windows.samples, windows.peak.records):
         secrets = Counter(record.key_id for record in records)
-        if max(secrets.values()) < (1 - _OTHER_SECRETS_SHARE) * len(records):
+        if max(secrets.values()) < (1 - _STRAY_SHARE) * len(records):
             return "replicas hashed prompts with different secrets; give all one --secret-file"
+        if sum(r.policy != facts.overview.policy for r in records) > _STRAY_SHARE * len(records):
+            return "the log mixes policies, and has no long stretch of one"
     return windows
 
 
@@ -134,7 +137,8 @@ class _Analysis:
         # In shadow mode the user's balancer chose, and the baseline is our picture of it.
         policy = facts.overview.policy
         self._policy = policy if policy in POLICIES else options.baseline
-        self._notes: list[str] = []
+        unread = replays.windows.unread
+        self._notes = [f"The replay is incomplete, as {unread}."] if unread else []
 
     def run(self) -> WhatIf:
         facts, replays = self._facts, self._replays
@@ -160,7 +164,7 @@ class _Analysis:
         if promised:
             pods = self._fleet_after(result.sizing, freed)
             if freed and result.sizing:
-                freed = freed.among_running(facts.fleet.pods_at_end, result.sizing.routed)
+                freed = freed.among_running(self._running, result.sizing.routed)
             result.forecast = Forecast(
                 hit_rate=promised.forecast_hit_rate(),
                 pods=pods,
@@ -245,10 +249,21 @@ class _Analysis:
             replicas_freed=freed.replicas,
             replicas_freed_low=freed.low,
             replicas_freed_high=freed.high,
+            replicas_not_bought=self._not_bought(gain, freed),
             gpus_freed=gpus,
             annual_savings_usd=annual_usd(gpus, pricing.hourly_usd, assumptions) - router_cost_usd,
             co2_tonnes=annual_co2_tonnes(gpus, assumptions),
         )
+
+    def _not_bought(self, gain: Gain, freed: Freed) -> int:
+        if gain.is_forecast or not freed.replicas:
+            return 0
+        _, needed, _ = self._needs(gain.before_policy)
+        return max(0, min(freed.replicas, (needed or 0) - self._running))
+
+    @property
+    def _running(self) -> int:
+        return self._facts.fleet.pods_at_end or self._sizer.pods
 
     def _sizing(self, gain: Gain, freed: Freed | None) -> Sizing:
         sizer, windows, overview = self._sizer, self._replays.windows, self._facts.overview
@@ -272,7 +287,7 @@ class _Analysis:
             self._notes.append(
                 f"{unserved:,} requests failed or were refused; the fleet size omits their load."
             )
-        now = self._facts.fleet.pods_at_end or sizer.pods
+        now = self._running
         if baseline.pods and baseline.pods > now and freed and freed.replicas:
             unbought = "The forecast leaves out" if gain.is_forecast else "The saving includes"
             self._notes.append(

@@ -4,20 +4,15 @@ A replay needs unbroken stretches: leave out any request, and the caches turn ov
 they did. So a long log is sampled in time, and the cost of a report does not grow with it.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from picker.records._schema import DecisionRecord
-from picker.report._store import Store
-
-UNKNOWN_POD = "unknown"
+from picker.report._records import read_records
+from picker.report._store import Row, Store
 
 _MAX_WINDOWS = 3
 _WARM_UP_SHARES = (0.2, 0.5)
@@ -27,6 +22,8 @@ _SPIKE_FACTOR = 1.3
 # as long as a slow request.
 _CACHE_TURNS = 3
 _REQUEST_LIFETIMES = 10
+_MAX_UNREAD_SHARE = 0.1
+# A cancelled request stays, since its pod did work on it.
 _REPLAYABLE = "outcome IN ('served', 'cancelled') AND reason != 'cancelled' AND tokens IS NOT NULL"
 
 
@@ -34,10 +31,6 @@ class _Span(NamedTuple):
     first_time: float
     last_time: float
     requests: int
-
-
-class _Timed(msgspec.Struct):
-    time: float
 
 
 class Peak(NamedTuple):
@@ -55,17 +48,29 @@ class Windows:
     warm_up_requests: int  # At the start of each window. They only fill the caches.
     wanted_requests: int  # What a window needs for this fleet to reach a steady state.
     log_tokens: int  # Of all that the windows were chosen from.
+    unread: str | None  # Why a few of their requests are missing.
 
 
 def choose_windows(
-    store: Store, *, since: float, budget: int, fleet_cache_tokens: int, slow_request_s: float
-) -> Windows | None:
-    query = f"SELECT time, tokens FROM lines WHERE {_REPLAYABLE} AND time >= $since ORDER BY time"
-    columns = store.run(query, since=since).fetchnumpy()
+    store: Store,
+    *,
+    since: float,
+    until: float,
+    budget: int,
+    fleet_cache_tokens: int,
+    slow_request_s: float,
+) -> Windows | str:
+    """Or why there are none."""
+    columns = store.run(
+        f"""SELECT time, tokens FROM lines
+        WHERE {_REPLAYABLE} AND time BETWEEN $since AND $until ORDER BY time""",
+        since=since,
+        until=until,
+    ).fetchnumpy()
     times, tokens = np.asarray(columns["time"]), np.asarray(columns["tokens"], np.int64)
     count = len(times)
     if not count:
-        return None
+        return "the log has no served request with a known prompt length"
     lasting_s = _REQUEST_LIFETIMES * slow_request_s
     busiest = (times.searchsorted(times + lasting_s) - np.arange(count)).max()
     filling = _CACHE_TURNS * fleet_cache_tokens / tokens.mean()
@@ -86,9 +91,14 @@ def choose_windows(
     start, length, boost = _find_peak(times, tokens, warm_up, size - warm_up, spike)
     lead = min(start, size - length)
     spans = [*samples, span(start - lead, lead + length), span(count - size, size)]
-    *sampled, at_peak, latest = _read(store, spans)
-    if not (at_peak and all(sampled)):
-        return None
+    chosen = [_rows(store, each) for each in spans]
+    by_id = {row["id"]: row for rows in chosen for row in rows}
+    records, error = read_records(by_id.values())
+    found = [[records[row["id"]] for row in rows if row["id"] in records] for rows in chosen]
+    unread = f"{len(by_id) - len(records):,} of {len(by_id):,} requests cannot be read: {error}"
+    if any(len(a) < (1 - _MAX_UNREAD_SHARE) * len(b) for a, b in zip(found, chosen, strict=True)):
+        return unread
+    *sampled, at_peak, latest = found
     return Windows(
         samples=sampled,
         peak=Peak(at_peak, lead, boost),
@@ -97,6 +107,7 @@ def choose_windows(
         warm_up_requests=warm_up,
         wanted_requests=wanted,
         log_tokens=int(tokens.sum()),
+        unread=unread if error else None,
     )
 
 
@@ -120,51 +131,14 @@ def _token_rates(
     return np.asarray((sums[requests:] - sums[:-requests]) / np.maximum(spans_s, 1e-6))
 
 
-def _read(store: Store, spans: list[_Span]) -> list[list[DecisionRecord]]:
-    """Goes back to the files, as keeping every candidate of every decision would slow the scan."""
-    files = store.rows(
-        f"""SELECT filename, min(time) AS first, max(time) AS last FROM lines
-        WHERE {_REPLAYABLE} GROUP BY filename ORDER BY filename"""
+def _rows(store: Store, span: _Span) -> list[Row]:
+    # Where many lines have one time, the times alone would be no bound.
+    return store.rows(
+        f"""SELECT id, filename, tokens, output_tokens FROM lines
+        WHERE {_REPLAYABLE} AND time BETWEEN $first_time AND $last_time
+        ORDER BY time, id LIMIT $requests""",
+        **span._asdict(),
     )
-    found: list[list[DecisionRecord]] = [[] for _ in spans]
-    timed, whole = msgspec.json.Decoder(_Timed), msgspec.json.Decoder(DecisionRecord)
-    for file in files:
-        wanted = [
-            (span, records)
-            for span, records in zip(spans, found, strict=True)
-            if span.first_time <= file["last"] and file["first"] <= span.last_time
-        ]
-        for line in _lines(Path(file["filename"])) if wanted else ():
-            try:
-                time = timed.decode(line).time
-                for span, records in wanted:
-                    # Where many lines have one time, the span alone would be no bound.
-                    inside = span.first_time <= time <= span.last_time
-                    if inside and len(records) < 2 * span.requests:
-                        records += _replayable(whole.decode(line))
-            except (ValueError, RecursionError):
-                continue
-    return [
-        sorted(records, key=lambda record: (record.time, record.id))[: span.requests]
-        for span, records in zip(spans, found, strict=True)
-    ]
-
-
-def _lines(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb", buffering=1 << 20) as file:
-            yield from file
-    except FileNotFoundError:
-        return  # A running picker deleted it to stay under the disk cap.
-
-
-def _replayable(record: DecisionRecord) -> list[DecisionRecord]:
-    """A cancelled request stays, since its pod did work on it."""
-    estimate = record.rule.inputs.get("prompt_tokens") if record.rule and record.token_source else 0
-    tokens = int(record.prompt_tokens or estimate or 0)
-    if tokens <= 0 or (record.status or 200) >= 400 or record.reason in ("rejected", "cancelled"):
-        return []
-    return [replace(record, prompt_tokens=tokens, endpoint=record.endpoint or UNKNOWN_POD)]
 
 
 def logged_hit_tokens(record: DecisionRecord) -> int:

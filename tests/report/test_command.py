@@ -5,10 +5,13 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from picker.cli._main import main
+from picker.cli._report_output import show_report
 from picker.report._csv import as_text
 from tests.report.logs import changed, logged
+from tests.support.sample_report import full_report
 
 HOSTILE = ("=HYPERLINK(A1)", "<script>alert(1)</script>", "[/bold]", "a;+1", " @x")
 
@@ -50,6 +53,13 @@ def test_hostile_names_stay_text_in_the_terminal_the_page_and_the_csv(picker_rep
     assert {row["name"] for row in rows} == expected
 
 
+def test_replicas_that_can_go_are_shown_apart_from_those_never_bought(capsys):
+    report = full_report()
+    show_report(replace(report, savings=replace(report.savings, replicas_not_bought=2)))
+    text = " ".join(capsys.readouterr().out.split())
+    assert "Could go from today's fleet 1 Did not have to buy 2 Replicas saved in all 3" in text
+
+
 @given(st.text("=+-@;\"' \t\r\na＝"))
 def test_no_part_of_a_name_can_start_a_formula(name):
     for part in as_text(name).split(";"):
@@ -88,4 +98,4 @@ def test_without_duckdb_it_names_the_extra(picker_report, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "duckdb", None)
     status, _, errors = picker_report(logged().write(tmp_path))
     assert (status, errors.count("\n")) == (2, 1)
-    assert "kv-picker[report]" in errors
+    assert 'pip install ".[report]"' in errors

@@ -140,6 +140,7 @@ def test_only_served_requests_count_and_unread_ones_are_routed_blind(tmp_path):
         replace(like, prompt_tokens=None, **unread, **no_usage),
         replace(like, prompt_tokens=tokens, cached_tokens=0, **unread),
     ]
+    extra = [replace(each, id=str(number)) for number, each in enumerate(extra)]
     report = report_on(VirtualLog(log.decisions + extra, log.snapshots), tmp_path)
     assert astuple(report.outcomes) == (402, 1, 1, 1)
     assert report.hit_rate.measured == pytest.approx(hit_rate(log) / 2)

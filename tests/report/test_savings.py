@@ -230,3 +230,36 @@ def test_forecast_frees_only_pods_that_run(tmp_path):
     report = report_on(logged("round-robin", **BUSY | {"pods": 3}), tmp_path)
     assert report.sizing.baseline.pods > 3
     assert report.forecast.savings.replicas_freed == 3 - report.forecast.pods
+    assert report.forecast.savings.replicas_not_bought == 0
+
+
+def test_pods_that_were_never_bought_are_told_from_those_that_can_go(tmp_path):
+    report = report_on(logged(**BUSY | {"pods": 3}), tmp_path)
+    savings, sizing = report.savings, report.sizing
+    assert savings.replicas_not_bought == sizing.baseline.pods - 3 > 0
+    assert savings.replicas_freed - savings.replicas_not_bought == 3 - sizing.routed.pods
+
+
+@pytest.mark.parametrize(("every", "is_sized"), [(1, False), (5, False), (25, True)])
+def test_fleet_is_not_sized_on_a_fit_that_misses_much_of_the_load(tmp_path, every, is_sized):
+    log = logged("round-robin", **BUSY)
+    unplaced = {each.id for each in log.decisions[::every]}
+
+    def watched(record):
+        return {"policy": "shadow", "endpoint": None if record.id in unplaced else record.endpoint}
+
+    report = report_on(changed(log, watched), tmp_path)
+    assert (report.sizing is not None) is is_sized
+    assert (report.forecast.savings.annual_savings_usd is not None) is is_sized
+    assert ("no known pod" in " ".join(report.notes)) is not is_sized
+
+
+def test_findings_name_the_signs_that_fired_and_agree_with_the_forecast(tmp_path):
+    log = changed(logged("round-robin", prefixes=60, **BUSY), pod=lambda *_: {"waiting": 1})
+    report = report_on(log, tmp_path)
+    assert report.forecast.pods <= BUSY["pods"]
+    overload = next(each for each in report.findings if each.cause == "overload")
+    assert overload.problem.count("%") == 1
+    assert "queue" in overload.problem
+    assert "small_cache" in causes(report)
+    assert not any("add pods" in each.fix.lower() for each in report.findings)

@@ -1,7 +1,7 @@
 """The decision log that a simulated run would have left."""
 
+from picker.core._prompt import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.records._costs import candidate_records
-from picker.records._fingerprint import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
 from picker.sim._simulation import simulate
 from picker.sim._traffic import block_keys

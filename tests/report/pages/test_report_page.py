@@ -27,9 +27,13 @@ def test_work_avoided_replicas_that_could_go_and_replicas_removed_stay_apart():
 
 def test_replicas_that_need_not_be_added_are_told_from_those_that_can_go():
     report = full_report()
-    text = words(replace(report, sizing=replace(report.sizing, pods=6)))
-    assert "That counts 1 that round-robin would have to add" in text
+    sizing, savings = replace(report.sizing, pods=6), replace(report.savings, replicas_not_bought=1)
+    text = words(replace(report, sizing=sizing, savings=savings))
+    assert "2 replicas could go from today’s fleet, and you did not have to buy 1 more" in text
+    assert "Replicas that could go simulated 2 From today’s fleet." in text
     assert "4 to keep 2 freed by routing" in text
+    text = words(replace(report, savings=replace(savings, replicas_not_bought=3)))
+    assert "no replica could go from today’s fleet, but you did not have to buy 3 more" in text
 
 
 def test_backticks_become_code_and_markup_inside_them_stays_text():

@@ -1,5 +1,8 @@
 """`picker-loadgen`."""
 
+import signal
+import sys
+
 import click
 
 from picker._limits import raise_open_file_limit
@@ -19,6 +22,8 @@ _MODULES = {
 def loadgen() -> None:
     """Simulated vLLM servers, and traffic to play at them or at real ones."""
     raise_open_file_limit()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Leave by the path that stops the children.
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
 """`picker-loadgen demo`."""
 
-import signal
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -69,8 +67,6 @@ def demo(
         f"--chunk-tokens={_CHUNK_TOKENS}",
     ]
     client = ClientSettings(model=DEFAULT_MODEL, time_scale=time_scale, seed=traffic_flags["seed"])
-    for number in (signal.SIGTERM, signal.SIGHUP):  # leave by the path that stops the children
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
 
     pods, summaries = len(traffic.pods), {}
     with TemporaryDirectory(prefix="picker-") as logs:

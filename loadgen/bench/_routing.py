@@ -1,7 +1,5 @@
 """`picker-loadgen bench routing`."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +71,6 @@ def routing(
         raise InputError(f"--cache-tokens must be at least {traffic.block_size}")
     if any(router.program is None or router.name in SETUPS for router in chosen):
         find_envoy()  # say that it is missing before starting anything
-    for number in (signal.SIGTERM, signal.SIGHUP):  # leave by the path that stops the children
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
 
     plan = Plan(traffic, profile, cache_tokens, time_scale, traffic_flags["seed"])
     trials = {router.name: _with_progress(router, plan) for router in chosen}

@@ -3,11 +3,7 @@
 from base64 import urlsafe_b64encode
 from hashlib import blake2b
 
-from picker.core._prompt import COARSE_STEP_TOKENS as COARSE_STEP_TOKENS
-from picker.core._prompt import FINE_LIMIT_TOKENS as FINE_LIMIT_TOKENS
-from picker.core._prompt import FINE_STEP_TOKENS as FINE_STEP_TOKENS
 from picker.core._prompt import TokenPrompt
-from picker.core._prompt import tokens_covered as tokens_covered
 
 # 42 bits. A hash only has to differ from the others that follow the same prefix.
 _HASH_CHARACTERS = 7

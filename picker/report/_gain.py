@@ -12,6 +12,7 @@ import numpy as np
 from picker.calculators._affinity import miss_cut
 from picker.report._intervals import Interval, ratio_interval
 from picker.report._replays import Floats, Mask, Replayed, Replays
+from picker.sim._caveats import queue_grows
 
 # Under this share of GPU work, a difference is noise and never becomes a replica.
 NOISE_FACTOR = 0.02
@@ -135,13 +136,3 @@ class Gain:
         served = replays.scored & ~np.isnan(side.ttft_s)
         windows = (served & (replays.window == number) for number in range(len(replays.traces)))
         return any(queue_grows(arrivals_s[among], side.ttft_s[among]) for among in windows)
-
-
-def queue_grows(arrivals_s: Floats, ttfts_s: Floats) -> bool:
-    """Whether the wait rises by over 3% of the time that passes, and so would never stop rising."""
-    fifth = len(ttfts_s) // 5
-    if not fifth:
-        return False
-    first_s, last_s = np.median(ttfts_s[:fifth]), np.median(ttfts_s[-fifth:])
-    passed_s = np.median(arrivals_s[-fifth:]) - np.median(arrivals_s[:fifth])
-    return bool(last_s - first_s > max(0.03 * passed_s, first_s / 2))

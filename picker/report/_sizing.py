@@ -8,10 +8,11 @@ from math import ceil
 import numpy as np
 
 from picker.records._schema import DecisionRecord
-from picker.report._gain import NOISE_FACTOR, queue_grows
+from picker.report._gain import NOISE_FACTOR
 from picker.report._model import Need, Retiree, Trial
 from picker.report._records import UNKNOWN_POD
 from picker.report._windows import Peak, logged_hit_tokens
+from picker.sim._caveats import queue_grows
 from picker.sim._profiles import Profile
 from picker.sim._results import DEFAULT_TPOT_SLO_S, Summary, Target
 from picker.sim._search import MAX_PODS

@@ -1,8 +1,9 @@
 """Notes on a run or a search whose figures could mislead."""
 
-from statistics import median
+import numpy as np
+from numpy.typing import NDArray
 
-from picker.sim._results import MAX_TOO_LARGE_SHARE, Run, Served
+from picker.sim._results import MAX_TOO_LARGE_SHARE, Run
 from picker.sim._search import AtRate, Goodput
 from picker.sim._setup import Setup
 from picker.sim._simulation import Progress, simulate
@@ -56,16 +57,16 @@ def goodput_notes(
             f"the goodput may be overstated, as its run is too short: it scores {len(scored):,} "
             f"requests in {workload.scored_s:.1f} s, and needs {_MIN_REQUESTS} and {needed_s:.0f} s"
         )
-    if _wait_grows(scored):
+    if scored and queue_grows(*np.array([(s.arrival_s, s.ttft_s) for s in scored]).T):
         notes.append("the goodput is overstated, as the queue was still growing when its run ended")
     return notes + delivery_notes(workload, found.rate_rps)
 
 
-def _wait_grows(served: list[Served]) -> bool:
-    fifth = len(served) // 5
+def queue_grows(arrivals_s: NDArray[np.float64], ttfts_s: NDArray[np.float64]) -> bool:
+    """Whether the wait rises in step with time, and so would never stop rising."""
+    fifth = len(ttfts_s) // 5
     if not fifth:
         return False
-    ends = served[:fifth], served[-fifth:]
-    first_s, last_s = (median(each.ttft_s for each in end) for end in ends)
-    since_s, until_s = (median(each.arrival_s for each in end) for end in ends)
-    return last_s - first_s > max(_MAX_WAIT_GROWTH * (until_s - since_s), first_s / 2)
+    first_s, last_s = np.median(ttfts_s[:fifth]), np.median(ttfts_s[-fifth:])
+    passed_s = np.median(arrivals_s[-fifth:]) - np.median(arrivals_s[:fifth])
+    return bool(last_s - first_s > max(_MAX_WAIT_GROWTH * passed_s, first_s / 2))

@@ -1,4 +1,4 @@
-"""Fitted to one real run's decision log, the simulator foresees a run under another policy.
+"""Fitted to one real run's decision log, the simulator and the report foresee another policy's.
 
 It compares times between two runs, so it needs an otherwise quiet machine.
 """
@@ -14,6 +14,7 @@ from statistics import median
 import pytest
 
 from loadgen._client import ClientSettings, play
+from picker.report._build import build_report
 from picker.sim._traffic import Request, Segment
 from tests.support.picker_process import PickerProcess
 from tests.support.real_vllm import BLOCK_SIZE, MODEL, real_vllm
@@ -74,11 +75,19 @@ def simulated_run(log_dir, policy):
     return json.loads(output)["policies"][policy]
 
 
-def test_log_of_round_robin_predicts_a_run_under_the_cost_rule(tmp_path):
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The same traffic under round robin, and then under `cost`."""
     with real_vllm(2, blocks=CACHE_BLOCKS) as servers:
         requests = traffic_for(servers)
-        log_dir, before = real_run(servers, requests, "round-robin", tmp_path / "round-robin")
-        _, after = real_run(servers, requests, "cost", tmp_path / "cost")
+        return [
+            real_run(servers, requests, policy, tmp_path_factory.mktemp(policy))
+            for policy in ("round-robin", "cost")
+        ]
+
+
+def test_log_of_round_robin_predicts_a_run_under_the_cost_rule(runs):
+    (log_dir, before), (_, after) = runs
     predicted = simulated_run(log_dir, "cost")
 
     for label, run in {"round robin": before, "cost": after, "cost, predicted": predicted}.items():
@@ -89,3 +98,14 @@ def test_log_of_round_robin_predicts_a_run_under_the_cost_rule(tmp_path):
     assert predicted["ttft_p50_s"] == pytest.approx(after["ttft_p50_s"], rel=0.25), (
         "if a miss took much longer in one run, the machine was busy with something else"
     )
+
+
+def test_report_forecasts_the_hit_rate_under_the_cost_rule(runs):
+    before, after = (build_report([log_dir]) for log_dir, _ in runs)
+
+    print(f"\ncost: forecast {before.forecast.hit_rate:.1%}, real {after.hit_rate.measured:.1%}")
+    print(f"round robin: replay {after.hit_rate.baseline:.1%}, real {before.hit_rate.measured:.1%}")
+    assert after.hit_rate.measured > before.hit_rate.measured + 0.1  # Or repeating would do.
+    assert before.forecast.hit_rate == pytest.approx(after.hit_rate.measured, abs=0.05)
+    assert after.hit_rate.baseline == pytest.approx(before.hit_rate.measured, abs=0.05)
+    assert (before.savings.factor, before.savings.gpus_freed) == (0, 0)

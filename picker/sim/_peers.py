@@ -109,9 +109,11 @@ class Smg(Peer):
         longest = max([matched[pod.number] for pod in pods])
         if longest <= _MATCH_SHARE * arrival.prompt_tokens:
             return waits_s
-        pairs = zip(waits_s, matched, strict=True)
-        on_holders = [wait_s if tokens == longest else _RULED_OUT for wait_s, tokens in pairs]
-        return on_holders if min(on_holders) < _RULED_OUT else waits_s
+        # Its tree is of characters, so the match runs on by chance into one holder's earlier tail.
+        holder = self._rng.choice([pod for pod in pods if matched[pod.number] == longest])
+        if holder.in_flight > limit:
+            return waits_s
+        return [0.0 if pod is holder else _RULED_OUT for pod in self._pods]
 
     def _expected_wait_s(self, pod: PodView) -> float:
         requests = max(pod.in_flight, pod.running + pod.waiting + pod.sent_since_scrape)

@@ -155,9 +155,11 @@ class LlmDTokens(_LlmDHistory):
         kept = [pod.queued_tokens for pod in self._pods if sticky[pod.number]]
         least = min(pod.queued_tokens for pod in self._pods)
         keep_all = not kept or min(kept) - least > self._MAX_BEHIND_TOKENS
+        # Its scorer can credit a partial match, but nothing makes the match known by then, and
+        # the real program spreads such prompts as if there were none.
         return [
-            pod.queued_tokens - tokens if keep_all or sticky[pod.number] else _RULED_OUT
-            for pod, tokens in zip(self._pods, matched, strict=True)
+            pod.queued_tokens if keep_all or sticky[pod.number] else _RULED_OUT
+            for pod in self._pods
         ]
 
 

@@ -78,7 +78,7 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 def run_trial(router: Router, plan: Plan, on_result: Callable[[Result], None]) -> Trial:
-    pods, program = len(plan.traffic.pods), router.program and str(router.program)
+    pods, program = len(plan.traffic.pods), str(router.program) if router.program else None
     # On pods and a router of its own, so that nothing learned here helps in the timed run.
     with _fresh_fleet(router, pods, [], time_scale=1.0) as url:
         affinity = check_affinity(url, _CLIENT)

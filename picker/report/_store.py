@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Row: TypeAlias = dict[str, Any]
 
-_MEMORY_LIMIT = "1100MB"
+_MEMORY_LIMIT = "1500MB"
 _MAX_THREADS = 4  # Each has read buffers of its own.
 _BATCH_BYTES = 256 << 20
 _MAX_TOKENS = 1 << 24

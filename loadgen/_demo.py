@@ -16,6 +16,7 @@ from loadgen._stack import running_stack
 from loadgen._summary import summary_table, workload_ceilings
 from loadgen.pod._settings import DEFAULT_MODEL
 from picker._errors import InputError
+from picker.cli._output import json_option
 from picker.server._envoy import find_envoy
 from picker.sim._workloads import WORKLOADS
 
@@ -43,7 +44,7 @@ _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.
     default="demo-report.html",
     help="Where to write the report on the `cost` run.",
 )
-@options.json_option
+@json_option
 def demo(
     time_scale: float,
     profile: str,

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from picker.cli._output import json_option as json_option
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
 
 

@@ -13,6 +13,7 @@ from loadgen._client import ClientSettings
 from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
 from loadgen._summary import summary_table, workload_ceilings
 from picker._files import read_api_key
+from picker.cli._output import json_option
 from picker.sim._workloads import WORKLOADS
 
 
@@ -33,7 +34,7 @@ from picker.sim._workloads import WORKLOADS
 @options.tokenizer_option
 @options.cache_option
 @options.block_option
-@options.json_option
+@json_option
 def run(
     url: str,
     time_scale: float,

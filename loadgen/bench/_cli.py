@@ -5,10 +5,10 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from loadgen._options import json_option, tokenizer_option
+from loadgen._options import tokenizer_option
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
-from picker.cli._output import progress_bar
+from picker.cli._output import json_option, progress_bar
 
 
 @click.command()

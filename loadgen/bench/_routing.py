@@ -6,7 +6,6 @@ from typing import Any
 import click
 import msgspec
 from rich.console import Console
-from rich.progress import Progress
 
 from loadgen import _options as options
 from loadgen._playing import choose_traffic, traffic_options
@@ -16,6 +15,7 @@ from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers
 from loadgen.bench._routing_table import measured_table, predicted_table, warnings
 from loadgen.bench._routing_trial import Plan, Trial, run_trial
 from picker._errors import InputError
+from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
 from picker.sim._workloads import WORKLOADS
 
@@ -41,7 +41,7 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pa
 )
 @options.profile_option
 @options.cache_option
-@options.json_option
+@json_option
 def routing(
     routers: str,
     sglang_router: Path | None,
@@ -93,10 +93,7 @@ def _with_progress(router: Router, plan: Plan) -> Trial:
     click.echo(
         f"{router.name}: affinity, then {len(requests):,} requests in {span_s:.0f} s", err=True
     )
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as progress:
+    with progress_bar() as progress:
         bar = progress.add_task(router.name, total=len(requests))
         return run_trial(router, plan, lambda _: progress.advance(bar))
 

@@ -16,6 +16,7 @@ from loadgen.pod._chat import write_tokenizer
 from loadgen.pod._server import SimulatedPod
 from loadgen.pod._settings import PodSettings, Release
 from picker._errors import InputError
+from picker.cli._output import json_option
 from picker.sim._profiles import PROFILES
 
 _DEFAULTS = PodSettings()
@@ -64,7 +65,7 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--byte-hashes", is_flag=True, help="Send hashes as 32 bytes, not as integers.")
 @click.option("--token-details/--no-token-details", default=True, help="Report cached tokens.")
 @click.option("--force-usage", is_flag=True, help="End every stream with its usage.")
-@options.json_option
+@json_option
 def pod(
     pods: int, profile: str, tokenizer_folder: Path | None, as_json: bool, **flags: Any
 ) -> None:

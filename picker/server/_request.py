@@ -152,7 +152,7 @@ class RoutedRequest:
             )
         outcome.streamed = outcome.reading.streamed
 
-    def _core_request(self, allowed: Collection[str] | None) -> Request:
+    def _core_request(self, allowed: Collection[str]) -> Request:
         outcome, reading = self._outcome, self._outcome.reading
         if reading.source is not None:
             outcome.prompt = self._routing.router.prompt(

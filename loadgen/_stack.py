@@ -7,6 +7,7 @@ with running_stack(pods=4, pod_flags=["--time-scale=10"]) as (pods, picker):
 import http.client
 import json
 import os
+import random
 import secrets
 import signal
 import socket
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +26,8 @@ HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
 _POLL_S = 0.05
+# Below the ports that the kernel hands out, one of which it could give away before ours is bound.
+_QUIET_PORTS = range(10_000, 32_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +99,13 @@ def running_picker(folder: Path, flags: Sequence[str]) -> Iterator[Picker]:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:  # all at once, so that they differ
-        listeners = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_QUIET_PORTS, count + 100):
+        with suppress(OSError), socket.create_server((HOST, port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise InputError(f"no free port on {HOST}")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from picker.server._settings import Settings
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|$)"
-_LISTS = ("endpoints", "endpoint_target_ports")
+_LISTS = ("endpoints", "endpoint_target_ports", "peers")
 _POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
 _PRECEDENCE = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 _UNIT_S = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}

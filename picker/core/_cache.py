@@ -15,8 +15,17 @@ from picker.core._index import (
     BlockIndex,
     Match,
 )
-from picker.core._observations import Handle, PodMetrics
-from picker.core._prompt import TEXT_BLOCK_SIZE, Prompt, TokenPrompt
+from picker.core._observations import (
+    BlocksRemoved,
+    BlocksStored,
+    CacheCleared,
+    EventsLost,
+    Handle,
+    Observation,
+    PodMetrics,
+    TokensStored,
+)
+from picker.core._prompt import TEXT_BLOCK_SIZE, Prompt, TokenPrompt, chain_keys, root_key
 
 # Used until the pod's events or metrics say otherwise.
 _ASSUMED_BLOCK_SIZE = 16
@@ -37,12 +46,21 @@ class Claim:
     announced_depth: int
     claimed: Sequence[int]
 
+    @property
+    def shows_first_token(self) -> bool:
+        """Whether the event for its last block marks the end of its prefill."""
+        keyed_blocks = len(self.prompt.keys(self.block_size))
+        whole = keyed_blocks >= self.prompt.tokens // self.block_size
+        return whole and self.prompt.exact and bool(self.claimed)
+
 
 class PodCache:
-    def __init__(self, index: BlockIndex, slot: int) -> None:
+    def __init__(self, index: BlockIndex, slot: int, key_seed: int) -> None:
         shift = slot * BITS_PER_POD
         self.slot = slot
         self._index = index
+        self._key_seed = key_seed
+        self._awaiting: dict[int, list[Claim]] = {}
         self._announced_bit = ANNOUNCED << shift
         self._settled_bits = (ANNOUNCED | REMEMBERED) << shift
         self._any_bits = ANY_SOURCE << shift
@@ -93,6 +111,32 @@ class PodCache:
             self.capacity_tokens = metrics.cache_tokens
             self._trim()
 
+    def observe(self, fact: Observation) -> Sequence[Claim]:
+        """Returns the claims whose last block this announces."""
+        match fact:
+            case BlocksStored():
+                return self.store(fact.keys, fact.keys, fact.block_size)
+            case TokensStored():
+                return self._store_tokens(fact)
+            case BlocksRemoved():
+                self.evict(fact.handles)
+            case CacheCleared():
+                self.clear()
+            case EventsLost():
+                self.doubt()
+        return ()
+
+    def _store_tokens(self, event: TokensStored) -> Sequence[Claim]:
+        if event.parent is None:
+            parent: int | None = root_key(self._key_seed, event.adapter, event.salt)
+        else:
+            parent = self.parent_key(event.parent, event.tokens, event.block_size)
+        if parent is None:
+            self.orphan_blocks += len(event.handles)
+            return ()
+        keys = chain_keys(parent, event.tokens, event.block_size)
+        return self.store(event.handles, keys, event.block_size)
+
     def parent_key(self, handle: Handle, run: bytes, block_size: int) -> int | None:
         """The key of an event's parent. An unknown one is looked for in the prompts sent here."""
         self._hear(block_size)
@@ -109,12 +153,15 @@ class PodCache:
         key = self._announced.key_of[handle] = found.pop()
         return key
 
-    def store(self, handles: Sequence[Handle], keys: Sequence[int], block_size: int) -> None:
+    def store(self, handles: Sequence[Handle], keys: Sequence[int], block_size: int) -> list[Claim]:
         self._hear(block_size)
         self._silent_prefills = 0
         self._announced.store(handles, keys)
         self._history.forget(keys)
         self._trim()
+        if not self._awaiting:
+            return []
+        return [claim for key in self._awaiting.keys() & keys for claim in self._awaiting[key]]
 
     def evict(self, handles: Sequence[Handle]) -> None:
         self._history.forget(self._announced.evict(handles))
@@ -135,6 +182,8 @@ class PodCache:
         claimed = prompt.keys(block_size)[match.depth(self._settled_bits) :]
         claim = Claim(prompt, block_size, match.depth(self._announced_bit), claimed)
         self._claims[claim] = self._claimed.claim(claimed)
+        if prompt.exact and claimed:
+            self._awaiting.setdefault(claimed[-1], []).append(claim)
         return claim
 
     def release(self, claim: Claim, *, prefilled: bool) -> None:
@@ -142,6 +191,11 @@ class PodCache:
         if release is None:
             return
         release()
+        if claim.prompt.exact and claim.claimed:
+            waiting = self._awaiting[claim.claimed[-1]]
+            waiting.remove(claim)
+            if not waiting:
+                del self._awaiting[claim.claimed[-1]]
         if prefilled and claim.block_size == self.block_size_for(claim.prompt):
             self._remember(claim)
 

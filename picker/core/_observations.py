@@ -1,16 +1,34 @@
 """Facts about the pool that the router is told. A pod is named by its `ip:port`."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 # The engine's own hash of a block. It only ever links a block to its children and its removal.
 Handle: TypeAlias = int | bytes
 
+Role: TypeAlias = Literal["prefill", "decode", "both"]
+
 
 class PodAdded(Struct, frozen=True):
     pod: str
+
+
+class PodPlaced(Struct, frozen=True):
+    """What the pod is for. Until it is told, the router takes a pod to do both phases."""
+
+    pod: str
+    role: Role = "both"
+    rank: int | None = None  # Set when its port serves several ranks, so a header must name it.
+
+
+class AdaptersLoaded(Struct, frozen=True):
+    """The adapters that the pod's metrics show in use, and how many it can hold at once."""
+
+    pod: str
+    names: frozenset[str]
+    slots: int | None
 
 
 class PodRemoved(Struct, frozen=True):
@@ -97,6 +115,8 @@ class EventsLost(Struct, frozen=True):
 Observation: TypeAlias = (
     PodAdded
     | PodRemoved
+    | PodPlaced
+    | AdaptersLoaded
     | ModelsListed
     | MetricsScraped
     | TokensStored

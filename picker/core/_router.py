@@ -3,33 +3,25 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
-from itertools import count
 from random import Random
 
-from picker.core._cache import PodCache
+from picker.core._caches import BYTES_PER_BLOCK, Caches, Lookup
 from picker.core._cost import RequestInputs, cost_terms
 from picker.core._decision import Candidate, Decision, Reason, Request, Spill
-from picker.core._index import BlockIndex, Match
 from picker.core._load import PodLoad, Work
 from picker.core._observations import (
-    BlocksRemoved,
-    BlocksStored,
-    CacheCleared,
-    EventsLost,
     MetricsScraped,
     ModelsListed,
     Observation,
     PodAdded,
     PodRemoved,
-    TokensStored,
 )
 from picker.core._pod import Flight, Pod
 from picker.core._policies import Policy, cheapest, overflow_policy
-from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, chain_keys, root_key
+from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, root_key
 from picker.core._speed import FleetSpeed, kept_shares
 
 DEFAULT_OVERLOAD_THRESHOLD = 256
-BYTES_PER_BLOCK = 300  # Measured on CPython with room to spare; a test holds it.
 DEFAULT_INDEX_MEMORY_MB = 2048
 
 _MAX_STORED_RESPONSES = 100_000
@@ -51,7 +43,6 @@ class Router:
         self._rng = rng
         self._policy = policy
         self._overload_threshold = overload_threshold
-        self._max_index_blocks = max_index_blocks
         self._key_seed = key_seed
         self._pods: dict[str, Pod] = {}
         self._adapters: frozenset[str] = frozenset()
@@ -59,7 +50,8 @@ class Router:
         self._turn = 0
         self._typical = Work(_UNREADABLE_TOKENS, _UNREADABLE_TOKENS, end_is_seen=False)
         self._speed = FleetSpeed()
-        self.index = BlockIndex()
+        self._caches = Caches(max_index_blocks, key_seed)
+        self.index = self._caches.index
 
     @property
     def pods(self) -> Mapping[str, Pod]:
@@ -86,46 +78,37 @@ class Router:
                 self._add(fact.pod)
             return
         match fact:
-            case BlocksStored():
-                pod.store(fact.keys, fact.keys, fact.block_size, now_s)
-            case TokensStored():
-                self._store_tokens(pod, fact, now_s)
-            case BlocksRemoved():
-                pod.cache.evict(fact.handles)
             case MetricsScraped():
                 pod.load.scraped(fact.metrics, now_s)
                 pod.cache.learn_shape(fact.metrics)
-            case CacheCleared():
-                pod.cache.clear()
-            case EventsLost():
-                pod.cache.doubt()
             case ModelsListed():
                 pod.reports_hits.clear()  # It may have restarted with other flags.
                 pod.models = tuple(model.name for model in fact.models if not model.parent)
                 pod.adapters = frozenset(model.name for model in fact.models if model.parent)
                 self._pool_changed()
             case PodRemoved():
-                pod.cache.abandon()
+                self._caches.remove(pod.cache)
                 del self._pods[fact.pod]
                 self._pool_changed()
+            case _:
+                pod.observe_cache(fact, now_s)
 
     def route(self, request: Request, now_s: float) -> Flight | None:
         """None when no pod is eligible."""
         pods = self._allowed(request)
         if not pods:
             return None
-        matches: dict[int, Match] = {}
-        decision = self._decide(pods, request, matches, now_s)
+        found = self._lookup(request)
+        decision = self._decide(pods, request, found, now_s)
         pod = self._pods[decision.chosen.pod]
-        match = matches[pod.cache.block_size_for(request.prompt)] if request.prompt else None
-        flight = pod.reserve(request, decision, match, now_s)
+        flight = pod.reserve(request, decision, found.claim(pod.cache) if found else None, now_s)
         self._count(flight)
         return flight
 
     def preview(self, request: Request, now_s: float) -> Decision | None:
         """What `route` would decide. Nothing is reserved."""
         pods = self._allowed(request)
-        return self._decide(pods, request, {}, now_s) if pods else None
+        return self._decide(pods, request, self._lookup(request), now_s) if pods else None
 
     def holders(self, prompt: Prompt) -> frozenset[str]:
         """The pods whose events say that they hold the prompt's last block."""
@@ -160,23 +143,25 @@ class Router:
         allowed = request.allowed
         return [pod for pod in self._pods.values() if allowed is None or pod.name in allowed]
 
+    def _lookup(self, request: Request) -> Lookup | None:
+        return self._caches.lookup(request.prompt) if request.prompt else None
+
     def _decide(
-        self, pods: list[Pod], request: Request, matches: dict[int, Match], now_s: float
+        self, pods: list[Pod], request: Request, found: Lookup | None, now_s: float
     ) -> Decision:
         prompt = request.prompt
         inputs = RequestInputs(
             prompt.tokens if prompt else _UNREADABLE_TOKENS, self._speed.s_per_token
         )
-        candidates = self._candidates(pods, prompt, inputs, matches, now_s)
+        candidates = self._candidates(pods, inputs, found, now_s)
         chosen, reason, spill = self._choose(candidates, request)
         return Decision(chosen, reason, inputs, candidates, spill)
 
     def _candidates(
         self,
         pods: list[Pod],
-        prompt: Prompt | None,
         inputs: RequestInputs,
-        matches: dict[int, Match],
+        found: Lookup | None,
         now_s: float,
     ) -> list[Candidate]:
         fleet_intake = sum(pod.intake_tokens for pod in pods)
@@ -184,12 +169,7 @@ class Router:
         scale = fleet_capacity / fleet_intake if fleet_intake >= 1 else 0.0
         candidates = []
         for pod in pods:
-            cached_tokens = 0
-            if prompt:
-                size = pod.cache.block_size_for(prompt)
-                if size not in matches:
-                    matches[size] = self.index.match(prompt.keys(size))
-                cached_tokens = pod.cache.cached_tokens(matches[size], prompt.tokens, size)
+            cached_tokens = int(found.cached_tokens[pod.cache.slot]) if found else 0
             turnover = scale * pod.intake_tokens / pod.cache.capacity_tokens
             pod_inputs = pod.load.inputs(cached_tokens, turnover, self._typical, now_s)
             terms = cost_terms(inputs, pod_inputs)
@@ -250,25 +230,8 @@ class Router:
             each.load.speed.fade(kept_if_busy if each.load.in_flight else kept_if_idle)
         pod.intake_tokens += new_tokens
 
-    def _store_tokens(self, pod: Pod, event: TokensStored, now_s: float) -> None:
-        if event.parent is None:
-            parent: int | None = root_key(self._key_seed, event.adapter, event.salt)
-        else:
-            parent = pod.cache.parent_key(event.parent, event.tokens, event.block_size)
-        if parent is None:
-            pod.cache.orphan_blocks += len(event.handles)
-            return
-        keys = chain_keys(parent, event.tokens, event.block_size)
-        pod.store(event.handles, keys, event.block_size, now_s)
-
     def _add(self, name: str) -> None:
-        taken = {pod.cache.slot for pod in self._pods.values()}
-        slot = next(slot for slot in count() if slot not in taken)
-        self._pods[name] = Pod(name, PodCache(self.index, slot), PodLoad(self._speed))
-        self._pool_changed()
+        self._pods[name] = Pod(name, self._caches.add(), PodLoad(self._speed))
 
     def _pool_changed(self) -> None:
-        pods = self._pods.values()
-        self._adapters = frozenset().union(*(pod.adapters for pod in pods))
-        for pod in pods:
-            pod.cache.limit_to(self._max_index_blocks // len(pods))
+        self._adapters = frozenset().union(*(pod.adapters for pod in self._pods.values()))

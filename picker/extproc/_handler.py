@@ -3,8 +3,6 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from msgspec import Struct
-
 from picker.extproc._events import (
     Event,
     RequestRead,
@@ -14,18 +12,13 @@ from picker.extproc._events import (
     ResponseStarted,
 )
 from picker.extproc._exchange import Exchange
-
-
-class Refusal(Struct, frozen=True):
-    status: int
-    kind: str
-    message: str
+from picker.extproc._verdicts import Refusal, Route
 
 
 class RequestHandler(Protocol):
     """The routing's side of one request."""
 
-    async def pick(self, request: RequestRead) -> str | Refusal: ...
+    async def pick(self, request: RequestRead) -> Route | Refusal: ...
 
     def too_large(self, request: RequestTooLarge) -> Refusal: ...
 
@@ -86,4 +79,4 @@ async def _decide(
         verdict = handler.too_large(request)
     if isinstance(verdict, Refusal):
         return exchange.refuse(verdict.status, verdict.kind, verdict.message)
-    return exchange.forward(verdict)
+    return exchange.forward(verdict.endpoint)

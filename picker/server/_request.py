@@ -14,7 +14,7 @@ from picker.core._decision import Request
 from picker.core._pod import Flight
 from picker.core._router import Router
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
-from picker.extproc._handler import Refusal
+from picker.extproc._verdicts import Refusal, Route
 from picker.prompts._reader import PromptReader
 from picker.records._usage import ResponseScanner, Usage
 from picker.server._backlog import Backlog
@@ -61,7 +61,7 @@ class RoutedRequest:
         self._scanner: ResponseScanner | None = None
         self._closed = False
 
-    async def pick(self, request: RequestRead) -> str | Refusal:
+    async def pick(self, request: RequestRead) -> Route | Refusal:
         routing, outcome = self._routing, self._outcome
         started_s = time.monotonic()
         await self._read(request)
@@ -80,7 +80,7 @@ class RoutedRequest:
             outcome.endpoint = min(eligible, key=lambda pod: pods[pod].load.in_flight)
         routing.metrics.sent(outcome.endpoint)
         routing.metrics.pick.observe(time.monotonic() - started_s)
-        return outcome.endpoint
+        return Route(outcome.endpoint)
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._outcome.headers = request.headers

@@ -19,9 +19,10 @@ from picker._errors import InputError
 from picker._files import read_api_key
 from picker._limits import raise_open_file_limit
 from picker.calculators._assumptions import Assumptions
+from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
 from picker.core._policies import POLICIES
-from picker.core._router import BYTES_PER_BLOCK, Router
+from picker.core._router import Router
 from picker.extproc._exchange import Exchange
 from picker.extproc._grpc import GrpcService
 from picker.extproc._tls import server_credentials

@@ -72,6 +72,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     client_ca_file: Annotated[
         Path | None, _about("FILE", "Require a certificate from this CA on the ext-proc port.")
     ] = None
+    transport: Annotated[
+        str,
+        _about("NAME", "For ext-proc: builtin or grpcio.", choices=("builtin", "grpcio")),
+    ] = "grpcio"
+    peers: Annotated[
+        str | None, _about("IP:PORT,…", "Other replicas. On Kubernetes they are found.")
+    ] = None
+    peer_port: Annotated[int, _port("Where other replicas reach this one.")] = 9004
     policy: Annotated[
         str, _about("NAME", f"One of: {', '.join(POLICIES)}.", choices=tuple(POLICIES))
     ] = "cost"

@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from picker.extproc._events import RequestRead
+from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest
 
 # How long after a response we wait for the KV events that name the pod behind a Service.
@@ -15,7 +16,7 @@ EVENT_GRACE_S = 0.5
 class ShadowRequest(RoutedRequest):
     _held_before: frozenset[str] = frozenset()
 
-    async def pick(self, request: RequestRead) -> str:
+    async def pick(self, request: RequestRead) -> Route:
         """Returns no destination: a watching exchange has no use for one."""
         await self._read(request)
         router, outcome = self._routing.router, self._outcome
@@ -28,7 +29,7 @@ class ShadowRequest(RoutedRequest):
                 outcome.would_pick = outcome.decision.chosen.pod
             if outcome.prompt:
                 self._held_before = router.holders(outcome.prompt)
-        return ""
+        return Route("")
 
     def _follow(self, served_by: str) -> None:
         """Only what was really served enters the index and the load. A Service is no member."""

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._decision import Request
 from picker.core._observations import (
     BlocksRemoved,
@@ -19,7 +20,6 @@ from picker.core._observations import (
     ServedModel,
     TokensStored,
 )
-from picker.core._router import BYTES_PER_BLOCK
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
 

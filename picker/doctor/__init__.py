@@ -1,0 +1,1 @@
+"""Checks that each pod gives what cache routing needs."""

@@ -1,6 +1,7 @@
 """One HTTP request's ext-proc stream, as a state machine without I/O."""
 
 import uuid
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from google.protobuf.message import DecodeError
@@ -18,6 +19,7 @@ from picker.extproc._events import (
     ResponseEnded,
     ResponseStarted,
 )
+from picker.extproc._verdicts import Refusal, Route
 
 
 class _State(Enum):
@@ -41,6 +43,12 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._body_bytes = 0
         self._completed_by = "request_headers"
+        self._edit: Callable[[bytes, bool], bytes] | None = None
+
+    @property
+    def echoes_response(self) -> bool:
+        """Whether the reply to a response chunk is just that chunk, so a transport may send it."""
+        return self._response_mode == wire.FULL_DUPLEX_STREAMED and self._edit is None
 
     @property
     def refused(self) -> bool:
@@ -68,27 +76,46 @@ class Exchange:
             case "response_headers", _:
                 return self._response_headers(message)
             case "response_trailers", _:
-                return [ResponseEnded(), replies.unchanged(phase)]
+                return [ResponseEnded(), *self._rest_of_edit(), replies.unchanged(phase)]
         raise ProtocolError(f"{phase or 'an empty message'} came out of order")
 
-    def forward(self, destination: str) -> list[bytes]:
+    def forward(self, route: Route | str) -> list[bytes]:
+        route = Route(route) if isinstance(route, str) else route
         self._state = _State.FORWARDED
-        body = self._chunks.pop()
-        phase = self._completed_by
+        self._edit = route.edit_response
+        body, phase = self._chunks.pop(), self._completed_by
+        overwrite = self._added_headers | route.headers
+        # An answer that is to be edited has to come uncompressed.
+        remove = ["accept-encoding"] if self._edit else []
         if phase == "request_headers":
-            return [self._headers_reply(destination)]
+            return [self._headers_reply(route.endpoint, overwrite, remove)]
+        if route.body is not None:
+            body = route.body
+            overwrite["content-length"] = str(len(body))
+            remove.append("content-encoding")
         if self._request_mode != wire.FULL_DUPLEX_STREAMED:
-            return [replies.changed(phase, destination=destination)]
+            return [
+                replies.changed(
+                    phase,
+                    remove=remove,
+                    overwrite=overwrite,
+                    destination=route.endpoint,
+                    body=route.body,
+                )
+            ]
         if phase == "request_body":
-            self._added_headers["content-length"] = str(len(body))
-            return [self._headers_reply(destination), *replies.echo(phase, body, ends=True)]
+            overwrite["content-length"] = str(len(body))
+            head = self._headers_reply(route.endpoint, overwrite, remove)
+            return [head, *replies.echo(phase, body, ends=True)]
+        head = self._headers_reply(route.endpoint, overwrite, remove)
         chunks = replies.echo("request_body", body, ends=False) if body else []
-        return [self._headers_reply(destination), *chunks, replies.unchanged(phase)]
+        return [head, *chunks, replies.unchanged(phase)]
 
-    def refuse(self, status: int, kind: str, message: str) -> list[bytes]:
+    def refuse(self, refusal: Refusal | int, kind: str = "", message: str = "") -> list[bytes]:
+        refusal = Refusal(refusal, kind, message) if isinstance(refusal, int) else refusal
         self._state = _State.REFUSED
         self._chunks.clear()
-        return [replies.refusal(status, kind, message)]
+        return [replies.refusal(refusal)]
 
     def _read_modes(self, message: wire.ProxyMessage) -> None:
         if message.HasField("protocol_config"):
@@ -110,7 +137,7 @@ class Exchange:
         self._state = _State.COLLECTING
         # In full duplex the reply is withheld, since it releases the request.
         duplex = self._request_mode == wire.FULL_DUPLEX_STREAMED
-        return [] if duplex else [self._headers_reply(None)]
+        return [] if duplex else [self._headers_reply(None, self._added_headers)]
 
     def _body_comes_first(self) -> bool:
         """Whether the proxy will show us the body before it needs a destination."""
@@ -142,14 +169,16 @@ class Exchange:
         self._state = _State.PICKING
         return [RequestTooLarge(self._headers)]
 
-    def _headers_reply(self, destination: str | None) -> bytes:
-        # Setting the destination replaces a client's copy, whatever order a proxy works in.
-        overwritten = names.DESTINATION if destination else None
-        spoofed = [n for n in names.ROUTING_HEADERS if n in self._headers and n != overwritten]
+    def _headers_reply(
+        self, destination: str | None, overwrite: dict[str, str], remove: Iterable[str] = ()
+    ) -> bytes:
+        # Setting a header replaces a client's copy, whatever order a proxy works in.
+        replaced = {*overwrite, names.DESTINATION} if destination else overwrite
+        spoofed = [n for n in names.ROUTING_HEADERS if n in self._headers and n not in replaced]
         return replies.changed(
             "request_headers",
-            remove=spoofed,
-            overwrite=self._added_headers,
+            remove=[*spoofed, *remove],
+            overwrite=overwrite,
             destination=destination,
         )
 
@@ -170,9 +199,12 @@ class Exchange:
         ]
         if message.response_headers.end_of_stream:
             events.append(ResponseEnded())
-        if self._test_headers and served_by:
-            shown = {names.TEST_SERVED: served_by}
-            return [*events, replies.changed("response_headers", overwrite=shown)]
+        if "content-encoding" in headers or self._response_mode == wire.NONE:
+            self._edit = None
+        shown = {names.TEST_SERVED: served_by} if self._test_headers and served_by else {}
+        if shown or self._edit:
+            remove = ["content-length"] if self._edit else []
+            return [*events, replies.changed("response_headers", remove=remove, overwrite=shown)]
         return [*events, replies.unchanged("response_headers")]
 
     def _response_body(self, chunk: wire.Chunk) -> list[Event]:
@@ -180,8 +212,22 @@ class Exchange:
         events: list[Event] = [ResponseData(chunk.body)]
         if chunk.end_of_stream:
             events.append(ResponseEnded())
-        events += self._pass_on("response_body", chunk, self._response_mode)
+        if self._edit is None:
+            events += self._pass_on("response_body", chunk, self._response_mode)
+        elif self._response_mode == wire.FULL_DUPLEX_STREAMED:
+            edited = self._edit(chunk.body, chunk.end_of_stream)
+            events += replies.echo("response_body", edited, ends=chunk.end_of_stream)
+        else:
+            # A buffered body is whole, even when trailers follow it.
+            last = chunk.end_of_stream or self._response_mode == wire.BUFFERED
+            events.append(replies.changed("response_body", body=self._edit(chunk.body, last)))
         return events
+
+    def _rest_of_edit(self) -> list[bytes]:
+        if self._edit is None or self._response_mode != wire.FULL_DUPLEX_STREAMED:
+            return []
+        rest = self._edit(b"", True)
+        return replies.echo("response_body", rest, ends=False) if rest else []
 
     @staticmethod
     def _pass_on(phase: str, chunk: wire.Chunk, mode: int) -> list[bytes]:

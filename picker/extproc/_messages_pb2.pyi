@@ -168,10 +168,12 @@ class SetHeader(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., append_action: _Optional[_Union[SetHeader.Action, str]] = ...) -> None: ...
 
 class BodyChange(_message.Message):
-    __slots__ = ("streamed_response",)
+    __slots__ = ("body", "streamed_response")
+    BODY_FIELD_NUMBER: _ClassVar[int]
     STREAMED_RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
     streamed_response: Chunk
-    def __init__(self, streamed_response: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, body: _Optional[bytes] = ..., streamed_response: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("status", "headers", "body", "details")

@@ -6,6 +6,7 @@ import msgspec
 
 from picker.extproc import _messages_pb2 as wire
 from picker.extproc._names import DESTINATION, LB_NAMESPACE
+from picker.extproc._verdicts import Refusal
 
 # Envoy's advice for a streamed chunk is 64 KiB, framing included.
 MAX_CHUNK_BYTES = 62_000
@@ -23,6 +24,7 @@ def changed(
     remove: Iterable[str] = (),
     overwrite: Mapping[str, str] | None = None,
     destination: str | None = None,
+    body: bytes | None = None,
 ) -> bytes:
     reply = wire.Reply()
     if destination is not None:
@@ -38,6 +40,8 @@ def changed(
     if destination is not None:
         _overwrite(changes.header_mutation, {DESTINATION: destination})
         changes.clear_route_cache = True
+    if body is not None:
+        changes.body_mutation.body = body
     return reply.SerializeToString()
 
 
@@ -53,14 +57,15 @@ def echo(phase: str, body: bytes, *, ends: bool) -> list[bytes]:
     return replies
 
 
-def refusal(status: int, kind: str, message: str) -> bytes:
+def refusal(verdict: Refusal) -> bytes:
     """An answer of our own, shaped like an OpenAI error so that clients show its message."""
     reply = wire.Reply()
     answer = reply.immediate_response
-    answer.status.code = status
-    answer.details = f"picker_{kind}"
-    answer.body = msgspec.json.encode({"error": {"message": message, "type": kind, "code": status}})
-    _overwrite(answer.headers, {"content-type": "application/json"})
+    answer.status.code = verdict.status
+    answer.details = f"picker_{verdict.kind}"
+    error = {"message": verdict.message, "type": verdict.kind, "code": verdict.status}
+    answer.body = msgspec.json.encode({"error": error})
+    _overwrite(answer.headers, {"content-type": "application/json", **verdict.headers})
     return reply.SerializeToString()
 
 

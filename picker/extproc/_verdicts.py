@@ -9,7 +9,7 @@ class Route(Struct, frozen=True):
     endpoint: str
     runners_up: tuple[str, ...] = ()  # Only our own Envoy is given these, to retry on.
     headers: dict[str, str] = {}
-    body: bytes | None = None  # In place of the client's.
+    body: bytes | None = None  # In place of the client's; never compressed.
     # Takes each chunk of the response and whether it is the last, and gives what to send instead.
     edit_response: Callable[[bytes, bool], bytes] | None = None
 

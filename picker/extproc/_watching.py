@@ -4,6 +4,7 @@ from picker.extproc import _messages_pb2 as wire
 from picker.extproc import _replies as replies
 from picker.extproc._events import Event, RequestRead
 from picker.extproc._exchange import Exchange, read_headers
+from picker.extproc._verdicts import Refusal, Route
 
 _REQUEST_PHASES = ("request_headers", "request_body", "request_trailers")
 
@@ -13,10 +14,14 @@ class WatchingExchange(Exchange):
 
     _reported = False
 
-    def forward(self, destination: str) -> list[bytes]:
+    @property
+    def echoes_response(self) -> bool:
+        return False
+
+    def forward(self, route: Route | str) -> list[bytes]:
         return []
 
-    def refuse(self, status: int, kind: str, message: str) -> list[bytes]:
+    def refuse(self, refusal: Refusal | int, kind: str = "", message: str = "") -> list[bytes]:
         return []
 
     def _handle(self, message: wire.ProxyMessage, phase: str | None) -> list[Event]:

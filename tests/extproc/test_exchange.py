@@ -19,20 +19,21 @@ from picker.extproc._events import (
     ResponseStarted,
 )
 from picker.extproc._exchange import Exchange
+from picker.extproc._verdicts import Refusal, Route
 from tests.support import extproc as proxy
 
 POD = "10.0.0.4:8000"
 DESTINATION = "x-gateway-destination-endpoint"
 
 
-def drive(*messages, limit=1 << 20):
+def drive(*messages, limit=1 << 20, route=None):
     """Returns the replies, and the events that were not replies."""
     exchange, replies, events = Exchange(limit), [], []
     for message in messages:
         for event in exchange.receive(message):
             (replies if isinstance(event, bytes) else events).append(event)
             if isinstance(event, RequestRead):
-                replies += exchange.forward(POD)
+                replies += exchange.forward(route or Route(POD))
     return [proxy.parse(each) for each in replies], events
 
 
@@ -106,6 +107,47 @@ def test_routing_headers_from_a_client_are_removed_or_overwritten():
 
     assert set(changes.remove_headers) == {"x-prefiller-host-port", "x-data-parallel-rank"}
     assert {each.append_action for each in changes.set_headers} == {wire.SetHeader.OVERWRITE}
+
+
+@pytest.mark.parametrize("mode", [wire.FULL_DUPLEX_STREAMED, wire.BUFFERED])
+def test_a_route_sets_its_headers_and_replaces_the_body(mode):
+    sent = {"x-data-parallel-rank": "7", "content-length": "2", "content-encoding": "gzip"}
+    route = Route(POD, headers={"x-data-parallel-rank": "1"}, body=b"longer")
+
+    replies, _ = drive(proxy.post(extra=sent, mode=mode), proxy.body(b"ab"), route=route)
+
+    for reply in replies:
+        changes = getattr(reply, proxy.phase_of(reply)).response
+        sent |= proxy.set_headers(reply)
+        sent = {k: v for k, v in sent.items() if k not in changes.header_mutation.remove_headers}
+    assert (sent["x-data-parallel-rank"], sent["content-length"]) == ("1", "6")
+    assert "content-encoding" not in sent
+    assert (changes.body_mutation.body or proxy.echoed(reply).body) == b"longer"
+
+
+@pytest.mark.parametrize("mode", [wire.FULL_DUPLEX_STREAMED, wire.BUFFERED])
+def test_an_edited_response_loses_its_length_and_keeps_its_end(mode):
+    route = Route(POD, edit_response=lambda data, last: data.upper() + b"!" * last)
+
+    (_, head, *rest), events = drive(
+        proxy.post(mode=mode, end=True),
+        proxy.response(),
+        proxy.body(b"cd", phase="response_body", end=False),
+        proxy.trailers("response_trailers"),
+        route=route,
+    )
+
+    changes = [each.response_body.response.body_mutation for each in rest]
+    assert b"".join(each.body or each.streamed_response.body for each in changes) == b"CD!"
+    assert list(head.response_headers.response.header_mutation.remove_headers) == ["content-length"]
+    assert ResponseData(b"cd") in events
+
+
+def test_a_refusal_carries_its_headers():
+    [reply] = Exchange(1).refuse(Refusal(429, "full", "Later.", {"retry-after": "1"}))
+
+    headers = proxy.parse(reply).immediate_response.headers.set_headers
+    assert (b"retry-after", b"1") in [(each.header.key, each.header.raw_value) for each in headers]
 
 
 def test_a_request_id_is_made_only_when_there_is_none():

@@ -136,8 +136,10 @@ class Exchange:
             return self._complete("request_headers")
         self._state = _State.COLLECTING
         # In full duplex the reply is withheld, since it releases the request.
-        duplex = self._request_mode == wire.FULL_DUPLEX_STREAMED
-        return [] if duplex else [self._headers_reply(None, self._added_headers)]
+        if self._request_mode == wire.FULL_DUPLEX_STREAMED:
+            return []
+        added, self._added_headers = self._added_headers, {}
+        return [self._headers_reply(None, added)]
 
     def _body_comes_first(self) -> bool:
         """Whether the proxy will show us the body before it needs a destination."""

@@ -8,6 +8,8 @@ from msgspec import Struct
 # The engine's own hash of a block. It only ever links a block to its children and its removal.
 Handle: TypeAlias = int | bytes
 
+Tier: TypeAlias = Literal["cpu", "storage"]  # Where blocks are offloaded to.
+
 Role: TypeAlias = Literal["prefill", "decode", "both"]
 
 
@@ -91,6 +93,7 @@ class BlocksStored(Struct, frozen=True):
     pod: str
     keys: Sequence[int]
     block_size: int
+    parent: int | None = None  # None at the start of a prompt.
 
 
 class BlocksRemoved(Struct, frozen=True):

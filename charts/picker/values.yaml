@@ -32,7 +32,12 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-replicas: 1
+replicas: 2
+# From `replicas` up, by the picker's CPU.
+autoscaling:
+  enabled: false
+  maxReplicas: 6
+  cpuPercent: 60
 drainSeconds: 120
 resources:
   requests: {cpu: "1", memory: 1Gi}

@@ -17,7 +17,8 @@ from tests.support.control_plane import (
 
 GATEWAYS = ("istio", "kgateway", "agentgateway", "envoy-ai-gateway", "gke", "other")
 EVERY_OPTION = (
-    *("replicas=2", "log.storage=claim", "log.storageClass=fast", "existingSecret=mine"),
+    *("autoscaling.enabled=true", "log.storage=claim", "log.storageClass=fast"),
+    "existingSecret=mine",
     *("tokenizer.volume.persistentVolumeClaim.claimName=models", "pool.apiKeySecret=key"),
     *("serviceMonitor.enabled=true", "serviceMonitor.labels.release=prometheus"),
     *("settings.kv-events-bind=:5557", "env[0].name=A", "env[0].value=b"),

@@ -84,6 +84,37 @@ def test_only_the_picker_and_the_pool_reach_a_pods_other_ports():
     ]
 
 
+def test_two_replicas_spread_and_only_they_reach_the_peer_port():
+    manifests = rendered()
+    deployment = manifests["Deployment", "picker"]["spec"]
+    assert deployment["replicas"] == 2
+    assert len(deployment["template"]["spec"]["topologySpreadConstraints"]) == 2
+    assert manifests["PodDisruptionBudget", "picker"]["spec"]["maxUnavailable"] == 1
+    rules = manifests["NetworkPolicy", "picker"]["spec"]["ingress"]
+    (rule,) = [each for each in rules if {"port": Settings().peer_port} in each["ports"]]
+    assert rule["from"] == [{"podSelector": deployment["selector"]}]
+
+
+@pytest.mark.parametrize(("mode", "together"), [("ReadWriteOnce", True), ("ReadWriteMany", False)])
+def test_replicas_share_a_claim_and_their_node_can_still_be_drained(mode, together):
+    manifests = rendered("log.storage=claim", f"log.accessMode={mode}")
+    assert ("affinity" in pod_template(manifests)["spec"]) == together
+    budget = manifests["PodDisruptionBudget", "picker"]["spec"]["maxUnavailable"]
+    assert budget == ("100%" if together else 1)
+
+
+def test_autoscaler_owns_the_count_of_replicas():
+    manifests = rendered("autoscaling.enabled=true", "replicas=3")
+    assert "replicas" not in manifests["Deployment", "picker"]["spec"]
+    assert manifests["HorizontalPodAutoscaler", "picker"]["spec"]["minReplicas"] == 3
+
+
+def test_values_kept_from_a_release_without_autoscaling_still_render():
+    assert (
+        rendered("autoscaling=null", "replicas=1")["Deployment", "picker"]["spec"]["replicas"] == 1
+    )
+
+
 @pytest.mark.parametrize(
     ("provider", "kinds"),
     [
@@ -108,6 +139,8 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
     ("values", "cause"),
     [
         ("replicaCount=2", "replicaCount"),
+        ("autoscaling.enabled=true,replicas=7", "autoscaling.maxReplicas"),
+        ("autoscaling.enabled=true,resources.requests=null", "resources.requests.cpu"),
         ("mode=sidecar", "mode"),
         ("pool.targetPorts={70000}", "targetPorts"),
         ("gateway.provider=istio", "set mode=gateway"),

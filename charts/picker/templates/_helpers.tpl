@@ -71,6 +71,11 @@ capabilities:
 {{- end }}
 {{- end -}}
 
+{{/* Not empty when the log's claim ties every replica to one node. */}}
+{{- define "picker.onOneNode" -}}
+{{- if and (eq .Values.log.storage "claim") (eq .Values.log.accessMode "ReadWriteOnce") }}yes{{ end -}}
+{{- end -}}
+
 {{- define "picker.userMounts" -}}
 {{- range $name, $_ := .Values.volumes }}
 - {name: mnt-{{ $name }}, mountPath: /mnt/{{ $name }}, readOnly: true}

@@ -5,7 +5,9 @@ kind: Deployment
 metadata:
   {{- include "picker.metadata" . | nindent 2 }}
 spec:
+  {{- if not (.Values.autoscaling).enabled }}
   replicas: {{ int .Values.replicas }}
+  {{- end }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -29,8 +31,8 @@ spec:
       securityContext:
         {{- include "picker.podSecurity" . | nindent 8 }}
       {{- include "picker.placement" . | indent 6 }}
-      {{- if and (eq .Values.log.storage "claim") (eq .Values.log.accessMode "ReadWriteOnce") }}
-      # The claim attaches to one node, so a rollout's new pod would wait for ever on another.
+      {{- if include "picker.onOneNode" . }}
+      # The claim attaches to one node, so a second pod would wait for ever on another.
       affinity:
         podAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -40,12 +42,16 @@ spec:
                   {{- include "picker.selector" . | nindent 18 }}
       {{- else }}
       topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
+          # Or the pods that a rollout is about to remove would count.
+          matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
-              {{- include "picker.selector" . | nindent 14 }}
+              {{- include "picker.selector" $ | nindent 14 }}
+        {{- end }}
       {{- end }}
       {{- if $standalone }}
       initContainers:
@@ -63,6 +69,7 @@ spec:
           ports:
             - {name: grpc-ext-proc, containerPort: 9002}
             - {name: grpc-health, containerPort: 9003}
+            - {name: tcp-peers, containerPort: 9004}
             - {name: http-metrics, containerPort: 9090}
           startupProbe:
             httpGet: {path: /healthz, port: http-metrics}

@@ -25,13 +25,21 @@ spec:
       from:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-    # Other replicas, and the pod of `helm test`.
-    - from:
+    - ports:
+        - port: 9004
+      from:
         - podSelector:
             matchLabels:
+              {{- include "picker.selector" . | nindent 14 }}
+    {{- if not $gateway }}
+    - ports:
+        - port: 8080
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: picker-test
               app.kubernetes.io/instance: {{ .Release.Name | quote }}
-            matchExpressions:
-              - {key: app.kubernetes.io/name, operator: In, values: [picker, picker-test]}
+    {{- end }}
     {{- with include "picker.eventsPort" . }}
     - ports:
         - port: {{ . }}

@@ -12,6 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferenceobjectives, inferencemodelrewrites]
+    verbs: [get, list, watch]
   {{- if eq .Values.mode "gateway" }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]

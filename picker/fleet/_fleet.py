@@ -19,11 +19,21 @@ from picker.fleet._pod_api import PodApi
 from picker.fleet._pool import PoolMember
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, is_contested, plan_sources
-from picker.fleet._status import PodStatus
+from picker.fleet._status import EventsFault, PodStatus
 
 # Pods that dial us retry every 0.1 to 0.2 s, and say nothing until they have an event.
 _DIAL_IN_S = 0.3
 _BIND_ADDRESS = re.compile(r"(?:tcp://)?(\[[^\]]+\]|[^:/\s]*):([0-9]{1,5})")
+_NOT_DIALLED: dict[EventsFault, str] = {
+    "off": "sends no KV events, so routing history stands in: see vLLM's --kv-events-config",
+    "elsewhere": (
+        "publishes KV events elsewhere: give it endpoint tcp://*:5557, or use --kv-events-bind"
+    ),
+    "shared_port": (
+        "shares its KV-event port with another pod on its host, so routing history stands in: "
+        "give each its own port (vLLM 0.32 or later), or use --kv-events-bind"
+    ),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -167,7 +177,8 @@ class Fleet:
             }
             member.events.follow(own)
             if None not in others:
-                member.complain("events", _why_not_dialled(plan, own))
+                fault = member.events_fault = _why_not_dialled(plan, own)
+                member.complain("events", _NOT_DIALLED[fault] if fault else None)
 
     def _plan(self, member: Member) -> dict[int, Source]:
         rank = self._pool[member.pod].rank
@@ -201,16 +212,9 @@ class Fleet:
         return self._members.get(f"[{host}]:{port}")
 
 
-def _why_not_dialled(plan: dict[int, Source], dialled: dict[int, Source]) -> str | None:
+def _why_not_dialled(plan: dict[int, Source], dialled: dict[int, Source]) -> EventsFault | None:
     if not plan:
-        return "sends no KV events, so routing history stands in: see vLLM's --kv-events-config"
+        return "off"
     if any(source.port is None for source in plan.values()):
-        return (
-            "publishes KV events elsewhere: give it endpoint tcp://*:5557, or use --kv-events-bind"
-        )
-    if len(dialled) < len(plan):
-        return (
-            "shares its KV-event port with another pod on its host, so routing history stands in: "
-            "give each its own port (vLLM 0.32 or later), or use --kv-events-bind"
-        )
-    return None
+        return "elsewhere"
+    return "shared_port" if len(dialled) < len(plan) else None

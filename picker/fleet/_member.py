@@ -15,7 +15,7 @@ from picker.fleet._pod_api import PodApi, PodError, UnreachableError
 from picker.fleet._pod_events import PodEvents
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, parse_sources
-from picker.fleet._status import PodStatus, Tally
+from picker.fleet._status import EventsFault, PodStatus, ReadFault, Tally
 
 SCRAPE_S = 0.5
 DESCRIBE_S = 5.0
@@ -39,6 +39,9 @@ class Member:
         self.answered = False  # Whether `listed_sources` is the pod's word.
         self.listed_sources: dict[int, Source] | None = None
         self.refusing = False
+        self.events_fault: EventsFault | None = None
+        self._metrics_fault: ReadFault | None = None
+        self._models_fault: ReadFault | None = None
         self._api = api
         self._observe = observe
         self._on_sources = on_sources
@@ -64,7 +67,15 @@ class Member:
 
     def status(self) -> PodStatus:
         counts = {str(name): count for name, count in self._tally.items()}
-        return PodStatus(events_connected=self.events.connected, **counts)
+        return PodStatus(
+            metrics_fault=self._metrics_fault,
+            models_fault=self._models_fault,
+            events_fault=self.events_fault,
+            refused_event_ports=tuple(self.events.refused_ports),
+            can_replay=self.events.can_replay,
+            events_connected=self.events.connected,
+            **counts,
+        )
 
     def stop(self) -> set[asyncio.Task[None]]:
         for task in self._tasks:
@@ -102,12 +113,14 @@ class Member:
             except PodError as error:
                 self._tally["scrape_failures"] += 1
                 self.refusing = isinstance(error, UnreachableError)
+                self._metrics_fault = error.fault
                 self.complain("metrics", str(error))
                 # A refusal costs the pod nothing, and it should be back in use without delay.
                 backs_off = failing and not self.refusing
                 wait_s = min(2 * wait_s, MAX_BACKOFF_S) if backs_off else SCRAPE_S
                 failing = True
             else:
+                self._metrics_fault = None
                 if failing:
                     self._may_have_changed.set()
                 wait_s, failing, self.refusing = SCRAPE_S, False, False
@@ -159,9 +172,11 @@ class Member:
         try:
             models = await self._api.models()
         except PodError as error:
+            self._models_fault = error.fault
             if error.status is not None or "metrics" not in self._complaints:
                 self.complain("models", str(error))
             return False
+        self._models_fault = None
         self.complain("models", None)
         if models != self._models:
             self._models = models

@@ -5,6 +5,7 @@ import msgspec
 
 from picker.core._observations import PodMetrics, ServedModel
 from picker.fleet._metrics import scan_metrics
+from picker.fleet._status import ReadFault
 
 TIMEOUT_S = 3.0
 MAX_PAGE_BYTES = 8 << 20
@@ -14,8 +15,11 @@ MAX_MODELS = 4096
 class PodError(Exception):
     """A read failed. The message says why, and never quotes the pod's answer."""
 
-    def __init__(self, cause: str, status: int | None = None) -> None:
+    def __init__(
+        self, cause: str, status: int | None = None, fault: ReadFault = "bad_answer"
+    ) -> None:
         super().__init__(cause)
+        self.fault: ReadFault = "denied" if status in (401, 403) else fault
         self.status = status
 
 
@@ -72,18 +76,22 @@ class PodApi:
                     if len(page) > MAX_PAGE_BYTES:
                         raise PodError(f"{path} is over {MAX_PAGE_BYTES >> 20} MiB", status)
         except TimeoutError:
-            raise PodError(f"{path} took over {TIMEOUT_S:g} s") from None
+            raise PodError(f"{path} took over {TIMEOUT_S:g} s", fault="timeout") from None
         except aiohttp.ClientConnectorCertificateError:
-            raise PodError("its TLS certificate is not from the CA of --pod-ca-file") from None
+            raise PodError(
+                "its TLS certificate is not from the CA of --pod-ca-file", fault="untrusted"
+            ) from None
         except aiohttp.ClientSSLError:
-            raise PodError("it speaks no TLS, though --pod-ca-file or --pod-tls says so") from None
+            raise PodError(
+                "it speaks no TLS, though --pod-ca-file or --pod-tls says so", fault="no_tls"
+            ) from None
         except aiohttp.ServerDisconnectedError:
             raise PodError(
-                f"it hung up on {path}: if it speaks HTTPS, give --pod-ca-file"
+                f"it hung up on {path}: if it speaks HTTPS, give --pod-ca-file", fault="hung_up"
             ) from None
         except aiohttp.ClientConnectorError:
             raise UnreachableError(
-                "cannot connect, so it gets no requests while others can"
+                "cannot connect, so it gets no requests while others can", fault="refused"
             ) from None
         except (aiohttp.ClientError, OSError) as error:
             raise PodError(f"{path} cannot be read ({type(error).__name__})") from None

@@ -50,6 +50,10 @@ class PodEvents:
         return self._has_dialled_us
 
     @property
+    def can_replay(self) -> bool:
+        return bool(self._streams) and all(each.can_replay for each in self._streams.values())
+
+    @property
     def refused_ports(self) -> list[int]:
         dialled = (subscription for subscription, _ in self._dialled.values())
         return [each.port for each in dialled if each.tried and not each.connected]

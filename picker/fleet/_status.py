@@ -5,8 +5,18 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+ReadFault: TypeAlias = Literal[
+    "refused", "timeout", "denied", "untrusted", "no_tls", "hung_up", "bad_answer"
+]
+EventsFault: TypeAlias = Literal["off", "elsewhere", "shared_port"]
+
 
 class PodStatus(Struct, frozen=True, kw_only=True):
+    metrics_fault: ReadFault | None = None  # Why the last read of /metrics failed.
+    models_fault: ReadFault | None = None  # The same for /v1/models.
+    events_fault: EventsFault | None = None  # Why its events are not dialled.
+    refused_event_ports: tuple[int, ...] = ()
+    can_replay: bool = False
     events_connected: bool = False
     event_batches: int = 0  # Applied, whether live or replayed.
     gaps: int = 0  # Times that batches were missed.

@@ -1,10 +1,12 @@
 """What goes into a pick and what comes out."""
 
 from collections.abc import Collection
+from operator import attrgetter
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from picker.core._caches import Tier
 from picker.core._cost import CostTerms, PodInputs, RequestInputs
 from picker.core._prompt import Prompt
 
@@ -14,8 +16,10 @@ Reason: TypeAlias = Literal["cache", "load", "spill", "baseline", "unreadable", 
 class Request(Struct, frozen=True):
     prompt: Prompt | None = None  # None when it could not be read.
     streamed: bool = False
-    allowed: Collection[str] | None = None  # The gateway's subset of the pool.
+    allowed: Collection[str] | None = None  # Where it may go; None is the whole pool.
     response_id: str | None = None  # The stored response that it refers to.
+    model: str | None = None
+    prefill_allowed: Collection[str] | None = None  # The same, for a remote prefill.
 
 
 class Candidate(Struct, frozen=True):
@@ -25,6 +29,15 @@ class Candidate(Struct, frozen=True):
     cost_s: float
     last_turn: int  # Breaks ties, so that equal pods take turns.
     metrics_age_s: float | None
+    tier: Tier | None = None  # Where its fetched tokens are, unless on a prefill pod.
+
+    @property
+    def held_tokens(self) -> int:
+        """In any of its tiers."""
+        return self.inputs.cached_tokens + (self.inputs.fetched_tokens if self.tier else 0)
+
+
+cost_order = attrgetter("cost_s", "last_turn")
 
 
 class Spill(Struct, frozen=True):
@@ -38,9 +51,13 @@ class Decision(Struct, frozen=True):
     chosen: Candidate
     reason: Reason
     inputs: RequestInputs
+    # All of a small pool. Of a large one, the cheapest few and the one that holds the most.
     candidates: list[Candidate]
-    spill: Spill | None
+    pool_size: int
+    spill: Spill | None = None
+    prefill: Candidate | None = None  # The pod that prefills for the chosen one.
 
     @property
     def best_cached_tokens(self) -> int:
-        return max(candidate.inputs.cached_tokens for candidate in self.candidates)
+        best = max(candidate.held_tokens for candidate in self.candidates)
+        return max(best, self.prefill.held_tokens) if self.prefill else best

@@ -1,10 +1,12 @@
 """How busy one pod is: our own exact counts, plus what its metrics show that we did not send."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from picker.core._cost import PodInputs
 from picker.core._observations import PodMetrics
-from picker.core._speed import MIN_SPELL_TOKENS, FleetSpeed, PodSpeed
+from picker.core._speed import MIN_SPELL_TOKENS, PodSpeed
 
 _METRICS_FRESH_S = 5.0
 # A pod that is never idle still has to report its speed now and then.
@@ -26,9 +28,25 @@ class Work:
     sent_tokens: float = 0.0  # The pod's count once this was sent to it.
 
 
+class LoadRow(NamedTuple):
+    """The part of a pod's load that does not change with time."""
+
+    in_flight: int
+    context_tokens: int
+    queued_tokens: float
+    is_prefilling: bool
+    since_s: float
+    unseen_tokens: float  # Of the prefill in hand, if only the clock can end it. Else infinite.
+    stalled_tokens: float
+    mean_start_s: float
+    others: int
+    others_waiting: int
+    others_until_s: float
+
+
 class PodLoad:
-    def __init__(self, fleet_speed: FleetSpeed) -> None:
-        self.speed = PodSpeed(fleet_speed)
+    def __init__(self, speed: PodSpeed) -> None:
+        self.speed = speed
         self.in_flight = 0
         self.metrics: PodMetrics | None = None
         self._context_tokens = 0
@@ -48,15 +66,44 @@ class PodLoad:
         self._scraped_s: float | None = None
         self._peak = self._previous_peak = 0
         self._others = self._others_waiting = 0
+        self._others_until_s = 0.0
 
     def metrics_age_s(self, now_s: float) -> float | None:
         return None if self._scraped_s is None else now_s - self._scraped_s
+
+    def requests(self, now_s: float) -> int:
+        """With those that we did not send."""
+        return self.in_flight + (self._others if now_s <= self._others_until_s else 0)
+
+    def next_prefill_s(self) -> float:
+        """How long the prefill in hand should take."""
+        head = next(iter(self._queue), None)
+        return head.weighted_tokens * self.speed.s_per_token if head else 0.0
+
+    def row(self) -> LoadRow:
+        head = next(iter(self._queue), None)
+        return LoadRow(
+            self.in_flight,
+            self._context_tokens,
+            self._queued_tokens,
+            head is not None,
+            self._since_s,
+            math.inf if head is None or head.end_is_seen else head.weighted_tokens,
+            self._stalled_tokens(),
+            self._sum_start_s / self.in_flight if self.in_flight else 0.0,
+            self._others,
+            self._others_waiting,
+            self._others_until_s,
+        )
+
+    def drain(self, now_s: float) -> None:
+        self._drain(self.speed.s_per_token, now_s)
 
     def inputs(self, cached_tokens: int, turnover: float, typical: Work, now_s: float) -> PodInputs:
         """Requests that we did not send are each taken to be `typical`."""
         s_per_token = self.speed.s_per_token
         self._drain(s_per_token, now_s)
-        if self._scraped_s is not None and now_s - self._scraped_s > _METRICS_FRESH_S:
+        if now_s > self._others_until_s:
             self._others = self._others_waiting = 0
         elapsed_s = now_s - self._since_s if self._queue else 0.0
         stalled_tokens, stalled_share = self._stall(s_per_token, elapsed_s, now_s)
@@ -72,18 +119,20 @@ class PodLoad:
             turnover,
         )
 
-    def start(self, work: Work, now_s: float) -> None:
-        if not self._queue:
+    def start(self, work: Work, now_s: float, *, prefills: bool = True) -> None:
+        if prefills and not self._queue:
             self._since_s = self._spell_start_s = now_s
             self._spell_tokens, self._spell_requests = 0.0, 0
         if not self.in_flight:
             self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
+            self.speed.set_busy(True)
         self._sent_tokens += work.weighted_tokens
         work.start_s, work.sent_tokens = now_s, self._sent_tokens
         self._sum_start_s += now_s
         self._sum_sent_tokens += self._sent_tokens
-        self._queue[work] = None
-        self._queued_tokens += work.weighted_tokens
+        if prefills:
+            self._queue[work] = None
+            self._queued_tokens += work.weighted_tokens
         self._context_tokens += work.prompt_tokens
         self.in_flight += 1
         self._peak = max(self._peak, self.in_flight)
@@ -106,9 +155,12 @@ class PodLoad:
         self._sum_start_s -= work.start_s
         self._sum_sent_tokens -= work.sent_tokens
         self.in_flight -= 1
+        if not self.in_flight:
+            self.speed.set_busy(False)
 
     def scraped(self, metrics: PodMetrics, now_s: float) -> None:
         self.metrics, self._scraped_s = metrics, now_s
+        self._others_until_s = now_s + _METRICS_FRESH_S
         # Gauges lag, so a request of ours that just ended can still be in them.
         ours = max(self._peak, self._previous_peak)
         self._previous_peak, self._peak = self._peak, self.in_flight
@@ -121,15 +173,17 @@ class PodLoad:
 
     def _stall(self, s_per_token: float, elapsed_s: float, now_s: float) -> tuple[float, float]:
         """In tokens and as a share of time, up to the end of the queue: that much is certain."""
-        if self.in_flight < 2:
-            return 0.0, 0.0
-        tokens = self._sent_tokens - self._sum_sent_tokens / self.in_flight
-        if tokens <= 0:
+        if not (tokens := self._stalled_tokens()):
             return 0.0, 0.0
         wait_s = s_per_token * self._queued_tokens - elapsed_s
         lived_s = (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s / self.in_flight
         stalled_s = s_per_token * tokens
         return tokens, stalled_s / lived_s if stalled_s < lived_s else 1.0
+
+    def _stalled_tokens(self) -> float:
+        if self.in_flight < 2:
+            return 0.0
+        return max(0.0, self._sent_tokens - self._sum_sent_tokens / self.in_flight)
 
     def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
         old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from picker.core._adapters import AdapterSlots
 from picker.core._cache import Claim, PodCache
 from picker.core._cost import weighted_tokens
-from picker.core._decision import Decision, Request
+from picker.core._decision import Candidate, Decision
+from picker.core._health import Health
 from picker.core._load import PodLoad, Work
-from picker.core._observations import Observation
+from picker.core._observations import BlocksRemoved, Observation, PodMetrics, Role
+from picker.core._prompt import Prompt
+from picker.core._trust import LOW_TRUST, NO_TRUST, revised
 
 
 @dataclass(slots=True, eq=False)
@@ -14,37 +18,79 @@ class Flight:
     """A request's reservation. It lasts until `Router.finish`, however long that takes."""
 
     decision: Decision
+    priced: Candidate
     pod: "Pod"
+    prompt: Prompt | None
+    streamed: bool
     work: Work
-    claim: Claim | None
+    claim: Claim | None = None
+    believed_tokens: int = 0  # What the index said that the pod holds, before any distrust.
+    evictions: int = 0  # The pod's count at the pick.
+    adapter: str | None = None
+    adopted: bool = False  # Another replica sent it.
+    prefill: "Flight | None" = None  # Its reservation on a prefill pod.
     finished: bool = False
+
+    @property
+    def split(self) -> bool:
+        return bool(self.priced.inputs.fetched_tokens) and self.priced.tier is None
+
+
+def work_of(priced: Candidate, prompt_tokens: int, streamed: bool) -> Work:
+    inputs = priced.inputs
+    tokens = weighted_tokens(prompt_tokens, inputs.cached_tokens + inputs.fetched_tokens)
+    return Work(prompt_tokens, tokens, streamed)
 
 
 class Pod:
-    def __init__(self, name: str, cache: PodCache, load: PodLoad) -> None:
+    def __init__(self, name: str, cache: PodCache, load: PodLoad, changed: set["Pod"]) -> None:
+        """The pod adds itself to `changed` whenever its load or trust has."""
         self.name = name
         self.cache = cache
         self.load = load
+        self.health = Health()
+        self.adapter_slots = AdapterSlots()
+        self.role: Role = "both"
+        self.rank: int | None = None
         self.models: tuple[str, ...] = ()
         self.adapters: frozenset[str] = frozenset()
         self.reports_hits: set[str] = set()  # The routes on which it has given a cached count.
+        self.trust = 1.0
         self.last_turn = 0
-        self.intake_tokens = 0.0  # New tokens sent here, decayed.
+        self._adopted = 0
+        self._evictions = 0
         self._claimants: dict[Claim, Flight] = {}
+        self._changed = changed
+        changed.add(self)
 
-    def reserve(
-        self, request: Request, decision: Decision, claim: Claim | None, now_s: float
-    ) -> Flight:
-        tokens = decision.inputs.prompt_tokens
-        weighted = weighted_tokens(tokens, decision.chosen.inputs.cached_tokens)
-        flight = Flight(decision, self, Work(tokens, weighted, request.streamed), claim)
-        if claim:
+    @property
+    def own_in_flight(self) -> int:
+        return self.load.in_flight - self._adopted
+
+    def start(self, flight: Flight, now_s: float) -> None:
+        if claim := flight.claim:
             self._claimants[claim] = flight
             flight.work.end_is_seen |= self.cache.hears_events and claim.shows_first_token
-        self.load.start(flight.work, now_s)
-        return flight
+        if flight.adapter:
+            self.adapter_slots.start(flight.adapter)
+        if not self.load.in_flight:
+            self.health.progress_s = now_s  # Its silence so far was idleness.
+        flight.evictions = self._evictions
+        self._adopted += flight.adopted
+        self.load.start(flight.work, now_s, prefills=not flight.split)
+        self._changed.add(self)
+
+    def scraped(self, metrics: PodMetrics, now_s: float) -> None:
+        before = self.load.metrics
+        if before is None or _work_done(before) != _work_done(metrics):
+            self.health.progress_s = now_s
+        self.load.scraped(metrics, now_s)
+        self.cache.learn_shape(metrics)
+        self._changed.add(self)
 
     def observe_cache(self, fact: Observation, now_s: float) -> None:
+        self.health.progress_s = now_s
+        self._evictions += isinstance(fact, BlocksRemoved)
         for claim in self.cache.observe(fact):
             flight = self._claimants[claim]
             self._release(flight, prefilled=True)
@@ -52,18 +98,42 @@ class Pod:
             # never shows.
             if claim.shows_first_token:
                 self.load.prefilled(flight.work, now_s)
+                self._changed.add(self)
 
     def first_token(self, flight: Flight, now_s: float) -> None:
+        self.health.progress_s = now_s
         self._release(flight, prefilled=True)
         self.load.prefilled(flight.work, now_s)
+        self._changed.add(self)
 
     def finish(self, flight: Flight, *, served: bool, cached_tokens: int | None) -> None:
         self._release(flight, prefilled=served)
         self.load.finish(flight.work)
-        predicted = flight.decision.chosen.inputs.cached_tokens
-        if flight.claim and cached_tokens is not None and cached_tokens < predicted:
-            self.cache.correct(flight.claim, predicted, cached_tokens)
+        self._adopted -= flight.adopted
+        if flight.adapter:
+            self.adapter_slots.finish(flight.adapter)
+        # After a remote prefill, the count speaks of the transfer or of the other pod.
+        if flight.claim and cached_tokens is not None and not flight.split:
+            self._judge(flight, flight.claim, cached_tokens)
+        self._changed.add(self)
+
+    def _judge(self, flight: Flight, claim: Claim, reported: int) -> None:
+        believed = flight.believed_tokens
+        if reported < believed:
+            self.cache.correct(claim, believed, reported)
+            # The blocks can have been there, and gone while the request queued.
+            if flight.priced.inputs.in_flight and flight.evictions != self._evictions:
+                return
+        before, self.trust = self.trust, revised(self.trust, believed, reported)
+        if self.trust < NO_TRUST <= before:
+            self.cache.clear()
+        elif self.trust < LOW_TRUST <= before:
+            self.cache.doubt()
 
     def _release(self, flight: Flight, *, prefilled: bool) -> None:
         if flight.claim and self._claimants.pop(flight.claim, None):
             self.cache.release(flight.claim, prefilled=prefilled)
+
+
+def _work_done(metrics: PodMetrics) -> tuple[int | None, int | None]:
+    return metrics.prompt_tokens_total, metrics.output_tokens_total

@@ -1,48 +1,55 @@
-"""Ways to choose among candidates: the cost rule, and four baselines to measure it against."""
+"""Ways to choose a pod: the cost rule, and four baselines to measure it against."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from random import Random
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_64_intdigest
 
-from picker.core._decision import Candidate
+from picker.core._decision import Candidate, cost_order
+from picker.core._pod import Pod
 from picker.core._prompt import Prompt
-
-Policy: TypeAlias = Callable[[Sequence[Candidate], Prompt | None, Random], Candidate]
 
 # Long enough to get past a chat template's header.
 _HASHED_TOKENS = 1024
 _HASH_STEP_TOKENS = 64
 
-cost_order = attrgetter("cost_s", "last_turn")
+
+class Choice(NamedTuple):
+    pods: Sequence[Pod]
+    candidates: Sequence[Candidate]  # The cheapest of them is among these.
+    prompt: Prompt | None
+    rng: Random
+    now_s: float
 
 
-def cheapest(candidates: Sequence[Candidate], prompt: Prompt | None, rng: Random) -> Candidate:
-    return min(candidates, key=cost_order)
+Policy: TypeAlias = Callable[[Choice], str]
 
 
-def round_robin(candidates: Sequence[Candidate], prompt: Prompt | None, rng: Random) -> Candidate:
-    return min(candidates, key=attrgetter("last_turn"))
+def cheapest(choice: Choice) -> str:
+    return min(choice.candidates, key=cost_order).pod
 
 
-def at_random(candidates: Sequence[Candidate], prompt: Prompt | None, rng: Random) -> Candidate:
-    return rng.choice(candidates)
+def round_robin(choice: Choice) -> str:
+    return min(choice.pods, key=attrgetter("last_turn")).name
 
 
-def least_requests(
-    candidates: Sequence[Candidate], prompt: Prompt | None, rng: Random
-) -> Candidate:
-    return min(candidates, key=attrgetter("inputs.in_flight", "last_turn"))
+def at_random(choice: Choice) -> str:
+    return choice.rng.choice(choice.pods).name
 
 
-def prefix_hash(candidates: Sequence[Candidate], prompt: Prompt | None, rng: Random) -> Candidate:
+def least_requests(choice: Choice) -> str:
+    return min(choice.pods, key=lambda pod: (pod.load.requests(choice.now_s), pod.last_turn)).name
+
+
+def prefix_hash(choice: Choice) -> str:
     """Rendezvous hashing, so that a change of pool moves only the prefixes that it must."""
-    keys = prompt.keys(_HASH_STEP_TOKENS)[: _HASHED_TOKENS // _HASH_STEP_TOKENS] if prompt else ()
-    if not keys:
-        return least_requests(candidates, prompt, rng)
-    return max(candidates, key=lambda each: xxh3_64_intdigest(each.pod.encode(), keys[-1]))
+    keys = choice.prompt.keys(_HASH_STEP_TOKENS) if choice.prompt else ()
+    if not len(keys):
+        return least_requests(choice)
+    key = int(keys[min(len(keys), _HASHED_TOKENS // _HASH_STEP_TOKENS) - 1])
+    return max(choice.pods, key=lambda pod: xxh3_64_intdigest(pod.name.encode(), key)).name
 
 
 POLICIES: dict[str, Policy] = {

@@ -4,22 +4,31 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from random import Random
+from typing import Protocol
 
-from picker.core._caches import BYTES_PER_BLOCK, Caches, Lookup
-from picker.core._cost import RequestInputs, cost_terms
-from picker.core._decision import Candidate, Decision, Reason, Request, Spill
+from picker.core._board import Board
+from picker.core._caches import BYTES_PER_BLOCK, Caches
+from picker.core._choosing import Chooser
+from picker.core._cost import RequestInputs
+from picker.core._decision import Candidate, Decision, Reason, Request
+from picker.core._fading import Fading
+from picker.core._groups import Group, Groups
 from picker.core._load import PodLoad, Work
 from picker.core._observations import (
+    AdaptersLoaded,
     MetricsScraped,
     ModelsListed,
     Observation,
     PodAdded,
+    PodPlaced,
     PodRemoved,
 )
-from picker.core._pod import Flight, Pod
-from picker.core._policies import Policy, cheapest, overflow_policy
+from picker.core._pod import Flight, Pod, work_of
+from picker.core._policies import Policy, cheapest
+from picker.core._pricing import Pricing
 from picker.core._prompt import TOKEN_BYTES, Prompt, TokenPrompt, root_key
-from picker.core._speed import FleetSpeed, kept_shares
+from picker.core._speed import FleetSpeed, PodSpeed, kept_shares
+from picker.core._split import Split, after_prefill_on
 
 DEFAULT_OVERLOAD_THRESHOLD = 256
 DEFAULT_INDEX_MEMORY_MB = 2048
@@ -30,6 +39,18 @@ _UNREADABLE_TOKENS = 512
 _TYPICAL_DECAY = 0.02
 
 
+class FlightListener(Protocol):
+    """Hears of this router's own requests, and not of those that it adopted."""
+
+    def started(self, flight: Flight) -> None: ...
+
+    def first_token(self, flight: Flight) -> None: ...
+
+    def finished(self, flight: Flight, served: bool, cached_tokens: int | None) -> None: ...
+
+    def response_stored(self, response_id: str, pod: str) -> None: ...
+
+
 class Router:
     def __init__(
         self,
@@ -37,21 +58,25 @@ class Router:
         *,
         policy: Policy = cheapest,
         overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD,
+        split: Split = "auto",
         max_index_blocks: int = (DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK,
         key_seed: int = 0,
     ) -> None:
-        self._rng = rng
-        self._policy = policy
-        self._overload_threshold = overload_threshold
         self._key_seed = key_seed
         self._pods: dict[str, Pod] = {}
+        self._groups = Groups(self._pods)
         self._adapters: frozenset[str] = frozenset()
         self._stored_responses: OrderedDict[str, str] = OrderedDict()
         self._turn = 0
         self._typical = Work(_UNREADABLE_TOKENS, _UNREADABLE_TOKENS, end_is_seen=False)
         self._speed = FleetSpeed()
+        self._fading = Fading()
+        self._board = Board(self._speed, self._fading)
         self._caches = Caches(max_index_blocks, key_seed)
         self.index = self._caches.index
+        self.chooser = Chooser(self._pods, rng, policy, overload_threshold, split)
+        self.listener: FlightListener | None = None
+        self.pool_version = 0  # Rises when members, or what they serve, change.
 
     @property
     def pods(self) -> Mapping[str, Pod]:
@@ -66,8 +91,7 @@ class Router:
         salt: str | None = None,
         exact: bool = True,
     ) -> TokenPrompt:
-        adapter = model if model in self._adapters else None
-        root = root_key(self._key_seed, adapter, salt, exact=exact)
+        root = root_key(self._key_seed, self._adapter(model), salt, exact=exact)
         length = max(tokens or 0, len(content) // TOKEN_BYTES)
         return TokenPrompt(content, root, tokens=length, exact=exact)
 
@@ -79,136 +103,189 @@ class Router:
             return
         match fact:
             case MetricsScraped():
-                pod.load.scraped(fact.metrics, now_s)
-                pod.cache.learn_shape(fact.metrics)
+                capacity_tokens = pod.cache.capacity_tokens
+                pod.scraped(fact.metrics, now_s)
+                if capacity_tokens != pod.cache.capacity_tokens:
+                    self._groups.forget()
+            case AdaptersLoaded():
+                pod.adapter_slots.scraped(fact.names, fact.slots)
             case ModelsListed():
                 pod.reports_hits.clear()  # It may have restarted with other flags.
                 pod.models = tuple(model.name for model in fact.models if not model.parent)
                 pod.adapters = frozenset(model.name for model in fact.models if model.parent)
+                pod.adapter_slots.keep_only(pod.adapters)
+                self._pool_changed()
+            case PodPlaced():
+                pod.role, pod.rank = fact.role, fact.rank
                 self._pool_changed()
             case PodRemoved():
-                self._caches.remove(pod.cache)
-                del self._pods[fact.pod]
-                self._pool_changed()
+                self._remove(pod)
+            case PodAdded():
+                pass
             case _:
                 pod.observe_cache(fact, now_s)
 
     def route(self, request: Request, now_s: float) -> Flight | None:
         """None when no pod is eligible."""
-        pods = self._allowed(request)
-        if not pods:
+        pricing = self._pricing(request, now_s)
+        decision = self._decide(request, pricing)
+        if decision is None:
             return None
-        found = self._lookup(request)
-        decision = self._decide(pods, request, found, now_s)
-        pod = self._pods[decision.chosen.pod]
-        flight = pod.reserve(request, decision, found.claim(pod.cache) if found else None, now_s)
-        self._count(flight)
+        flight = self._reserve(request, pricing, decision, decision.chosen)
+        if decision.prefill:
+            flight.prefill = self._reserve(request, pricing, decision, decision.prefill)
         return flight
+
+    def adopt(
+        self,
+        pod: str,
+        prompt: Prompt | None,
+        streamed: bool,
+        now_s: float,
+        *,
+        cached_tokens: int | None = None,
+        split: bool = False,
+        model: str | None = None,
+    ) -> Flight | None:
+        """Counts a request that another replica sent, with the hit that it expected there.
+
+        Our own look-up can come after the pod has announced that very prompt.
+        """
+        request = Request(prompt, streamed, model=model)
+        return self._place(request, pod, now_s, adopted=True, split=split, hit=cached_tokens)
+
+    def place(self, request: Request, pod: str, now_s: float) -> Flight | None:
+        """Counts a request of ours that the proxy sent to this pod. None if it is no member."""
+        return self._place(request, pod, now_s)
 
     def preview(self, request: Request, now_s: float) -> Decision | None:
         """What `route` would decide. Nothing is reserved."""
-        pods = self._allowed(request)
-        return self._decide(pods, request, self._lookup(request), now_s) if pods else None
+        return self._decide(request, self._pricing(request, now_s))
+
+    def shortest_wait_s(self, request: Request, now_s: float) -> float | None:
+        """The least prefill that any eligible pod has queued. None when there is no such pod."""
+        group = self._groups.of(request.allowed)
+        return self._pricing(Request(), now_s).shortest_queue_s(group) if group.pods else None
 
     def holders(self, prompt: Prompt) -> frozenset[str]:
         """The pods whose events say that they hold the prompt's last block."""
         return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_announced(prompt))
 
     def first_token(self, flight: Flight, now_s: float) -> None:
-        if not flight.finished:
-            flight.pod.first_token(flight, now_s)
+        if flight.finished:
+            return
+        if flight.prefill:
+            self.first_token(flight.prefill, now_s)
+            self.finish(flight.prefill, served=True)
+        flight.pod.first_token(flight, now_s)
+        if self.listener and not flight.adopted:
+            self.listener.first_token(flight)
 
     def finish(self, flight: Flight, *, served: bool, cached_tokens: int | None = None) -> None:
         """Ends a reservation; a second call does nothing. `served` means that it was prefilled."""
-        if not flight.finished:
-            flight.finished = True
-            flight.pod.finish(flight, served=served, cached_tokens=cached_tokens)
+        if flight.finished:
+            return
+        flight.finished = True
+        if flight.prefill:
+            self.finish(flight.prefill, served=served)
+        flight.pod.finish(flight, served=served, cached_tokens=cached_tokens)
+        if self.listener and not flight.adopted:
+            self.listener.finished(flight, served, cached_tokens)
 
     def move(self, flight: Flight, request: Request, pod: str, now_s: float) -> Flight:
-        """Follows a request that the gateway sent to another member of the pool."""
+        """Follows a request that the proxy sent to another member of the pool."""
         if pod not in self._pods or pod == flight.pod.name:
             return flight
+        prefill, flight.prefill = flight.prefill, None
         self.finish(flight, served=False)
-        return self.route(Request(request.prompt, request.streamed, (pod,)), now_s) or flight
+        moved = self._place(request, pod, now_s, adopted=False, split=flight.split) or flight
+        moved.prefill = prefill
+        return moved
 
-    def response_stored(self, response_id: str, pod: str) -> None:
+    def response_stored(self, response_id: str, pod: str, *, adopted: bool = False) -> None:
         self._stored_responses[response_id] = pod
         if len(self._stored_responses) > _MAX_STORED_RESPONSES:
             self._stored_responses.popitem(last=False)
+        if self.listener and not adopted:
+            self.listener.response_stored(response_id, pod)
 
     def holder_of(self, response_id: str | None) -> str | None:
         return None if response_id is None else self._stored_responses.get(response_id)
 
-    def _allowed(self, request: Request) -> list[Pod]:
-        allowed = request.allowed
-        return [pod for pod in self._pods.values() if allowed is None or pod.name in allowed]
+    def _adapter(self, model: str | None) -> str | None:
+        return model if model in self._adapters else None
 
-    def _lookup(self, request: Request) -> Lookup | None:
-        return self._caches.lookup(request.prompt) if request.prompt else None
-
-    def _decide(
-        self, pods: list[Pod], request: Request, found: Lookup | None, now_s: float
-    ) -> Decision:
+    def _pricing(self, request: Request, now_s: float) -> Pricing:
         prompt = request.prompt
-        inputs = RequestInputs(
-            prompt.tokens if prompt else _UNREADABLE_TOKENS, self._speed.s_per_token
+        tokens = prompt.tokens if prompt else _UNREADABLE_TOKENS
+        return Pricing(
+            RequestInputs(tokens, self._speed.s_per_token),
+            self._caches.lookup(prompt) if prompt else None,
+            self._adapter(request.model),
+            *(self._board, self._fading, self._typical, now_s),
         )
-        candidates = self._candidates(pods, inputs, found, now_s)
-        chosen, reason, spill = self._choose(candidates, request)
-        return Decision(chosen, reason, inputs, candidates, spill)
 
-    def _candidates(
-        self,
-        pods: list[Pod],
-        inputs: RequestInputs,
-        found: Lookup | None,
-        now_s: float,
-    ) -> list[Candidate]:
-        fleet_intake = sum(pod.intake_tokens for pod in pods)
-        fleet_capacity = sum(pod.cache.capacity_tokens for pod in pods)
-        scale = fleet_capacity / fleet_intake if fleet_intake >= 1 else 0.0
-        candidates = []
-        for pod in pods:
-            cached_tokens = int(found.cached_tokens[pod.cache.slot]) if found else 0
-            turnover = scale * pod.intake_tokens / pod.cache.capacity_tokens
-            pod_inputs = pod.load.inputs(cached_tokens, turnover, self._typical, now_s)
-            terms = cost_terms(inputs, pod_inputs)
-            age_s = pod.load.metrics_age_s(now_s)
-            candidates.append(
-                Candidate(pod.name, pod_inputs, terms, terms.total_s, pod.last_turn, age_s)
-            )
-        return candidates
-
-    def _choose(
-        self, candidates: list[Candidate], request: Request
-    ) -> tuple[Candidate, Reason, Spill | None]:
-        if request.response_id is not None:
+    def _decide(self, request: Request, pricing: Pricing) -> Decision | None:
+        group = self._groups.of(request.allowed)
+        if not group.pods:
+            return None
+        holder = self._pods.get(self.holder_of(request.response_id) or "")
+        if holder is not None and holder in group.pods:
             # Any other pod would answer 404, so this outranks the overload threshold.
-            holder = self.holder_of(request.response_id)
-            for candidate in candidates:
-                if candidate.pod == holder:
-                    return candidate, "stored_response", None
-        wanted = self._policy(candidates, request.prompt, self._rng)
-        if roomier := self._roomier_than(wanted, candidates):
-            chosen = overflow_policy(self._policy)(roomier, request.prompt, self._rng)
-            lost_tokens = max(0, wanted.inputs.cached_tokens - chosen.inputs.cached_tokens)
-            return chosen, "spill", Spill(wanted.pod, lost_tokens)
-        if self._policy is not cheapest:
-            return wanted, "baseline", None
-        if request.prompt is None:
-            return wanted, "unreadable", None
-        best = max(candidate.inputs.cached_tokens for candidate in candidates)
-        return wanted, "cache" if 0 < best == wanted.inputs.cached_tokens else "load", None
+            return _forced(pricing.candidate(holder, group), "stored_response", pricing)
+        decoders = group.decoders
+        return self.chooser.decide(request, pricing, decoders, self._prefillers(request, decoders))
 
-    def _roomier_than(self, wanted: Candidate, candidates: list[Candidate]) -> list[Candidate]:
-        limit = self._overload_threshold
-        if wanted.inputs.in_flight < limit:
-            return []
-        roomier = [each for each in candidates if each.inputs.in_flight < limit]
-        if roomier or self._pods[wanted.pod].load.in_flight < limit:
-            return roomier
-        # Scraped load can be out of date; by our own counts the threshold always holds.
-        return [each for each in candidates if self._pods[each.pod].load.in_flight < limit]
+    def _prefillers(self, request: Request, decoders: Group) -> Group | None:
+        if (
+            not request.prompt
+            or self.chooser.split == "never"
+            or decoders.pods[0].role == "prefill"
+        ):
+            return None
+        prefillers = self._groups.of(request.prefill_allowed).prefillers
+        return prefillers if prefillers.pods else None
+
+    def _place(
+        self,
+        request: Request,
+        name: str,
+        now_s: float,
+        *,
+        adopted: bool = False,
+        split: bool = False,
+        hit: int | None = None,
+    ) -> Flight | None:
+        if (pod := self._pods.get(name)) is None:
+            return None
+        pricing = self._pricing(request, now_s)
+        if pricing.found and hit is not None:
+            pricing.told_tokens = min(hit, pricing.request.prompt_tokens)
+        vary = after_prefill_on(None, pricing) if split else None
+        decision = _forced(pricing.candidate(pod, self._groups.of(None), vary), "load", pricing)
+        return self._reserve(request, pricing, decision, decision.chosen, adopted=adopted)
+
+    def _reserve(
+        self,
+        request: Request,
+        pricing: Pricing,
+        decision: Decision,
+        priced: Candidate,
+        *,
+        adopted: bool = False,
+    ) -> Flight:
+        pod = self._pods[priced.pod]
+        work = work_of(priced, pricing.request.prompt_tokens, request.streamed)
+        flight = Flight(decision, priced, pod, request.prompt, request.streamed, work)
+        flight.adapter, flight.adopted = pricing.adapter, adopted
+        if pricing.found:
+            flight.believed_tokens = pricing.believed_tokens(pod)
+            flight.claim = pricing.found.claim(pod.cache)
+        pod.start(flight, pricing.now_s)
+        self._count(flight)
+        if self.listener and not adopted:
+            self.listener.started(flight)
+        return flight
 
     def _count(self, flight: Flight) -> None:
         pod, work, typical = flight.pod, flight.work, self._typical
@@ -221,17 +298,30 @@ class Router:
         )
         typical.weighted_tokens += (work.weighted_tokens - typical.weighted_tokens) * _TYPICAL_DECAY
         # Intake fades over the time that the fleet takes to fill its caches once.
-        new_tokens = work.prompt_tokens - flight.decision.chosen.inputs.cached_tokens
-        pods = self._pods.values()
-        decay = math.exp(-new_tokens / sum(each.cache.capacity_tokens for each in pods))
-        kept_if_busy, kept_if_idle = kept_shares(new_tokens, len(pods))
-        for each in pods:
-            each.intake_tokens *= decay
-            each.load.speed.fade(kept_if_busy if each.load.in_flight else kept_if_idle)
-        pod.intake_tokens += new_tokens
+        new_tokens = work.prompt_tokens - flight.priced.inputs.cached_tokens
+        kept_intake = math.exp(-new_tokens / self._groups.of(None).capacity_tokens)
+        self._fading.fade(kept_intake, *kept_shares(new_tokens, len(self._pods)))
+        self._fading.intake_tokens[pod.cache.slot] += new_tokens
 
     def _add(self, name: str) -> None:
-        self._pods[name] = Pod(name, self._caches.add(), PodLoad(self._speed))
+        cache = self._caches.add()
+        load = PodLoad(PodSpeed(self._speed, self._fading, cache.slot))
+        pod = self._pods[name] = Pod(name, cache, load, self._board.changed)
+        self._board.add(pod)
+        self._pool_changed()
+
+    def _remove(self, pod: Pod) -> None:
+        del self._pods[pod.name]
+        self._caches.remove(pod.cache)
+        self._board.remove(pod)
+        pod.load.speed.retire()
+        self._pool_changed()
 
     def _pool_changed(self) -> None:
+        self.pool_version += 1
+        self._groups.forget()
         self._adapters = frozenset().union(*(pod.adapters for pod in self._pods.values()))
+
+
+def _forced(candidate: Candidate, reason: Reason, pricing: Pricing) -> Decision:
+    return Decision(candidate, reason, pricing.request, [candidate], 1)

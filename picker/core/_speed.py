@@ -2,6 +2,8 @@
 
 import math
 
+from picker.core._fading import Fading
+
 # A shorter spell is mostly fixed cost, and says little about speed.
 MIN_SPELL_TOKENS = 2048
 # So is a long spell of short prefills: it times the pod's decode steps, and so its load.
@@ -33,16 +35,22 @@ class FleetSpeed:
             self.s_per_token = seconds / tokens
 
 
+def blended(seconds: float, tokens: float, fleet: FleetSpeed) -> float:
+    """A pod's own evidence, weighed against the fleet's."""
+    return (seconds + _POD_PRIOR_TOKENS * fleet.s_per_token) / (tokens + _POD_PRIOR_TOKENS)
+
+
 class PodSpeed:
-    def __init__(self, fleet: FleetSpeed) -> None:
+    def __init__(self, fleet: FleetSpeed, fading: Fading, slot: int) -> None:
         self._fleet = fleet
-        self._seconds = 0.0
-        self._tokens = 0.0
+        self._fading = fading
+        self._slot = slot
+        fading.reset(slot)
 
     @property
     def s_per_token(self) -> float:
-        prior_s = _POD_PRIOR_TOKENS * self._fleet.s_per_token
-        return (self._seconds + prior_s) / (self._tokens + _POD_PRIOR_TOKENS)
+        fading, slot = self._fading, self._slot
+        return blended(fading.prefill_s.item(slot), fading.prefill_tokens.item(slot), self._fleet)
 
     def learn(self, seconds: float, tokens: float, requests: int) -> None:
         if tokens < MIN_SPELL_TOKENS or not 0 < seconds < math.inf:
@@ -50,13 +58,18 @@ class PodSpeed:
         if tokens < requests * _MIN_MEAN_TOKENS:
             self._fleet.guess(seconds, tokens)
             return
-        self._seconds = self._seconds * _POD_DECAY + seconds
-        self._tokens = self._tokens * _POD_DECAY + tokens
+        fading, slot = self._fading, self._slot
+        fading.prefill_s[slot] = fading.prefill_s[slot] * _POD_DECAY + seconds
+        fading.prefill_tokens[slot] = fading.prefill_tokens[slot] * _POD_DECAY + tokens
         self._fleet.learn(seconds, tokens)
 
-    def fade(self, kept_share: float) -> None:
-        self._seconds *= kept_share
-        self._tokens *= kept_share
+    def retire(self) -> None:
+        """Its slot goes to another pod, while its own requests may have yet to end."""
+        self._fading, self._slot = Fading(), 0
+        self._fading.reset(0)
+
+    def set_busy(self, busy: bool) -> None:
+        self._fading.busy[self._slot] = busy
 
 
 def kept_shares(new_tokens: int, pods: int) -> tuple[float, float]:

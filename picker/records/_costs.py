@@ -5,15 +5,14 @@ import math
 from operator import attrgetter
 
 import msgspec
-from msgspec.structs import asdict
 
 from picker.core._cost import RULE_VERSION, PodInputs, RequestInputs, cost_terms
-from picker.core._decision import Candidate, Decision
-from picker.core._policies import cost_order
+from picker.core._decision import Candidate, Decision, cost_order
 from picker.records._schema import CandidateRecord, RuleRecord
 
 _RIVALS = 2
-_cached_tokens = attrgetter("inputs.cached_tokens")
+_OPTIONAL = frozenset(["fetched_tokens", "fetch_s", "adapter_s", "remote_prefill_s"])
+_cached_tokens = attrgetter("held_tokens")
 
 
 def rule_record(decision: Decision) -> RuleRecord:
@@ -27,7 +26,7 @@ def candidate_records(decision: Decision) -> list[CandidateRecord]:
     best = max(decision.candidates, key=_cached_tokens)
     if _cached_tokens(best) > max(map(_cached_tokens, (decision.chosen, *rivals))):
         rivals[-1] = best
-    return [_candidate_record(each) for each in (decision.chosen, *rivals)]
+    return [candidate_record(each) for each in (decision.chosen, *rivals)]
 
 
 def recompute(rule: RuleRecord, candidate: CandidateRecord) -> dict[str, float] | None:
@@ -37,7 +36,7 @@ def recompute(rule: RuleRecord, candidate: CandidateRecord) -> dict[str, float] 
     try:
         request = msgspec.convert(rule.inputs, RequestInputs)
         pod = msgspec.convert(candidate.inputs, PodInputs)
-        return asdict(cost_terms(request, pod))
+        return _fields(cost_terms(request, pod))
     except (msgspec.ValidationError, ArithmeticError):
         return None
 
@@ -51,19 +50,25 @@ def agrees(candidate: CandidateRecord, terms: dict[str, float]) -> bool:
     return all(math.isclose(old, new, rel_tol=1e-4, abs_tol=slack_s) for old, new in pairs)
 
 
-def _candidate_record(candidate: Candidate) -> CandidateRecord:
+def candidate_record(candidate: Candidate) -> CandidateRecord:
     age_s = candidate.metrics_age_s
     return CandidateRecord(
         endpoint=candidate.pod,
         cost_s=round(candidate.cost_s, 6),
-        terms={name: round(value, 6) for name, value in asdict(candidate.terms).items()},
+        terms={name: round(value, 6) for name, value in _fields(candidate.terms).items()},
         inputs=_rounded(candidate.inputs),
         metrics_age_s=None if age_s is None else round(age_s, 2),
     )
 
 
+def _fields(values: msgspec.Struct) -> dict[str, float]:
+    """Without those of features that played no part."""
+    fields: dict[str, float] = msgspec.to_builtins(values)
+    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+
+
 def _rounded(inputs: msgspec.Struct) -> dict[str, int | float]:
     return {
         name: float(f"{value:.6g}") if type(value) is float else value
-        for name, value in asdict(inputs).items()
+        for name, value in _fields(inputs).items()
     }

@@ -31,7 +31,7 @@ class LlmdCollector(Collector):
         ]
         by_name, by_pool = {"name": self._pool_name}, {"inference_pool": self._pool_name}
         producer = {"namespace": self._namespace, "producer_name": "inflight-load-producer"}
-        in_flight = {name: pod.load.in_flight for name, pod in pods.items()}
+        in_flight = {name: pod.own_in_flight for name, pod in pods.items()}
         yield _gauge(
             "inflight_requests",
             [({"endpoint_name": pod, **producer, **_FLOW}, n) for pod, n in in_flight.items()],

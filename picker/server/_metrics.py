@@ -34,7 +34,7 @@ _TOKEN_COUNTS = {
 }
 
 _POD_GAUGES: dict[str, tuple[str, Callable[[Pod], float | None]]] = {
-    "requests_in_flight": ("Our open requests.", lambda pod: pod.load.in_flight),
+    "requests_in_flight": ("Our open requests.", lambda pod: pod.own_in_flight),
     "index_blocks": ("Entries in the prefix index.", lambda pod: pod.cache.blocks),
     "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.load.speed.s_per_token),
     "pod_metrics_age_seconds": (

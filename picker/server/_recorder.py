@@ -154,7 +154,7 @@ class Recorder:
             cached_tokens=usage.cached_tokens,
             ttft_s=None if first_token_s is None else round(first_token_s - outcome.arrival_s, 6),
             duration_s=round(now_s - outcome.arrival_s, 6),
-            pool_size=len(decision.candidates) if decision else None,
+            pool_size=decision.pool_size if decision else None,
             rule=rule_record(logged) if logged else None,
             candidates=candidate_records(logged) if logged else [],
             key_id=self._fingerprinter.key_id,

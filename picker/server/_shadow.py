@@ -3,8 +3,6 @@
 import asyncio
 import time
 
-from msgspec.structs import replace
-
 from picker.extproc._events import RequestRead
 from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest
@@ -36,8 +34,7 @@ class ShadowRequest(RoutedRequest):
         routing = self._routing
         if served_by in routing.router.pods and self._outcome.endpoint is None:
             self._outcome.endpoint = served_by
-            request = replace(self._request, allowed=(served_by,))
-            self._flight = routing.router.route(request, time.monotonic())
+            self._flight = routing.router.place(self._request, served_by, time.monotonic())
             routing.metrics.sent(served_by)
 
     def _on_first_token(self, now_s: float) -> None:

@@ -1,0 +1,78 @@
+"""Turns prices into a decision: the policy, the overload threshold, and the split."""
+
+from dataclasses import dataclass
+from random import Random
+
+from msgspec.structs import replace
+
+from picker.core._decision import Candidate, Decision, Reason, Request, Spill
+from picker.core._groups import Group
+from picker.core._pod import Pod
+from picker.core._policies import Choice, Policy, cheapest, overflow_policy
+from picker.core._pricing import Pricing, Variation
+from picker.core._split import Split, after_prefill_on, best_prefiller, is_worth_it
+
+
+@dataclass(slots=True)
+class Chooser:
+    """Its settings can change between picks."""
+
+    pool: dict[str, Pod]
+    rng: Random
+    policy: Policy
+    overload_threshold: int
+    split: Split
+
+    def decide(
+        self, request: Request, pricing: Pricing, decoders: Group, prefillers: Group | None
+    ) -> Decision:
+        local = self._among(decoders, request, pricing, None)
+        if prefillers is None:
+            return local
+        prefiller = best_prefiller(pricing, prefillers)
+        vary = after_prefill_on(prefiller, pricing)
+        if self.policy is cheapest:
+            remote = self._among(decoders, request, pricing, vary)
+        else:
+            chosen = pricing.candidate(self.pool[local.chosen.pod], decoders, vary)
+            remote = replace(local, chosen=chosen, candidates=[chosen])
+        if is_worth_it(self.split, local.chosen, remote.chosen):
+            return replace(remote, prefill=prefiller)
+        return local
+
+    def _among(
+        self, group: Group, request: Request, pricing: Pricing, vary: Variation | None
+    ) -> Decision:
+        candidates = pricing.shortlist(group, vary)
+
+        def pick(policy: Policy, pods: list[Pod], priced: list[Candidate]) -> Candidate:
+            name = policy(Choice(pods, priced, request.prompt, self.rng, pricing.now_s))
+            for candidate in candidates:
+                if candidate.pod == name:
+                    return candidate
+            candidates.append(pricing.candidate(self.pool[name], group, vary))
+            return candidates[-1]
+
+        chosen = wanted = pick(self.policy, group.pods, candidates)
+        reason: Reason = "baseline"
+        spill = None
+        if roomier := self._roomier_than(wanted, group, pricing.now_s):
+            priced = pricing.shortlist(group.part(roomier), vary)
+            chosen = pick(overflow_policy(self.policy), roomier, priced)
+            reason = "spill"
+            spill = Spill(wanted.pod, max(0, wanted.held_tokens - chosen.held_tokens))
+        elif self.policy is cheapest:
+            best = max(candidate.held_tokens for candidate in candidates)
+            reason = "cache" if 0 < best == chosen.held_tokens else "load"
+            reason = reason if request.prompt else "unreadable"
+        return Decision(chosen, reason, pricing.request, candidates, len(group.pods), spill)
+
+    def _roomier_than(self, wanted: Candidate, group: Group, now_s: float) -> list[Pod]:
+        limit = self.overload_threshold
+        if wanted.inputs.in_flight < limit:
+            return []
+        roomier = [pod for pod in group.pods if pod.load.requests(now_s) < limit]
+        if roomier or self.pool[wanted.pod].load.in_flight < limit:
+            return roomier
+        # Scraped load can be out of date; by our own counts the threshold always holds.
+        return [pod for pod in group.pods if pod.load.in_flight < limit]

@@ -1,0 +1,105 @@
+"""Prices one request on the pods of a group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from picker.core._board import Board
+from picker.core._caches import Lookup, Offloaded
+from picker.core._cost import PodInputs, RequestInputs, cost_terms, queue_s
+from picker.core._decision import Candidate
+from picker.core._fading import Fading
+from picker.core._groups import Group
+from picker.core._load import Work
+from picker.core._pod import Pod
+from picker.core._trust import credit
+
+# Up to here, pricing each pod is quicker than pricing them all at once.
+MAX_PRICED_ONE_BY_ONE = 16
+_RIVALS = 3
+# Estimates of the time that a token takes to load, as a share of computing it.
+_FETCH_SHARE = {"cpu": 0.15, "storage": 0.6}
+
+# Gives the inputs as they would be if the request were served another way. It must take arrays.
+Variation: TypeAlias = Callable[[PodInputs], PodInputs]
+
+
+@dataclass(slots=True)
+class Pricing:
+    request: RequestInputs
+    found: Lookup | None
+    adapter: str | None
+    board: Board
+    fading: Fading
+    typical: Work
+    now_s: float
+
+    def believed_tokens(self, pod: Pod) -> int:
+        return self.found.cached_tokens.item(pod.cache.slot) if self.found else 0
+
+    def shortlist(self, group: Group, vary: Variation | None = None) -> list[Candidate]:
+        scale = self._intake_scale(group)
+        pods = group.pods
+        if len(pods) > MAX_PRICED_ONE_BY_ONE:
+            pods = [pods[place] for place in self._screen(group, scale, vary)]
+        return [self._candidate(pod, scale, vary) for pod in pods]
+
+    def candidate(self, pod: Pod, group: Group, vary: Variation | None = None) -> Candidate:
+        return self._candidate(pod, self._intake_scale(group), vary)
+
+    def shortest_queue_s(self, group: Group) -> float:
+        if len(group.pods) > MAX_PRICED_ONE_BY_ONE:
+            return float(np.min(queue_s(self.board.read(group, 0, 0, self.typical, self.now_s)[0])))
+        return min(queue_s(pod.load.inputs(0, 0, self.typical, self.now_s)) for pod in group.pods)
+
+    def _intake_scale(self, group: Group) -> float:
+        intake = float(self.fading.intake_tokens.take(group.whole.slots).sum())
+        return group.whole.capacity_tokens / intake if intake >= 1 else 0.0
+
+    def _candidate(self, pod: Pod, scale: float, vary: Variation | None) -> Candidate:
+        slot, now_s = pod.cache.slot, self.now_s
+        cached_tokens = int(self.believed_tokens(pod) * credit(pod.trust))
+        turnover = scale * self.fading.intake_tokens.item(slot) / pod.cache.capacity_tokens
+        inputs = pod.load.inputs(cached_tokens, turnover, self.typical, now_s)
+        tier = None
+        if self.found and (offloaded := self.found.offloaded.get(slot)):
+            inputs = replace(
+                inputs, fetched_tokens=offloaded.tokens, fetch_s=self._fetch_s(offloaded)
+            )
+            tier = offloaded.tier
+        if self.adapter:
+            inputs = replace(inputs, adapter_s=pod.adapter_slots.cost_s(self.adapter))
+        if vary:
+            inputs = vary(inputs)
+            tier = None if inputs.remote_prefill_s else tier
+        terms = cost_terms(self.request, inputs)
+        age_s = pod.load.metrics_age_s(now_s)
+        return Candidate(pod.name, inputs, terms, terms.total_s, pod.last_turn, age_s, tier)
+
+    def _screen(self, group: Group, scale: float, vary: Variation | None) -> list[int]:
+        """The places of the cheapest few pods, and of the one that holds the most."""
+        found = self.found
+        believed: Any = found.cached_tokens.take(group.slots) if found else 0
+        inputs: Any
+        inputs, turns = self.board.read(group, believed, scale, self.typical, self.now_s)
+        held_tokens = inputs.cached_tokens
+        if found and found.offloaded:
+            fetches = np.zeros((2, len(found.cached_tokens)))
+            for slot, offloaded in found.offloaded.items():
+                fetches[:, slot] = offloaded.tokens, self._fetch_s(offloaded)
+            tokens, fetch_s = fetches.take(group.slots, axis=1)
+            inputs = replace(inputs, fetched_tokens=tokens, fetch_s=fetch_s)
+            held_tokens = held_tokens + tokens
+        if adapter := self.adapter:
+            adapter_s = np.array([pod.adapter_slots.cost_s(adapter) for pod in group.pods])
+            inputs = replace(inputs, adapter_s=adapter_s)
+        costs: Any = cost_terms(self.request, vary(inputs) if vary else inputs).total_s
+        cheapest = np.where(costs == costs.min(), turns, np.inf).argmin()
+        rivals = costs.argpartition(_RIVALS)[:_RIVALS].tolist()
+        return sorted({int(cheapest), int(held_tokens.argmax()), *rivals})
+
+    def _fetch_s(self, offloaded: Offloaded) -> float:
+        return _FETCH_SHARE[offloaded.tier] * self.request.fleet_s_per_token * offloaded.tokens

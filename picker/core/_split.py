@@ -1,0 +1,41 @@
+"""Prefill on one pod and decode on another, priced by the same formula as doing both on one."""
+
+from typing import Literal, TypeAlias
+
+from msgspec.structs import replace
+
+from picker.core._cost import PodInputs
+from picker.core._decision import Candidate, cost_order
+from picker.core._groups import Group
+from picker.core._pricing import Pricing, Variation
+
+Split: TypeAlias = Literal["auto", "always", "never"]
+
+# Estimates: the second HTTP call and the handshake; and moving a token, as a share of computing it.
+_TRANSFER_S = 0.02
+_TRANSFER_SHARE = 0.05
+
+
+def best_prefiller(pricing: Pricing, prefillers: Group) -> Candidate:
+    candidates = pricing.shortlist(prefillers, lambda inputs: replace(inputs, decodes=0))
+    return min(candidates, key=cost_order)
+
+
+def after_prefill_on(prefiller: Candidate | None, pricing: Pricing) -> Variation:
+    """A decode pod takes in all that it does not hold. None leaves the prefill pod's cost out."""
+    request = pricing.request
+
+    def vary(inputs: PodInputs) -> PodInputs:
+        tokens = request.prompt_tokens - inputs.cached_tokens
+        return replace(
+            inputs,
+            fetched_tokens=tokens,
+            fetch_s=_TRANSFER_S + _TRANSFER_SHARE * request.fleet_s_per_token * tokens,
+            remote_prefill_s=prefiller.cost_s if prefiller else _TRANSFER_S,
+        )
+
+    return vary
+
+
+def is_worth_it(split: Split, local: Candidate, remote: Candidate) -> bool:
+    return split == "always" or remote.cost_s < local.cost_s

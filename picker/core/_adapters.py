@@ -11,7 +11,7 @@ _SLOTS_IF_UNKNOWN = 64
 class AdapterSlots:
     def __init__(self) -> None:
         self._slots = _SLOTS_IF_UNKNOWN
-        # The metrics name only adapters with requests, but an idle one stays until it is pushed out.
+        # The metrics name only adapters with requests, but an idle one stays until pushed out.
         self._resident: OrderedDict[str, None] = OrderedDict()
         self._scraped: frozenset[str] = frozenset()
         self._open: Counter[str] = Counter()

@@ -36,8 +36,11 @@ class Pricing:
     fading: Fading
     typical: Work
     now_s: float
+    told_tokens: int | None = None  # A peer's prediction, in place of our own.
 
     def believed_tokens(self, pod: Pod) -> int:
+        if self.told_tokens is not None:
+            return self.told_tokens
         return self.found.cached_tokens.item(pod.cache.slot) if self.found else 0
 
     def shortlist(self, group: Group, vary: Variation | None = None) -> list[Candidate]:
@@ -65,7 +68,11 @@ class Pricing:
         turnover = scale * self.fading.intake_tokens.item(slot) / pod.cache.capacity_tokens
         inputs = pod.load.inputs(cached_tokens, turnover, self.typical, now_s)
         tier = None
-        if self.found and (offloaded := self.found.offloaded.get(slot)):
+        if (
+            self.found
+            and self.told_tokens is None
+            and (offloaded := self.found.offloaded.get(slot))
+        ):
             inputs = replace(
                 inputs, fetched_tokens=offloaded.tokens, fetch_s=self._fetch_s(offloaded)
             )

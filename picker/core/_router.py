@@ -82,6 +82,10 @@ class Router:
     def pods(self) -> Mapping[str, Pod]:
         return self._pods
 
+    @property
+    def stored_responses(self) -> Mapping[str, str]:
+        return self._stored_responses
+
     def prompt(
         self,
         content: bytes,
@@ -198,7 +202,7 @@ class Router:
             return flight
         prefill, flight.prefill = flight.prefill, None
         self.finish(flight, served=False)
-        moved = self._place(request, pod, now_s, adopted=False, split=flight.split) or flight
+        moved = self._place(request, pod, now_s, split=flight.split) or flight
         moved.prefill = prefill
         return moved
 
@@ -237,11 +241,8 @@ class Router:
         return self.chooser.decide(request, pricing, decoders, self._prefillers(request, decoders))
 
     def _prefillers(self, request: Request, decoders: Group) -> Group | None:
-        if (
-            not request.prompt
-            or self.chooser.split == "never"
-            or decoders.pods[0].role == "prefill"
-        ):
+        only_prefillers_left = decoders.pods[0].role == "prefill"
+        if not request.prompt or self.chooser.split == "never" or only_prefillers_left:
             return None
         prefillers = self._groups.of(request.prefill_allowed).prefillers
         return prefillers if prefillers.pods else None

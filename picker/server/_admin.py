@@ -2,12 +2,24 @@
 
 from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from picker.doctor._monitor import Status
+from picker.doctor._page import render_status
+
+_STATUS_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+    "x-content-type-options": "nosniff",
+}
+
 
 def admin_app(
-    metrics_page: Callable[[], bytes], why_not_ready: Callable[[], str | None]
+    metrics_page: Callable[[], bytes],
+    why_not_ready: Callable[[], str | None],
+    status: Callable[[], Status] | None = None,
 ) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -20,8 +32,20 @@ def admin_app(
         cause = why_not_ready()
         return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
 
+    async def status_page(_: web.Request) -> web.Response:
+        assert status
+        page = render_status(status())
+        return web.Response(text=page, content_type="text/html", headers=_STATUS_HEADERS)
+
+    async def status_json(_: web.Request) -> web.Response:
+        assert status
+        body = msgspec.json.encode(status())
+        return web.Response(body=body, content_type="application/json", headers=_STATUS_HEADERS)
+
     app = web.Application()
     app.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)]
     )
+    if status:
+        app.add_routes([web.get("/status", status_page), web.get("/status.json", status_json)])
     return app

@@ -41,6 +41,8 @@ class Model:
         self.pods: dict[str, PodTokenizer] = {}
         self.loaders: dict[str, TokenizerLoader] = {}
         self.pending: set[str] = set()
+        # By pod, for the doctor: its answers to the probes, or the word for why it gave none.
+        self.answers: dict[str, list[Answer] | str] = {}
         self._proofs: dict[str, Proof] = {}
         self._provers: dict[str, asyncio.Task[None]] = {}
         self._probing = asyncio.Semaphore(_MAX_PROBED_AT_ONCE)
@@ -135,6 +137,7 @@ class Model:
 
     def _stop_probing(self, address: str) -> None:
         self.loaders.pop(address, None)
+        self.answers.pop(address, None)
         if task := self._provers.pop(address, None):
             task.cancel()
 
@@ -150,6 +153,7 @@ class Model:
             answers = await self._answers_from(pod)
             proof = await asyncio.to_thread(prove, loader.variants, answers)
             self._proofs[pod.address] = proof
+            self.answers[pod.address] = answers
             self._adopt_commonest_proof()
             if proof != self.proof:
                 _log.warning(
@@ -171,6 +175,7 @@ class Model:
                     return await self._probe(pod)
             except PodError as error:
                 self.pending.discard(pod.address)
+                self.answers[pod.address] = error.args[0]
                 if not self._probe_failure_logged:
                     self._probe_failure_logged = True
                     _log.warning(

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final, TypeVar
 
@@ -121,6 +121,10 @@ class PromptReader:
     def settled(self) -> bool:
         """Whether each pod's first load and probe has ended, well or not."""
         return not any(model.pending for model in self._models.values())
+
+    @property
+    def models(self) -> Collection[Model]:
+        return self._models.values()
 
     def sources(self) -> dict[str, str]:
         return {name: model.source for name, model in self._models.items()}

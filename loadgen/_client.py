@@ -46,6 +46,7 @@ class Result:
     output_tokens: int | None = None
     simulated_pod: str | None = None
     error: str | None = None
+    reads: int = 0  # pieces in which the answer arrived
 
 
 class _Details(msgspec.Struct):
@@ -79,15 +80,7 @@ async def play(
 ) -> list[Result]:
     """One result per request, in the same order."""
     url = _base_url(url)
-    headers = {"content-type": "application/json"}
-    if settings.api_key:
-        headers["authorization"] = f"Bearer {settings.api_key}"
-    async with aiohttp.ClientSession(
-        headers=headers,
-        # Idle connections are dropped before vLLM drops them, at 5 s, under a new request.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-        timeout=aiohttp.ClientTimeout(total=settings.timeout_s),
-    ) as session:
+    async with client_session(settings) as session:
         bodies = Bodies(
             load_vocabulary(settings.tokenizer),
             model=settings.model or await _first_model(session, url),
@@ -95,7 +88,7 @@ async def play(
             streamed=settings.streamed,
             seed=settings.seed,
         )
-        sender = _Sender(session, url + PATHS[settings.api], settings, on_result)
+        sender = Sender(session, url + PATHS[settings.api], settings, on_result)
         results = [Result(request.arrival_s) for request in requests]
         start_s = time.monotonic()
         async with asyncio.TaskGroup() as in_flight:
@@ -108,7 +101,19 @@ async def play(
     return results
 
 
-class _Sender:
+def client_session(settings: ClientSettings) -> aiohttp.ClientSession:
+    headers = {"content-type": "application/json"}
+    if settings.api_key:
+        headers["authorization"] = f"Bearer {settings.api_key}"
+    return aiohttp.ClientSession(
+        headers=headers,
+        # Idle connections are dropped before vLLM drops them, at 5 s, under a new request.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        timeout=aiohttp.ClientTimeout(total=settings.timeout_s),
+    )
+
+
+class Sender:
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -147,6 +152,7 @@ class _Sender:
                 return f"HTTP {response.status}"
             async for data in response.content.iter_any():
                 received += data
+                result.reads += 1
                 if streamed:
                     if result.ttft_s is None:
                         result.ttft_s = self._since_s(due_s)

@@ -1,19 +1,16 @@
-"""llm-d's endpoint picker, behind the Envoy config that we use for our own."""
+"""llm-d's endpoint picker, behind the gateway."""
 
-import asyncio
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loadgen._stack import HOST, free_ports
+from loadgen._stack import free_ports
+from loadgen.bench._gateway import Gateway, running_gateway
 from loadgen.bench._peer_network import is_isolated
 from loadgen.bench._peer_process import running_program
 from picker._errors import InputError
-from picker.server._envoy import EnvoyProcess
-from picker.server._envoy_config import render_envoy_config
-from picker.server._settings import Settings
 
 # The plugins that schedule, with their weights. Every parameter keeps llm-d's default.
 SETUPS: dict[str, dict[str, int | None]] = {
@@ -31,13 +28,14 @@ _PRODUCERS = {
 @contextmanager
 def running_llm_d(
     program: Path, setup: str, endpoints: Sequence[str], folder: Path
-) -> Iterator[str]:
+) -> Iterator[tuple[Gateway, int]]:
+    """Also yields the picker's process id."""
     if not is_isolated():
         raise InputError("llm-d's picker listens on every interface: it needs a network namespace")
     pool_file, config_file = folder / "endpoints.json", folder / "llm-d.json"
     pool_file.write_text(json.dumps(_pool(endpoints)))
     config_file.write_text(json.dumps(_config(setup, pool_file)))
-    port, grpc_port, health_port, metrics_port = free_ports(4)
+    grpc_port, health_port, metrics_port = free_ports(3)
     command = [
         str(program),
         *("--pool-name=epp", f"--config-file={config_file}"),
@@ -45,15 +43,12 @@ def running_llm_d(
         *(f"--metrics-port={metrics_port}", "--metrics-endpoint-auth=false"),
         *("--tracing=false", "--enable-pprof=false", "--v=0"),
     ]
-    listen = (HOST, port)
-    envoy = EnvoyProcess(render_envoy_config(Settings(grpc_port=grpc_port), listen), listen)
-    try:
-        asyncio.run(envoy.start())
+    with (
+        running_gateway([grpc_port], folder) as gateway,
         # Asked through Envoy: its other ports answer seconds before it has made its TLS key.
-        with running_program(setup, command, folder, ready=(port, "/v1/models")):
-            yield f"http://{HOST}:{port}"
-    finally:
-        asyncio.run(envoy.stop())
+        running_program(setup, command, folder, ready=(gateway.port, "/v1/models")) as pid,
+    ):
+        yield gateway, pid
 
 
 def _pool(endpoints: Sequence[str]) -> dict[str, Any]:

@@ -16,13 +16,18 @@ _SETTLE_S = 1.0
 
 @contextmanager
 def running_program(
-    name: str, command: Sequence[str], folder: Path, *, ready: tuple[int, str]
-) -> Iterator[None]:
-    """`ready` is the port and path that answer 200 once it serves."""
+    name: str,
+    command: Sequence[str],
+    folder: Path,
+    *,
+    ready: tuple[int, str],
+    settle_s: float = _SETTLE_S,
+) -> Iterator[int]:
+    """Yields its process id. `ready` is the port and path that answer 200 once it serves."""
     output = folder / f"{name}.out"
     tethered = ["picker.server._tether", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
     with running_module(tethered, output) as process:
         wait_until(lambda: http_status(*ready) == 200, process, name, output)
-        time.sleep(_SETTLE_S)
-        yield
+        time.sleep(settle_s)
+        yield process.pid
         process.kill()  # left to itself, it would wait for its connections to drain

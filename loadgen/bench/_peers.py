@@ -2,10 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+import click
 
 from loadgen._stack import HOST, Pods, free_ports, running_picker
 from loadgen.bench._peer_llm_d import SETUPS, running_llm_d
@@ -36,6 +39,8 @@ _TIMERS_S = {
     "vllm-router": {"eviction-interval-secs": 120},
 }
 
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
 
 @dataclass(frozen=True, slots=True)
 class Router:
@@ -43,18 +48,34 @@ class Router:
     program: Path | None = None  # None for the picker
 
 
-def choose_routers(names: Sequence[str], given: Mapping[str, Path | None]) -> list[Router]:
-    """With no names: the default rule, round robin, and every peer whose program is at hand."""
+def peer_options(command: _Command) -> _Command:
+    """One flag for each peer's program."""
+    path = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
+    for program in reversed(dict.fromkeys(PEER_PROGRAMS.values())):
+        text = "Its program.  [default: from PATH]"
+        if program == LLM_D:
+            text = "llm-d's `epp` binary. Needs Linux and `unshare`."
+        command = click.option(f"--{program}", type=path, help=text)(command)
+    return command
+
+
+def choose_routers(
+    names: Sequence[str],
+    given: Mapping[str, Path | None],
+    ours: Collection[str] = POLICIES,
+    ours_by_default: Sequence[str] = OURS_BY_DEFAULT,
+) -> list[Router]:
+    """With no names: `ours_by_default`, and every peer whose program is at hand."""
     programs = {program: path or _on_path(program) for program, path in given.items()}
     if not names:
         found = [name for name, program in PEER_PROGRAMS.items() if programs[program]]
-        names = [*OURS_BY_DEFAULT, *found]
+        names = [*ours_by_default, *found]
     routers = []
     for name in dict.fromkeys(names):
-        if name in POLICIES:
+        if name in ours:
             routers.append(Router(name))
         elif name not in PEER_PROGRAMS:
-            choices = ", ".join([*POLICIES, *PEER_PROGRAMS])
+            choices = ", ".join([*ours, *PEER_PROGRAMS])
             raise InputError(f"unknown router {name!r}; choose from {choices}")
         elif program := programs[PEER_PROGRAMS[name]]:
             routers.append(Router(name, program.absolute()))
@@ -86,13 +107,22 @@ def running_router(router: Router, pods: Pods, folder: Path, time_scale: float) 
         with running_picker(folder, [*pool, f"--policy={router.name}"]) as picker:
             yield picker.url
     elif router.name in SETUPS:
-        with running_llm_d(router.program, router.name, pods.endpoints, folder) as url:
-            yield url
+        with running_llm_d(router.program, router.name, pods.endpoints, folder) as (gateway, _):
+            yield gateway.url
     else:
-        port, metrics_port = free_ports(2)
-        command = proxy_command(router, pods.endpoints, port, metrics_port, time_scale)
-        with running_program(router.name, command, folder, ready=(port, "/readiness")):
+        with running_proxy(router, pods.endpoints, folder, time_scale) as (port, _):
             yield f"http://{HOST}:{port}"
+
+
+@contextmanager
+def running_proxy(
+    router: Router, endpoints: Sequence[str], folder: Path, time_scale: float = 1.0
+) -> Iterator[tuple[int, int]]:
+    """Yields its port and its process id."""
+    port, metrics_port = free_ports(2)
+    command = proxy_command(router, endpoints, port, metrics_port, time_scale)
+    with running_program(router.name, command, folder, ready=(port, "/readiness")) as pid:
+        yield port, pid
 
 
 def proxy_command(

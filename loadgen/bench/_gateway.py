@@ -1,0 +1,120 @@
+"""Envoy as the inference gateways set it up: ext-proc over TLS, in full duplex both ways."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loadgen._stack import HOST, free_ports
+from loadgen.bench._peer_process import running_program
+from picker.extproc._names import DESTINATION
+from picker.server._envoy import find_envoy
+
+_ALIVE_PATH = "/gateway-alive"
+_MAX_OPEN_REQUESTS = 40_000
+
+_Config = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    pid: int
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+
+@contextmanager
+def running_gateway(grpc_ports: Sequence[int], folder: Path) -> Iterator[Gateway]:
+    """Requests go to the endpoint pickers on these ports in turn."""
+    (port,) = free_ports(1)
+    command = [
+        *(find_envoy(), "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"),
+        *("--config-yaml", json.dumps(_config(port, grpc_ports))),
+    ]
+    with running_program("gateway", command, folder, ready=(port, _ALIVE_PATH), settle_s=0) as pid:
+        yield Gateway(pid, port)
+
+
+def _config(port: int, grpc_ports: Sequence[int]) -> _Config:
+    listener = {"address": _address(port), "filter_chains": [{"filters": [_connection_manager()]}]}
+    members = [{"endpoint": {"address": _address(each)}} for each in grpc_ports]
+    pickers = _cluster("pickers", "STATIC", explicit_http_config={"http2_protocol_options": {}})
+    pickers["load_assignment"] = {
+        "cluster_name": "pickers",
+        "endpoints": [{"lb_endpoints": members}],
+    }
+    pickers["transport_socket"] = _extension(
+        "envoy.transport_sockets.tls",
+        "transport_sockets.tls.v3.UpstreamTlsContext",
+        common_tls_context={"alpn_protocols": ["h2"]},
+    )
+    pods = _cluster("pods", "ORIGINAL_DST", explicit_http_config={"http_protocol_options": {}})
+    pods["lb_policy"] = "CLUSTER_PROVIDED"
+    pods["cleanup_interval"] = "3600s"
+    pods["original_dst_lb_config"] = {"use_http_header": True, "http_header_name": DESTINATION}
+    return {"static_resources": {"listeners": [listener], "clusters": [pickers, pods]}}
+
+
+def _connection_manager() -> _Config:
+    ext_proc = "envoy.filters.http.ext_proc"
+    routes = [
+        {
+            "match": {"path": _ALIVE_PATH},
+            "direct_response": {"status": 200},
+            "typed_per_filter_config": {
+                ext_proc: _typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+            },
+        },
+        {"match": {"prefix": "/"}, "route": {"cluster": "pods", "timeout": "0s"}},
+    ]
+    modes = {"header": "SEND", "body": "FULL_DUPLEX_STREAMED", "trailer": "SEND"}
+    return _extension(
+        "envoy.filters.network.http_connection_manager",
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="clients",
+        route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": routes}]},
+        http_filters=[
+            _extension(
+                ext_proc,
+                "filters.http.ext_proc.v3.ExternalProcessor",
+                grpc_service={"envoy_grpc": {"cluster_name": "pickers"}},
+                processing_mode={
+                    f"{side}_{part}_mode": mode
+                    for side in ("request", "response")
+                    for part, mode in modes.items()
+                },
+                message_timeout="1000s",
+            ),
+            _extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
+        ],
+    )
+
+
+def _cluster(name: str, kind: str, **http_options: object) -> _Config:
+    options = "upstreams.http.v3.HttpProtocolOptions"
+    limits = ("max_connections", "max_pending_requests", "max_requests")
+    return {
+        "name": name,
+        "type": kind,
+        "circuit_breakers": {"thresholds": [dict.fromkeys(limits, _MAX_OPEN_REQUESTS)]},
+        "typed_extension_protocol_options": {
+            f"envoy.extensions.{options}": _typed(options, **http_options)
+        },
+    }
+
+
+def _extension(name: str, kind: str, **fields: object) -> _Config:
+    return {"name": name, "typed_config": _typed(kind, **fields)}
+
+
+def _typed(kind: str, **fields: object) -> _Config:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
+
+
+def _address(port: int) -> _Config:
+    return {"socket_address": {"address": HOST, "port_value": port}}

@@ -1,0 +1,67 @@
+"""The routers whose overhead is measured, and which processes each is charged for."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loadgen._stack import HOST, Pods, running_picker
+from loadgen.bench._gateway_pickers import running_behind_gateway
+from loadgen.bench._peer_llm_d import SETUPS, running_llm_d
+from loadgen.bench._peers import PEER_PROGRAMS, Router, running_proxy
+from loadgen.bench._processes import family
+from picker.records._reader import LogReader
+
+DIRECT = "direct"
+STANDALONE = "standalone"
+GATEWAY = "gateway"
+# Our picker behind the gateway, with the flags that make each differ.
+BEHIND_GATEWAY: dict[str, list[str]] = {GATEWAY: []}
+OURS = [*BEHIND_GATEWAY, STANDALONE]
+PROXIES = [name for name in PEER_PROGRAMS if name not in SETUPS]
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    name: str
+    urls: list[str]  # One, but for `direct`, where the client sends each prefix to one pod.
+    pods: list[str]
+    router_pids: list[int] = field(default_factory=list)
+    envoy_pids: list[int] = field(default_factory=list)
+    log_dirs: list[Path] = field(default_factory=list)
+
+    def token_sources(self) -> list[str]:
+        decisions = (each for folder in self.log_dirs for each in LogReader(folder).decisions())
+        return sorted({each.token_source for each in decisions if each.token_source})
+
+
+def straight_to(pods: Sequence[str]) -> Running:
+    return Running(DIRECT, [f"http://{pod}" for pod in pods], list(pods))
+
+
+@contextmanager
+def running_contestant(
+    router: Router, pods: Pods, parent: Path, replicas: int = 1
+) -> Iterator[Running]:
+    name, endpoints = router.name, pods.endpoints
+    folder = parent / name
+    folder.mkdir()
+    pool = [f"--endpoints={','.join(endpoints)}", f"--tokenizer={pods.tokenizer_dir}"]
+    if name == STANDALONE:
+        with running_picker(folder, pool) as picker:
+            processes = family(picker.pid)
+            envoys = [pid for pid, program in processes.items() if program == "envoy"]
+            others = [pid for pid in processes if pid not in envoys]
+            yield Running(name, [picker.url], endpoints, others, envoys, [picker.log_dir])
+    elif router.program is None:
+        flags = [*pool, *BEHIND_GATEWAY[name]]
+        with running_behind_gateway(folder, flags, replicas) as (gateway, pickers):
+            pids = [pid for picker in pickers for pid in family(picker.pid)]
+            log_dirs = [picker.log_dir for picker in pickers]
+            yield Running(name, [gateway.url], endpoints, pids, [gateway.pid], log_dirs)
+    elif name in SETUPS:
+        with running_llm_d(router.program, name, endpoints, folder) as (gateway, pid):
+            yield Running(name, [gateway.url], endpoints, [pid], [gateway.pid])
+    else:
+        with running_proxy(router, endpoints, folder) as (port, pid):
+            yield Running(name, [f"http://{HOST}:{port}"], endpoints, list(family(pid)))

@@ -6,11 +6,12 @@ One cause gives one finding: a check says nothing of what an earlier one explain
 from collections.abc import Iterator
 from typing import Final, TypeAlias
 
+from picker.core._health import Cause
+from picker.core._trust import LOW_TRUST
 from picker.doctor._facts import Difference, PodFacts
 from picker.doctor._findings import Check, Finding
 from picker.fleet._status import EventsFault, ReadFault
 
-LOW_TRUST: Final = 0.5
 # Routing reads these. The rest feed the savings gauges and the report.
 LOAD_METRICS: Final = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 
@@ -69,6 +70,11 @@ _EVENTS_FAULTS: Final[dict[EventsFault, tuple[str, str]]] = {
         "--kv-events-bind.",
     ),
 }
+_SICKNESSES: Final[dict[Cause, str]] = {
+    "errors": "its requests keep failing",
+    "unreachable": "requests could not connect to it",
+    "hangs": "its requests hang",
+}
 _GUESSING: Final = "so evictions go unseen and hits are guessed from routing history."
 
 
@@ -96,7 +102,7 @@ def _serving(pod: PodFacts) -> _Found:
     if pod.set_aside:
         yield (
             "set_aside",
-            f"It is set aside as sick ({pod.set_aside}), and is being probed.",
+            f"It is set aside because {_SICKNESSES[pod.set_aside]}, until it passes a probe.",
             "Read vLLM's log, and restart it if it does not recover.",
         )
 

@@ -11,7 +11,7 @@ import aiohttp
 from msgspec import Struct
 
 from picker.core._names import address_of
-from picker.core._observations import ModelsListed, Observation, PodPlaced, PodRemoved
+from picker.core._observations import ModelsListed, Observation, PodRemoved
 from picker.core._router import Router
 from picker.doctor._checks import check_pod
 from picker.doctor._facts import Hit, PodFacts, Tokens
@@ -60,7 +60,6 @@ class Examination:
         )
         self._rig = Rig(session, api_key, self._router, self._reader, timeout_s)
         self._survey = Survey(self._router, self._fleet, self._reader)
-        self._ranks: dict[str, int | None] = {}
         self._pool_is_known = False
 
     async def run(self, watch_pool: WatchPool) -> Diagnosis:
@@ -88,8 +87,6 @@ class Examination:
         match fact:
             case ModelsListed():
                 self._reader.set_pod(address_of(fact.pod), fact.models)
-            case PodPlaced():
-                self._ranks[fact.pod] = fact.rank
             case PodRemoved() if fact.pod == address_of(fact.pod):
                 self._reader.remove_pod(fact.pod)
 
@@ -123,7 +120,7 @@ class Examination:
         for facts in pods:
             name = facts.endpoint
             if facts.answers and (model := models.get(address_of(name))):
-                trial = Trial(self._rig, name, self._ranks.get(name), model, facts.block_size)
+                trial = Trial(self._rig, name, model, facts.block_size)
                 cannot = facts.events_fault or facts.refused_event_ports
                 trials[name] = trial
                 runs.append(

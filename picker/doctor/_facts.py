@@ -4,6 +4,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from picker.core._health import Cause
+from picker.core._observations import Role
 from picker.fleet._status import EventsFault, ReadFault
 
 EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]
@@ -47,6 +49,7 @@ class PodFacts(Struct, kw_only=True):
     """None is not known."""
 
     endpoint: str
+    role: Role = "both"
     models: tuple[str, ...] = ()
     metrics_fault: ReadFault | None = None
     models_fault: ReadFault | None = None
@@ -73,7 +76,7 @@ class PodFacts(Struct, kw_only=True):
     in_flight: int | None = None
     hit_rate: float | None = None
     trust: float | None = None
-    set_aside: str | None = None
+    set_aside: Cause | None = None
 
     @property
     def answers(self) -> bool:

@@ -123,7 +123,8 @@ class Monitor(Collector):
                 traffic = PodTraffic(status)
             self._traffic[pod.name] = pod, traffic
             traffic.add_to(facts, status, pod.load.metrics, now_s)
-            facts.in_flight = pod.load.in_flight
+            facts.in_flight, facts.trust = pod.own_in_flight, round(pod.trust, 3)
+            facts.set_aside = pod.health.cause
             pods.append(facts)
         return pods
 

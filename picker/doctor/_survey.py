@@ -52,6 +52,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
     heard = "arriving" if status.event_batches else "connected"
     return PodFacts(
         endpoint=pod.name,
+        role=pod.role,
         models=tuple(map(_plain, pod.models[:_MAX_MODELS])),
         metrics_fault=status.metrics_fault,
         models_fault=status.models_fault,

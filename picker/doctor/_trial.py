@@ -64,9 +64,7 @@ async def until(condition: Callable[[], object], timeout_s: float) -> bool:
 
 
 class Trial:
-    def __init__(
-        self, rig: Rig, pod: str, rank: int | None, model: Model, block_size: int | None
-    ) -> None:
+    def __init__(self, rig: Rig, pod: str, model: Model, block_size: int | None) -> None:
         self.pod = pod
         self.model = model
         self.fault: str | None = None
@@ -76,7 +74,7 @@ class Trial:
         self._headers = {"content-type": "application/json"}
         if rig.api_key:
             self._headers["authorization"] = f"Bearer {rig.api_key}"
-        if rank is not None:
+        if (rank := rig.router.pods[pod].rank) is not None:
             self._headers["x-data-parallel-rank"] = str(rank)
         count = min(max(_MIN_WORDS, _BLOCKS * (block_size or 0)), _MAX_WORDS)
         self._text = " ".join([secrets.token_hex(4), *random.choices(_WORDS, k=count)])
@@ -157,7 +155,7 @@ class Trial:
     async def _send(self, **fields: Any) -> tuple[int | None, Usage]:
         """Returns the predicted hit too. Routing it lets an event with no known parent be placed."""
         router, usage = self._rig.router, None
-        flight = router.route(Request(self._prompt, allowed=(self.pod,)), time.monotonic())
+        flight = router.place(Request(self._prompt), self.pod, time.monotonic())
         try:
             usage = await self._post(self._body(**fields))
         finally:

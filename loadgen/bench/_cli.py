@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen._options import tokenizer_option
+from loadgen.bench._overhead import overhead
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
 from picker.cli._output import json_option, progress_bar
@@ -52,7 +53,9 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, routing, report, forecast], invoke_without_command=True, params=cpu.params
+    commands=[cpu, overhead, routing, report, forecast],
+    invoke_without_command=True,
+    params=cpu.params,
 )
 @click.pass_context
 def bench(context: click.Context, /, **options: object) -> None:

@@ -11,7 +11,7 @@ from loadgen import _options as options
 from loadgen._playing import choose_traffic, traffic_options
 from loadgen.bench._peer_llm_d import SETUPS
 from loadgen.bench._peer_network import isolate
-from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers
+from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers, peer_options
 from loadgen.bench._routing_table import measured_table, predicted_table, warnings
 from loadgen.bench._routing_trial import Plan, Trial, run_trial
 from picker._errors import InputError
@@ -20,7 +20,6 @@ from picker.server._envoy import find_envoy
 from picker.sim._workloads import WORKLOADS
 
 _EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
-_PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
 
 
 @click.command()
@@ -32,10 +31,7 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pa
     help=f"Our policies, or {', '.join(PEER_PROGRAMS)}.  "
     "[default: cost, round-robin and every peer that is found]",
 )
-@click.option("--sglang-router", type=_PROGRAM, help="Its program.  [default: from PATH]")
-@click.option("--smg", type=_PROGRAM, help="Its program.  [default: from PATH]")
-@click.option("--vllm-router", type=_PROGRAM, help="Its program.  [default: from PATH]")
-@click.option("--llm-d", type=_PROGRAM, help="llm-d's `epp` binary. Needs Linux and `unshare`.")
+@peer_options
 @click.option(
     "--time-scale", type=options.POSITIVE, default=2.0, help="Times faster than real time."
 )

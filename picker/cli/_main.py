@@ -7,6 +7,7 @@ from picker.cli._run import lazy_group, run_command
 
 _COMMANDS = (
     "serve",
+    "doctor",
     "envoy-config",
     "explain",
     "report",

@@ -14,6 +14,7 @@ from picker.core._decision import Decision
 from picker.core._pod import Pod
 from picker.core._prompt import TOKEN_BYTES, TokenPrompt
 from picker.core._router import Router
+from picker.doctor._monitor import Monitor
 from picker.extproc._names import REQUEST_ID, TENANT_HEADERS
 from picker.prompts._reading import Reading
 from picker.records._costs import candidate_records, rule_record
@@ -85,6 +86,7 @@ class Recorder:
         metrics: Metrics,
         log: LogWriter | None,
         savings: LiveSavings | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
         header = settings.tenant_header
         self._tenant_headers = (header.lower(),) if header else TENANT_HEADERS
@@ -95,12 +97,15 @@ class Recorder:
         self._settings = settings
         self._log = log
         self._savings = savings
+        self._monitor = monitor
 
     def record(self, outcome: Outcome, now_s: float) -> None:
         record = self._decision_record(outcome, now_s)
         if self._log:
             self._log.write_decision(record)
         self._metrics.ended(record, outcome.comparable_hit)
+        if self._monitor:
+            self._monitor.count(record)
         if self._savings and outcome.prompt and outcome.status == 200:
             self._savings.add(record, outcome.prompt, outcome.comparable_hit, now_s)
 

@@ -23,6 +23,8 @@ from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
 from picker.core._policies import POLICIES
 from picker.core._router import Router
+from picker.doctor._facts import PickerFacts
+from picker.doctor._monitor import Monitor
 from picker.extproc._exchange import Exchange
 from picker.extproc._grpc import GrpcService
 from picker.extproc._tls import server_credentials
@@ -116,7 +118,10 @@ class Service:
         if settings.llm_d_metrics:
             names = (settings.pool_name or "", settings.pool_namespace or "")
             metrics.registry.register(LlmdCollector(router, *names))
-        self._recorder = Recorder(settings, fingerprinter, metrics, log, savings)
+        self._log = log
+        self._monitor = Monitor(router, self._fleet, reader, self._describe)
+        metrics.registry.register(self._monitor)
+        self._recorder = Recorder(settings, fingerprinter, metrics, log, savings, self._monitor)
         eligibility = Eligibility(router, lambda: membership.cordoned, self._fleet.refusing)
         routing = Routing(
             router, eligibility, reader, self._recorder, metrics, settings.max_body_mb
@@ -144,6 +149,7 @@ class Service:
             await self._envoy.start()
             self._in_background(self._envoy.supervise(self._metrics.envoy_restarts.inc))
         self._in_background(self._take_snapshots())
+        self._in_background(self._monitor.run())
         # What was loaded so far is permanent, so the collector need not walk it again.
         gc.freeze()
         if not self._stop_requests:
@@ -180,7 +186,7 @@ class Service:
             settings.address(settings.grpc_health_port),
             credentials,
         )
-        app = admin_app(self._metrics_page, self._why_not_ready)
+        app = admin_app(self._metrics_page, self._why_not_ready, self._monitor.status)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         self._cleanup.push_async_callback(runner.cleanup)
@@ -214,6 +220,13 @@ class Service:
     def _metrics_page(self) -> bytes:
         self._backlog.flush()
         return generate_latest(self._metrics.registry)
+
+    def _describe(self) -> PickerFacts:
+        return PickerFacts(
+            policy="shadow" if self._settings.shadow else self._settings.policy,
+            discovery_age_s=self._membership.age_s(),
+            dropped_log_lines=self._log.dropped_lines if self._log else 0,
+        )
 
     def _why_not_ready(self) -> str | None:
         if self._stop_requests:

@@ -13,10 +13,10 @@ from picker.extproc._events import ProtocolError
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler, run_exchange
 from picker.extproc._names import SERVICE
+from picker.extproc._tls import CertificateFiles
+from picker.extproc._transport import READINESS_NAMES
 
 _log = logging.getLogger(__name__)
-
-_READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE)
 
 SERVER_OPTIONS = (
     # Otherwise a second picker could take the same port and half of the streams.
@@ -48,8 +48,11 @@ class GrpcService:
         return 0.0 if self.open_streams else time.monotonic() - self._last_active_s
 
     async def start(
-        self, address: str, health_address: str, credentials: grpc.ServerCredentials | None
+        self, address: str, health_address: str, certificates: CertificateFiles | None
     ) -> None:
+        credentials: Any = certificates
+        if isinstance(certificates, CertificateFiles):
+            credentials = grpc_credentials(certificates)
         methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, methods)]
@@ -64,11 +67,10 @@ class GrpcService:
 
     async def set_ready(self, ready: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for name in _READINESS_NAMES:
+        for name in READINESS_NAMES:
             await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def refuse_new_streams(self, grace_s: float) -> None:
-        """Returns once the open ones have ended, or have had this long."""
         await self._server.stop(grace_s)
 
     async def stop(self) -> None:
@@ -87,6 +89,16 @@ class GrpcService:
         finally:
             self.open_streams -= 1
             self._last_active_s = time.monotonic()
+
+
+def grpc_credentials(certificates: CertificateFiles) -> grpc.ServerCredentials:
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        identity = certificates.current()
+        pair = (identity.key, identity.chain)
+        return grpc.ssl_server_certificate_configuration([pair], identity.client_authorities)
+
+    asks_clients = certificates.current().client_authorities is not None
+    return grpc.dynamic_ssl_server_credentials(configuration(), configuration, asks_clients)
 
 
 def _listen(

@@ -2,12 +2,14 @@
 
 import datetime
 import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import grpc
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from msgspec import Struct
 
 from picker._errors import InputError
 
@@ -16,39 +18,61 @@ _log = logging.getLogger(__name__)
 _PEM = serialization.Encoding.PEM
 
 
-def server_credentials(
-    folder: Path | None, client_ca: Path | None = None
-) -> grpc.ServerCredentials:
-    """From `tls.key` and `tls.crt` in the folder; with none, self-signed, as gateways expect."""
-    files = _CertificateFiles(folder, client_ca)
-    return grpc.dynamic_ssl_server_credentials(
-        files.current(), files.current, require_client_authentication=client_ca is not None
-    )
+class Identity(Struct, frozen=True):
+    """All in PEM."""
+
+    key: bytes
+    chain: bytes
+    client_authorities: bytes | None
+
+    def __repr__(self) -> str:
+        return "Identity()"  # The key is secret.
 
 
-class _CertificateFiles:
-    """gRPC asks before each handshake, so rotation needs neither a timer nor a restart."""
+class CertificateFiles:
+    """`tls.key` and `tls.crt` in the folder; with none, self-signed, as gateways expect.
 
-    def __init__(self, folder: Path | None, client_ca: Path | None) -> None:
+    A transport asks before each handshake, so rotation needs neither a timer nor a restart.
+    """
+
+    def __init__(self, folder: Path | None, client_ca: Path | None = None) -> None:
         self._folder = folder
         self._client_ca = client_ca
         self._own_pair = _self_signed()
+        self._check: Callable[[Identity], None] | None = None
         self._complaint: str | None = None
-        self._configuration = self._load()
+        self._identity = self._load()
 
-    def current(self) -> grpc.ServerCertificateConfiguration:
+    def require(self, check: Callable[[Identity], None]) -> None:
+        """From now on, files are bad too if `check` raises `OSError` for them."""
+        self._check = check
+        self._identity = self._load()
+
+    def current(self) -> Identity:
         try:
-            self._configuration, self._complaint = self._load(), None
+            self._identity, self._complaint = self._load(), None
         except InputError as error:
             if str(error) != self._complaint:
                 _log.warning("keeping the current certificate: %s", error)
             self._complaint = str(error)
-        return self._configuration
+        return self._identity
 
-    def _load(self) -> grpc.ServerCertificateConfiguration:
+    def _load(self) -> Identity:
         pair = _read_pair(self._folder) if self._folder else self._own_pair
-        authorities = _read_authorities(self._client_ca) if self._client_ca else None
-        return grpc.ssl_server_certificate_configuration([pair], authorities)
+        identity = Identity(*pair, _read_authorities(self._client_ca) if self._client_ca else None)
+        try:
+            if self._check:
+                self._check(identity)
+        except OSError as error:
+            cause = getattr(error, "reason", None) or error.strerror
+            raise InputError(f"--cert-path: TLS cannot use the certificate: {cause}") from None
+        return identity
+
+
+def server_credentials(folder: Path | None, client_ca: Path | None = None) -> Any:
+    from picker.extproc._grpc import grpc_credentials
+
+    return grpc_credentials(CertificateFiles(folder, client_ca))
 
 
 def _read_authorities(path: Path) -> bytes:

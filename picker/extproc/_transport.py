@@ -1,0 +1,46 @@
+"""What the server needs from a gRPC transport, and the choice between the two."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from picker.extproc._exchange import Exchange
+from picker.extproc._handler import RequestHandler
+from picker.extproc._names import SERVICE
+from picker.extproc._tls import CertificateFiles
+
+READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE)
+
+
+class Transport(Protocol):
+    @property
+    def open_streams(self) -> int: ...
+
+    @property
+    def idle_s(self) -> float: ...
+
+    async def start(
+        self, address: str, health_address: str, certificates: CertificateFiles | None
+    ) -> None: ...
+
+    async def set_ready(self, ready: bool) -> None: ...
+
+    async def refuse_new_streams(self, grace_s: float) -> None:
+        """Returns once the open ones have ended, or have had this long."""
+
+    async def stop(self) -> None: ...
+
+
+def new_transport(
+    name: str,
+    new_exchange: Callable[[], Exchange],
+    new_handler: Callable[[], RequestHandler],
+    max_body_bytes: int,
+) -> Transport:
+    """Imports only the one chosen: grpcio brings its own threads and memory."""
+    if name == "grpcio":
+        from picker.extproc._grpc import GrpcService
+
+        return GrpcService(new_exchange, new_handler)
+    from picker.extproc.http2._service import BuiltinService
+
+    return BuiltinService(new_exchange, new_handler, max_body_bytes)

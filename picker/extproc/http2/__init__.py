@@ -1,0 +1,1 @@
+"""A small HTTP/2 server that speaks only gRPC, and echoes a streamed chunk cheaply."""

@@ -11,14 +11,17 @@ from pathlib import Path
 
 from picker._errors import InputError
 from picker._files import read_small_file
-from picker.fleet._pool import PoolMember
+from picker.core._observations import Role
+from picker.fleet._pool import ROLES, PoolMember
 
 FILE_POLL_S = 0.25
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
 # A last label that starts with a digit is a mistyped address, which resolvers would complete.
 _HOST_NAME = re.compile(r"(?:[\w-]+\.)*[a-zA-Z][\w-]*\.?", re.ASCII)
-_CORDON = re.compile(r"(?<=\S)[\s,]+cordoned\s*$", re.IGNORECASE)
+_MARK = re.compile(
+    r"(?<=[\s,])(?:cordoned|role\s*+=\s*+(?P<role>[^\s,]*+))(?![^\s,])", re.IGNORECASE
+)
 
 _log = logging.getLogger(__name__)
 
@@ -89,15 +92,33 @@ def _parse_file(path: Path, content: bytes) -> dict[str, PoolMember]:
     # ASCII, so a comment in some other encoding does no harm.
     text = content.decode(json.detect_encoding(content), errors="replace")
     pool: dict[str, PoolMember] = {}
+    stated_roles: dict[str, set[Role]] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         try:
-            entry, marks = _CORDON.subn("", line.partition("#")[0])
+            entry = line.partition("#")[0].strip()
+            marks = list(_MARK.finditer(entry))
+            roles = {_parse_role(mark["role"]) for mark in marks if mark["role"] is not None}
+            if marks:
+                if _MARK.sub("", " " + entry[marks[0].start() :]).replace(",", "").strip():
+                    raise InputError("only `cordoned` and `role=` may follow the addresses")
+                entry = entry[: marks[0].start()]
             for endpoint in _parse_list(entry):
-                if marks or endpoint not in pool:
-                    pool[endpoint] = PoolMember(cordoned=bool(marks))
+                stated = stated_roles[endpoint] = stated_roles.get(endpoint, set()) | roles
+                if len(stated) > 1:
+                    raise InputError(f"{endpoint} has two roles: for both phases write role=both")
+                cordoned = pool.get(endpoint, PoolMember()).cordoned
+                cordoned |= any(mark["role"] is None for mark in marks)
+                pool[endpoint] = PoolMember(cordoned=cordoned, role=next(iter(stated), "both"))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     return pool
+
+
+def _parse_role(text: str) -> Role:
+    role = ROLES.get(text.strip("\"'").lower())
+    if role is None:
+        raise InputError(f"role {text[:40]!r} must be prefill, decode or both")
+    return role
 
 
 async def watch_endpoints_file(

@@ -4,36 +4,29 @@ import asyncio
 import logging
 import re
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import aiohttp
+import msgspec
 import zmq
-from msgspec.structs import replace
 
 from picker._errors import InputError
+from picker._faults import FaultLog
+from picker.core._names import address_of
 from picker.core._observations import Observation, PodAdded, PodRemoved
+from picker.fleet._hosts import arrange_host
 from picker.fleet._member import Member
+from picker.fleet._pace import Pace
 from picker.fleet._pod_api import PodApi
+from picker.fleet._pod_events import engine_of
 from picker.fleet._pool import PoolMember
 from picker.fleet._sockets import Sockets
-from picker.fleet._sources import Source, is_contested, plan_sources
-from picker.fleet._status import EventsFault, PodStatus
+from picker.fleet._status import PodStatus
 
 # Pods that dial us retry every 0.1 to 0.2 s, and say nothing until they have an event.
 _DIAL_IN_S = 0.3
 _BIND_ADDRESS = re.compile(r"(?:tcp://)?(\[[^\]]+\]|[^:/\s]*):([0-9]{1,5})")
-_NOT_DIALLED: dict[EventsFault, str] = {
-    "off": "sends no KV events, so routing history stands in: see vLLM's --kv-events-config",
-    "elsewhere": (
-        "publishes KV events elsewhere: give it endpoint tcp://*:5557, or use --kv-events-bind"
-    ),
-    "shared_port": (
-        "shares its KV-event port with another pod on its host, so routing history stands in: "
-        "give each its own port (vLLM 0.32 or later), or use --kv-events-bind"
-    ),
-}
 
 _log = logging.getLogger(__name__)
 
@@ -58,10 +51,14 @@ class Fleet:
         self._bound_at: float | None = None
         self._sockets = Sockets()
         self._members: dict[str, Member] = {}
-        self._pool: dict[str, PoolMember] = {}
         self._on_host: dict[str, list[Member]] = {}
         self._stopping: set[asyncio.Task[None]] = set()
-        self._logged: set[str] = set()
+        self._pace = Pace()
+        self._refusing: frozenset[str] = frozenset()
+        self._changed_hosts: set[str] = set()
+        self._holding_events = False
+        self._faults = FaultLog(_log)
+        self._has_heard_stranger = False
 
     async def start(self) -> None:
         if self._bind is None:
@@ -80,42 +77,64 @@ class Fleet:
         self._bound_at = time.monotonic()
 
     def set_members(self, wanted: Mapping[str, PoolMember]) -> None:
-        known, self._pool = self._pool, dict(wanted)
-        # A new pod on an old address inherits nothing.
-        staying = {
-            pod for pod in known.keys() & wanted if known[pod].identity == wanted[pod].identity
-        }
-        changed_hosts = set()
-        for pod in [pod for pod in self._members if pod not in staying]:
-            member = self._members.pop(pod)
-            changed_hosts.add(member.host)
-            for task in member.stop():
-                self._stopping.add(task)
-                task.add_done_callback(self._stopping.discard)
-            self._observe(PodRemoved(pod))
-        for pod in wanted:
+        self._pace.pods = len(wanted)
+        for pod, member in list(self._members.items()):
+            # A new pod on an old address inherits nothing.
+            if pod not in wanted or wanted[pod].identity != member.listing.identity:
+                self._remove(member)
+        for pod, listing in wanted.items():
             if pod not in self._members:
                 self._observe(PodAdded(pod))
-                self._members[pod] = self._watch(pod)
+                self._members[pod] = self._watch(pod, listing)
+            member = self._members[pod]
+            if listing.rank != member.listing.rank:
+                self._on_layout(member)
+            member.listing = listing
+            member.ranks.set_role(listing.role)
         on_host = defaultdict(list)
         for member in self._members.values():
             on_host[member.host].append(member)
         self._on_host = dict(on_host)
-        for host in changed_hosts:
-            self._share_out_sockets(host)
 
     @property
     def probed(self) -> bool:
         if self._bound_at is not None and time.monotonic() - self._bound_at < _DIAL_IN_S:
             return False
-        return all(member.probed for member in self._members.values())
+        return not self._changed_hosts and all(member.probed for member in self._members.values())
 
-    def refusing(self) -> set[str]:
-        """The pods whose last scrape could not connect."""
-        return {pod for pod, member in self._members.items() if member.refusing}
+    def refusing(self) -> frozenset[str]:
+        """The pods whose last scrape could not connect. The same object until that changes."""
+        return self._refusing
+
+    def scrape_now(self, pod: str) -> None:
+        """For when a request to it has failed. Any number of calls make few reads."""
+        if member := self._members.get(address_of(pod)):
+            member.hurry()
 
     def status(self) -> dict[str, PodStatus]:
-        return {pod: member.status() for pod, member in self._members.items()}
+        return {
+            pod: member.status(pod)
+            for member in self._members.values()
+            for pod in member.ranks.names
+        }
+
+    def hold_events(self) -> None:
+        """Pods added from now on are heard, but nothing is applied until each is resumed."""
+        self._holding_events = True
+
+    def event_position(self, pod: str) -> bytes | None:
+        member = self._member_with(pod)
+        return None if member is None else msgspec.msgpack.encode(member.position(pod))
+
+    def resume_events(self, pod: str, position: bytes | None) -> bool:
+        """Follows on from another replica's position. If that fails, the pod's cache is cleared."""
+        member = self._member_with(pod)
+        return member is not None and member.resume(pod, position)
+
+    def release_events(self) -> None:
+        self._holding_events = False
+        for member in self._members.values():
+            member.events.release()
 
     async def close(self) -> None:
         tasks = self._stopping.union(*(member.stop() for member in self._members.values()))
@@ -123,81 +142,85 @@ class Fleet:
         await asyncio.gather(*tasks, return_exceptions=True)
         self._sockets.close_all()
 
-    def _watch(self, pod: str) -> Member:
+    def _member_with(self, pod: str) -> Member | None:
+        member = self._members.get(address_of(pod))
+        return member if member is not None and pod in member.ranks.names else None
+
+    def _watch(self, pod: str, listing: PoolMember) -> Member:
         def observe(observation: Observation) -> None:
             # A removed member's sockets stay open until its tasks have unwound.
             if self._members.get(pod) is member:
                 self._observe(observation)
 
-        api = PodApi(self._session, pod, self._api_key)
-        member = Member(pod, api, self._sockets, observe, self._on_sources)
+        member = Member(
+            PodApi(self._session, pod, self._api_key),
+            listing,
+            self._sockets,
+            self._pace,
+            observe,
+            on_layout=self._on_layout,
+            on_refusal=self._find_refusing,
+            hold_events=self._holding_events,
+        )
         return member
+
+    def _remove(self, member: Member) -> None:
+        del self._members[member.pod]
+        for task in member.stop():
+            self._stopping.add(task)
+            task.add_done_callback(self._stopping.discard)
+        for pod in reversed(member.ranks.names):
+            self._observe(PodRemoved(pod))
+        self._on_layout(member)
+        if member.scraper.refusing:
+            self._find_refusing()
 
     def _observe(self, observation: Observation) -> None:
         try:
             self._observer(observation)
         except Exception as error:
-            # The exception's own message could quote tokens.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            what = f"{type(error).__name__} on {type(observation).__name__}"
-            self._log_once(what, f"an observation was dropped: {what}\n{where}")
+            self._faults.note(error, f"taking in {type(observation).__name__}")
 
-    def _log_once(self, kind: str, message: str) -> None:
-        if kind not in self._logged:
-            self._logged.add(kind)
-            _log.warning("%s", message)
+    def _find_refusing(self) -> None:
+        members = (member for member in self._members.values() if member.scraper.refusing)
+        refusing = frozenset(pod for member in members for pod in member.ranks.names)
+        if refusing != self._refusing:
+            self._refusing = refusing
 
-    def _on_sources(self, member: Member) -> None:
-        if self._bind is None:
-            self._share_out_sockets(member.host)
-            return
-        # The pod dials us, so all that we take from its list is where to ask for a replay.
-        listed = member.listed_sources or {}
-        member.events.follow({rank: replace(found, port=None) for rank, found in listed.items()})
+    def _on_layout(self, member: Member) -> None:
+        """Many pods of one host answer at once, and are arranged together."""
+        if not self._changed_hosts:
+            asyncio.get_running_loop().call_soon(self._arrange)
+        self._changed_hosts.add(member.host)
 
-    def _share_out_sockets(self, host: str) -> None:
-        """Nothing in an event names its pod, so a socket that two could own goes to neither."""
-        if self._bind is not None:
-            return
-        plans = {
-            member: self._plan(member) if member.answered else None
-            for member in self._on_host.get(host, ())
-        }
-        for member, plan in plans.items():
-            if plan is None:
-                continue
-            others = [theirs for other, theirs in plans.items() if other is not member]
-            own = {
-                # Beside other pods, the port after an unadvertised one could be anyone's.
-                rank: replace(source, replay_port=None)
-                if others and member.listed_sources is None
-                else source
-                for rank, source in plan.items()
-                if source.port is not None and not is_contested(source, others)
-            }
-            member.events.follow(own)
-            if None not in others:
-                fault = member.events_fault = _why_not_dialled(plan, own)
-                member.complain("events", _NOT_DIALLED[fault] if fault else None)
-
-    def _plan(self, member: Member) -> dict[int, Source]:
-        rank = self._pool[member.pod].rank
-        listed = member.listed_sources
-        if any(self._pool[other.pod].rank for other in self._on_host[member.host]):
-            # With a port for each rank, an endpoint hears its own rank alone.
-            listed = {rank: listed[rank]} if listed and rank in listed else listed
-        return plan_sources(listed, self._port, rank)
+    def _arrange(self) -> None:
+        hosts, self._changed_hosts = self._changed_hosts, set()
+        for host in hosts:
+            arrange_host(self._on_host.get(host, []), self._port, pods_dial=self._bind is not None)
+        if self._refusing:
+            self._find_refusing()
 
     def _receive_pushed(self, frames: list[bytes]) -> None:
         member = self._named_by(frames[0])
         if member is not None:
-            member.events.receive_pushed(frames)
-        else:
-            self._log_once(
-                "stranger",
+            engine = engine_of(frames[-1])
+            self._port_of(engine, member).events.receive_pushed(engine, frames)
+        elif not self._has_heard_stranger:
+            self._has_heard_stranger = True
+            _log.warning(
                 "ignoring KV events whose topic names no single pod of the pool: "
-                "set the topic to kv@ip:port@model",
+                "set the topic to kv@ip:port@model"
             )
+
+    def _port_of(self, engine: int | None, named: Member) -> Member:
+        """A server with a port for each rank has one topic for them all."""
+        if named.port_rank is not None and engine not in named.ranks.engines:
+            for other in self._on_host[named.host]:
+                if other.listing.identity == named.listing.identity and (
+                    other.port_rank is not None and engine in other.ranks.engines
+                ):
+                    return other
+        return named
 
     def _named_by(self, topic: bytes) -> Member | None:
         scheme, _, rest = topic.decode(errors="replace").partition("@")
@@ -210,11 +233,3 @@ class Fleet:
             return alone[0]
         host, _, port = name.rpartition(":")  # `$(POD_IP):8000` leaves IPv6 without brackets.
         return self._members.get(f"[{host}]:{port}")
-
-
-def _why_not_dialled(plan: dict[int, Source], dialled: dict[int, Source]) -> EventsFault | None:
-    if not plan:
-        return "off"
-    if any(source.port is None for source in plan.values()):
-        return "elsewhere"
-    return "shared_port" if len(dialled) < len(plan) else None

@@ -1,26 +1,34 @@
-"""Watches one pod of the pool: its metrics, its models, and where its events are."""
+"""Watches one address of the pool: its metrics, its models, and where its events are."""
 
 import asyncio
 import logging
-import random
 import time
-from collections import Counter
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
-from picker.core._observations import MetricsScraped, ModelsListed, Observation, ServedModel
+from picker.core._observations import MetricsScraped, Observation
+from picker.fleet._alarm import Alarm
+from picker.fleet._complaints import Complaints
 from picker.fleet._endpoints import host_of
-from picker.fleet._pod_api import PodApi, PodError, UnreachableError
+from picker.fleet._metrics import MetricsPage
+from picker.fleet._pace import Pace
+from picker.fleet._pod_api import PodApi, PodError
 from picker.fleet._pod_events import PodEvents
+from picker.fleet._pool import PoolMember
+from picker.fleet._position import Position, read_position
+from picker.fleet._ranks import Ranks
+from picker.fleet._scraper import Scraper
+from picker.fleet._silence import Silence
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, parse_sources
-from picker.fleet._status import EventsFault, PodStatus, ReadFault, Tally
+from picker.fleet._status import EventsFault, PodStatus, ReadFault
 
-SCRAPE_S = 0.5
-DESCRIBE_S = 5.0
-MAX_BACKOFF_S = 4.0
 PROBE_TIMEOUT_S = 5.0
+
+_SILENT = (
+    "is storing blocks but sends no KV events, so routing history stands in: "
+    "check its --kv-events-config, and the network between it and the picker"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -28,67 +36,107 @@ _log = logging.getLogger(__name__)
 class Member:
     def __init__(
         self,
-        pod: str,
         api: PodApi,
+        listing: PoolMember,
         sockets: Sockets,
+        pace: Pace,
         observe: Callable[[Observation], None],
-        on_sources: Callable[["Member"], None],
+        *,
+        on_layout: Callable[["Member"], None],
+        on_refusal: Callable[[], None],
+        hold_events: bool,
     ) -> None:
-        self.pod = pod
-        self.host = host_of(pod)
+        """`on_layout` hears of new engines or sources; `on_refusal`, of one starting or ending."""
+        self.pod = api.pod
+        self.host = host_of(api.pod)
+        self.listing = listing
+        self.port_rank: int | None = None  # Set if its pod has a port for each rank.
         self.answered = False  # Whether `listed_sources` is the pod's word.
         self.listed_sources: dict[int, Source] | None = None
-        self.refusing = False
         self.events_fault: EventsFault | None = None
-        self._metrics_fault: ReadFault | None = None
-        self._models_fault: ReadFault | None = None
+        self.complaints = Complaints(api.pod)
+        self.ranks = Ranks(api.pod, observe)
+        self.scraper = Scraper(api, pace)
+        self.events = PodEvents(
+            self.ranks,
+            sockets,
+            observe,
+            self._spawn,
+            on_batch=self.scraper.expect_work,
+            on_hang_up=self.hurry,
+            on_restart=self._on_restart,
+            held=hold_events,
+        )
         self._api = api
-        self._observe = observe
-        self._on_sources = on_sources
-        self._tally: Tally = Counter()
+        self._pace = pace
+        self._on_layout = on_layout
+        self._on_refusal = on_refusal
         self._tasks: set[asyncio.Task[None]] = set()
-        self._complaints: dict[str, str] = {}
-        self._models: tuple[ServedModel, ...] | None = None
-        self._may_have_changed = asyncio.Event()
-        self._scraped = self._described = self._probed = False
+        self._models_fault: ReadFault | None = None
+        self._silences: dict[str, Silence] = {}
+        self._describing = Alarm()
+        self._described_at = 0.0
+        self._sources_are_current = self._takes_adapters = False
+        self._was_failing = self._was_refusing = False
+        self._shown_engines: frozenset[int] = frozenset()
+        self._start_time: float | None = None
+        self._start_time_seen_at = 0.0
+        self._described = self._probed = False
         self._added_at = time.monotonic()
-        self.events = PodEvents(pod, sockets, self._tally, observe, self._spawn, self._on_restart)
-        self._spawn(self._keep_scraping())
+        self._spawn(self.scraper.run(self._on_scrape))
         self._spawn(self._keep_describing())
 
     @property
     def probed(self) -> bool:
         self._probed = (
             self._probed
-            or (self._scraped and self._described and self.events.settled)
+            or (self.scraper.tried and self._described and self.events.settled)
             or time.monotonic() - self._added_at > PROBE_TIMEOUT_S
         )
         return self._probed
 
-    def status(self) -> PodStatus:
-        counts = {str(name): count for name, count in self._tally.items()}
+    def status(self, pod: str) -> PodStatus:
+        error, events = self.scraper.error, self.events
         return PodStatus(
-            metrics_fault=self._metrics_fault,
+            metrics_fault=error.fault if error else None,
             models_fault=self._models_fault,
             events_fault=self.events_fault,
-            refused_event_ports=tuple(self.events.refused_ports),
-            can_replay=self.events.can_replay,
-            events_connected=self.events.connected,
-            **counts,
+            refused_event_ports=tuple(events.refused_ports(pod)),
+            events_silent=pod in self._silences and self._silences[pod].lasting,
+            can_replay=events.can_replay(pod),
+            events_connected=events.connected(pod),
+            scrape_failures=self.scraper.failures,
+            **{str(name): count for name, count in events.tally(pod).items()},
         )
+
+    def hurry(self) -> None:
+        """Something suggests that the pod has died or changed."""
+        self.scraper.hurry()
+        self._describe_soon()
+
+    def position(self, pod: str) -> Position:
+        return Position(self.listing.identity, self._start_time, self.events.positions(pod))
+
+    def resume(self, pod: str, packed: bytes | None) -> bool:
+        position = None if packed is None else read_position(packed)
+        if (
+            position is not None
+            and position.identity == self.listing.identity
+            and len({position.process_start_time, self._start_time} - {None}) < 2
+            and self.events.can_resume(pod, position.streams)
+        ):
+            self._start_time = self._start_time or position.process_start_time
+            self.events.resume(pod, position.streams)
+            return True
+        if packed is not None:
+            self.events.start_over(pod)
+        self.events.resume(pod, {})
+        return packed is None
 
     def stop(self) -> set[asyncio.Task[None]]:
         for task in self._tasks:
             task.cancel()
         return self._tasks
-
-    def complain(self, subject: str, problem: str | None) -> None:
-        """Logs a problem once, until it has gone or changed."""
-        if problem is None:
-            self._complaints.pop(subject, None)
-        elif self._complaints.get(subject) != problem:
-            self._complaints[subject] = problem
-            _log.warning("pod %s: %s", self.pod, problem)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -98,89 +146,112 @@ class Member:
 
     def _on_restart(self) -> None:
         _log.info("pod %s restarted", self.pod)
-        self._models = None
-        self._may_have_changed.set()
+        self.ranks.models = None
+        self._describe_afresh()
 
-    async def _keep_scraping(self) -> None:
-        start_time: float | None = None
-        start_time_seen_at = 0.0
-        wait_s = SCRAPE_S
-        failing = False
-        while True:
-            asked_at = time.monotonic()
-            try:
-                metrics = await self._api.metrics()
-            except PodError as error:
-                self._tally["scrape_failures"] += 1
-                self.refusing = isinstance(error, UnreachableError)
-                self._metrics_fault = error.fault
-                self.complain("metrics", str(error))
-                # A refusal costs the pod nothing, and it should be back in use without delay.
-                backs_off = failing and not self.refusing
-                wait_s = min(2 * wait_s, MAX_BACKOFF_S) if backs_off else SCRAPE_S
-                failing = True
-            else:
-                self._metrics_fault = None
-                if failing:
-                    self._may_have_changed.set()
-                wait_s, failing, self.refusing = SCRAPE_S, False, False
-                if (latest := metrics.process_start_time) is not None:
-                    if start_time is not None and latest != start_time:
-                        self.events.process_replaced(latest, start_time_seen_at)
-                        self._may_have_changed.set()
-                    start_time, start_time_seen_at = latest, asked_at
-                lacking = "/metrics shows no KV-cache usage" if metrics.kv_usage is None else None
-                self.complain("metrics", lacking)
-                self._observe(MetricsScraped(self.pod, metrics))
-            self._scraped = True
-            await asyncio.sleep(_jittered(wait_s))
+    def _describe_afresh(self) -> None:
+        self._sources_are_current = False
+        self._describing.ring_by(0)
+
+    def _describe_soon(self) -> None:
+        self._describing.ring_by(self._described_at + self._pace.busy_s)
+
+    def _on_scrape(self) -> None:
+        scraper = self.scraper
+        if scraper.refusing != self._was_refusing:
+            self._was_refusing = scraper.refusing
+            self._on_refusal()
+        if scraper.error is not None:
+            self.complaints.set("metrics", str(scraper.error))
+        elif scraper.page is not None:
+            if self._was_failing:
+                self._describe_afresh()
+            self._take_in(scraper.page)
+        self._was_failing = scraper.error is not None
+
+    def _take_in(self, page: MetricsPage) -> None:
+        if (latest := page.total.process_start_time) is not None:
+            if self._start_time is not None and latest != self._start_time:
+                self.events.process_replaced(latest, self._start_time_seen_at)
+                self._describe_afresh()
+            self._start_time, self._start_time_seen_at = latest, self.scraper.asked_at
+        if self.scraper.engines != self._shown_engines:
+            if self._shown_engines:
+                self._describe_afresh()
+            self._shown_engines = self.scraper.engines
+            self._on_layout(self)
+        if page.takes_adapters and not self._takes_adapters:
+            self._takes_adapters = True
+            self._describe_soon()
+        lacking = "/metrics shows no KV-cache usage" if page.total.kv_usage is None else None
+        self.complaints.set("metrics", lacking)
+        self._listen_for_silence(self.ranks.set_page(page))
+
+    def _listen_for_silence(self, scrapes: list[MetricsScraped]) -> None:
+        silences = {each.pod: self._silences.get(each.pod) or Silence() for each in scrapes}
+        self._silences = silences
+        for each in scrapes:
+            batches = self.events.batches(each.pod)
+            if silences[each.pod].begins(each.metrics, batches, self.scraper.asked_at):
+                self.events.catch_up(each.pod)
+        is_explained = "events" in self.complaints or "event port" in self.complaints
+        is_silent = any(silence.lasting for silence in silences.values())
+        self.complaints.set("silence", _SILENT if is_silent and not is_explained else None)
 
     async def _keep_describing(self) -> None:
-        sources_are_current = False
-        retry_s = SCRAPE_S
+        pace = self._pace
+        retry_s = None
         while True:
+            self._described_at = time.monotonic()
             # A publisher that has gone may be back on another port.
-            if not sources_are_current or (self.listed_sources and not self.events.connected):
-                sources_are_current = await self._find_sources()
-            if await self._list_models() and sources_are_current:
-                wait_s, retry_s = DESCRIBE_S, SCRAPE_S
+            if not self._sources_are_current or (
+                self.listed_sources and not self.events.connected()
+            ):
+                await self._find_sources()
+            if await self._list_models() and self._sources_are_current:
+                has_adapters = any(model.parent for model in self.ranks.models or ())
+                wait_s = pace.models_s(takes_adapters=self._takes_adapters or has_adapters)
+                retry_s = None
             else:
-                wait_s, retry_s = retry_s, min(2 * retry_s, MAX_BACKOFF_S)
-            if self._described and "metrics" not in self._complaints:
-                self.complain("event port", _why_unheard(self.events.refused_ports))
+                wait_s = retry_s = pace.backed_off_s(retry_s)
+            if self._described and "metrics" not in self.complaints:
+                self.complaints.set("event port", _why_unheard(self.events.refused_ports()))
+            is_unheard = not self._described or (
+                self.events.refused_ports()
+                and (self.listed_sources or "event port" not in self.complaints)
+            )
+            if is_unheard:
+                wait_s = min(wait_s, pace.unheard_s)
             self._described = True
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_jittered(wait_s)):
-                    await self._may_have_changed.wait()
-                self._may_have_changed.clear()
-                sources_are_current = False
+            await self._describing.wait(pace.due(wait_s))
 
-    async def _find_sources(self) -> bool:
+    async def _find_sources(self) -> None:
+        known = self.answered, self.listed_sources
+        self._sources_are_current = True  # First, so that news during the read is not lost.
         try:
             self.listed_sources = parse_sources(await self._api.get("/kv_event_sources"), self.host)
-            self.answered = is_current = True
+            self.answered = True
         except PodError as error:
             # Releases before 0.32 lack the route.
-            is_current = error.status is not None and error.status < 500
-            if is_current:
+            if error.status is not None and error.status < 500:
                 self.listed_sources = None
+            else:
+                self._sources_are_current = False
             self.answered |= error.status is not None
-        self._on_sources(self)
-        return is_current
+        if (self.answered, self.listed_sources) != known:
+            self._on_layout(self)
 
     async def _list_models(self) -> bool:
         try:
             models = await self._api.models()
         except PodError as error:
             self._models_fault = error.fault
-            if error.status is not None or "metrics" not in self._complaints:
-                self.complain("models", str(error))
+            if error.status is not None or "metrics" not in self.complaints:
+                self.complaints.set("models", str(error))
             return False
         self._models_fault = None
-        self.complain("models", None)
-        if models != self._models:
-            self._models = models
-            self._observe(ModelsListed(self.pod, models))
+        self.complaints.set("models", None)
+        self.ranks.set_models(models)
         return True
 
 
@@ -191,7 +262,3 @@ def _why_unheard(ports: list[int]) -> str | None:
         f"no KV events on port {ports[0]}, so routing history stands in: "
         "start vLLM with --kv-events-config '{\"enable_kv_cache_events\":true}'"
     )
-
-
-def _jittered(wait_s: float) -> float:
-    return wait_s * random.uniform(0.8, 1.2)

@@ -2,8 +2,14 @@
 
 import re
 from collections import defaultdict
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
 from picker.core._observations import PodMetrics
+from picker.fleet._sources import MAX_RANKS
+
+MAX_SAMPLES = 20_000
 
 _SERIES = (
     "num_requests_running",
@@ -19,57 +25,115 @@ _SERIES = (
     "request_prefill_kv_computed_tokens_sum",
     "num_preemptions_total",
     "cache_config_info",
+    "lora_requests_info",
 )
 _SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
 _START_TIME = re.compile(rb"\nprocess_start_time_seconds(?:\{.*\})?[ \t]+(\S+)")
+_ENGINE_LABEL = re.compile(rb'[{,] ?engine="(\d{1,6})"')
 _CACHE_LABEL = re.compile(rb'[{,] ?(block_size|num_gpu_blocks|enable_prefix_caching)="(\w{1,12})"')
+_LORA_LABEL = re.compile(rb'[{,] ?(max_lora|\w{7}_lora_adapters)="((?:[^"\\]|\\.)*+)"')
+_ESCAPE = re.compile(r"\\(.)")
 _MAX_VALUE = 2.0**53
+_MAX_ADAPTERS = 4096
+_MAX_REMEMBERED_LABELS = 2048
+
+_Samples: TypeAlias = defaultdict[bytes, list[tuple[bytes, bytes]]]  # Labels and values, by name.
 
 
-def scan_metrics(page: bytes) -> PodMetrics:
-    page = b"\n" + page
-    samples: defaultdict[str, list[float | None]] = defaultdict(list)
-    caches = []
-    for name, labels, value in _SAMPLE.findall(page):
-        if name == b"cache_config_info":
-            caches.append(dict(_CACHE_LABEL.findall(labels)))
-        else:
-            samples[name.decode()].append(_number(value))
+class Adapters(NamedTuple):
+    in_use: frozenset[str]
+    slots: int | None
 
-    def total(name: str) -> float | None:
-        """Over all engines; unknown if any of them is."""
-        known = [value for value in samples[name] if value is not None]
-        return sum(known) if known and len(known) == len(samples[name]) else None
 
-    def count(name: str) -> int | None:
+class MetricsPage:
+    def __init__(self, page: bytes) -> None:
+        page = b"\n" + page
+        self._all: _Samples = defaultdict(list)
+        self._by_engine: defaultdict[int, _Samples] = defaultdict(lambda: defaultdict(list))
+        for match in islice(_SAMPLE.finditer(page), MAX_SAMPLES):
+            name, labels, value = match.groups(b"")
+            self._all[name].append((labels, value))
+            if (engine := _engine(labels)) is not None:
+                self._by_engine[engine][name].append((labels, value))
+        start_time = _START_TIME.search(page, max(0, page.find(b"\nprocess_start_time_seconds")))
+        self._start_time = _number(start_time[1]) if start_time else None
+        self.engines = frozenset(self._by_engine)
+        self.total = _metrics(self._all, self._start_time)
+        self.adapters = _newest_adapters(self._all.pop(b"lora_requests_info", []))
+        # Until a request has run, the series has a description and no sample.
+        self.takes_adapters = self.adapters is not None or b"vllm:lora_requests_info" in page
+
+    def of(self, engine: int | None) -> PodMetrics:
+        """None is all engines together."""
+        if engine is None or self.engines == {engine}:
+            return self.total
+        return _metrics(self._by_engine.get(engine, defaultdict(list)), self._start_time)
+
+
+def _engine(labels: bytes) -> int | None:
+    # The same few label sets fill every page.
+    short = len(labels) <= _MAX_REMEMBERED_LABELS
+    return _read_engine(labels) if short else _read_engine.__wrapped__(labels)
+
+
+@lru_cache(maxsize=1024)
+def _read_engine(labels: bytes) -> int | None:
+    match = _ENGINE_LABEL.search(labels)
+    return int(match[1]) if match and int(match[1]) < MAX_RANKS else None
+
+
+def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
+    def total(name: bytes) -> float | None:
+        """Unknown if any of its samples is."""
+        result = None
+        for _, text in samples[name]:
+            if (value := _number(text)) is None:
+                return None
+            result = value + (result or 0.0)
+        return result
+
+    def count(name: bytes) -> int | None:
         value = total(name)
         return None if value is None else round(value)
 
-    def share(name: str) -> float | None:
+    def share(name: bytes) -> float | None:
         value = total(name)
         return None if value is None else min(1.0, value / len(samples[name]))
 
-    kv_usage = share("kv_cache_usage_perc")
+    caches = [dict(_CACHE_LABEL.findall(labels)) for labels, _ in samples[b"cache_config_info"]]
+    kv_usage = share(b"kv_cache_usage_perc")
     block_size, cache_tokens = _cache_shape(caches)
     prefix_caching = caches[0].get(b"enable_prefix_caching", b"") if caches else b""
-    start_time = _START_TIME.search(page)
     return PodMetrics(
-        running=count("num_requests_running"),
-        waiting=count("num_requests_waiting"),
-        kv_usage=share("gpu_cache_usage_perc") if kv_usage is None else kv_usage,
+        running=count(b"num_requests_running"),
+        waiting=count(b"num_requests_waiting"),
+        kv_usage=share(b"gpu_cache_usage_perc") if kv_usage is None else kv_usage,
         block_size=block_size,
         cache_tokens=cache_tokens,
         prefix_caching={b"true": True, b"false": False}.get(prefix_caching.lower()),
-        prompt_tokens_total=count("prompt_tokens_total"),
-        output_tokens_total=count("generation_tokens_total"),
-        cache_query_tokens_total=count("prefix_cache_queries_total"),
-        cache_hit_tokens_total=count("prefix_cache_hits_total"),
-        prefill_s_total=total("request_prefill_time_seconds_sum"),
-        prefill_requests_total=count("request_prefill_time_seconds_count"),
-        prefill_tokens_total=count("request_prefill_kv_computed_tokens_sum"),
-        preemptions_total=count("num_preemptions_total"),
-        process_start_time=_number(start_time[1]) if start_time else None,
+        prompt_tokens_total=count(b"prompt_tokens_total"),
+        output_tokens_total=count(b"generation_tokens_total"),
+        cache_query_tokens_total=count(b"prefix_cache_queries_total"),
+        cache_hit_tokens_total=count(b"prefix_cache_hits_total"),
+        prefill_s_total=total(b"request_prefill_time_seconds_sum"),
+        prefill_requests_total=count(b"request_prefill_time_seconds_count"),
+        prefill_tokens_total=count(b"request_prefill_kv_computed_tokens_sum"),
+        preemptions_total=count(b"num_preemptions_total"),
+        process_start_time=start_time,
     )
+
+
+def _newest_adapters(samples: list[tuple[bytes, bytes]]) -> Adapters | None:
+    """Each value is a time, and the series of earlier times stay on the page."""
+    if not samples:
+        return None
+    labels = dict(_LORA_LABEL.findall(max(samples, key=lambda each: _number(each[1]) or 0.0)[0]))
+    listed = b",".join(
+        labels.get(b"%s_lora_adapters" % key, b"") for key in (b"running", b"waiting")
+    )
+    text = _ESCAPE.sub(lambda match: match[1].replace("n", "\n"), listed.decode(errors="replace"))
+    names = frozenset(filter(None, text.split(",", _MAX_ADAPTERS)[:_MAX_ADAPTERS]))
+    return Adapters(names, _positive(labels.get(b"max_lora", b"")[:12]))
 
 
 def _number(text: bytes) -> float | None:

@@ -3,8 +3,8 @@
 import aiohttp
 import msgspec
 
-from picker.core._observations import PodMetrics, ServedModel
-from picker.fleet._metrics import scan_metrics
+from picker.core._observations import ServedModel
+from picker.fleet._metrics import MetricsPage
 from picker.fleet._status import ReadFault
 
 TIMEOUT_S = 3.0
@@ -48,11 +48,14 @@ def parse_models(page: bytes) -> tuple[ServedModel, ...] | None:
 class PodApi:
     def __init__(self, session: aiohttp.ClientSession, pod: str, api_key: str | None) -> None:
         self._session = session
-        self._pod = pod
-        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else None
+        self.pod = pod
+        # Compressing a page would cost the pod's event loop more than sending it.
+        self._headers = {"accept-encoding": "identity"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
 
-    async def metrics(self) -> PodMetrics:
-        return scan_metrics(await self.get("/metrics"))
+    async def metrics(self) -> MetricsPage:
+        return MetricsPage(await self.get("/metrics"))
 
     async def models(self) -> tuple[ServedModel, ...]:
         models = parse_models(await self.get("/v1/models"))
@@ -63,7 +66,7 @@ class PodApi:
     async def get(self, path: str) -> bytes:
         try:
             async with self._session.get(
-                f"http://{self._pod}{path}",
+                f"http://{self.pod}{path}",
                 headers=self._headers,
                 allow_redirects=False,
                 raise_for_status=False,

@@ -2,61 +2,95 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import msgspec
+
 from picker.core._observations import CacheCleared, EventsLost, Observation
 from picker.fleet._endpoints import host_of, join_endpoint
+from picker.fleet._position import StreamPosition
+from picker.fleet._ranks import Ranks
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import MAX_RANKS, Source
 from picker.fleet._status import Tally
 from picker.fleet._stream import EventStream
 from picker.fleet._subscription import Subscription
-from picker.fleet._wire import read_batch
 
 Spawn: TypeAlias = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 
 _MAX_NUMBER = 1 << 63
 
 
+class _Envelope(msgspec.Struct, array_like=True, gc=False):
+    time: float
+    events: msgspec.Raw
+    rank: int | None = None
+
+
+_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+
+
+def engine_of(payload: bytes) -> int | None:
+    """Ranks that dial us share a socket, so only the payload tells them apart."""
+    try:
+        engine = _decode_envelope(payload).rank or 0
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return engine if 0 <= engine < MAX_RANKS else None
+
+
 class PodEvents:
     def __init__(
         self,
-        pod: str,
+        ranks: Ranks,
         sockets: Sockets,
-        tally: Tally,
         observe: Callable[[Observation], None],
         spawn: Spawn,
+        *,
+        on_batch: Callable[[], None],
+        on_hang_up: Callable[[], None],
         on_restart: Callable[[], None],
+        held: bool,
     ) -> None:
-        self._pod = pod
-        self._host = host_of(pod)
+        self._ranks = ranks
+        self._host = host_of(ranks.names[0])
         self._sockets = sockets
-        self._tally = tally
+        self._tally: Tally = Counter()
         self._observe = observe
         self._spawn = spawn
+        self._on_batch = on_batch
+        self._on_hang_up = on_hang_up
         self._on_restart = on_restart
         self._sources: Mapping[int, Source] | None = None
         self._streams: dict[int, EventStream] = {}
+        self._running: dict[int, asyncio.Task[None]] = {}
         self._dialled: dict[int, tuple[Subscription, asyncio.Task[None]]] = {}
-        self._has_dialled_us = False
+        self._dialled_us: set[int] = set()
         self._restarted_at: float | None = None
+        self._holding = held
+        self._resumed: set[str] = set()
 
-    @property
-    def connected(self) -> bool:
-        if self._dialled:
-            return all(subscription.connected for subscription, _ in self._dialled.values())
-        return self._has_dialled_us
+    def connected(self, pod: str | None = None) -> bool:
+        """For one rank by its name, or for all."""
+        if dialled := list(self._subscriptions(pod)):
+            return all(subscription.connected for subscription in dialled)
+        return any(pod in (None, self._ranks.name_of(engine)) for engine in self._dialled_us)
 
-    @property
-    def can_replay(self) -> bool:
-        return bool(self._streams) and all(each.can_replay for each in self._streams.values())
+    def can_replay(self, pod: str) -> bool:
+        streams = self._streams_of(pod).values()
+        return bool(streams) and all(stream.can_replay for stream in streams)
 
-    @property
-    def refused_ports(self) -> list[int]:
-        dialled = (subscription for subscription, _ in self._dialled.values())
-        return [each.port for each in dialled if each.tried and not each.connected]
+    def refused_ports(self, pod: str | None = None) -> list[int]:
+        return [each.port for each in self._subscriptions(pod) if each.tried and not each.connected]
+
+    def tally(self, pod: str) -> Tally:
+        return sum((stream.tally for stream in self._streams_of(pod).values()), self._tally.copy())
+
+    def batches(self, pod: str) -> int:
+        return sum(stream.tally["event_batches"] for stream in self._streams_of(pod).values())
 
     @property
     def settled(self) -> bool:
@@ -66,7 +100,9 @@ class PodEvents:
 
     def follow(self, sources: Mapping[int, Source]) -> None:
         """Dials each source that has a port, and hangs up on the rest."""
-        if sources == self._sources:
+        renamed = self._drop_renamed_streams()
+        sources = {rank: each for rank, each in sources.items() if self._ranks.name_of(rank)}
+        if sources == self._sources and not renamed:
             return
         self._sources = sources
         for rank, (subscription, task) in list(self._dialled.items()):
@@ -83,18 +119,49 @@ class PodEvents:
                 stream.catch_up()
             elif rank not in self._dialled:
                 receive = partial(self._receive, stream)
-                dialled = Subscription(self._sockets, self._host, port, receive, stream.catch_up)
+                dialled = Subscription(
+                    self._sockets, self._host, port, receive, stream.catch_up, self._on_hang_up
+                )
                 self._dialled[rank] = dialled, self._spawn(dialled.run())
 
-    def receive_pushed(self, frames: list[bytes]) -> None:
-        """Ranks that dial us share a socket, so only the payload tells them apart."""
-        self._has_dialled_us = True
-        batch = read_batch(frames[-1])
-        rank = next(iter(self._streams), 0) if batch is None else batch.rank or 0
-        if 0 <= rank < MAX_RANKS and (batch is not None or len(self._streams) < 2):
-            self._receive(self._stream(rank), frames)
-        else:
-            self._reject()
+    def receive_pushed(self, engine: int | None, frames: list[bytes]) -> None:
+        if engine is None and len(self._streams) < 2:
+            engine = next(iter(self._streams), 0)
+        if engine is None:
+            self._reject(self._ranks.names)
+        elif self._ranks.name_of(engine) is not None:
+            self._dialled_us.add(engine)
+            self._receive(self._stream(engine), frames)
+
+    def catch_up(self, pod: str) -> None:
+        for stream in self._streams_of(pod).values():
+            stream.catch_up()
+
+    def positions(self, pod: str) -> dict[int, StreamPosition]:
+        return {engine: stream.position() for engine, stream in self._streams_of(pod).items()}
+
+    def can_resume(self, pod: str, positions: Mapping[int, StreamPosition]) -> bool:
+        is_held = self._holding and pod not in self._resumed
+        return is_held and all(self._ranks.name_of(engine) == pod for engine in positions)
+
+    def resume(self, pod: str, positions: Mapping[int, StreamPosition]) -> None:
+        """A stream with no position starts from its beginning."""
+        for engine in positions:
+            self._stream(engine)
+        self._resumed.add(pod)
+        restarts = self._tally["restarts"]
+        for engine, stream in self._streams_of(pod).items():
+            stream.resume(positions.get(engine) if restarts == self._tally["restarts"] else None)
+
+    def release(self) -> None:
+        self._holding = False
+        for stream in self._streams.values():
+            stream.resume(None)
+
+    def start_over(self, pod: str) -> None:
+        self._observe(CacheCleared(pod))
+        for stream in self._streams_of(pod).values():
+            stream.rewind()
 
     def process_replaced(self, start_time: float, old_process_seen_at: float) -> None:
         """The metrics show a new process, which the events may have shown first."""
@@ -112,16 +179,41 @@ class PodEvents:
         else:
             self._restart()
 
-    def _stream(self, rank: int) -> EventStream:
-        if rank not in self._streams:
-            stream = EventStream(
-                self._pod, self._sockets, self._tally, self._observe, self._restart
-            )
+    def _streams_of(self, pod: str) -> dict[int, EventStream]:
+        return {engine: each for engine, each in self._streams.items() if each.pod == pod}
+
+    def _subscriptions(self, pod: str | None) -> Iterator[Subscription]:
+        for engine, (subscription, _) in self._dialled.items():
+            if pod in (None, self._streams[engine].pod):
+                yield subscription
+
+    def _stream(self, engine: int) -> EventStream:
+        if engine not in self._streams:
+            pod = self._ranks.name_of(engine)
+            assert pod is not None
+            held = self._holding and pod not in self._resumed
+            stream = EventStream(pod, self._sockets, self._observe, self._restart, held=held)
             if self._sources is not None:
-                stream.use_replay(self._replay_endpoint(rank))
-            self._streams[rank] = stream
-            self._spawn(stream.run())
-        return self._streams[rank]
+                stream.use_replay(self._replay_endpoint(engine))
+            self._streams[engine] = stream
+            self._running[engine] = self._spawn(stream.run())
+        return self._streams[engine]
+
+    def _drop_renamed_streams(self) -> bool:
+        """Engines that were heard before the pod's ranks were known, or that it has since lost."""
+        name_of = self._ranks.name_of
+        renamed = {key: each for key, each in self._streams.items() if each.pod != name_of(key)}
+        for engine in renamed:
+            del self._streams[engine]
+            self._running.pop(engine).cancel()
+            if engine in self._dialled:
+                self._dialled.pop(engine)[1].cancel()
+        for pod in {stream.pod for stream in renamed.values() if stream.position().next}:
+            if pod in self._ranks.names:
+                self.start_over(pod)
+        for stream in renamed.values():
+            stream.retire()
+        return bool(renamed)
 
     def _replay_endpoint(self, rank: int) -> str | None:
         source = self._sources.get(rank) if self._sources else None
@@ -133,12 +225,14 @@ class PodEvents:
         number = int.from_bytes(frames[1]) if len(frames) == 3 and len(frames[1]) == 8 else None
         if number is not None and number < _MAX_NUMBER:
             stream.receive(number, frames[2])
+            self._on_batch()
         else:
-            self._reject()
+            self._reject((stream.pod,))
 
-    def _reject(self) -> None:
+    def _reject(self, pods: tuple[str, ...]) -> None:
         self._tally["bad_frames"] += 1
-        self._observe(EventsLost(self._pod))
+        for pod in pods:
+            self._observe(EventsLost(pod))
 
     def _restart(self) -> None:
         self._tally["restarts"] += 1
@@ -147,6 +241,5 @@ class PodEvents:
         self._on_restart()
 
     def _forget(self) -> None:
-        self._observe(CacheCleared(self._pod))
-        for stream in self._streams.values():
-            stream.rewind()
+        for pod in self._ranks.names:
+            self.start_over(pod)

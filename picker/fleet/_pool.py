@@ -4,6 +4,16 @@ from msgspec import Struct
 
 from picker.core._observations import Role
 
+# Ours, and the values of llm-d's label.
+ROLES: dict[str, Role] = {
+    "prefill": "prefill",
+    "decode": "decode",
+    "both": "both",
+    "prefill-decode": "both",
+    "encode-prefill": "prefill",
+    "encode-prefill-decode": "both",
+}
+
 
 class PoolMember(Struct, frozen=True):
     identity: str | None = None  # When it changes, the address belongs to a new pod.

@@ -22,7 +22,7 @@ class Sequencer:
 
     def rewind(self) -> None:
         self.next = 0
-        self._digests = array("Q", bytes(8 * _REMEMBERED))
+        self._digests = array("Q")  # A ring, which grows as it first fills.
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._last_live: int | None = None
@@ -35,7 +35,17 @@ class Sequencer:
         """Whether we are past this number without having applied this batch."""
         if number >= self.next:
             return False
-        return self._digests[number % _REMEMBERED] != xxh3_64_intdigest(payload, number)
+        return self._digest(number) != xxh3_64_intdigest(payload, number)
+
+    def recent_digests(self, count: int) -> list[int]:
+        return [self._digest(number) for number in range(max(0, self.next - count), self.next)]
+
+    def resume(self, next_number: int, recent_digests: list[int]) -> None:
+        """Takes up where another reader of the same publisher has got to."""
+        self.rewind()
+        self.next = next_number
+        for number, digest in enumerate(recent_digests, next_number - len(recent_digests)):
+            self._remember(number, digest)
 
     def is_from_new_process(self, number: int, payload: bytes) -> bool:
         """For a live batch, whose number only rises within one process."""
@@ -73,6 +83,16 @@ class Sequencer:
             self._advance(payload)
 
     def _advance(self, payload: bytes) -> None:
-        self._digests[self.next % _REMEMBERED] = xxh3_64_intdigest(payload, self.next)
+        self._remember(self.next, xxh3_64_intdigest(payload, self.next))
         self.next += 1
         self._apply(payload)
+
+    def _digest(self, number: int) -> int:
+        slot = number % _REMEMBERED
+        return self._digests[slot] if slot < len(self._digests) else 0
+
+    def _remember(self, number: int, digest: int) -> None:
+        slot = number % _REMEMBERED
+        if slot >= len(self._digests):
+            self._digests.frombytes(bytes(8 * (slot + 1 - len(self._digests))))
+        self._digests[slot] = digest

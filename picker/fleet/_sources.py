@@ -1,12 +1,13 @@
 """Which ports carry a pod's events. Only ports are taken from a pod: the host is always its own."""
 
 import ipaddress
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 DEFAULT_PORT = 5557
-MAX_RANKS = 64
+MAX_RANKS = 1024
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -55,13 +56,21 @@ def _own_port(address: str | None, host: str) -> int | None:
 
 
 def plan_sources(
-    listed: Mapping[int, Source] | None, flag_port: int | None, own_rank: int = 0
+    listed: Mapping[int, Source] | None, flag_port: int | None, ranks: Sequence[int] = (0,)
 ) -> dict[int, Source]:
     """The flag's port, else the pod's own word, else vLLM's default."""
     if listed is None:
-        port = (flag_port or DEFAULT_PORT) + own_rank
-        # Such a pod cannot say where replay is. vLLM's examples put it on the next port.
-        return {own_rank: Source(_valid(port), _valid(port + 1), advertised=False)}
+        base = flag_port or DEFAULT_PORT
+        # Such a pod cannot say where replay is. vLLM's examples put it on the next port, which with
+        # several ranks is another's.
+        return {
+            rank: Source(
+                _valid(base + rank),
+                _valid(base + rank + 1) if len(ranks) == 1 else None,
+                advertised=False,
+            )
+            for rank in ranks
+        }
     if flag_port is None:
         return dict(listed)
     return {
@@ -74,15 +83,19 @@ def _valid(port: int) -> int | None:
     return port if port < 65536 else None
 
 
-def is_contested(source: Source, neighbours: Iterable[Mapping[int, Source] | None]) -> bool:
-    """Whether the socket may be that of another pod on the host. None is one not yet asked."""
-    for plan in neighbours:
-        if plan is None:
-            if not source.advertised:
-                return True
-        elif any(
-            other.port == source.port and (other.advertised or not source.advertised)
-            for other in plan.values()
-        ):
-            return True
-    return False
+class Claims:
+    """The event ports that the pods of one host lay claim to. None is a pod not yet asked."""
+
+    def __init__(self, plans: Iterable[Mapping[int, Source] | None]) -> None:
+        self.complete = True
+        self._claims: Counter[tuple[int | None, bool]] = Counter()
+        for plan in plans:
+            self.complete &= plan is not None
+            self._claims.update({(each.port, each.advertised) for each in (plan or {}).values()})
+
+    def is_contested(self, source: Source) -> bool:
+        """Whether the socket may be another pod's. An advertised port beats a guessed one."""
+        advertising = self._claims[source.port, True]
+        if source.advertised:
+            return advertising > 1
+        return not self.complete or advertising + self._claims[source.port, False] > 1

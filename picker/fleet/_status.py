@@ -8,7 +8,7 @@ from msgspec import Struct
 ReadFault: TypeAlias = Literal[
     "refused", "timeout", "denied", "untrusted", "no_tls", "hung_up", "bad_answer"
 ]
-EventsFault: TypeAlias = Literal["off", "elsewhere", "shared_port"]
+EventsFault: TypeAlias = Literal["off", "elsewhere", "shared_port", "overflow"]
 
 
 class PodStatus(Struct, frozen=True, kw_only=True):
@@ -16,6 +16,7 @@ class PodStatus(Struct, frozen=True, kw_only=True):
     models_fault: ReadFault | None = None  # The same for /v1/models.
     events_fault: EventsFault | None = None  # Why its events are not dialled.
     refused_event_ports: tuple[int, ...] = ()
+    events_silent: bool = False  # It is storing blocks, and no event says so.
     can_replay: bool = False
     events_connected: bool = False
     event_batches: int = 0  # Applied, whether live or replayed.

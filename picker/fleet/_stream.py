@@ -1,20 +1,22 @@
 """The events of one data-parallel rank: live batches, with replay to fill what they miss."""
 
-import asyncio
 import time
+from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from picker.core._observations import EventsLost, Observation
+from picker.fleet._alarm import Alarm
+from picker.fleet._position import RECENT_BATCHES, StreamPosition
 from picker.fleet._replay import Ending, replay
-from picker.fleet._sequence import Sequencer
+from picker.fleet._sequence import MAX_HELD_BATCHES, MAX_HELD_BYTES, Sequencer
 from picker.fleet._sockets import Sockets
 from picker.fleet._status import Tally
 from picker.fleet._wire import EventReader, read_batch
 
-# Nothing follows a lost final batch to reveal it, so a stream that falls quiet is asked.
+# Nothing follows a lost final batch to reveal it, so a stream that falls quiet is asked. Asking
+# costs a connection, so the wait doubles for as long as nothing turns out to be missing.
 QUIET_S = 1.0
-IDLE_POLL_S = 15.0
+IDLE_POLL_S = 30.0
 _FRUITLESS_REPLAYS = 2
 
 
@@ -23,15 +25,16 @@ class EventStream:
         self,
         pod: str,
         sockets: Sockets,
-        tally: Tally,
         observe: Callable[[Observation], None],
         on_restart: Callable[[], None],
+        *,
+        held: bool,
     ) -> None:
-        """`on_restart` must rewind this stream."""
+        """`on_restart` must rewind this stream. A `held` one applies nothing until resumed."""
         self.first_batch_time: float | None = None  # On the pod's clock, since the last rewind.
-        self._pod = pod
+        self.pod = pod
         self._sockets = sockets
-        self._tally = tally
+        self.tally: Tally = Counter()
         self._observe = observe
         self._on_restart = on_restart
         self._reader = EventReader(pod)
@@ -39,8 +42,12 @@ class EventStream:
         self._rewinds = 0
         self._replay_endpoint: str | None = None
         self._gaps_can_wait = True  # Until replay proves absent or dead.
-        self._wanted = asyncio.Event()
-        self._catching_up = False
+        self._wanted = self._catching_up = False
+        self._alarm = Alarm()
+        self._quiet_s = QUIET_S
+        self._heard_at: float | None = None  # Of the last live batch since the last replay.
+        self._held: deque[tuple[int, bytes]] | None = deque() if held else None
+        self._held_bytes = 0
 
     @property
     def can_replay(self) -> bool:
@@ -48,7 +55,7 @@ class EventStream:
 
     @property
     def caught_up(self) -> bool:
-        return not (self._wanted.is_set() or self._catching_up)
+        return self._held is not None or not (self._wanted or self._catching_up)
 
     def use_replay(self, endpoint: str | None) -> None:
         if endpoint is None:
@@ -56,19 +63,48 @@ class EventStream:
         elif endpoint != self._replay_endpoint:
             self._gaps_can_wait = True
         self._replay_endpoint = endpoint
+        self._alarm.ring_by(0)
 
     def catch_up(self) -> None:
         if self._replay_endpoint is not None:
-            self._wanted.set()
+            self._wanted = True
+            self._alarm.ring_by(0)
+
+    def position(self) -> StreamPosition:
+        return StreamPosition(self._order.next, self._order.recent_digests(RECENT_BATCHES))
+
+    def resume(self, position: StreamPosition | None) -> None:
+        held, self._held = self._held, None
+        if held is None:
+            return
+        first_known = 0
+        if position is not None:
+            self._order.resume(position.next, position.digests)
+            first_known = position.next - len(position.digests)
+        for number, payload in held:
+            if number >= first_known:
+                self.receive(number, payload)
+        self.catch_up()
+
+    def retire(self) -> None:
+        """Its sockets stay open until its tasks have unwound, and may yet deliver."""
+        self._held = deque(maxlen=0)
+        self._rewinds += 1
 
     def rewind(self) -> None:
         self._order.rewind()
-        self._reader = EventReader(self._pod)
+        self._reader = EventReader(self.pod)
         self._rewinds += 1
         self.first_batch_time = None
         self.catch_up()
 
     def receive(self, number: int, payload: bytes) -> None:
+        if self._held is not None:
+            self._hold(self._held, number, payload)
+            return
+        was_quiet, self._heard_at = self._heard_at is None, time.monotonic()
+        if was_quiet and self._replay_endpoint is not None:
+            self._alarm.ring_by(self._heard_at + self._quiet_s)
         order = self._order
         if order.is_from_new_process(number, payload):
             self._on_restart()
@@ -76,28 +112,39 @@ class EventStream:
         order.add_live(number, payload)
         if order.has_gap and not had_gap:
             if order.next:
-                self._tally["gaps"] += 1
+                self.tally["gaps"] += 1
+                self._quiet_s = QUIET_S
             if self._gaps_can_wait:
                 self.catch_up()
             else:
                 order.skip_gaps()
 
     async def run(self) -> None:
-        seen = checked = self._order.next
         checked_at = time.monotonic()
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(QUIET_S):
-                    await self._wanted.wait()
-            is_quiet, seen = seen == self._order.next, self._order.next
-            is_due = seen != checked or time.monotonic() - checked_at > IDLE_POLL_S
-            if self._wanted.is_set() or (is_quiet and is_due):
-                self._wanted.clear()
-                self._catching_up = True
-                await self._recover()
-                self._catching_up = False
-                seen = checked = self._order.next
-                checked_at = time.monotonic()
+            if self._replay_endpoint is None or self._held is not None:
+                self._wanted = False
+                await self._alarm.wait()
+                continue
+            heard_at = self._heard_at
+            due = checked_at + IDLE_POLL_S if heard_at is None else heard_at + self._quiet_s
+            if not self._wanted and time.monotonic() < due:
+                await self._alarm.wait(due)
+                continue
+            is_routine, replays = not self._wanted, self.tally["replays"]
+            self._wanted, self._catching_up, self._heard_at = False, True, None
+            await self._recover()
+            self._catching_up, checked_at = False, time.monotonic()
+            if is_routine:
+                found = self.tally["replays"] > replays
+                self._quiet_s = QUIET_S if found else min(2 * self._quiet_s, IDLE_POLL_S)
+
+    def _hold(self, held: deque[tuple[int, bytes]], number: int, payload: bytes) -> None:
+        """What is dropped here shows as a gap later."""
+        held.append((number, payload))
+        self._held_bytes += len(payload)
+        while held and (len(held) > MAX_HELD_BATCHES or self._held_bytes > MAX_HELD_BYTES):
+            self._held_bytes -= len(held.popleft()[1])
 
     async def _recover(self) -> None:
         fruitless = 0
@@ -130,7 +177,7 @@ class EventStream:
                 return False
             if number >= order.next and not gained:
                 gained = True
-                self._tally["replays"] += 1
+                self.tally["replays"] += 1
             order.add(number, payload)
             if previous is None:
                 order.skip_gaps(up_to=number)  # Anything earlier has left the pod's buffer.
@@ -150,12 +197,12 @@ class EventStream:
         batch = read_batch(payload)
         if self.first_batch_time is None and batch is not None:
             self.first_batch_time = batch.time
-        self._tally["event_batches"] += 1
+        self.tally["event_batches"] += 1
         for observation in self._reader.read(batch):
             if isinstance(observation, EventsLost):
-                self._tally["bad_frames"] += 1
+                self.tally["bad_frames"] += 1
             self._observe(observation)
 
     def _lose(self, batches: int) -> None:
-        self._tally["lost_batches"] += batches
-        self._observe(EventsLost(self._pod))
+        self.tally["lost_batches"] += batches
+        self._observe(EventsLost(self.pod))

@@ -27,6 +27,7 @@ class Subscription:
         port: int,
         on_message: OnMessage,
         on_connected: Callable[[], None],
+        on_hang_up: Callable[[], None],
     ) -> None:
         self.port = port
         self.connected = False
@@ -35,6 +36,7 @@ class Subscription:
         self._host = host
         self._on_message = on_message
         self._on_connected = on_connected
+        self._on_hang_up = on_hang_up
 
     async def run(self) -> None:
         # ZeroMQ would redial by itself, but not after a protocol error or an oversized frame.
@@ -62,7 +64,9 @@ class Subscription:
                     self.connected = True
                     self._on_connected()
                 self.tried = True
-            self.connected = False
+            if self.connected:
+                self.connected = False
+                self._on_hang_up()
             while self._sockets.has_unread(socket):
                 await asyncio.sleep(0.01)
         finally:

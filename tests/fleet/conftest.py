@@ -9,7 +9,7 @@ import zmq.asyncio
 from picker.core._decision import Request
 from picker.core._observations import TokensStored
 from picker.core._router import Router
-from picker.fleet import _member, _replay, _sources, _stream
+from picker.fleet import _pace, _replay, _sources, _stream
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
 from tests.fleet.scripted_pod import Publisher, ScriptedPod, packed, until
@@ -87,8 +87,10 @@ def closed_port():
 @pytest.fixture
 async def rig(monkeypatch, closed_port):
     monkeypatch.setattr(_sources, "DEFAULT_PORT", closed_port)
-    monkeypatch.setattr(_member, "SCRAPE_S", 0.03)
-    monkeypatch.setattr(_member, "DESCRIBE_S", 0.1)
+    monkeypatch.setattr(_pace, "SCRAPE_S", 0.03)
+    monkeypatch.setattr(_pace, "MAX_SCRAPE_S", 0.03)
+    monkeypatch.setattr(_pace, "MODELS_S", 0.1)
+    monkeypatch.setattr(_pace, "ADAPTERS_S", 0.1)
     monkeypatch.setattr(_stream, "QUIET_S", 0.3)
     monkeypatch.setattr(_replay, "PATIENCE_S", 0.5)
     tasks_before = asyncio.all_tasks()

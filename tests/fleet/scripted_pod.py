@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import time
 from array import array
 
@@ -142,6 +143,7 @@ class ScriptedPod:
         self.events = publishers[0] if publishers else None
         self.models = [{"id": "smol", "root": "org/smol", "parent": None}]
         self.start_time = time.time() - 60
+        self.series = ""  # More lines for /metrics.
         self.overrides = {}  # Path to handler.
         self.requests = []
 
@@ -164,6 +166,9 @@ class ScriptedPod:
 
         self.overrides[path] = handler
 
+    def sources(self):
+        return json.dumps({each.rank: each.describe() for each in self.publishers})
+
     def asked(self, path):
         return sum(request.path == path for request in self.requests)
 
@@ -179,6 +184,6 @@ class ScriptedPod:
         if request.path == "/v1/models":
             return web.json_response({"data": self.models})
         if request.path == "/kv_event_sources":
-            return web.json_response({each.rank: each.describe() for each in self.publishers})
+            return web.Response(text=self.sources())
         page = f"process_start_time_seconds {self.start_time}\nvllm:kv_cache_usage_perc 0.25\n"
-        return web.Response(text=page)
+        return web.Response(text=page + self.series)

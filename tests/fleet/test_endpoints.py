@@ -103,6 +103,38 @@ def test_a_pod_can_be_marked_cordoned(tmp_path, mark):
     assert read_endpoints_file(path) == {A: PoolMember(cordoned=True), B: PoolMember()}
 
 
+@pytest.mark.parametrize(
+    ("marks", "member"),
+    [
+        ("role=prefill", PoolMember(role="prefill")),
+        (", Role = Decode ,cordoned", PoolMember(role="decode", cordoned=True)),
+        ('cordoned\trole="prefill"', PoolMember(role="prefill", cordoned=True)),
+        ("role=prefill-decode", PoolMember(role="both")),
+    ],
+)
+def test_a_pod_can_be_given_a_role(tmp_path, marks, member):
+    path = tmp_path / "pods"
+    path.write_text(f"{A} {marks}\n{B} # role=decode\n{A}\n")
+    assert read_endpoints_file(path) == {A: member, B: PoolMember()}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"{A} role=prefil", "must be prefill, decode or both"),
+        (f"{A} role=", "must be prefill, decode or both"),
+        (f"{A} role=prefill\n{A} role=decode", "has two roles"),
+        (f"{A} role=prefill, {B}", "may follow the addresses"),
+        ("role=prefill", "is not ip:port"),
+    ],
+)
+def test_mistaken_role_is_named(tmp_path, line, cause):
+    path = tmp_path / "pods"
+    path.write_text(line)
+    with pytest.raises(InputError, match=cause):
+        read_endpoints_file(path)
+
+
 def test_file_errors_name_the_place(tmp_path):
     path = tmp_path / "pods"
     with pytest.raises(InputError, match="No such file"):

@@ -129,5 +129,5 @@ async def test_failing_observer_stops_nothing_and_leaks_nothing(rig, caplog):
     for handle in (1, 2):
         pod.events.publish(stored(handle, extra_keys=[["private-salt"]]))
     await until(lambda: rig.handles() == [1, 2])
-    assert caplog.text.count("KeyError on TokensStored") == 1
+    assert caplog.text.count("KeyError while taking in TokensStored") == 1
     assert "private-salt" not in caplog.text

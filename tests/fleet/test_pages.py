@@ -11,11 +11,15 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from picker.core._observations import PodMetrics, ServedModel
-from picker.fleet._metrics import scan_metrics
+from picker.fleet._metrics import MetricsPage
 from picker.fleet._pod_api import parse_models
 from picker.fleet._sources import Source, parse_sources, plan_sources
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
+
+
+def scan_metrics(page):
+    return MetricsPage(page).total
 
 
 def test_recorded_metrics_page_fills_every_field():

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from picker._errors import InputError
+from picker.core._observations import Role
 from picker.fleet._endpoints import join_endpoint
-from picker.fleet._pool import PoolMember
+from picker.fleet._pool import ROLES, PoolMember
 
 CORDON_ANNOTATION = "picker/cordoned"
 # llm-d's name, which wins, and its former one.
@@ -24,6 +25,10 @@ _REQUIREMENT = re.compile(
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*\))")
 
 
+class _Labels(Struct, frozen=True, rename={"role": "llm-d.ai/role"}):
+    role: str = ""
+
+
 class Metadata(Struct, frozen=True, rename="camel"):
     name: str = ""
     uid: str = ""
@@ -31,6 +36,7 @@ class Metadata(Struct, frozen=True, rename="camel"):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     annotations: dict[str, str] | None = None
+    labels: _Labels | None = None
 
 
 class Resource(Struct, frozen=True):
@@ -78,6 +84,7 @@ class ServingPod(Struct, frozen=True):
     host: str
     cordoned: bool
     active_ports: frozenset[int] | None  # None: all of them.
+    role: Role
 
 
 def check_selector(selector: str) -> str:
@@ -104,8 +111,10 @@ def selection_of(pool: InferencePool) -> Selection | None:
 
 def serving_pod(pod: Pod) -> ServingPod | None:
     metadata, status = pod.metadata, pod.status
+    role = metadata.labels.role.lower() if metadata.labels else ""
     if (
         metadata.deletion_timestamp is not None
+        or role == "encode"  # It runs only a model's image or audio encoder.
         or status.phase in ("Succeeded", "Failed")
         or _Condition("Ready", "True") not in (status.conditions or ())
     ):
@@ -121,6 +130,7 @@ def serving_pod(pod: Pod) -> ServingPod | None:
         host=str(address),
         cordoned=annotations.get(CORDON_ANNOTATION, "").strip().lower() == "true",
         active_ports=_active_ports(annotations),
+        role=ROLES.get(role, "both"),
     )
 
 
@@ -135,7 +145,7 @@ def _active_ports(annotations: dict[str, str]) -> frozenset[int] | None:
 def members_of(pods: Iterable[ServingPod], ports: tuple[int, ...]) -> dict[str, PoolMember]:
     # A dead node's pods stay Ready for a while, so of two on one address the newer is the real one.
     return {
-        join_endpoint(pod.host, port): PoolMember(pod.uid, pod.cordoned, rank)
+        join_endpoint(pod.host, port): PoolMember(pod.uid, pod.cordoned, rank, pod.role)
         for pod in sorted(pods, key=lambda pod: (pod.created, pod.uid))
         for rank, port in enumerate(ports)
         if pod.active_ports is None or port in pod.active_ports

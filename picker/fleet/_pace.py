@@ -1,0 +1,47 @@
+"""How often pods are read. Our own counts are fresher than any scrape, so large pools wait more."""
+
+import random
+import time
+
+SCRAPE_S = 0.5
+MAX_SCRAPE_S = 3.0  # Within vLLM's keep-alive, and the 5 s for which the router trusts a scrape.
+MODELS_S = 15.0
+ADAPTERS_S = 2.0
+MAX_BACKOFF_S = 4.0
+_BUSY_SCRAPES_PER_S = 100
+_IDLE_SCRAPES_PER_S = 30
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.pods = 0
+
+    @property
+    def busy_s(self) -> float:
+        return min(max(SCRAPE_S, self.pods / _BUSY_SCRAPES_PER_S), MAX_SCRAPE_S)
+
+    @property
+    def idle_s(self) -> float:
+        return min(max(SCRAPE_S, self.pods / _IDLE_SCRAPES_PER_S), MAX_SCRAPE_S)
+
+    @property
+    def hurried_s(self) -> float:
+        """The least time between two reads of one route, whatever asks for them."""
+        return SCRAPE_S / 5
+
+    @property
+    def unheard_s(self) -> float:
+        """Until a pod whose event port may be shut is looked at again."""
+        return min(MODELS_S, MAX_BACKOFF_S)
+
+    def models_s(self, *, takes_adapters: bool) -> float:
+        return max(ADAPTERS_S, self.idle_s) if takes_adapters else MODELS_S
+
+    def backed_off_s(self, last_s: float | None) -> float:
+        return SCRAPE_S if last_s is None else min(2 * last_s, MAX_BACKOFF_S)
+
+    def due(self, wait_s: float) -> float:
+        """Jittered, but onto shared ticks: waking the process costs about as much as a read."""
+        tick_s = self.idle_s / 6
+        due = time.monotonic() + wait_s * random.uniform(0.8, 1.2)
+        return round(due / tick_s) * tick_s if wait_s >= 2 * tick_s else due

@@ -1,0 +1,36 @@
+"""Notices a pod whose metrics show blocks being stored while its events say nothing. No I/O."""
+
+from picker.core._observations import PodMetrics
+
+GRACE_S = 5.0
+# Each prompt can end in a part of a block, which is never announced.
+_MIN_UNHEARD_BLOCKS = 16
+
+
+class Silence:
+    def __init__(self) -> None:
+        self.lasting = False
+        self._batches = 0
+        self._heard_up_to: tuple[int, int] | None = None
+        self._since_s: float | None = None
+
+    def begins(self, metrics: PodMetrics, batches: int, now_s: float) -> bool:
+        """Takes each scrape. True when events first fall due, which is the time for a replay."""
+        queried, hit = metrics.cache_query_tokens_total, metrics.cache_hit_tokens_total
+        if queried is None or hit is None or not metrics.block_size:
+            return False
+        missed = queried - hit
+        requests = (metrics.prefill_requests_total or 0) + (metrics.running or 0)
+        old_missed, old_requests = self._heard_up_to or (None, 0)
+        if old_missed is None or missed < old_missed or batches != self._batches:
+            self._heard_up_to, self._batches = (missed, requests), batches
+            self._since_s, self.lasting = None, False
+            return False
+        blocks = (missed - old_missed) // metrics.block_size - (requests - old_requests)
+        if blocks < _MIN_UNHEARD_BLOCKS:
+            return False
+        if self._since_s is None:
+            self._since_s = now_s
+            return True
+        self.lasting = now_s - self._since_s >= GRACE_S
+        return False

@@ -162,3 +162,19 @@ async def test_bad_kubeconfig_is_named_and_never_quoted(tmp_path, content):
     message = await refusal(kubeconfig=path)
     assert str(path) in message
     assert "MARKER" not in message
+
+
+@pytest.mark.parametrize(
+    ("label", "roles"),
+    [
+        ("prefill", ["prefill"]),
+        ("decode", ["decode"]),
+        ("prefill-decode", ["both"]),
+        ("encode-prefill", ["prefill"]),
+        ("worker", ["both"]),
+        ("encode", []),
+    ],
+)
+def test_role_comes_from_llm_d_s_label(label, roles):
+    pods = filter(None, [pod(labels={"app": "vllm", "llm-d.ai/role": label})])
+    assert [member.role for member in members_of(pods, (8000,)).values()] == roles

@@ -18,12 +18,20 @@ class Answer(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(
-        self, request: Json, generations: list[Generation], settings: PodSettings, *, cut: bool
+        self,
+        request: Json,
+        generations: list[Generation],
+        settings: PodSettings,
+        *,
+        cut: bool,
+        token_details: bool,
     ) -> None:
         """`cut`: the output ends at the request's limit and not by itself."""
         self.id = self.id_prefix + secrets.token_hex(8)
         self.generations = generations
         self._request, self._settings, self._cut = request, settings, cut
+        self._reports_cache = token_details
+        self.prefiller_cached_tokens: int | None = None
         self._model = request.get("model") or settings.model
         self._created = int(time.time())
         self._prompt_tokens = sum(g.job.prompt_tokens for g in generations)
@@ -90,7 +98,9 @@ class Completion(Answer):
         return {"cached_tokens": self._cached_tokens}
 
     def _usage(self) -> Json:
-        details = self._token_details() if self._settings.token_details else None
+        details = self._token_details() if self._reports_cache else None
+        if self.prefiller_cached_tokens is not None:  # llm-d's sidecar writes it in, always
+            details = (details or {}) | {"cached_tokens": self.prefiller_cached_tokens}
         counts = _counts(self._prompt_tokens, self._output_tokens)
         return counts | {"prompt_tokens_details": details}
 
@@ -142,7 +152,7 @@ class Response(Answer):
             "usage": {
                 "input_tokens": self._prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": cached if self._settings.token_details else 0,
+                    "cached_tokens": cached if self._reports_cache else 0,
                     "cache_write_tokens": self.generations[0].newly_cached_tokens,
                 },
                 "output_tokens": self._output_tokens,
@@ -248,7 +258,7 @@ class Message(Answer):
         }
 
     def _usage(self) -> Json:
-        if not self._settings.token_details:
+        if not self._reports_cache:
             return {"input_tokens": self._prompt_tokens, "output_tokens": self._output_tokens}
         created = self.generations[0].newly_cached_tokens
         return {

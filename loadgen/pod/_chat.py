@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from loadgen._vocabulary import TURN_END, TURN_START, load_vocabulary
+from loadgen.pod._media import is_mark, mark
 
 Json = dict[str, Any]
 
@@ -120,6 +121,7 @@ def _turn_text(message: Json) -> str:
         texts = [_part_text(part) for part in content]
         if message["role"] == "system":
             texts = [t.partition("\n")[2] if t.startswith(_BILLING_LINE) else t for t in texts]
+        texts.sort(key=is_mark, reverse=True)  # vLLM puts media first, for a template like this one
         content = "\n".join(filter(None, texts))
     for call in message.get("tool_calls") or ():
         function = call["function"]
@@ -131,7 +133,7 @@ def _part_text(part: Any) -> Any:
     if isinstance(part, str):
         return part
     if part["type"] not in ("text", "input_text", "output_text"):
-        raise ValueError("this is not a multimodal model")
+        return mark(part)
     return part["text"]
 
 

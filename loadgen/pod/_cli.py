@@ -21,14 +21,39 @@ from picker.sim._profiles import PROFILES
 
 _DEFAULTS = PodSettings()
 _PORT = click.IntRange(0, 65535)
+_SIZE = click.IntRange(0, 65536)
 
 
 @click.command()
 @click.option("--pods", type=options.POD_COUNT, default=1, help="Pods to run in this process.")
 @click.option("--host", default=_DEFAULTS.host, help="Address to listen on.")
 @click.option("--port", type=_PORT, default=8000, help="First pod's port; 0 takes free ones.")
-@click.option("--model", default=_DEFAULTS.model, help="Name of the served model.")
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    default=[_DEFAULTS.model],
+    help="Name of the served model. Given several times, pods take the names in turn.",
+)
+@click.option("--ranks", type=click.IntRange(1, 64), default=1, help="Engines behind each port.")
+@click.option("--port-per-rank", is_flag=True, help="Number the pods as one server's ranks.")
 @click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter's name. Repeatable.")
+@click.option("--max-loras", type=options.COUNT, help="Adapters on the GPU at once; default all.")
+@click.option(
+    "--adapter-load",
+    "adapter_load_s",
+    type=options.POSITIVE,
+    default=_DEFAULTS.adapter_load_s,
+    help="Seconds to bring an adapter onto the GPU.",
+)
+@click.option("--media-tokens", type=_SIZE, default=0, help="Tokens for each image or sound.")
+@click.option(
+    "--allow-prefiller",
+    "prefillers",
+    multiple=True,
+    metavar="HOST:PORT",
+    help="A prefill pod that requests may name, besides those on loopback. Repeatable.",
+)
 @options.tokenizer_option
 @click.option(
     "--write-tokenizer",
@@ -39,6 +64,9 @@ _PORT = click.IntRange(0, 65535)
 @options.profile_option
 @options.cache_option
 @options.block_option
+@click.option("--offload-tokens", type=click.IntRange(0), default=0, help="Size of a CPU cache.")
+@click.option("--sliding-window", type=_SIZE, default=0, help="Be a hybrid model with this window.")
+@click.option("--window-block-size", type=options.COUNT, help="A multiple of --block-size.")
 @click.option(
     "--max-model-len", type=options.COUNT, default=_DEFAULTS.max_model_len, help="Context limit."
 )
@@ -65,15 +93,24 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--byte-hashes", is_flag=True, help="Send hashes as 32 bytes, not as integers.")
 @click.option("--token-details/--no-token-details", default=True, help="Report cached tokens.")
 @click.option("--force-usage", is_flag=True, help="End every stream with its usage.")
+@click.option("--digests", is_flag=True, help="Send the SHA-256 of each request and answer.")
 @json_option
 def pod(
-    pods: int, profile: str, tokenizer_folder: Path | None, as_json: bool, **flags: Any
+    pods: int,
+    models: tuple[str, ...],
+    port_per_rank: bool,
+    profile: str,
+    tokenizer_folder: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Run simulated vLLM servers until interrupted. Further pods take the next ports and seeds."""
     first = PodSettings(profile=PROFILES[profile], **flags)
     if flags["cache_tokens"] < first.block_size:
         raise InputError("--cache-tokens is less than one block")
-    if max(first.port, first.events_port) + pods - 1 > 65535:
+    if (first.window_block_size or 0) % first.block_size:
+        raise InputError("--window-block-size must be a multiple of --block-size")
+    if max(first.port + pods, first.events_port + pods * first.ranks) - 1 > 65535:
         raise InputError("the last pod's port would be above 65535")
     if tokenizer_folder:
         write_tokenizer(tokenizer_folder, first.tokenizer)
@@ -81,7 +118,9 @@ def pod(
         replace(
             first,
             port=first.port and first.port + index,
-            events_port=first.events_port and first.events_port + index,
+            events_port=first.events_port and first.events_port + index * first.ranks,
+            model=models[index % len(models)],
+            first_rank=index * first.ranks if port_per_rank else 0,
             hash_seed=first.hash_seed + index,
         )
         for index in range(pods)

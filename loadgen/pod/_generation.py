@@ -5,9 +5,10 @@ from array import array
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from loadgen._vocabulary import Vocabulary
+from loadgen.pod._media import Prompt, keys_by_block
 from loadgen.pod._settings import PodSettings
 from picker.sim._engine import Job
 
@@ -19,23 +20,29 @@ class Sampling:
     output_tokens: int
     streamed: bool = False
     adapter: str | None = None
+    adapter_id: int | None = None
     salt: str | None = None
     reads_cache: bool = True
     reports_hits: bool = False  # vLLM's full report mode
+    hands_over: bool = False  # to a decode pod
+    prefilled_elsewhere: bool = False
 
 
 class Generation:
     def __init__(
-        self, prompt: list[int], sampling: Sampling, vocabulary: Vocabulary, settings: PodSettings
+        self, prompt: Prompt, sampling: Sampling, vocabulary: Vocabulary, settings: PodSettings
     ) -> None:
         self.sampling = sampling
         self._vocabulary = vocabulary
         self._block_size = settings.block_size
-        last_words = vocabulary.words_among(prompt[-_PROMPT_TAIL_TOKENS:])
+        last_words = vocabulary.words_among(prompt.tokens[-_PROMPT_TAIL_TOKENS:])
         self._reply = vocabulary.reply(last_words, sampling.output_tokens)
-        self.token_ids = prompt + vocabulary.token_ids(self._reply)
+        self.token_ids = prompt.tokens + vocabulary.token_ids(self._reply)
+        self._media_keys = keys_by_block(prompt.media, settings.block_size)
         keys = self._hash_blocks(settings.hash_seed)
-        self.job = Job(self, len(prompt), sampling.output_tokens, keys, sampling.reads_cache)
+        self.job = Job(self, len(prompt.tokens), sampling.output_tokens, keys, sampling.reads_cache)
+        self.job.prefilled_elsewhere = sampling.prefilled_elsewhere
+        self.shared_blocks = 0  # that a hybrid model's full-attention group matched
         self.arrived_s = 0.0
         self.released = 0  # output tokens that the handler may send
         self._news = asyncio.Event()
@@ -43,7 +50,18 @@ class Generation:
     @property
     def newly_cached_tokens(self) -> int:
         prompt_tokens = self.job.prompt_tokens
-        return prompt_tokens - prompt_tokens % self._block_size - self.job.cached_tokens
+        return max(0, prompt_tokens - prompt_tokens % self._block_size - self.job.cached_tokens)
+
+    def extra_keys(self, first: int, end: int) -> list[list[object] | None]:
+        """What enters each of these blocks' hashes besides tokens, in vLLM's order."""
+        adapter: list[object] = [self.sampling.adapter] if self.sampling.adapter else []
+        keys = [adapter or None] * (end - first)
+        for block, media in self._media_keys.items():
+            if first <= block < end:
+                keys[block - first] = [*adapter, *media]
+        if first == 0 and self.sampling.salt:
+            keys[0] = [*(keys[0] or ()), self.sampling.salt]
+        return keys
 
     def release(self, tokens: int) -> None:
         self.released = tokens
@@ -67,6 +85,9 @@ class Generation:
 
     def _hash_blocks(self, seed: int) -> list[int]:
         tokens = array("I", self.token_ids)
+        for block, media in self._media_keys.items():  # what a block shows changes its hash
+            shown = repr((tokens[block * self._block_size], media)).encode()
+            tokens[block * self._block_size] = xxh32_intdigest(shown)
         data, width = tokens.tobytes(), self._block_size * tokens.itemsize
         key = xxh3_64_intdigest(repr((seed, self.sampling.adapter, self.sampling.salt)).encode())
         return [

@@ -7,24 +7,30 @@ from typing import Annotated, Any
 import msgspec
 
 from loadgen._vocabulary import load_vocabulary
+from loadgen.pod._adapters import Adapters
 from loadgen.pod._chat import Json
 from loadgen.pod._generation import Sampling
 from loadgen.pod._settings import PodSettings
 
 DEFAULT_OUTPUT_TOKENS = 16
 MAX_PROMPTS = 1024
+RANK_HEADER = "x-data-parallel-rank"
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 _Limit = Annotated[int, msgspec.Meta(ge=1)] | None
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
-_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError"}
+_ERROR_TYPES = {400: "BadRequestError", 403: "PermissionDeniedError", 404: "NotFoundError"}
 
 
 class RefusalError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         self.status = status
-        error = {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}
-        self.body = {"error": error}
+        kind = _ERROR_TYPES.get(status, "InternalServerError")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+class AdapterChange(msgspec.Struct):
+    lora_name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
 class Options(msgspec.Struct):
@@ -39,6 +45,7 @@ class Options(msgspec.Struct):
     cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     prompt_logprobs: int | None = None
     vllm_xargs: Json | None = None
+    kv_transfer_params: Json | None = None
 
     @property
     def output_limit(self) -> int | None:
@@ -56,11 +63,11 @@ def refusing_malformed() -> Iterator[None]:
         raise RefusalError(400, f"Malformed request: {error}") from None
 
 
-def read_body(data: bytes, settings: PodSettings) -> tuple[Json, Options]:
+def read_body(data: bytes, settings: PodSettings, adapters: Adapters) -> tuple[Json, Options]:
     with refusing_malformed():
         body = msgspec.json.decode(data, type=Json)
         options = msgspec.convert(body, Options)
-    if options.model and options.model not in (settings.model, *settings.adapters):
+    if options.model and options.model != settings.model and options.model not in adapters.ids:
         message = f"The model `{options.model}` does not exist. Valid aliases: {settings.model}."
         raise RefusalError(404, message, "model")
     return body, options
@@ -86,20 +93,27 @@ def tokenize(text: str, settings: PodSettings, *, special_tokens: bool) -> list[
     return load_vocabulary(settings.tokenizer).encode(text, special_tokens=special_tokens)
 
 
-def sampling_for(prompt_tokens: int, options: Options, settings: PodSettings) -> Sampling:
+def sampling_for(
+    prompt_tokens: int, options: Options, settings: PodSettings, adapters: Adapters
+) -> Sampling:
     if not prompt_tokens:
         raise RefusalError(400, "The decoder prompt cannot be empty", "prompt")
     room = settings.max_model_len - prompt_tokens
     if room < (options.output_limit or 1):
         wanted = f"and you requested {options.output_limit or 1} output tokens"
         raise _too_long(settings, f"{prompt_tokens} input tokens, {wanted}")
+    adapter_id = adapters.ids.get(options.model or "")
+    transfer = options.kv_transfer_params or {}
     return Sampling(
         output_tokens=options.output_limit or min(room, DEFAULT_OUTPUT_TOKENS),
         streamed=bool(options.stream),
-        adapter=options.model if options.model in settings.adapters else None,
+        adapter=None if adapter_id is None else options.model,
+        adapter_id=adapter_id,
         salt=options.cache_salt,
         reads_cache=options.prompt_logprobs is None,
         reports_hits=(options.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
+        hands_over=bool(transfer.get("do_remote_decode")),
+        prefilled_elsewhere=bool(transfer.get("do_remote_prefill")),
     )
 
 

@@ -1,26 +1,28 @@
-"""Drives the pod model by the wall clock."""
+"""Drives one rank's engine by the wall clock."""
 
 import asyncio
 import time
 from collections import deque
-from dataclasses import replace
 
-from loadgen.pod._events import Publisher
+from loadgen.pod._adapters import Adapters
+from loadgen.pod._engine import PodEngine
+from loadgen.pod._events import Event
 from loadgen.pod._generation import Generation
 from loadgen.pod._metrics import Metrics
+from loadgen.pod._publisher import Publisher
 from loadgen.pod._settings import PodSettings
-from picker.sim._engine import Engine, Stored
+from picker.sim._engine import Stored
 
 _TIMER_RESOLUTION_S = 0.001
 
 
 class Runner:
-    def __init__(self, settings: PodSettings, publisher: Publisher | None) -> None:
-        profile = settings.profile
-        if settings.cache_tokens is not None:
-            profile = replace(profile, cache_tokens=settings.cache_tokens)
-        self.engine = Engine[Generation](profile, settings.block_size, 1 / settings.time_scale)
-        self.metrics = Metrics(settings, self.engine.pool.capacity)
+    def __init__(
+        self, settings: PodSettings, rank: int, adapters: Adapters, publisher: Publisher | None
+    ) -> None:
+        self.rank = rank
+        self.engine = PodEngine(settings, adapters)
+        self.metrics = Metrics(settings, rank, self.engine.pool.capacity)
         self.live: set[Generation] = set()
         self._publisher = publisher
         self._chunk_tokens = settings.chunk_tokens
@@ -45,6 +47,11 @@ class Runner:
             self.metrics.output_tokens += generation.released
             self._forget(generation)
         self._set_timer()
+
+    def evict_window_blocks(self, count: int) -> None:
+        """The oldest of the sliding-window group, and none of the full-attention one."""
+        if self.engine.window:
+            self._publish(list(self.engine.window.evict(count)))
 
     def close(self) -> None:
         self.live.clear()
@@ -79,10 +86,15 @@ class Runner:
 
     def _finish(self, end_s: float) -> None:
         engine, metrics = self.engine, self.metrics
-        first_tokens, finished, events = engine.finish()
+        first_tokens, finished, changes = engine.finish()
+        events: list[Event] = []
+        for change in changes:
+            events.append(change)
+            if engine.tiers and isinstance(change, Stored):
+                events += [event for tier in engine.tiers for event in tier.store(change)]
         while self._queued and (
             (job := self._queued[0].job).admitted_s is not None or job.ended
-        ):  # admission is in order of arrival
+        ):  # admission is in order of arrival, but for adapters
             self._queued.popleft()
             if job.admitted_s is not None:
                 metrics.count_lookup(job.tag)
@@ -97,10 +109,13 @@ class Runner:
             metrics.count_finish(job.tag, end_s)
             self._forget(job.tag)
             job.tag.release(job.output_tokens)
-        if events and self._publisher:
-            self._publisher.publish(events)
+        self._publish(events)
         metrics.running, metrics.waiting = engine.running, engine.waiting
         metrics.kv_usage = engine.kv_usage
+
+    def _publish(self, events: list[Event]) -> None:
+        if events and self._publisher:
+            self._publisher.publish(events)
 
     def _forget(self, generation: Generation) -> None:
         self.live.discard(generation)

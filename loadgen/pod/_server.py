@@ -1,34 +1,42 @@
 """One simulated pod, for a test's event loop or the `pod` command.
 
 async with SimulatedPod(PodSettings(time_scale=100)) as pod:
-    ...  # pod.url, pod.endpoint, await pod.restart()
+    ...  # pod.url, pod.endpoint, pod.switch(metrics="hang"), await pod.restart()
 """
 
+import asyncio
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Self
 
 from aiohttp import web
 
-from loadgen.pod._events import Publisher
+from loadgen.pod._control import control_routes
+from loadgen.pod._publisher import Publisher, open_publishers
 from loadgen.pod._routes import Routes
 from loadgen.pod._runner import Runner
 from loadgen.pod._settings import PodSettings
+from loadgen.pod._state import PodState
 from picker._errors import InputError
 
 _BACKLOG = 4096
 _CLOSE_TIMEOUT_S = 0.05
 
+_Step = Callable[[], Awaitable[None]]
+
 
 class SimulatedPod:
-    runner: Runner  # `runner.engine` and `runner.metrics` hold the truth that tests compare with
+    state: PodState
 
     def __init__(self, settings: PodSettings | None = None) -> None:
         self.settings = settings or PodSettings()
         self.port = self.settings.port
-        self.publisher: Publisher | None = None
         self._event_ports = (self.settings.events_port, 0)
         self._open = AsyncExitStack()
+        self._outages: set[asyncio.Task[None]] = set()
+        self._one_outage = asyncio.Lock()
 
     @property
     def endpoint(self) -> str:
@@ -39,28 +47,47 @@ class SimulatedPod:
     def url(self) -> str:
         return f"http://{self.endpoint}"
 
+    @property
+    def runner(self) -> Runner:
+        """The first rank's. Its `engine` and `metrics` hold the truth that tests compare with."""
+        return self.state.runners[0]
+
+    @property
+    def publisher(self) -> Publisher | None:
+        return next(iter(self.state.publishers), None)
+
+    def switch(self, **faults: object) -> None:
+        """Takes the fields of `Switches`. A restart sets them all back."""
+        self.state.switch(faults)
+
     async def start(self) -> None:
         """Start with an empty cache, on the same ports as any time before."""
         settings = self.settings
         async with AsyncExitStack() as opened:
             listener = opened.enter_context(self._listen())
             self.port = listener.getsockname()[1]
-            self.publisher = None
+            publishers = []
             if settings.events:
-                self.publisher = Publisher(settings, self.endpoint, self._event_ports)
-                self._event_ports = self.publisher.ports
-                opened.push_async_callback(self.publisher.close)
-            self.runner = Runner(settings, self.publisher)
-            opened.callback(self.runner.close)
-            http = web.AppRunner(
-                Routes(settings, self.endpoint, self.runner, self.publisher).application(),
+                publishers = open_publishers(settings, self.endpoint, self._event_ports)
+                self._event_ports = publishers[0].ports
+            for publisher in publishers:
+                opened.callback(publisher.close)
+            self.state = PodState(settings, self.endpoint, publishers)
+            opened.push_async_callback(self.state.close)
+            self._routes = Routes(self.state)
+            application = self._routes.application()
+            restart = partial(self._begin_outage, self.stop, self.start)
+            refuse = partial(self._begin_outage, self.refuse_connections, self.accept_connections)
+            application.add_routes(control_routes(self.state, restart, refuse))
+            self._http = web.AppRunner(
+                application,
                 access_log=None,
                 handler_cancellation=True,
                 shutdown_timeout=_CLOSE_TIMEOUT_S,
             )
-            await http.setup()
-            opened.push_async_callback(http.cleanup)
-            await web.SockSite(http, listener, backlog=_BACKLOG).start()
+            await self._http.setup()
+            opened.push_async_callback(self._http.cleanup)
+            await web.SockSite(self._http, listener, backlog=_BACKLOG).start()
             self._open = opened.pop_all()
 
     async def stop(self) -> None:
@@ -71,12 +98,40 @@ class SimulatedPod:
         await self.stop()
         await self.start()
 
+    async def refuse_connections(self) -> None:
+        """Close the port and idle connections. Open requests, the cache and events carry on."""
+        for site in self._http.sites:
+            await site.stop()
+        assert self._http.server
+        for connection in self._http.server.connections:
+            if connection in self._routes.busy:
+                connection.close()
+            else:
+                connection.force_close()
+
+    async def accept_connections(self) -> None:
+        await web.SockSite(self._http, self._listen(), backlog=_BACKLOG).start()
+
     async def __aenter__(self) -> Self:
         await self.start()
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        for outage in self._outages:
+            outage.cancel()
+        await asyncio.gather(*self._outages, return_exceptions=True)
         await self.stop()
+
+    def _begin_outage(self, begin: _Step, end: _Step, seconds: float) -> None:
+        async def outage() -> None:
+            async with self._one_outage:
+                await begin()
+                await asyncio.sleep(seconds)
+                await end()
+
+        task = asyncio.create_task(outage())
+        self._outages.add(task)
+        task.add_done_callback(self._outages.discard)
 
     def _listen(self) -> socket.socket:
         host = self.settings.host

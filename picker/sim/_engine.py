@@ -22,6 +22,8 @@ from picker.sim._profiles import Profile
 
 Tag = TypeVar("Tag")
 
+HANDOVER_S = 0.01  # from a prefill pod to a decode pod, before any token moves
+
 
 class TooLargeError(ValueError):
     """The request would not fit even in an empty cache."""
@@ -34,8 +36,10 @@ class Job(Generic[Tag]):
     output_tokens: int
     keys: list[int]  # one per full block; any beyond the prompt name blocks that the output fills
     reads_cache: bool = True
+    prefilled_elsewhere: bool = False  # the driver waits for `transfer_s` before submitting it
 
     cached_tokens: int = field(default=0, init=False)
+    received_tokens: int = field(default=0, init=False)  # those of them from outside this cache
     admitted_s: float | None = field(default=None, init=False)
     first_token_s: float | None = field(default=None, init=False)
     ended: bool = field(default=False, init=False)
@@ -111,6 +115,11 @@ class Engine(Generic[Tag]):
         if job.first_token_s is None:
             return 0
         return min(job.output_tokens, self._step - job.first_token_step + 1)
+
+    def transfer_s(self, job: Job[Tag]) -> float:
+        """How long it takes to fetch, from a prefill pod, the part of a prompt that is not here."""
+        missing = job.prompt_tokens - len(self._match(job)) * self.block_size
+        return (HANDOVER_S + missing * self.profile.transfer_token_s) * self.slowdown
 
     def submit(self, job: Job[Tag], now_s: float) -> None:
         if job.prompt_tokens < 1 or job.output_tokens < 1:
@@ -223,9 +232,7 @@ class Engine(Generic[Tag]):
         if not self._can_admit():
             return None
         job = self._waiting[0]
-        # One prompt token is always computed, so a block that ends the prompt cannot be a hit.
-        usable = (job.prompt_tokens - 1) // self.block_size if job.reads_cache else 0
-        hits = self.pool.match(job.keys[:usable])
+        hits = self._match(job)
         needed = self._blocks_needed(job) - len(hits)
         spare = self.pool.free - self._promised - needed
         if spare < len(hits) and spare < sum(not block.users for block in hits):
@@ -240,7 +247,19 @@ class Engine(Generic[Tag]):
         job.allocated = len(hits)
         job.cached_tokens = job.computed = len(hits) * self.block_size
         job.admitted_s = now_s
+        if job.prefilled_elsewhere:
+            self._receive(job, job.prompt_tokens - 1 - job.computed)
         return job
+
+    def _match(self, job: Job[Tag]) -> list[Block]:
+        # One prompt token is always computed, so a block that ends the prompt cannot be a hit.
+        usable = (job.prompt_tokens - 1) // self.block_size if job.reads_cache else 0
+        return self.pool.match(job.keys[:usable])
+
+    def _receive(self, job: Job[Tag], tokens: int) -> None:
+        job.received_tokens = tokens
+        job.cached_tokens += tokens
+        self._grow(job, job.computed + tokens)
 
     def _grow(self, job: Job[Tag], computed: int) -> None:
         job.computed = computed

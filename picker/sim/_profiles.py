@@ -25,6 +25,7 @@ class Profile:
     step_tokens: _Count = 8192
     max_sequences: _Count = 256
     overhead_s: _Seconds = 0.0  # added to each request outside the engine: network, tokenising
+    transfer_token_s: _Seconds = 8e-6  # to move one token's KV cache from another pod
 
     def prefill_work_s(self, prompt_tokens: int, cached_tokens: int) -> float:
         """GPU time without the fixed cost of a step, which an idle fleet pays too."""
@@ -39,7 +40,7 @@ class Profile:
 DEFAULT_PROFILE = "70b-4xh100"
 PROFILES = {
     "70b-4xh100": Profile(16e-3, 85e-6, 1.4e-9, 30e-9),
-    "8b-1xh100": Profile(7e-3, 27e-6, 1.2e-9, 48e-9),
+    "8b-1xh100": Profile(7e-3, 27e-6, 1.2e-9, 48e-9, transfer_token_s=5e-6),
 }
 
 

@@ -35,10 +35,10 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-async def replay(pod, first=0):
+async def replay(pod, first=0, rank=0):
     with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.linger = 0
-        dealer.connect(f"tcp://127.0.0.1:{pod.publisher.ports[1]}")
+        dealer.connect(f"tcp://127.0.0.1:{pod.publisher.ports[1] + rank}")
         await dealer.send_multipart([b"", first.to_bytes(8)])
         replies = [await dealer.recv_multipart()]
         while replies[-1][-1]:

@@ -1,0 +1,53 @@
+"""What one life of a pod holds, from its start to its crash."""
+
+import time
+
+from loadgen.pod._adapters import Adapters
+from loadgen.pod._faults import Faults
+from loadgen.pod._publisher import Publisher
+from loadgen.pod._requests import RefusalError
+from loadgen.pod._runner import Runner
+from loadgen.pod._settings import PodSettings
+from loadgen.pod._sidecar import Sidecar
+
+_WAITING_WEIGHT = 4  # vLLM's, against one for a running request
+
+
+class PodState:
+    def __init__(self, settings: PodSettings, endpoint: str, publishers: list[Publisher]) -> None:
+        self.settings, self.endpoint, self.publishers = settings, endpoint, publishers
+        self.started_s = time.time()
+        self.adapters = Adapters(settings)
+        self.faults = Faults()
+        self.sidecar = Sidecar(settings.prefillers)
+        self.runners = [
+            Runner(settings, rank, self.adapters, publishers[index] if publishers else None)
+            for index, rank in enumerate(settings.rank_numbers)
+        ]
+        self._turn = 0
+
+    def runner_for(self, rank_header: str | None) -> Runner:
+        """The rank that is asked for, or else the least busy, with ties taken in turn."""
+        runners = self.runners
+        try:
+            index = int(rank_header or "")
+        except ValueError:
+            self._turn = (self._turn + 1) % len(runners)
+            return min(
+                runners[self._turn :] + runners[: self._turn],
+                key=lambda runner: runner.engine.waiting * _WAITING_WEIGHT + runner.engine.running,
+            )
+        if not 0 <= index < len(runners):
+            message = f"data_parallel_rank {index} is out of range [0, {len(runners)})."
+            raise RefusalError(400, message)
+        return runners[index]
+
+    def switch(self, changes: dict[str, object]) -> None:
+        self.faults.switch(changes)
+        for publisher in self.publishers:
+            publisher.set_fault(self.faults.switches.events)
+
+    async def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+        await self.sidecar.close()

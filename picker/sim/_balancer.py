@@ -46,7 +46,7 @@ class Balancer:
 
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None: ...
 
-    def stored(self, pod: int, keys: list[int], now_s: float) -> None: ...
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None: ...
 
     def removed(self, pod: int, keys: list[int], now_s: float) -> None: ...
 
@@ -117,8 +117,8 @@ class LiveRouter(Balancer):
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:
         self._router.observe(MetricsScraped(self._names[pod], metrics), now_s)
 
-    def stored(self, pod: int, keys: list[int], now_s: float) -> None:
-        self._router.observe(BlocksStored(self._names[pod], keys, self._block_size), now_s)
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
+        self._router.observe(BlocksStored(self._names[pod], keys, self._block_size, parent), now_s)
 
     def removed(self, pod: int, keys: list[int], now_s: float) -> None:
         self._router.observe(BlocksRemoved(self._names[pod], keys), now_s)

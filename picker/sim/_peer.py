@@ -62,7 +62,7 @@ class Peer(Balancer):
         view.kv_usage = metrics.kv_usage or 0.0
         view.sent_since_scrape = 0
 
-    def stored(self, pod: int, keys: list[int], now_s: float) -> None:
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
         self._pods[pod].index.add(keys)
 
     def removed(self, pod: int, keys: list[int], now_s: float) -> None:

@@ -202,7 +202,8 @@ class _Simulation:
             now_s, pod, events = self._events.popleft()
             for event in events:
                 if isinstance(event, Stored):
-                    self._balancer.stored(pod, event.keys, now_s)
+                    parent = event.job.keys[event.first_block - 1] if event.first_block else None
+                    self._balancer.stored(pod, event.keys, parent, now_s)
                 elif isinstance(event, Removed):
                     self._balancer.removed(pod, event.keys, now_s)
 

@@ -69,6 +69,10 @@ _EVENTS_FAULTS: Final[dict[EventsFault, tuple[str, str]]] = {
         'Give each its own "endpoint" port in --kv-events-config (vLLM 0.32 or later), or use '
         "--kv-events-bind.",
     ),
+    "overflow": (
+        "Its KV-event port is past 65535 once its rank is added",
+        "Lower --kv-events-port, and the port in vLLM's --kv-events-config.",
+    ),
 }
 _SICKNESSES: Final[dict[Cause, str]] = {
     "errors": "its requests keep failing",

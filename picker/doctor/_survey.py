@@ -7,7 +7,7 @@ from picker.core._names import address_of
 from picker.core._observations import PodMetrics
 from picker.core._pod import Pod
 from picker.core._router import Router
-from picker.doctor._facts import PodFacts, Tokens
+from picker.doctor._facts import EventsState, PodFacts, Tokens
 from picker.doctor._tokens import TokenComparison
 from picker.fleet._fleet import Fleet
 from picker.fleet._status import PodStatus
@@ -40,16 +40,14 @@ class Survey:
         statuses, tokens, now_s = self._fleet.status(), self._tokens.by_address(), time.monotonic()
         found = []
         for name, pod in self._router.pods.items():
-            address = address_of(name)
-            status = statuses.get(name) or statuses.get(address) or PodStatus()
-            found.append((pod, status, _facts(pod, status, tokens.get(address), now_s)))
+            status = statuses[name]
+            found.append((pod, status, _facts(pod, status, tokens.get(address_of(name)), now_s)))
         return found
 
 
 def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> PodFacts:
     metrics, age_s = pod.load.metrics or _NOT_SCRAPED, pod.load.metrics_age_s(now_s)
     missing = (series for field, series in SERIES.items() if getattr(metrics, field) is None)
-    heard = "arriving" if status.event_batches else "connected"
     return PodFacts(
         endpoint=pod.name,
         role=pod.role,
@@ -61,7 +59,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         block_size=pod.cache.block_size if pod.cache.hears_events else metrics.block_size,
         cache_tokens=metrics.cache_tokens,
         prefix_caching=metrics.prefix_caching,
-        events=heard if status.events_connected else "none",
+        events=_events(status),
         events_fault=status.events_fault,
         refused_event_ports=status.refused_event_ports,
         replay=status.events_connected and status.can_replay,
@@ -70,6 +68,14 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         waiting=metrics.waiting,
         kv_usage=metrics.kv_usage,
     )
+
+
+def _events(status: PodStatus) -> EventsState:
+    if status.events_silent and not (status.events_fault or status.refused_event_ports):
+        return "silent"
+    if not status.events_connected:
+        return "none"
+    return "arriving" if status.event_batches else "connected"
 
 
 def _plain(name: str) -> str:

@@ -13,7 +13,6 @@ from picker.records._schema import DecisionRecord
 RECENT_S: Final = 300.0  # How long a past loss is still reported.
 
 _FADE_S: Final = 60.0
-_SILENT_BLOCKS: Final = 8
 _UNREPORTED_HITS: Final = 3
 _MIN_FALLBACKS: Final = 3
 _FALLBACK_SHARE: Final = 0.1
@@ -47,10 +46,8 @@ class PodTraffic:
         self._streams_lack_usage = False
         self._losses = RecentRise()
         self._losses.forgive(status.lost_batches + status.bad_frames)
-        self._batches = status.event_batches
         self._metrics: PodMetrics | None = None
         self._checked_s = 0.0
-        self._unannounced_tokens = 0
         self._hit_tokens = self._query_tokens = 0.0
 
     def count(self, record: DecisionRecord) -> None:
@@ -66,15 +63,8 @@ class PodTraffic:
         self, facts: PodFacts, status: PodStatus, metrics: PodMetrics | None, now_s: float
     ) -> None:
         if metrics and self._metrics:
-            self._count_scrapes(self._metrics, metrics, facts.block_size, now_s)
+            self._count_hits(self._metrics, metrics, now_s)
         self._metrics, self._checked_s = metrics, now_s
-        if status.event_batches != self._batches:
-            self._batches, self._unannounced_tokens = status.event_batches, 0
-        is_dialled = not (facts.events_fault or facts.refused_event_ports)
-        if is_dialled and self._unannounced_tokens > _SILENT_BLOCKS * (
-            facts.block_size or math.inf
-        ):
-            facts.events = "silent"
         losses = status.lost_batches + status.bad_frames
         if not status.gaps and not status.bad_frames:
             self._losses.forgive(losses)  # Batches from before we joined are no fault of the pod.
@@ -86,9 +76,7 @@ class PodTraffic:
         if self._query_tokens >= 1:
             facts.hit_rate = round(min(1.0, self._hit_tokens / self._query_tokens), 4)
 
-    def _count_scrapes(
-        self, old: PodMetrics, new: PodMetrics, block_size: int | None, now_s: float
-    ) -> None:
+    def _count_hits(self, old: PodMetrics, new: PodMetrics, now_s: float) -> None:
         def rise(field: str) -> int:
             before, after = getattr(old, field), getattr(new, field)
             return 0 if before is None or after is None else max(0, after - before)
@@ -97,11 +85,6 @@ class PodTraffic:
         kept = math.exp((self._checked_s - now_s) / _FADE_S)
         self._query_tokens = kept * self._query_tokens + queries
         self._hit_tokens = kept * self._hit_tokens + hits
-        has_sizes = new.prefill_tokens_total is not None
-        computed = rise("prefill_tokens_total") if has_sizes else queries - hits
-        # Each request may end in a part of a block, which no event announces.
-        stored = computed - rise("prefill_requests_total") * (block_size or 0)
-        self._unannounced_tokens = max(0, self._unannounced_tokens + stored)
 
 
 class Fallbacks:

@@ -153,7 +153,7 @@ class Trial:
         return rig.router.prompt(ids, tokens=len(ids) // TOKEN_BYTES, model=self.model.name)
 
     async def _send(self, **fields: Any) -> tuple[int | None, Usage]:
-        """Returns the predicted hit too. Routing it lets an event with no known parent be placed."""
+        """Returns the predicted hit too. Its claim places an event whose parent is unknown."""
         router, usage = self._rig.router, None
         flight = router.place(Request(self._prompt), self.pod, time.monotonic())
         try:

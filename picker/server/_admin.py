@@ -19,7 +19,7 @@ _STATUS_HEADERS = {
 def admin_app(
     metrics_page: Callable[[], bytes],
     why_not_ready: Callable[[], str | None],
-    status: Callable[[], Status] | None = None,
+    status: Callable[[], Status],
 ) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -33,12 +33,10 @@ def admin_app(
         return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
 
     async def status_page(_: web.Request) -> web.Response:
-        assert status
         page = render_status(status())
         return web.Response(text=page, content_type="text/html", headers=_STATUS_HEADERS)
 
     async def status_json(_: web.Request) -> web.Response:
-        assert status
         body = msgspec.json.encode(status())
         return web.Response(body=body, content_type="application/json", headers=_STATUS_HEADERS)
 
@@ -46,6 +44,5 @@ def admin_app(
     app.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)]
     )
-    if status:
-        app.add_routes([web.get("/status", status_page), web.get("/status.json", status_json)])
+    app.add_routes([web.get("/status", status_page), web.get("/status.json", status_json)])
     return app

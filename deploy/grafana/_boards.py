@@ -33,6 +33,7 @@ class Board:
 
 
 _SHARE = "percentunit"
+_PROBLEMS = 'severity="problem"'
 _POD, _REPLICA = "{{endpoint}}", "{{instance}}"
 _MEASURED = 'kind="measured"'
 
@@ -290,6 +291,20 @@ _HEALTH = Board(
         ),
     ),
     (
+        _one(
+            "Problems",
+            "As the picker's own checks find them. Its /status page names the pods and the fix.",
+            "none",
+            f"max by (check) ({series('findings', _PROBLEMS)})",
+            "{{check}}",
+        ),
+        _one(
+            "Problems by pod",
+            "On the replica that finds the most.",
+            "none",
+            per_pod(series("pod_findings", _PROBLEMS)),
+            _POD,
+        ),
         _split(
             "Token sources",
             "Text is matched against routing history alone, not KV events.",

@@ -78,6 +78,21 @@ groups:
             them best.
           action: Add pods, or raise --overload-threshold if the pods have no queue.
 
+      - alert: PickerProblem
+        # The picker's own checks, less those that another rule covers.
+        expr: |
+          max by (namespace, job, check) (
+            picker_findings{
+              severity="problem", check!~"no_events|silent_events|token_fallback|stale_pool"
+            }
+          ) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The picker finds {{ $labels.check }} ({{ $value }} standing).
+          action: Open /status on the picker's metrics port, which names the pods and the fix.
+
       - alert: PickerDiscoveryStale
         # A healthy watch is renewed every 10 s, whether or not anything changes.
         expr: max by (namespace, job, instance) (picker_discovery_age_seconds) > 60

@@ -164,3 +164,21 @@ tests:
               summary: 2 routes on a pool that is 4m 5s old.
               action: Read the picker's log, which names the API server's error.
       - {alertname: PickerDiscoveryStale, eval_time: 11m, exp_alerts: []}
+
+  - name: two pods report no cached tokens until they are repaired, with no traffic
+    interval: 1m
+    input_series:
+      - {series: 'picker_findings{job="a", instance="1", check="no_cached_tokens", severity="problem"}', values: 2x14 0x15}
+      - {series: 'picker_findings{job="a", instance="2", check="no_cached_tokens", severity="problem"}', values: 2x14 0x15}
+      - {series: 'picker_findings{job="a", instance="1", check="lost_events", severity="problem"}', values: 0x7 1x5 0x16}
+      - {series: 'picker_findings{job="a", instance="1", check="no_events", severity="problem"}', values: 1x30}
+      - {series: 'picker_findings{job="a", instance="1", check="no_replay", severity="advice"}', values: 3x30}
+    alert_rule_test:
+      - alertname: PickerProblem
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: a, check: no_cached_tokens, severity: warning}
+            exp_annotations:
+              summary: The picker finds no_cached_tokens (2 standing).
+              action: Open /status on the picker's metrics port, which names the pods and the fix.
+      - {alertname: PickerProblem, eval_time: 16m, exp_alerts: []}

@@ -44,7 +44,7 @@ def test_labels_replace_the_default_and_numbers_stay_whole(tmp_path):
 
 def test_only_a_changed_setting_changes_the_pod():
     default = pod_template(rendered())
-    assert default == pod_template(rendered())
+    assert default == pod_template(rendered("settings.policy=random"))  # Reloaded in place.
     assert default != pod_template(rendered("settings.overload-threshold=9"))
 
 

@@ -18,7 +18,8 @@ spec:
       labels:
         {{- include "picker.labels" . | nindent 8 }}
       annotations:
-        picker/config-hash: {{ include "picker.config" . | sha256sum | quote }}
+        {{- /* A running picker takes up a new policy, which is its kill switch. */}}
+        picker/config-hash: {{ omit (include "picker.config" . | fromYaml) "policy" | toYaml | sha256sum | quote }}
         kubectl.kubernetes.io/default-container: picker
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}

@@ -110,8 +110,10 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def running_module(module_and_flags: list[str], output: Path) -> Iterator[subprocess.Popen[bytes]]:
-    # The user's own PICKER_* settings are for their own picker.
+    # The user's own PICKER_* settings are for their own picker, but for the transport.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PICKER_")}
+    if transport := os.environ.get("PICKER_TRANSPORT"):
+        environment["PICKER_TRANSPORT"] = transport
     with output.open("wb") as file:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", *module_and_flags],  # -P: import nothing from this folder

@@ -9,6 +9,7 @@ from picker.core._observations import PodAdded
 from picker.core._prompt import TOKEN_BYTES
 from picker.core._router import Router
 from picker.records._schema import FORMAT_VERSION, DecisionRecord
+from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings
 from picker.server._settings import Settings
 
@@ -18,7 +19,7 @@ def gauges_cpu_s(shared_tokens: int, new_tokens: int, requests: int, pods: list[
     router = Router(Random(0))
     for pod in pods:
         router.observe(PodAdded(pod), 0)
-    savings = LiveSavings(router, Settings(), DEFAULTS)
+    savings = LiveSavings(router, LiveConfig(Settings()), DEFAULTS)
     record = DecisionRecord(
         version=FORMAT_VERSION,
         id="",

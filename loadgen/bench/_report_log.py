@@ -22,14 +22,15 @@ from picker.core._pod import Flight
 from picker.core._policies import POLICIES
 from picker.core._prompt import TOKEN_BYTES
 from picker.core._router import Router
-from picker.extproc._names import TENANT_HEADERS
 from picker.prompts._reading import Reading
 from picker.records._fingerprint import Fingerprinter
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
 from picker.records._usage import Usage
 from picker.records._writer import LogWriter
+from picker.server._config import LiveConfig
 from picker.server._metrics import Metrics
-from picker.server._recorder import Outcome, Recorder
+from picker.server._outcome import Outcome
+from picker.server._recorder import Recorder
 from picker.server._settings import Settings
 from picker.sim._balancer import Arrival, Balancer
 from picker.sim._results import Summary
@@ -94,7 +95,10 @@ class _Server(Balancer):
         )
         self._lines = _KeptLines(self.log)
         settings = Settings(endpoints="127.0.0.1:8000", policy=setup.policy)
-        self._recorder = Recorder(settings, Fingerprinter(secret), Metrics(), self._lines)
+        self._policy = setup.policy
+        self._recorder = Recorder(
+            LiveConfig(settings), Fingerprinter(secret), Metrics(), self._lines
+        )
         self._names: list[str] = []
         self._gauges: dict[str, PodMetrics] = {}
         self._totals: dict[str, Counter[str]] = {}
@@ -123,13 +127,16 @@ class _Server(Balancer):
         outcome = Outcome(
             arrival_time=_START_TIME + now_s,
             arrival_s=now_s,
-            headers={TENANT_HEADERS[0]: tenant},
+            tenant=tenant,
             reading=Reading(
                 source="local", content=content, prompt_tokens=prompt.tokens, model="simulated"
             ),
             prompt=prompt,
             decision=flight.decision,
-            endpoint=flight.pod.name,
+            route="chat",
+            policy=self._policy,
+            pod=flight.pod.name,
+            priced=flight.priced,
             streamed=request.streamed,
         )
         self._open[arrival.number] = flight, outcome

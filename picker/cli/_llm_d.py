@@ -12,7 +12,7 @@ import yaml
 from picker._errors import InputError
 from picker._files import read_small_file
 
-_Command = TypeVar("_Command", bound=Callable[..., None])
+_Command = TypeVar("_Command", bound=Callable[..., object])
 _log = logging.getLogger(__name__)
 
 

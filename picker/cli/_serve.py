@@ -1,16 +1,27 @@
 import logging
 import os
+from functools import partial
 from typing import Any
 
 import click
 
+from picker._errors import InputError
 from picker.calculators._assumptions import DEFAULTS
 from picker.calculators._saved import parse_assumptions
 from picker.cli._calculator_options import read_file
-from picker.cli._settings import read_settings, settings_options
+from picker.cli._settings import CONFIG_PATH, read_settings, settings_options
+from picker.server._settings import Settings
+
+_ARGUMENTS = "picker.arguments"
 
 
-@click.command()
+class _RememberingCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_RememberingCommand)
 @settings_options
 def serve(**options: Any) -> None:
     """Run the picker and, with --listen, Envoy in front of it."""
@@ -25,6 +36,18 @@ def serve(**options: Any) -> None:
 
     import uvloop
 
+    from picker.server._config import ConfigFile, LiveConfig
     from picker.server._service import serve as run_service
 
-    uvloop.run(run_service(settings, assumptions))
+    meta = click.get_current_context().meta
+    reread = partial(_reread, meta[_ARGUMENTS])
+    file = ConfigFile(meta[CONFIG_PATH], reread) if CONFIG_PATH in meta else None
+    uvloop.run(run_service(LiveConfig(settings, file), assumptions))
+
+
+def _reread(arguments: list[str]) -> Settings:
+    try:
+        with serve.make_context("serve", list(arguments)) as context:
+            return read_settings(context.params)
+    except click.ClickException as error:
+        raise InputError(error.format_message()) from None

@@ -18,10 +18,12 @@ from picker._files import read_small_file
 from picker.cli._llm_d import llm_d_options, without_llm_d
 from picker.server._settings import Settings
 
-_Command = TypeVar("_Command", bound=Callable[..., None])
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+CONFIG_PATH = "picker.config"
 
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|$)"
-_LISTS = ("endpoints", "endpoint_target_ports", "peers")
+_LISTS = ("endpoints", "endpoint_target_ports", "peers", "priorities")
 _POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
 _PRECEDENCE = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
 _UNIT_S = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}
@@ -96,6 +98,7 @@ def _use_config(context: click.Context, _: click.Parameter, path: Path | None) -
     if path is None:
         return
     options = {option.name: option for option in context.command.params if option.expose_value}
+    context.meta[CONFIG_PATH] = path
     context.default_map = {}
     for key, value in _read_pairs(path):
         name = key.strip().lstrip("-").lower().replace("-", "_")
@@ -126,7 +129,13 @@ def _read_pairs(path: Path) -> list[tuple[str, str | None]]:
         return []
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} must hold `key: value` lines")
-    return [(_text(path, key) or "", _text(path, value)) for key, value in document.value]
+    return [(_text(path, key) or "", _value(path, key, value)) for key, value in document.value]
+
+
+def _value(path: Path, key: yaml.Node, node: yaml.Node) -> str | None:
+    if key.value == "priorities" and isinstance(node, yaml.MappingNode):
+        return ",".join(f"{_text(path, name)}={_text(path, value)}" for name, value in node.value)
+    return _text(path, node)
 
 
 def _text(path: Path, node: yaml.Node) -> str | None:

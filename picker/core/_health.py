@@ -14,6 +14,7 @@ class Health:
     def __init__(self) -> None:
         self.cause: Cause | None = None
         self.progress_s = 0.0  # The last sign that its engine is working.
+        self.cleared_until_s = 0.0  # It answered a probe, so silence is no sign until then.
         self.rest_s = _FIRST_REST_S  # The wait before its next probe.
         self._errors = 0
 

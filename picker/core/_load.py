@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from picker.core._cost import PodInputs
+from picker.core._cost import PodInputs, queue_s
 from picker.core._observations import PodMetrics
 from picker.core._speed import MIN_SPELL_TOKENS, PodSpeed
 
@@ -79,6 +79,13 @@ class PodLoad:
         """How long the prefill in hand should take."""
         head = next(iter(self._queue), None)
         return head.weighted_tokens * self.speed.s_per_token if head else 0.0
+
+    def wait_s(self, typical: Work, now_s: float) -> float:
+        """How long a new request would queue. A pod out of memory shows it only by delay."""
+        predicted_s = queue_s(self.inputs(0, 0.0, typical, now_s))
+        if not self._queue:
+            return predicted_s
+        return max(predicted_s, now_s - next(iter(self._queue)).start_s - self.next_prefill_s())
 
     def row(self) -> LoadRow:
         head = next(iter(self._queue), None)

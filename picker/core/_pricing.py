@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from picker.core._board import Board
 from picker.core._caches import Lookup, Offloaded
-from picker.core._cost import PodInputs, RequestInputs, cost_terms, queue_s
+from picker.core._cost import PodInputs, RequestInputs, cost_terms
 from picker.core._decision import Candidate
 from picker.core._fading import Fading
 from picker.core._groups import Group
@@ -52,11 +52,6 @@ class Pricing:
 
     def candidate(self, pod: Pod, group: Group, vary: Variation | None = None) -> Candidate:
         return self._candidate(pod, self._intake_scale(group), vary)
-
-    def shortest_queue_s(self, group: Group) -> float:
-        if len(group.pods) > MAX_PRICED_ONE_BY_ONE:
-            return float(np.min(queue_s(self.board.read(group, 0, 0, self.typical, self.now_s)[0])))
-        return min(queue_s(pod.load.inputs(0, 0, self.typical, self.now_s)) for pod in group.pods)
 
     def _intake_scale(self, group: Group) -> float:
         intake = float(self.fading.intake_tokens.take(group.whole.slots).sum())

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from random import Random
 from typing import Protocol
 
@@ -166,10 +166,12 @@ class Router:
         """What `route` would decide. Nothing is reserved."""
         return self._decide(request, self._pricing(request, now_s))
 
-    def shortest_wait_s(self, request: Request, now_s: float) -> float | None:
-        """The least prefill that any eligible pod has queued. None when there is no such pod."""
-        group = self._groups.of(request.allowed)
-        return self._pricing(Request(), now_s).shortest_queue_s(group) if group.pods else None
+    def has_room(self, allowed: Collection[str], budget_s: float, now_s: float) -> bool | None:
+        """Whether some pod's predicted wait is within the budget. None when there is no pod."""
+        pods = self._groups.of(allowed).pods
+        return (
+            any(pod.load.wait_s(self._typical, now_s) <= budget_s for pod in pods) if pods else None
+        )
 
     def holders(self, prompt: Prompt) -> frozenset[str]:
         """The pods whose events say that they hold the prompt's last block."""

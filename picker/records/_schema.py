@@ -6,7 +6,9 @@ another meaning without a new version and a reader for the old one.
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from picker.core._names import rank_name
 
 FORMAT_VERSION = 1
 DECISION_SUFFIX = ".jsonl"
@@ -66,6 +68,19 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     candidates: list[CandidateRecord] = []
     key_id: str | None = None
     prefix: list[str] | None = None
+    # Left out unless their feature played a part.
+    rank: int | UnsetType | None = UNSET
+    tier: str | UnsetType | None = UNSET
+    prefill: CandidateRecord | UnsetType | None = UNSET
+    requested_model: str | UnsetType | None = UNSET
+    priority: int | UnsetType | None = UNSET
+    queued_s: float | UnsetType | None = UNSET
+    refusal: str | UnsetType | None = UNSET
+
+    @property
+    def pod(self) -> str | None:
+        """The endpoint and its rank, as candidates and snapshots name it."""
+        return self.endpoint and rank_name(self.endpoint, self.rank or None)
 
 
 class PodSnapshot(Struct, frozen=True, kw_only=True):

@@ -86,7 +86,8 @@ def _for_replay(record: DecisionRecord, row: Row) -> DecisionRecord:
         record,
         prompt_tokens=row["tokens"],
         output_tokens=row["output_tokens"],
-        endpoint=record.endpoint or UNKNOWN_POD,
+        endpoint=record.pod or UNKNOWN_POD,
+        rank=None,
         # The rule saw a batch's first prompt. By that length, its hits would be scaled up to all.
         rule=None if (record.prompts or 1) > 1 else record.rule,
     )

@@ -25,7 +25,9 @@ _LAST_TIME = 32_503_680_000  # The year 3000.
 _DECISION_FIELDS = {
     **dict.fromkeys(("id", "replica", "tenant", "model", "policy", "endpoint"), "VARCHAR"),
     **dict.fromkeys(("reason", "token_source", "token_fallback", "key_id", "route"), "VARCHAR"),
-    **dict.fromkeys(("version", "status", "pool_size", "prompts", "prompt_tokens"), "INTEGER"),
+    **dict.fromkeys(
+        ("version", "status", "rank", "pool_size", "prompts", "prompt_tokens"), "INTEGER"
+    ),
     **dict.fromkeys(("output_tokens", "cached_tokens", "best_cached_tokens"), "INTEGER"),
     **dict.fromkeys(("time", "ttft_s", "duration_s"), "DOUBLE"),
     "completed": "BOOLEAN",
@@ -48,7 +50,8 @@ _SNAPSHOT_FIELDS = {
 _LINES = "read_json($files, format='newline_delimited', ignore_errors=true, columns=$fields)"
 
 _DECISIONS = f"""
-SELECT version, id, time, replica, tenant, model, policy, endpoint, reason, token_source,
+SELECT version, id, time, replica, tenant, model, policy, reason, token_source,
+    CASE WHEN rank > 0 THEN endpoint || '#' || rank ELSE endpoint END AS endpoint,
     token_fallback, key_id, filename, coalesce(prompts > 1, false) AS is_batch,
     -- Prefixes are matched by the place of each hash, so those of another width get ours.
     CASE WHEN prefix IS NULL OR (strlen(prefix) % 10 = 1 AND prefix LIKE '["_______"%')

@@ -16,7 +16,8 @@ from picker.core._baseline import RoundRobinEstimate
 from picker.core._prompt import TokenPrompt
 from picker.core._router import Router
 from picker.records._schema import DecisionRecord
-from picker.server._settings import Settings
+from picker.server._config import LiveConfig
+from picker.server._outcome import Outcome
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
 
 _Entry = TypeVar("_Entry")
@@ -29,19 +30,28 @@ _MAX_FACTOR = 0.999
 
 
 class LiveSavings(Collector):
-    def __init__(self, router: Router, settings: Settings, assumptions: Assumptions) -> None:
+    def __init__(self, router: Router, config: LiveConfig, assumptions: Assumptions) -> None:
+        settings = config.settings
+        self._config = config
         self._router = router
         self._assumptions = assumptions
         self._hourly_usd = _entry("--gpu", settings.gpu, assumptions.gpu_hourly_usd)
         self._size = _entry("--model-size", settings.model_size, assumptions.model_sizes)
         self._workload = _entry("--workload", settings.workload, assumptions.workloads)
-        # Under the user's own balancer nothing is saved yet, whatever an estimate would say.
-        self._is_baseline = settings.shadow or settings.policy == "round-robin"
         self._round_robin = RoundRobinEstimate()
         self._sums: defaultdict[str, float] = defaultdict(float)  # Each fades over WINDOW_S.
         self._pod_totals: dict[str, Counter[str]] = {}
         self._avoided_s = 0.0
         self._refreshed_s: float | None = None
+
+    @property
+    def _is_baseline(self) -> bool:
+        """Under the user's own balancer nothing is saved yet, whatever an estimate would say."""
+        return self._config.policy in ("shadow", "round-robin")
+
+    def count(self, record: DecisionRecord, outcome: Outcome) -> None:
+        if outcome.prompt and outcome.status == 200:
+            self.add(record, outcome.prompt, outcome.comparable_hit, time.monotonic())
 
     def add(
         self, record: DecisionRecord, prompt: TokenPrompt, comparable_hit: int | None, now_s: float
@@ -75,7 +85,7 @@ class LiveSavings(Collector):
         if output_tokens is not None:
             sums["work_avoided"] += theirs_s - ours_s
             sums["baseline_work"] += theirs_s + _decode_s(tokens, output_tokens)
-        if pod := self._router.pods.get(record.endpoint or ""):
+        if pod := self._router.pods.get(record.pod or ""):
             self._avoided_s += (theirs_s - ours_s) * pod.load.speed.s_per_token / _PROFILE.token_s
 
     def collect(self) -> Iterator[Metric]:

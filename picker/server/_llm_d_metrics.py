@@ -1,6 +1,6 @@
 """The few metrics that autoscalers read, under llm-d's names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -15,7 +15,10 @@ _FLOW = {"fairness_id": "default-flow", "priority": "0"}
 
 
 class LlmdCollector(Collector):
-    def __init__(self, router: Router, pool_name: str, namespace: str) -> None:
+    def __init__(
+        self, router: Router, pool_name: str, namespace: str, queued: Callable[[], int]
+    ) -> None:
+        self._queued = queued
         self._router = router
         self._pool_name = pool_name
         self._namespace = namespace
@@ -49,8 +52,7 @@ class LlmdCollector(Collector):
         model = next((pod.models[0] for pod in pods.values() if pod.models), "")
         by_model = {"model_name": model, "target_model_name": model, **_FLOW}
         yield _gauge("request_running", [(by_model, sum(in_flight.values()))])
-        # The picker holds no request back.
-        yield _gauge("flow_control_queue_size", [(by_pool | by_model, 0)])
+        yield _gauge("flow_control_queue_size", [(by_pool | by_model, self._queued())])
 
 
 def _gauge(name: str, series: list[tuple[dict[str, str], float]]) -> Metric:

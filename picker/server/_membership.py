@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from picker._errors import InputError
+from picker.core._traffic_rules import TrafficRules
 from picker.fleet._endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
 from picker.fleet._pool import PoolMember
 from picker.server._settings import Settings
 
 if TYPE_CHECKING:
     from picker.fleet.kubernetes._discovery import Discovery
+    from picker.fleet.kubernetes._rules import RuleWatcher
 
 _Pool = Mapping[str, PoolMember]
+_NO_RULES = TrafficRules()
 
 
 def written_pool(settings: Settings) -> _Pool | None:
@@ -29,6 +32,8 @@ class Membership:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._discovery: Discovery | None = None
+        self._rule_watcher: RuleWatcher | None = None
+        self._set_members: Callable[[_Pool], None] = lambda _: None
         self._watcher: asyncio.Task[None] | None = None
         self.written = written_pool(settings)
         if self.written is None and not settings.on_kubernetes:
@@ -48,11 +53,8 @@ class Membership:
         return time.monotonic() - self._started_s if age_s is None else age_s
 
     async def start(self, set_members: Callable[[_Pool], None]) -> None:
-        def on_change(pool: _Pool) -> None:
-            self.cordoned = frozenset(pod for pod, member in pool.items() if member.cordoned)
-            set_members(pool)
-            self.known = True
-
+        self._set_members = set_members
+        on_change = self._on_change
         settings = self._settings
         if self.written is not None:
             on_change(self.written)
@@ -61,6 +63,7 @@ class Membership:
             return
         # The Kubernetes client is slow to import, and most of a picker's memory.
         from picker.fleet.kubernetes._discovery import Discovery
+        from picker.fleet.kubernetes._rules import RuleWatcher
 
         self._discovery = Discovery(
             on_change,
@@ -73,9 +76,33 @@ class Membership:
             kubeconfig=settings.kubeconfig,
         )
         await self._discovery.start()
+        if settings.pool_name and not settings.shadow:
+            namespace = str(self._discovery._namespace)
+            self._rule_watcher = RuleWatcher(settings.pool_name, namespace, settings.kubeconfig)
+            self._watcher = asyncio.create_task(self._rule_watcher.run())
+
+    def follow(self, settings: Settings) -> None:
+        """Takes up a reloaded list of endpoints."""
+        if settings.endpoints != self._settings.endpoints:
+            self._settings = settings
+            self.written = written_pool(settings)
+            self._on_change(self.written or {})
+
+    def rules(self) -> TrafficRules:
+        return self._rule_watcher.rules if self._rule_watcher else _NO_RULES
+
+    @property
+    def rules_known(self) -> bool:
+        return self._rule_watcher is None or self._rule_watcher.settled
+
+    def _on_change(self, pool: _Pool) -> None:
+        self.cordoned = frozenset(pod for pod, member in pool.items() if member.cordoned)
+        self._set_members(pool)
+        self.known = True
 
     async def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+            await asyncio.wait([self._watcher])
         if self._discovery:
             await self._discovery.close()

@@ -14,6 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from picker.core._names import address_of
 from picker.core._pod import Pod
 from picker.core._router import Router
 from picker.fleet._fleet import Fleet
@@ -35,6 +36,7 @@ _TOKEN_COUNTS = {
 
 _POD_GAUGES: dict[str, tuple[str, Callable[[Pod], float | None]]] = {
     "requests_in_flight": ("Our open requests.", lambda pod: pod.own_in_flight),
+    "pod_trust_ratio": ("How far its reported hits bear out the index.", lambda pod: pod.trust),
     "index_blocks": ("Entries in the prefix index.", lambda pod: pod.cache.blocks),
     "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.load.speed.s_per_token),
     "pod_metrics_age_seconds": (
@@ -83,6 +85,7 @@ class Metrics:
             "predictions", "Predicted against reported cached tokens.", "outcome"
         )
         self.faults = self._counter("faults", "Errors of ours that a request survived.")
+        self.retries = self._counter("retries", "Requests that another pod than ours served.")
         self.envoy_restarts = self._counter("envoy_restarts", "Times that our Envoy exited.")
         self._ttft = self._histogram("ttft", "Arrival to first token.", _LATENCY_BUCKETS_S)
         self._duration = self._histogram("request_duration", "Arrival to end.", _LATENCY_BUCKETS_S)
@@ -120,10 +123,10 @@ class Metrics:
         if record.spill and record.spill.endpoint in self._members:
             self._spills.labels(record.spill.endpoint).inc()
             self._spilled.labels(record.spill.endpoint).inc(record.spill.lost_tokens)
-        if record.endpoint in self._members:
+        if (pod := record.pod) in self._members:
             for field, counter in self._tokens.items():
                 if tokens := getattr(record, field):
-                    counter.labels(record.endpoint).inc(tokens)
+                    counter.labels(pod).inc(tokens)
         predicted = record.predicted_cached_tokens
         if predicted is not None and reported is not None:
             outcome = (
@@ -159,7 +162,9 @@ class StateCollector(Collector):
         pods, statuses = self._router.pods.items(), self._fleet.status().items()
         yield GaugeMetricFamily("picker_pods", "Pods in the pool.", len(pods))
         cordoned = self._membership.cordoned
-        yield _gauge("pod_cordoned", "1 while cordoned.", {pod: pod in cordoned for pod, _ in pods})
+        yield _gauge(
+            "pod_cordoned", "1 while cordoned.", {p: address_of(p) in cordoned for p, _ in pods}
+        )
         refusing = self._fleet.refusing()
         text = "1 while set aside for refusing connections."
         yield _gauge("pod_unreachable", text, {pod: pod in refusing for pod, _ in pods})

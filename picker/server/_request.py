@@ -1,55 +1,27 @@
 """One request's life: read it, pick a pod, watch the response, release and record."""
 
-import contextlib
-import logging
 import time
-import traceback
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
-from picker.core._decision import Request
+from picker.core._decision import Request, cost_order
+from picker.core._names import address_of, rank_name
 from picker.core._pod import Flight
-from picker.core._router import Router
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._verdicts import Refusal, Route
-from picker.prompts._reader import PromptReader
 from picker.records._usage import ResponseScanner, Usage
-from picker.server._backlog import Backlog
-from picker.server._eligibility import Eligibility
-from picker.server._metrics import Metrics
-from picker.server._recorder import Outcome, Recorder
+from picker.server._edits import Edited, NameRestorer
+from picker.server._eligibility import Subset
+from picker.server._gate import refusal
+from picker.server._headers import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
+from picker.server._outcome import Outcome
+from picker.server._routing import Routing
+from picker.server._sick_pods import is_server_fault
 
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Routing:
-    """What all requests share."""
-
-    router: Router
-    eligibility: Eligibility
-    reader: PromptReader
-    recorder: Recorder
-    metrics: Metrics
-    max_body_mb: int
-    backlog: Backlog = field(default_factory=Backlog)
-    _logged_faults: set[tuple[str, type]] = field(default_factory=set)
-
-    @contextlib.contextmanager
-    def surviving(self, step: str) -> Iterator[None]:
-        """A fault of ours costs a cache hit or a log line, never the request."""
-        try:
-            yield
-        except Exception as error:
-            self.metrics.faults.inc()
-            if (step, type(error)) not in self._logged_faults:
-                self._logged_faults.add((step, type(error)))
-                # The exception's own message could quote the prompt.
-                where = "".join(traceback.format_tb(error.__traceback__))
-                _log.error("%s while %s\n%s", type(error).__name__, step, where)
+_RUNNERS_UP = 2
+_SPLIT_ROUTES = ("chat", "completions")
+_SALTED_ROUTES = ("chat", "completions", "responses", "messages", "embeddings")
 
 
 class RoutedRequest:
@@ -58,41 +30,39 @@ class RoutedRequest:
         self._outcome = Outcome()
         self._request = Request()
         self._flight: Flight | None = None
+        self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
         self._closed = False
 
     async def pick(self, request: RequestRead) -> Route | Refusal:
         routing, outcome = self._routing, self._outcome
-        started_s = time.monotonic()
-        await self._read(request)
-        pods = routing.router.pods
-        eligible = routing.eligibility.pods_for(outcome.reading, request.subset)
-        if not eligible:
-            cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
-            return self._refuse(503, "no_endpoints", f"No pod can take this request: {cause}.")
-        with routing.surviving("picking a pod"):
-            self._request = self._core_request(eligible)
-            self._flight = routing.router.route(self._request, time.monotonic())
-        if self._flight:
-            outcome.decision = self._flight.decision
-            outcome.endpoint = self._flight.pod.name
-        else:
-            outcome.endpoint = min(eligible, key=lambda pod: pods[pod].load.in_flight)
-        routing.metrics.sent(outcome.endpoint)
-        routing.metrics.pick.observe(time.monotonic() - started_s)
-        return Route(outcome.endpoint)
+        self._arrived(request.headers)
+        outcome.pick_started_s = started_s = time.monotonic()
+        edited = None
+        with routing.surviving("editing a request"):
+            edited = self._edit(request.body)
+        await self._read(edited.body if edited else request.body)
+        send = partial(self._send, request.subset, edited)
+        verdict = await self._admit(request.subset, send) if routing.gate.is_on else send()
+        outcome.picked_s = time.monotonic()
+        if isinstance(verdict, Refusal):
+            return self._refuse(verdict)
+        routing.metrics.pick.observe(outcome.picked_s - started_s - (outcome.queued_s or 0))
+        return verdict
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
-        self._outcome.headers = request.headers
-        message = f"The request body is over the limit of {self._routing.max_body_mb} MiB."
-        return self._refuse(413, "request_too_large", message)
+        self._arrived(request.headers)
+        limit_mb = self._routing.config.settings.max_body_mb
+        message = f"The request body is over the limit of {limit_mb} MiB."
+        return self._refuse(Refusal(413, "request_too_large", message))
 
     def response_started(self, response: ResponseStarted) -> None:
         outcome, headers = self._outcome, response.headers
         outcome.status = response.status
-        if response.served_by and response.served_by != outcome.endpoint:
-            with self._routing.surviving("following a fallback"):
+        with self._routing.surviving("following a response"):
+            if response.served_by and response.served_by != address_of(outcome.pod or ""):
                 self._follow(response.served_by)
+            self._judge_health(response)
         if response.status == 200:
             outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
             # Fetching or cancelling a stored response repeats usage that is not this request's.
@@ -102,14 +72,14 @@ class RoutedRequest:
                 self._scanner = ResponseScanner(encoding, responses_api=responses_api)
 
     def response_data(self, data: bytes) -> None:
-        scanner, outcome, router = self._scanner, self._outcome, self._routing.router
+        scanner, outcome = self._scanner, self._outcome
         if scanner is None or not data:
             return
         known_id = scanner.response_id
         try:
             scanner.feed(data)
-            if known_id is None and scanner.response_id and outcome.endpoint:
-                router.response_stored(scanner.response_id, outcome.endpoint)
+            if known_id is None and scanner.response_id and outcome.pod:
+                self._routing.router.response_stored(scanner.response_id, outcome.pod)
             if outcome.first_token_s is None and outcome.streamed and scanner.saw_output:
                 self._on_first_token(time.monotonic())
         except Exception:
@@ -129,9 +99,146 @@ class RoutedRequest:
             self._outcome.usage = self._with_full_miss(self._scanner.usage)
         self._finish(time.monotonic())
 
+    def _arrived(self, headers: dict[str, str]) -> None:
+        self._outcome.arrived(headers, self._routing.config)
+
+    def _edit(self, body: bytes) -> Edited | None:
+        routing, outcome = self._routing, self._outcome
+        rewrites, forced = routing.rules().rewrites, first_of(outcome.headers, REWRITE_HEADERS)
+        isolates = routing.config.settings.isolate_tenants and outcome.route in _SALTED_ROUTES
+        tenant = outcome.tenant if isolates else None
+        if not (rewrites or forced or tenant):
+            return None
+        edited = routing.editor.edit(body, rewrites, forced, tenant)
+        if edited and edited.renamed:
+            outcome.requested_model = edited.renamed[0]
+        return edited
+
+    async def _read(self, body: bytes) -> None:
+        outcome, headers = self._outcome, self._outcome.headers
+        with self._routing.surviving("reading a request"):
+            outcome.reading = await self._routing.reader.read(
+                headers.get(":method", "POST"),
+                headers.get(":path", ""),
+                headers.get("content-encoding"),
+                body,
+            )
+        outcome.streamed = outcome.reading.streamed
+
+    async def _admit(self, subset: Subset, send: "partial[Route | Refusal]") -> Route | Refusal:
+        routing, outcome = self._routing, self._outcome
+        objective = first_of(outcome.headers, OBJECTIVE_HEADERS) or ""
+        given = routing.config.priorities.get(objective, 0)
+        outcome.priority = routing.rules().priorities.get(objective, given)
+        if outcome.route == "no_body":
+            return send()  # It costs a pod nothing, and a health check must not wait.
+
+        def has_room(budget_s: float) -> bool | None:
+            with routing.surviving("predicting the wait"):
+                eligible = routing.eligibility.pods_for(outcome.reading, subset)
+                return routing.router.has_room(eligible, budget_s, time.monotonic())
+            return True
+
+        since_s = time.monotonic()
+        try:
+            return await routing.gate.admit(
+                has_room,
+                send,
+                priority=outcome.priority,
+                tenant=outcome.tenant,
+                lane=(outcome.reading.model, subset, outcome.reading.response_id),
+                tokens=outcome.reading.prompt_tokens or 0,
+            )
+        finally:
+            outcome.queued_s = time.monotonic() - since_s
+
+    def _send(self, subset: Subset, edited: Edited | None) -> Route | Refusal:
+        routing, outcome = self._routing, self._outcome
+        pods = routing.router.pods
+        eligible = routing.eligibility.pods_for(outcome.reading, subset)
+        if not eligible:
+            cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
+            return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
+        with routing.surviving("picking a pod"):
+            self._request = self._core_request(eligible, subset)
+            self._flight = routing.router.route(self._request, time.monotonic())
+        headers = {}
+        if flight := self._flight:
+            pod = flight.pod
+            outcome.decision, outcome.priced = flight.decision, flight.priced
+            self._runners_up = self._runners_up_to(flight)
+            if flight.prefill:
+                headers[PREFILLER] = address_of(flight.prefill.pod.name)
+        else:
+            pod = pods[min(eligible, key=lambda name: pods[name].load.in_flight)]
+        if pod.rank is not None:
+            headers[RANK] = str(pod.rank)
+        outcome.sent_to(pod)
+        routing.metrics.sent(pod.name)
+        restorer = NameRestorer(*edited.renamed) if edited and edited.renamed else None
+        body = edited.body if edited else None
+        return Route(address_of(pod.name), self._runners_up, headers, body, restorer)
+
+    def _core_request(self, allowed: frozenset[str], subset: Subset = None) -> Request:
+        routing, outcome, reading = self._routing, self._outcome, self._outcome.reading
+        if reading.source is not None:
+            outcome.prompt = routing.router.prompt(
+                reading.content,
+                tokens=reading.prompt_tokens,
+                model=reading.model,
+                salt=reading.salt,
+                exact=reading.source != "text",
+            )
+        return Request(
+            outcome.prompt,
+            bool(reading.streamed),
+            allowed,
+            reading.response_id,
+            reading.model,
+            # The subset is of destinations. llm-d's sidecar splits only these two routes.
+            routing.eligibility.pods_for(reading, None) if outcome.route in _SPLIT_ROUTES else (),
+        )
+
+    def _runners_up_to(self, flight: Flight) -> tuple[str, ...]:
+        """A retry repeats the headers, so only a pod with the same rank will do."""
+        pods, chosen = self._routing.router.pods, flight.pod
+        names = (each.pod for each in sorted(flight.decision.candidates, key=cost_order))
+        others = [name for name in names if name != chosen.name and pods[name].rank == chosen.rank]
+        return tuple(map(address_of, others[:_RUNNERS_UP]))
+
+    def _follow(self, served_by: str) -> None:
+        routing, outcome, flight = self._routing, self._outcome, self._flight
+        pods, rank = routing.router.pods, outcome.rank
+        if flight and served_by in self._runners_up:
+            routing.sick_pods.unreachable(flight.pod)
+        outcome.pod, outcome.priced = rank_name(served_by[:64], rank), None
+        if flight:
+            self._flight = routing.router.move(flight, self._request, outcome.pod, time.monotonic())
+        if self._flight and outcome.pod in pods:
+            outcome.priced = outcome.priced_at_pick(outcome.pod)
+            routing.metrics.sent(outcome.pod)
+            routing.metrics.retries.inc()
+
+    def _judge_health(self, response: ResponseStarted) -> None:
+        flight = self._flight
+        if flight is None or flight.pod.name != self._outcome.pod or response.status is None:
+            return
+        # A sidecar passes on its prefill pod's failure as its own.
+        suspect = (flight.prefill or flight).pod
+        if is_server_fault(response.status):
+            self._routing.sick_pods.erred(suspect)
+        elif response.status == 200 and self._outcome.route != "no_body":
+            flight.pod.health.answered()
+            suspect.health.answered()
+
+    def _on_first_token(self, now_s: float) -> None:
+        self._outcome.first_token_s = now_s
+        if self._flight:
+            self._routing.router.first_token(self._flight, now_s)
+
     def _with_full_miss(self, usage: Usage) -> Usage:
         """Older vLLM leaves the cached count out when it is zero, even if set to report it."""
-        pod = self._routing.router.pods.get(self._outcome.endpoint or "")
+        pod = self._routing.router.pods.get(self._outcome.pod or "")
         if pod is None or self._outcome.prompt is None or usage.prompt_tokens is None:
             return usage
         if usage.cached_tokens is not None:
@@ -140,44 +247,17 @@ class RoutedRequest:
             return replace(usage, cached_tokens=0)
         return usage
 
-    async def _read(self, request: RequestRead) -> None:
-        outcome, headers = self._outcome, request.headers
-        outcome.headers = headers
-        with self._routing.surviving("reading a request"):
-            outcome.reading = await self._routing.reader.read(
-                headers.get(":method", "POST"),
-                headers.get(":path", ""),
-                headers.get("content-encoding"),
-                request.body,
-            )
-        outcome.streamed = outcome.reading.streamed
-
-    def _core_request(self, allowed: Collection[str]) -> Request:
-        outcome, reading = self._outcome, self._outcome.reading
-        if reading.source is not None:
-            outcome.prompt = self._routing.router.prompt(
-                reading.content,
-                tokens=reading.prompt_tokens,
-                model=reading.model,
-                salt=reading.salt,
-                exact=reading.source != "text",
-            )
-        return Request(outcome.prompt, bool(reading.streamed), allowed, reading.response_id)
-
-    def _on_first_token(self, now_s: float) -> None:
-        self._outcome.first_token_s = now_s
-        if self._flight:
-            self._routing.router.first_token(self._flight, now_s)
-
     def _finish(self, ended_s: float) -> None:
         routing, outcome = self._routing, self._outcome
-        if self._flight:
+        if flight := self._flight:
             # A stream's headers come before its prefill; a plain response's come after.
             served = outcome.status == 200 and (outcome.completed or not outcome.streamed)
+            if served and flight.prompt:
+                flight.pod.health.progress_s = ended_s
+            # Only a count of the very tokens that we read can contradict the index.
+            cached_tokens = outcome.comparable_hit
             with routing.surviving("releasing a request"):
-                routing.router.finish(
-                    self._flight, served=served, cached_tokens=outcome.usage.cached_tokens
-                )
+                routing.router.finish(flight, served=served, cached_tokens=cached_tokens)
         if outcome.headers:
             routing.backlog.add(partial(self._record, ended_s))
 
@@ -185,13 +265,7 @@ class RoutedRequest:
         with self._routing.surviving("recording a request"):
             self._routing.recorder.record(self._outcome, ended_s)
 
-    def _follow(self, served_by: str) -> None:
-        self._outcome.endpoint = served_by[:64]
-        if self._flight:
-            router = self._routing.router
-            self._flight = router.move(self._flight, self._request, served_by, time.monotonic())
-
-    def _refuse(self, status: int, kind: str, message: str) -> Refusal:
-        self._outcome.status = status
+    def _refuse(self, verdict: Refusal) -> Refusal:
+        self._outcome.status, self._outcome.refusal = verdict.status, verdict.kind
         self._outcome.completed = True
-        return Refusal(status, kind, message)
+        return verdict

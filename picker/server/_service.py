@@ -10,6 +10,7 @@ import time
 from collections.abc import Coroutine
 from functools import partial
 from random import Random
+from typing import cast
 
 import aiohttp
 from aiohttp import web
@@ -20,14 +21,16 @@ from picker._files import read_api_key
 from picker._limits import raise_open_file_limit
 from picker.calculators._assumptions import Assumptions
 from picker.core._caches import BYTES_PER_BLOCK
+from picker.core._names import address_of
 from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
 from picker.core._policies import POLICIES
 from picker.core._router import Router
+from picker.core._split import Split
 from picker.doctor._facts import PickerFacts
 from picker.doctor._monitor import Monitor
 from picker.extproc._exchange import Exchange
-from picker.extproc._grpc import GrpcService
-from picker.extproc._tls import server_credentials
+from picker.extproc._tls import CertificateFiles
+from picker.extproc._transport import new_transport
 from picker.extproc._watching import WatchingExchange
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
@@ -35,19 +38,25 @@ from picker.prompts._reader import PromptReader
 from picker.records._fingerprint import Fingerprinter
 from picker.records._writer import LogWriter
 from picker.server._admin import admin_app
+from picker.server._config import LiveConfig
+from picker.server._edits import BodyEditor
 from picker.server._eligibility import Eligibility
 from picker.server._envoy import EnvoyProcess
 from picker.server._envoy_config import render_envoy_config
+from picker.server._gate import Gate
 from picker.server._live_savings import LiveSavings
 from picker.server._llm_d_metrics import LlmdCollector
 from picker.server._membership import Membership
 from picker.server._metrics import Metrics, StateCollector
 from picker.server._pod_session import pod_session
 from picker.server._recorder import Recorder
-from picker.server._request import RoutedRequest, Routing
+from picker.server._request import RoutedRequest
+from picker.server._routing import Routing
 from picker.server._secrets import load_secret
 from picker.server._settings import Settings
 from picker.server._shadow import EVENT_GRACE_S, ShadowRequest
+from picker.server._sick_pods import SickPods, generates
+from picker.server._tracing import Tracer
 
 _log = logging.getLogger(__name__)
 
@@ -59,41 +68,43 @@ _WARM_UP_LIMIT_S = 20.0
 _DRAIN_QUIET_S = 1.0
 
 
-async def serve(settings: Settings, assumptions: Assumptions) -> None:
+async def serve(config: LiveConfig, assumptions: Assumptions) -> None:
     raise_open_file_limit()  # Our Envoy inherits it.
-    async with pod_session(settings) as session, contextlib.AsyncExitStack() as cleanup:
-        await Service(settings, assumptions, session, cleanup).run()
+    async with pod_session(config.settings) as session, contextlib.AsyncExitStack() as cleanup:
+        await Service(config, assumptions, session, cleanup).run()
 
 
 class Service:
     def __init__(
         self,
-        settings: Settings,
+        config: LiveConfig,
         assumptions: Assumptions,
         session: aiohttp.ClientSession,
         cleanup: contextlib.AsyncExitStack,
     ) -> None:
-        self._settings = settings
+        self._config = config
+        self._settings = settings = config.settings
         self._cleanup = cleanup
         self._membership = membership = Membership(settings)
         _check_ports(settings)
         self._envoy = None
         if listen := settings.listen_address:
-            config = render_envoy_config(settings, listen, tuple(membership.written or ()))
-            self._envoy = EnvoyProcess(config, listen)
+            envoy_config = render_envoy_config(settings, listen, tuple(membership.written or ()))
+            self._envoy = EnvoyProcess(envoy_config, listen)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
-        fingerprinter = Fingerprinter(load_secret(settings.secret_file, settings.decision_log))
+        secret = load_secret(settings.secret_file, settings.decision_log)
+        fingerprinter = Fingerprinter(secret)
         log = None
         if settings.decision_log:
             log = LogWriter(settings.decision_log, settings.decision_log_max_mb << 20)
             cleanup.callback(log.close)
         self._router = Router(
             Random(),
-            policy=POLICIES[settings.policy],
-            overload_threshold=settings.overload_threshold,
             max_index_blocks=(settings.index_memory_mb << 20) // BYTES_PER_BLOCK,
             key_seed=fingerprinter.key_seed,
         )
+        self._apply(settings)
+        config.on_change = self._apply
         self._reader = PromptReader(
             session,
             tokenizer=settings.tokenizer,
@@ -112,27 +123,52 @@ class Service:
         cleanup.push_async_callback(membership.close)
         self._metrics = metrics = Metrics()
         router, reader = self._router, self._reader
-        savings = LiveSavings(router, settings, assumptions)
+        savings = LiveSavings(router, config, assumptions)
         metrics.registry.register(StateCollector(router, self._fleet, membership, reader, log))
         metrics.registry.register(savings)
+        gate = Gate(config)
+        self._sick_pods = sick_pods = SickPods(
+            router, partial(generates, session, api_key), self._fleet.scrape_now
+        )
+        for collector in (config, gate, sick_pods):
+            metrics.registry.register(collector)
         if settings.llm_d_metrics:
             names = (settings.pool_name or "", settings.pool_namespace or "")
-            metrics.registry.register(LlmdCollector(router, *names))
+            metrics.registry.register(LlmdCollector(router, *names, lambda: gate.size))
         self._log = log
         self._monitor = Monitor(router, self._fleet, reader, self._describe)
         metrics.registry.register(self._monitor)
-        self._recorder = Recorder(settings, fingerprinter, metrics, log, savings, self._monitor)
-        eligibility = Eligibility(router, lambda: membership.cordoned, self._fleet.refusing)
+        self._recorder = recorder = Recorder(config, fingerprinter, metrics, log)
+        recorder.listeners += [lambda record, _: self._monitor.count(record), savings.count]
+        if settings.otlp_endpoint:
+            tracer = Tracer(settings.otlp_endpoint)
+            cleanup.callback(tracer.close)
+            recorder.listeners.append(tracer.add)
         routing = Routing(
-            router, eligibility, reader, self._recorder, metrics, settings.max_body_mb
+            config=config,
+            router=router,
+            eligibility=Eligibility(
+                router,
+                lambda: membership.cordoned,
+                lambda: self._fleet.refusing() | sick_pods.set_aside,
+            ),
+            sick_pods=sick_pods,
+            gate=gate,
+            editor=BodyEditor(secret, Random()),
+            rules=membership.rules,
+            reader=reader,
+            recorder=recorder,
+            metrics=metrics,
         )
         self._backlog = routing.backlog
         exchange = WatchingExchange if settings.shadow else Exchange
-        self._grpc = GrpcService(
+        self._grpc = new_transport(
+            settings.transport,
             partial(
                 exchange, settings.max_body_mb << 20, test_headers=settings.conformance_headers
             ),
             partial(ShadowRequest if settings.shadow else RoutedRequest, routing),
+            settings.max_body_mb << 20,
         )
         self._warm = False
         self._stop_requests = 0
@@ -140,6 +176,7 @@ class Service:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._ask_to_stop)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._config.reload)
         await self._fleet.start()
         await self._membership.start(self._fleet.set_members)
         await self._listen()
@@ -150,6 +187,9 @@ class Service:
             self._in_background(self._envoy.supervise(self._metrics.envoy_restarts.inc))
         self._in_background(self._take_snapshots())
         self._in_background(self._monitor.run())
+        self._in_background(self._config.watch())
+        if not self._settings.shadow:
+            self._in_background(self._sick_pods.run())
         # What was loaded so far is permanent, so the collector need not walk it again.
         gc.freeze()
         if not self._stop_requests:
@@ -164,27 +204,34 @@ class Service:
         self._backlog.flush()
         self._snapshot()
 
+    def _apply(self, settings: Settings) -> None:
+        chooser = self._router.chooser
+        chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
+        chooser.overload_threshold = settings.overload_threshold
+        self._membership.follow(settings)
+
     def _observe(self, fact: Observation) -> None:
         self._router.observe(fact, time.monotonic())
         match fact:
-            case ModelsListed():
+            case ModelsListed() if fact.pod == address_of(fact.pod):
                 self._reader.set_pod(fact.pod, fact.models)
             case PodAdded():
                 self._metrics.pod_added(fact.pod)
             case PodRemoved():
                 self._reader.remove_pod(fact.pod)
                 self._metrics.pod_removed(fact.pod)
+                self._sick_pods.forget(fact.pod)
 
     async def _listen(self) -> None:
         settings = self._settings
-        credentials = None
+        certificates = None
         if settings.secure_serving:
-            credentials = server_credentials(settings.cert_path, settings.client_ca_file)
+            certificates = CertificateFiles(settings.cert_path, settings.client_ca_file)
         self._cleanup.push_async_callback(self._grpc.stop)
         await self._grpc.start(
             settings.address(settings.grpc_port),
             settings.address(settings.grpc_health_port),
-            credentials,
+            certificates,
         )
         app = admin_app(self._metrics_page, self._why_not_ready, self._monitor.status)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -197,7 +244,7 @@ class Service:
         while not (self._membership.known or self._stop_requests):
             await asyncio.sleep(_TICK_S / 4)
         deadline_s = time.monotonic() + _WARM_UP_LIMIT_S
-        while not (self._fleet.probed and self._reader.settled):
+        while not (self._fleet.probed and self._reader.settled and self._membership.rules_known):
             if self._stop_requests or time.monotonic() > deadline_s:
                 return
             await asyncio.sleep(_TICK_S / 4)
@@ -210,7 +257,7 @@ class Service:
         _log.info(
             "ready: %d pods, policy %s, %s, metrics on http://%s/metrics",
             len(self._router.pods),
-            "shadow" if settings.shadow else settings.policy,
+            self._config.policy,
             f"clients on http://{join_endpoint(*listen)}"
             if listen
             else f"ext-proc on {settings.address(settings.grpc_port)}",
@@ -223,7 +270,9 @@ class Service:
 
     def _describe(self) -> PickerFacts:
         return PickerFacts(
-            policy="shadow" if self._settings.shadow else self._settings.policy,
+            policy=self._config.policy,
+            config_hash=self._config.hash,
+            config_error=self._config.error,
             discovery_age_s=self._membership.age_s(),
             dropped_log_lines=self._log.dropped_lines if self._log else 0,
         )

@@ -4,15 +4,18 @@ import ipaddress
 import re
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from msgspec import Meta, Struct
 
 from picker._errors import InputError
 from picker.core._policies import POLICIES
 from picker.core._router import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD
+from picker.core._split import Split
 from picker.fleet._endpoints import join_endpoint
 
+_PRIORITY = re.compile(r"\s*([^\s=]{1,253})\s*=\s*([+-]?[0-9]{1,9})\s*")
+_OTLP_URL = re.compile(r"https?://[^\s/@]+/?")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
@@ -64,7 +67,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     grpc_port: Annotated[int, _port("The ext-proc port.")] = 9002
     grpc_health_port: Annotated[int, _port("gRPC health checks, without TLS.")] = 9003
-    metrics_port: Annotated[int, _port("Serves /metrics, /healthz and /readyz.")] = 9090
+    metrics_port: Annotated[int, _port("Serves /metrics, /status and the probes.")] = 9090
     secure_serving: Annotated[bool, _about("[BOOL]", "TLS on the ext-proc port.")] = True
     cert_path: Annotated[
         Path | None, _about("DIR", "Holds tls.crt and tls.key. Reloaded. Default: self-signed.")
@@ -86,6 +89,25 @@ class Settings(Struct, frozen=True, kw_only=True):
     overload_threshold: Annotated[
         int, _about("N", "A pod with N requests gets no more while another has fewer.", min=1)
     ] = DEFAULT_OVERLOAD_THRESHOLD
+    split: Annotated[
+        str, _about("WHEN", "Use prefill pods: auto, always or never.", choices=get_args(Split))
+    ] = "auto"
+    queue_budget: Annotated[
+        float | None,
+        _about("SECONDS", "Hold requests while every pod's wait is longer.", duration=True),
+    ] = None
+    queue_size: Annotated[
+        int, _about("N", "Past this many held, the lowest is shed with 429.", min=0, max=100_000)
+    ] = 1000
+    queue_timeout: Annotated[
+        float, _about("SECONDS", "The longest that a request is held.", duration=True)
+    ] = 30.0
+    priorities: Annotated[
+        str | None, _about("NAME=N,…", "Objectives' priorities, beside InferenceObjectives.")
+    ] = None
+    isolate_tenants: Annotated[
+        bool, _about("[BOOL]", "Keep tenants' caches apart, by setting cache_salt.")
+    ] = False
     max_prefix_tokens: Annotated[
         int | None, _about("N", "Read only this many leading tokens. Default: all.", min=1)
     ] = None
@@ -117,6 +139,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     trust_client_headers: Annotated[
         bool, _about("[BOOL]", "Our Envoy keeps clients' tenant and priority headers.")
     ] = False
+    otlp_endpoint: Annotated[
+        str | None, _about("URL", "Send a span for each pick here, by OTLP over gRPC.")
+    ] = None
     drain_timeout: Annotated[
         float, _about("SECONDS", "How long open requests get after SIGTERM.", duration=True)
     ] = 30.0
@@ -142,11 +167,25 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError("give --kv-events-port or --kv-events-bind, not both")
         if self.tenant_header is not None and not _HEADER_NAME.fullmatch(self.tenant_header):
             raise InputError(f"--tenant-header {self.tenant_header!r} is not a header name")
+        if self.otlp_endpoint is not None and not _OTLP_URL.fullmatch(self.otlp_endpoint):
+            raise InputError("--otlp-endpoint takes a URL such as http://collector:4317")
+        if (self.kv_events_port or 0) + len(self.target_ports) > 65536:
+            raise InputError("--kv-events-port is past 65535 once each target port's rank is added")
+        _ = self.priority_map
         ports = [port for _, port in self.listeners.values()]
         if len(set(ports)) < len(ports):
             shared = max(ports, key=ports.count)
             flags = [flag for flag, (_, port) in self.listeners.items() if port == shared]
             raise InputError(f"{' and '.join(flags)} cannot share port {shared}")
+
+    @property
+    def priority_map(self) -> dict[str, int]:
+        priorities = {}
+        for entry in filter(str.strip, (self.priorities or "").split(",")):
+            if not (match := _PRIORITY.fullmatch(entry)):
+                raise InputError(f"--priorities: {entry[:80]!r} is not like batch=-1")
+            priorities[match[1]] = int(match[2])
+        return priorities
 
     @property
     def bind_host(self) -> str:

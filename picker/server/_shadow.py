@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from picker.extproc._events import RequestRead
+from picker.extproc._events import RequestRead, ResponseStarted
 from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest
 
@@ -16,7 +16,8 @@ class ShadowRequest(RoutedRequest):
 
     async def pick(self, request: RequestRead) -> Route:
         """Returns no destination: a watching exchange has no use for one."""
-        await self._read(request)
+        self._arrived(request.headers)
+        await self._read(request.body)
         router, outcome = self._routing.router, self._outcome
         with self._routing.surviving("picking a pod"):
             self._request = self._core_request(
@@ -30,12 +31,24 @@ class ShadowRequest(RoutedRequest):
         return Route("")
 
     def _follow(self, served_by: str) -> None:
-        """Only what was really served enters the index and the load. A Service is no member."""
-        routing = self._routing
-        if served_by in routing.router.pods and self._outcome.endpoint is None:
-            self._outcome.endpoint = served_by
-            self._flight = routing.router.place(self._request, served_by, time.monotonic())
-            routing.metrics.sent(served_by)
+        """A Service is no member, and an address does not say which of its ranks served."""
+        pod = self._routing.router.pods.get(served_by)
+        if pod is not None and pod.rank is None:
+            self._served_on(served_by)
+
+    def _served_on(self, name: str) -> None:
+        """Only what was really served enters the index and the load."""
+        routing, outcome = self._routing, self._outcome
+        if outcome.pod is None and (
+            flight := routing.router.place(self._request, name, time.monotonic())
+        ):
+            self._flight = flight
+            outcome.sent_to(flight.pod)
+            outcome.priced = outcome.priced_at_pick(name)
+            routing.metrics.sent(name)
+
+    def _judge_health(self, response: ResponseStarted) -> None:
+        """Their balancer decides which pods are fit."""
 
     def _on_first_token(self, now_s: float) -> None:
         self._find_by_events()
@@ -44,7 +57,7 @@ class ShadowRequest(RoutedRequest):
     def _finish(self, ended_s: float) -> None:
         self._find_by_events()
         outcome = self._outcome
-        if outcome.endpoint is None and outcome.prompt and outcome.status == 200:
+        if outcome.pod is None and outcome.prompt and outcome.status == 200:
             asyncio.get_running_loop().call_later(EVENT_GRACE_S, self._finish_late, ended_s)
         else:
             super()._finish(ended_s)
@@ -55,8 +68,8 @@ class ShadowRequest(RoutedRequest):
 
     def _find_by_events(self) -> None:
         """The pod that served is the only one to have gained the prompt since it arrived."""
-        if self._outcome.endpoint is None and (prompt := self._outcome.prompt):
+        if self._outcome.pod is None and (prompt := self._outcome.prompt):
             with self._routing.surviving("finding the pod that served"):
                 gained = self._routing.router.holders(prompt) - self._held_before
                 if len(gained) == 1:
-                    self._follow(*gained)
+                    self._served_on(*gained)

@@ -6,18 +6,18 @@ from tests.support.routing import router_with
 A, B, C = "10.0.0.1:80", "10.0.0.2:80", "10.0.0.2:81"
 
 
-def test_a_model_goes_to_pods_that_list_it_or_have_listed_nothing():
+def test_a_pod_that_has_listed_nothing_gets_only_the_model_that_all_others_have():
     router = router_with(A, B, C)
     router.observe(ModelsListed(A, (ServedModel("m"), ServedModel("x", parent="m"))), 0)
     router.observe(ModelsListed(B, (ServedModel("m"),)), 0)
     eligible = Eligibility(router).pods_for
 
-    assert eligible(Reading(model="x"), None) == {A, C}
+    assert eligible(Reading(model="x"), None) == {A}
     assert eligible(Reading(model="m"), None) == eligible(Reading(model="?"), None) == {A, B, C}
 
 
 def test_unreachable_pods_are_left_out_unless_no_other_is_left():
-    eligible = Eligibility(router_with(A, B, C), refusing=lambda: {B, C}).pods_for
+    eligible = Eligibility(router_with(A, B, C), unfit=lambda: {B, C}).pods_for
 
     assert eligible(Reading(), None) == {A}
     assert eligible(Reading(), ("10.0.0.2",)) == {B, C}

@@ -11,6 +11,7 @@ from picker.core._decision import Request
 from picker.core._observations import MetricsScraped, PodMetrics
 from picker.core._policies import POLICIES
 from picker.records._schema import DecisionRecord
+from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings
 from picker.server._settings import Settings
 from tests.support.routing import router_with, tokens
@@ -22,7 +23,7 @@ def gauges_after(prompts, policy="cost", with_usage=True):
     router = router_with(*PODS, policy=POLICIES[policy])
     for pod in PODS:
         router.observe(MetricsScraped(pod, PodMetrics(block_size=16, cache_tokens=40_000)), 0)
-    savings = LiveSavings(router, Settings(policy=policy), DEFAULTS)
+    savings = LiveSavings(router, LiveConfig(Settings(policy=policy)), DEFAULTS)
     start_s = time.monotonic() - len(prompts) / 20
     for number, content in enumerate(prompts):
         prompt = router.prompt(content)
@@ -77,4 +78,4 @@ def test_what_no_one_reported_is_left_out():
 
 def test_an_unknown_gpu_lists_the_known_ones():
     with pytest.raises(InputError, match="H100"):
-        LiveSavings(router_with(), Settings(gpu="abacus"), DEFAULTS)
+        LiveSavings(router_with(), LiveConfig(Settings(gpu="abacus")), DEFAULTS)

@@ -2,42 +2,14 @@
 
 import asyncio
 import json
-from array import array
 
 import pytest
 
-from picker.extproc._exchange import Exchange
-from picker.extproc._handler import run_exchange
-from picker.prompts._reading import Reading
-from picker.records._fingerprint import Fingerprinter
-from picker.server._eligibility import Eligibility
-from picker.server._metrics import Metrics
-from picker.server._recorder import Recorder
-from picker.server._request import RoutedRequest, Routing
-from picker.server._settings import Settings
 from tests.support import extproc as proxy
+from tests.support.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
 
 PODS = ("10.0.0.1:8000", "[fd00::2]:8000")
-
-
-class Reader:
-    async def read(self, method, path, encoding, body):
-        if body == b"slow":
-            await asyncio.Future()
-        if body == b"fault":
-            raise RuntimeError("a private prompt")
-        ids = array("I", json.loads(body))
-        return Reading(
-            source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True
-        )
-
-
-class Log(list):
-    def __bool__(self):
-        return True
-
-    write_decision = list.append
 
 
 @pytest.fixture
@@ -47,29 +19,7 @@ def log():
 
 @pytest.fixture
 def routing(log):
-    metrics = Metrics()
-    recorder = Recorder(Settings(), Fingerprinter(b"secret"), metrics, log)
-    router = router_with(*PODS)
-    return Routing(router, Eligibility(router), Reader(), recorder, metrics, max_body_mb=1)
-
-
-def prompt(number):
-    return proxy.body(json.dumps([*range(48), *range(number, number + 48)]).encode())
-
-
-async def play(routing, messages, *, then_hang=False):
-    replies, unread = [], iter(messages)
-
-    async def receive():
-        message = next(unread, None)
-        return await asyncio.Future() if message is None and then_hang else message
-
-    async def send(reply):
-        replies.append(reply)
-
-    await run_exchange(Exchange(1 << 20), RoutedRequest(routing), receive, send)
-    routing.backlog.flush()
-    return [proxy.parse(each) for each in replies]
+    return routing_for(router_with(*PODS), log)
 
 
 STREAMING = [

@@ -1,0 +1,85 @@
+"""What became of one request."""
+
+import time
+from dataclasses import dataclass, field
+
+from picker.core._decision import Candidate, Decision
+from picker.core._pod import Pod
+from picker.core._prompt import TOKEN_BYTES, TokenPrompt
+from picker.extproc._names import TENANT_HEADERS
+from picker.prompts._reading import Reading
+from picker.records._usage import Usage
+from picker.server._config import LiveConfig
+from picker.server._headers import first_of
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Filled in as a request goes by. Moments are monotonic, but for the arrival's Unix time."""
+
+    arrival_time: float = field(default_factory=time.time)
+    arrival_s: float = field(default_factory=time.monotonic)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    route: str = "other"  # One of a few words: the path itself is the client's text.
+    policy: str = ""
+    tenant: str | None = None
+    priority: int | None = None
+    requested_model: str | None = None  # Set if another was put in its place.
+    pick_started_s: float | None = None
+    queued_s: float | None = None
+    picked_s: float | None = None
+    reading: Reading = field(default_factory=Reading)
+    prompt: TokenPrompt | None = None
+    decision: Decision | None = None
+    pod: str | None = None  # The one that served, by the router's name for it.
+    rank: int | None = None
+    priced: Candidate | None = None  # On that pod.
+    refusal: str | None = None
+    would_pick: str | None = None
+    status: int | None = None
+    streamed: bool | None = None
+    first_token_s: float | None = None
+    completed: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+    def arrived(self, headers: dict[str, str], config: LiveConfig) -> None:
+        own = config.settings.tenant_header
+        self.headers, self.route, self.policy = headers, _route(headers), config.policy
+        self.tenant = first_of(headers, (own.lower(),) if own else TENANT_HEADERS)
+
+    def sent_to(self, pod: Pod) -> None:
+        self.pod, self.rank = pod.name, pod.rank
+
+    def priced_at_pick(self, pod: str) -> Candidate | None:
+        """Later, the pod's events may have announced this very prompt."""
+        candidates = self.decision.candidates if self.decision else ()
+        return next((each for each in candidates if each.pod == pod), None)
+
+    @property
+    def predicted_hit(self) -> int | None:
+        """The tokens that no pod should have had to compute."""
+        if self.priced is None or self.prompt is None:
+            return None
+        prefiller = self.decision.prefill if self.decision and self.pod else None
+        return (prefiller or self.priced).held_tokens
+
+    @property
+    def comparable_hit(self) -> int | None:
+        """The reported hit, as far as it speaks of the tokens that we read."""
+        reported, reading = self.usage.cached_tokens, self.reading
+        if reported is None or reading.source in (None, "text") or reading.prompts > 1:
+            return None
+        read_tokens = len(reading.content) // TOKEN_BYTES
+        if read_tokens < (reading.prompt_tokens or 0) and reported > read_tokens:
+            return None  # Past `--max-prefix-tokens`, where we predict nothing.
+        return reported
+
+
+def _route(headers: dict[str, str]) -> str:
+    if headers.get(":method", "POST") != "POST":
+        return "no_body"
+    path = headers.get(":path", "").partition("?")[0].rstrip("/")
+    if path.endswith("/chat/completions"):
+        return "chat"
+    last = path.rpartition("/")[2]
+    return last if last in ("completions", "responses", "messages", "embeddings") else "other"

@@ -1,0 +1,82 @@
+"""Plays ext-proc messages to the server's request handling, without sockets."""
+
+import asyncio
+import json
+from array import array
+from random import Random
+
+from picker.core._traffic_rules import TrafficRules
+from picker.extproc._exchange import Exchange
+from picker.extproc._handler import run_exchange
+from picker.prompts._reading import Reading
+from picker.records._fingerprint import Fingerprinter
+from picker.server._config import LiveConfig
+from picker.server._edits import BodyEditor
+from picker.server._eligibility import Eligibility
+from picker.server._gate import Gate
+from picker.server._metrics import Metrics
+from picker.server._recorder import Recorder
+from picker.server._request import RoutedRequest
+from picker.server._routing import Routing
+from picker.server._settings import Settings
+from picker.server._sick_pods import SickPods
+from tests.support import extproc as proxy
+
+
+class Reader:
+    async def read(self, method, path, encoding, body):
+        if body == b"slow":
+            await asyncio.Future()
+        if body == b"fault":
+            raise RuntimeError("a private prompt")
+        ids = array("I", json.loads(body))
+        return Reading(
+            source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True
+        )
+
+
+class Log(list):
+    def __bool__(self):
+        return True
+
+    write_decision = list.append
+
+
+def prompt(number):
+    return proxy.body(json.dumps([*range(48), *range(number, number + 48)]).encode())
+
+
+async def play(routing, messages, *, then_hang=False):
+    replies, unread = [], iter(messages)
+
+    async def receive():
+        message = next(unread, None)
+        return await asyncio.Future() if message is None and then_hang else message
+
+    async def send(reply):
+        replies.append(reply)
+
+    await run_exchange(Exchange(1 << 20), RoutedRequest(routing), receive, send)
+    routing.backlog.flush()
+    return [proxy.parse(each) for each in replies]
+
+
+async def no_answer(pod):
+    await asyncio.Future()
+
+
+def routing_for(router, log, probe=no_answer, **settings):
+    config, metrics = LiveConfig(Settings(max_body_mb=1, **settings)), Metrics()
+    sick_pods = SickPods(router, probe)
+    return Routing(
+        config=config,
+        router=router,
+        eligibility=Eligibility(router, unfit=lambda: sick_pods.set_aside),
+        sick_pods=sick_pods,
+        gate=Gate(config),
+        editor=BodyEditor(b"secret", Random(0)),
+        rules=TrafficRules,
+        reader=Reader(),
+        recorder=Recorder(config, Fingerprinter(b"secret"), metrics, log),
+        metrics=metrics,
+    )

@@ -16,6 +16,7 @@ from picker._errors import InputError
 from picker.prompts._files import TokenizerFiles, read_hub
 from picker.prompts._probes import build_probes
 from picker.prompts._prompt import ChatPrompt, Message
+from picker.prompts._sandbox import LimitError
 from picker.prompts._template import ChatTemplate, RenderError
 
 TIMEOUT_S: Final = 90
@@ -43,9 +44,9 @@ def _try_template(files: TokenizerFiles) -> None:
         try:
             too_large = len(template.render(prompt)) > _MAX_RENDERED_CHARS
         except RenderError as error:
-            too_large = isinstance(error.__context__, MemoryError)
+            too_large = isinstance(error.__context__, MemoryError | LimitError)
         if too_large:
-            raise InputError("its output is out of all proportion")
+            raise InputError("its output or its time is out of all proportion")
 
 
 def _limit(kind: int, value: int) -> None:

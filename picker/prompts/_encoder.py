@@ -7,7 +7,7 @@ import re
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from itertools import compress
 from typing import Final
 
 import numpy as np
@@ -19,6 +19,8 @@ from picker.prompts._template import RenderError
 _MIN_REUSE_CHARS: Final = 16 << 10
 _PIECE_CHARS: Final = 8 << 10
 _MAX_KEPT_BYTES: Final = 32 << 20
+# About a millisecond of tokenising.
+_MAX_QUICK_CHARS: Final = 64 << 10
 
 # Text is cut only before a lone space between two letters, where most pipelines start a word.
 _WORD_GAP = re.compile(r"[a-z] [a-z]")
@@ -26,6 +28,10 @@ _CUT_PROBE: Final = (
     "This is one of the ways in which it is to be done, as well as by the way: don't you "
     "think it's 42 or so?\n\n    for name in names: return not x\nnaïve and 東京 go on \n"
 )
+
+
+class NotQuickError(Exception):
+    """This prompt is more work than the event loop should do."""
 
 
 class Encoder:
@@ -42,30 +48,44 @@ class Encoder:
         )
         self.reuses = bool(bare) and self._cuts_are_safe(bare)
 
-    def encode(self, text: str, add_special_tokens: bool, salt: str | None = None) -> bytes:
+    def encode(
+        self, text: str, add_special_tokens: bool, salt: str | None = None, *, quickly: bool = False
+    ) -> bytes:
         """Nothing is reused across salts, which exist so that tenants cannot time each other."""
         if len(text) < _MIN_REUSE_CHARS or not self.reuses:
+            if quickly and len(text) > _MAX_QUICK_CHARS:
+                raise NotQuickError
             return self._encode(text, add_special_tokens)
         seed = xxhash.xxh3_64_intdigest((salt or "").encode(), self._seed)
-        *pieces, last = _pieces(text, _PIECE_CHARS)
-        ids = [*(self._recall(piece, seed) for piece in pieces), self._encode(last, False)]
+        pieces = _pieces(text, _PIECE_CHARS)
+        keys = [xxhash.xxh3_128_digest(p.encode(errors="surrogatepass"), seed) for p in pieces[:-1]]
+        # The last piece ends wherever this prompt does, so it is not worth keeping.
+        ids = [*self._recall(keys), b""]
+        unknown = [place for place, known in enumerate(ids) if not known]
+        if quickly and sum(len(pieces[place]) for place in unknown) > _MAX_QUICK_CHARS:
+            raise NotQuickError
+        for place in unknown:
+            ids[place] = self._encode(pieces[place], False)
+        self._keep([(keys[place], ids[place]) for place in unknown[:-1]])
         return b"".join([self._head, *ids, self._tail] if add_special_tokens else ids)
 
-    def _recall(self, piece: str, seed: int) -> bytes:
-        key = xxhash.xxh3_128_digest(piece.encode(errors="surrogatepass"), seed)
+    def _recall(self, keys: list[bytes]) -> list[bytes]:
+        """Empty for a piece that is not kept."""
         with self._lock:
-            if key in self._kept:
+            found = [self._kept.get(key, b"") for key in keys]
+            for key in compress(keys, found):
                 self._kept.move_to_end(key)
-                return self._kept[key]
-        ids = self._encode(piece, False)
+        return found
+
+    def _keep(self, entries: list[tuple[bytes, bytes]]) -> None:
         with self._lock:
-            # An empty entry would weigh nothing, and so never be evicted.
-            if ids and key not in self._kept:
-                self._kept[key] = ids
-                self._kept_bytes += len(ids)
+            for key, ids in entries:
+                # An empty entry would weigh nothing, and so never be evicted.
+                if ids and key not in self._kept:
+                    self._kept[key] = ids
+                    self._kept_bytes += len(ids)
             while self._kept_bytes > _MAX_KEPT_BYTES:
                 self._kept_bytes -= len(self._kept.popitem(last=False)[1])
-        return ids
 
     def _cuts_are_safe(self, whole: bytes) -> bool:
         for token in self._tokenizer.added_tokens.values():
@@ -85,10 +105,9 @@ class Encoder:
         return np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes()
 
 
-def _pieces(text: str, chars: int) -> Iterator[str]:
+def _pieces(text: str, chars: int) -> list[str]:
     """Cuts are found from the start, so texts that begin alike are cut alike."""
-    start = 0
+    pieces, start = [], 0
     while gap := _WORD_GAP.search(text, start + chars):
-        yield text[start : gap.start() + 1]
-        start = gap.start() + 1
-    yield text[start:]
+        pieces.append(text[start : (start := gap.start() + 1)])
+    return [*pieces, text[start:]]

@@ -5,7 +5,7 @@ from picker.prompts._local import LocalTokenizer, build_tokenizers
 from picker.prompts._prompt import IdPrompt
 from picker.prompts._reading import Reading
 from picker.prompts._request import parse_request
-from picker.prompts._template import RenderError
+from picker.prompts._template import RenderError, RenderLimitError
 from picker.prompts._text import read_as_text
 
 
@@ -25,6 +25,9 @@ def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Re
     if cause is None and tokenizer is not None:
         try:
             return tokenizer.read(request)
+        except RenderLimitError:
+            cause = "template_limit"
         except RenderError:
             cause = "template_error"
-    return read_as_text(request, cause or "no_tokenizer", None)
+    cause = cause or ("media" if request.has_media() else "no_tokenizer")
+    return read_as_text(request, cause, None)

@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Final, TypeVar
 
 import aiohttp
 from msgspec import Struct
 
 from picker.core._observations import ServedModel
+from picker.prompts._encoder import NotQuickError
 from picker.prompts._files import TokenizerFiles, hub_names, names_a_folder, read_folder
 from picker.prompts._loader import TokenizerLoader
 from picker.prompts._local import check_files
@@ -18,17 +20,20 @@ from picker.prompts._pod import PodError, PodTokenizer
 from picker.prompts._probes import kinds_of
 from picker.prompts._prompt import ChatPrompt, IdPrompt
 from picker.prompts._reading import Reading
-from picker.prompts._request import Request, parse_request
-from picker.prompts._template import RenderError
+from picker.prompts._request import Request, count_bytes, parse_request
+from picker.prompts._template import RenderError, RenderLimitError
 from picker.prompts._text import read_as_text
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-# Up to here the work takes well under a millisecond, which a hop to a thread would only add to.
-_MAX_INLINE_BYTES: Final = 64 << 10
-# Some templates take time with the square of the number of messages.
-_MAX_INLINE_MESSAGES: Final = 100
+# A hop to a thread costs more than reading a long prompt whose start was seen before. So the
+# event loop begins any body up to these bounds, and gives up if much of the work is still to do.
+_MAX_INLINE_BYTES: Final = 1 << 20
+_MAX_INLINE_ITEMS: Final = 256  # Messages, parts, calls and tools, each a few µs of Python.
+# Converting a body to chat is Python too, and comes before its items can be counted.
+_MAX_INLINE_OBJECTS: Final = 4096
+_MIN_COUNTED_BYTES: Final = 64 << 10
 _THREADS: Final = 2
 _MAX_QUEUED: Final = 1024
 _MAX_MODELS: Final = 64
@@ -136,18 +141,19 @@ class PromptReader:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _read(self, method: str, path: str, encoding: str | None, body: bytes) -> Reading:
-        request = None
-        if len(body) <= _MAX_INLINE_BYTES and not encoding:
-            request = parse_request(method, path, encoding, body)
-        is_long = request is None or (
-            isinstance(request.prompt, ChatPrompt)
-            and len(request.prompt.messages) > _MAX_INLINE_MESSAGES
-        )
-        if is_long and self._queued >= _MAX_QUEUED:
-            return Reading(fallback="busy")
-        step = await self._run(
-            is_long, lambda: self._read_here(request or parse_request(method, path, encoding, body))
-        )
+        request = parse_request(method, path, None, body) if _is_light(encoding, body) else None
+        step = None
+        if request and _count_items(request) <= _MAX_INLINE_ITEMS:
+            with suppress(NotQuickError):
+                step = self._read_here(request, quickly=True)
+        is_long = step is None
+        if step is None:
+            if self._queued >= _MAX_QUEUED:
+                return Reading(fallback="busy")
+            step = await self._run(
+                is_long,
+                lambda: self._read_here(request or parse_request(method, path, encoding, body)),
+            )
         if isinstance(step, Reading):
             return step
         not_local = step.cause or step.model.cause_without_proof()
@@ -160,7 +166,7 @@ class PromptReader:
             )
         return step.request.reading("pod", ids, self._max_tokens, fallback=not_local)
 
-    def _read_here(self, request: Request) -> Reading | _ForPod:
+    def _read_here(self, request: Request, *, quickly: bool = False) -> Reading | _ForPod:
         prompt = request.prompt
         if prompt is None:
             return request.facts
@@ -171,12 +177,18 @@ class PromptReader:
         if cause is not None or model is None:
             return read_as_text(request, cause or "unknown_model", self._max_tokens)
         proof = model.proof
-        if proof is None or not kinds_of(prompt) <= proof.proven:
-            return _ForPod(request, model, "unproven" if proof else None)
-        try:
-            return proof.tokenizer.read(request, self._max_tokens)
-        except RenderError:
-            return _ForPod(request, model, "template_error")
+        if proof and kinds_of(prompt) <= proof.proven:
+            try:
+                return proof.tokenizer.read(request, self._max_tokens, quickly=quickly)
+            except RenderLimitError:  # A pod would be as slow.
+                return read_as_text(request, "template_limit", self._max_tokens)
+            except RenderError:
+                cause = "template_error"
+        elif proof:
+            cause = "unproven"
+        if request.has_media():  # A pod would fetch it.
+            return read_as_text(request, "media", self._max_tokens)
+        return _ForPod(request, model, cause)
 
     async def _run(self, is_long: bool, work: Callable[[], _T]) -> _T:
         if not is_long:
@@ -230,3 +242,20 @@ class PromptReader:
         is_new = (source, cause) not in self._logged
         self._logged.add((source, cause))
         return is_new
+
+
+def _is_light(encoding: str | None, body: bytes) -> bool:
+    if encoding or len(body) > _MAX_INLINE_BYTES:
+        return False
+    return len(body) <= _MIN_COUNTED_BYTES or count_bytes(body, b"{") <= _MAX_INLINE_OBJECTS
+
+
+def _count_items(request: Request) -> int:
+    prompt = request.prompt
+    if not isinstance(prompt, ChatPrompt):
+        return 0
+    items = len(prompt.messages) + len(prompt.tools or ())
+    for message in prompt.messages[:_MAX_INLINE_ITEMS]:
+        items += len(message.tool_calls or ())
+        items += len(message.content) if isinstance(message.content, list) else 0
+    return items

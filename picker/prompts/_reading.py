@@ -12,7 +12,10 @@ class Reading(Struct, frozen=True, kw_only=True):
     source: TokenSource | None = None
     # Native uint32 token ids. For the `text` source, the request's own text, four bytes a token.
     content: bytes = b""
-    # The whole prompt's length, even where `content` was cut to the leading tokens.
+    # With media, `content` ends at the first item. This is the rest as text, four bytes a token,
+    # with a digest in place of each item.
+    tail: bytes = b""
+    # The whole prompt's length. An estimate where there is a tail, or `content` was cut short.
     prompt_tokens: int | None = None
     prompts: int = 1  # More in a batch, of which only the first is read.
     model: str | None = None

@@ -5,6 +5,7 @@ import zlib
 from typing import Final
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,6 +17,11 @@ from picker.prompts._responses_api import ResponsesBody
 
 TOKEN_BYTES: Final = 4
 MAX_UNZIPPED_BYTES: Final = 16 << 20
+# Decoding holds up the whole process, and takes up to 30 times the bytes of a dense body. Every
+# value follows one of these bytes; those inside strings are counted too, as that is quick.
+MAX_JSON_VALUES: Final = 1 << 21
+_VALUE_STARTS: Final = b",[{"
+_SCAN_BYTES: Final = 1 << 20
 # Model names and response ids end up in logs and tables.
 _MAX_NAME_CHARS: Final = 256
 
@@ -46,13 +52,15 @@ class Request(Struct, frozen=True):
     def __repr__(self) -> str:
         return "Request(...)"
 
+    def has_media(self) -> bool:
+        return isinstance(self.prompt, ChatPrompt) and self.prompt.has_media()
+
     def text_only_cause(self) -> str | None:
         """Why neither we nor a pod may tokenise this prompt for routing."""
-        if not isinstance(self.prompt, ChatPrompt):
-            return None
-        if self.prompt.has_own_template():
+        if isinstance(self.prompt, ChatPrompt) and self.prompt.has_own_template():
             return "own_template"
-        return "media" if self.prompt.has_media() else None
+        # Where the cut falls depends on how many tokens each item takes.
+        return "media" if self.keep_tokens is not None and self.has_media() else None
 
     def reading(
         self,
@@ -60,6 +68,7 @@ class Request(Struct, frozen=True):
         content: bytes,
         max_tokens: int | None,
         *,
+        tail: bytes = b"",
         prompt_tokens: int | None = None,
         fallback: str | None = None,
     ) -> Reading:
@@ -67,13 +76,23 @@ class Request(Struct, frozen=True):
         if self.keep_tokens is not None:
             size = self.keep_tokens * TOKEN_BYTES
             content = content[-size:] if self.keep_tail else content[:size]
+        tokens = (len(content) + len(tail)) // TOKEN_BYTES
+        kept_bytes = TOKEN_BYTES * (tokens if max_tokens is None else min(tokens, max_tokens))
         return replace(
             self.facts,
             source=source,
-            content=content if max_tokens is None else content[: max_tokens * TOKEN_BYTES],
-            prompt_tokens=prompt_tokens or len(content) // TOKEN_BYTES,
+            content=content[:kept_bytes],
+            tail=tail[: max(0, kept_bytes - len(content))],
+            prompt_tokens=prompt_tokens or tokens,
             fallback=fallback,
         )
+
+
+def count_bytes(body: bytes, wanted: bytes) -> int:
+    """Many times faster than `bytes.count`, and other threads can run meanwhile."""
+    data = np.frombuffer(body, np.uint8)
+    slices = (data[start : start + _SCAN_BYTES] for start in range(0, len(data), _SCAN_BYTES))
+    return sum(int(np.count_nonzero(piece == byte)) for piece in slices for byte in wanted)
 
 
 def parse_request(method: str, path: str, content_encoding: str | None, body: bytes) -> Request:
@@ -86,9 +105,13 @@ def parse_request(method: str, path: str, content_encoding: str | None, body: by
     shape = next((shape for end, shape in _BODIES.items() if path.endswith(end)), Body)
     try:
         body = _decompress(content_encoding, body)
+        if len(body) > MAX_JSON_VALUES and count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES:
+            raise UnreadableError("too_large")
         fields = msgspec.json.decode(body, type=shape, strict=False)
     except UnreadableError as error:
         return Request(Reading(fallback=error.args[0]))
+    except RecursionError:
+        return Request(Reading(fallback="too_deep"))
     except _DECODE_ERRORS:
         cause = "other_route" if shape is Body else "malformed"
         return Request(Reading(model=_model_alone(body), fallback=cause))
@@ -105,7 +128,7 @@ def parse_request(method: str, path: str, content_encoding: str | None, body: by
     except UnreadableError as error:
         return Request(replace(facts, fallback=error.args[0]))
     except RecursionError:
-        return Request(replace(facts, fallback="malformed"))
+        return Request(replace(facts, fallback="too_deep"))
     if isinstance(prompt, ChatPrompt) and not prompt.messages:
         return Request(replace(facts, fallback="no_prompt"))
     # A negative count means the model's own limit, which a prompt seldom reaches.

@@ -1,19 +1,17 @@
 """A model's chat template, rendered as vLLM and transformers render it."""
 
-import json
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, Final, NoReturn
+from typing import Final
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
 from picker.prompts._content_format import loops_over_content
 from picker.prompts._conversation import Turn, to_definition, to_turn, without_developer
+from picker.prompts._media import with_marks
 from picker.prompts._prompt import ChatPrompt, Message
+from picker.prompts._sandbox import MAX_RENDER_S, LimitedTemplate, LimitError, parse
 
 # Marks where the final message ends. The space shows whether the template trims that message.
 _END_MARK: Final = "CONTINUE_FINAL_MESSAGE_TAG "
@@ -23,50 +21,14 @@ class RenderError(Exception):
     """The template cannot render this prompt. It has no message: the cause may quote the prompt."""
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training, and changes nothing in the output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.globals["raise_exception"] = _refuse
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-
-
-def check_syntax(source: str) -> None:
-    """Raises `jinja2.TemplateSyntaxError`. Unlike compiling, this evaluates nothing."""
-    _ENVIRONMENT.parse(source)
+class RenderLimitError(RenderError):
+    """The template took too long over this prompt, or wrote too much."""
 
 
 class _Compiled:
     def __init__(self, source: str) -> None:
-        self.template = _ENVIRONMENT.from_string(source)
-        self.wants_parts = loops_over_content(_ENVIRONMENT.parse(source))
+        self.template = LimitedTemplate(source)
+        self.wants_parts = loops_over_content(parse(source))
         self.knows_developer = "'developer'" in source or '"developer"' in source
 
 
@@ -81,19 +43,28 @@ class ChatTemplate:
         self._system_first_only = not all(map(_takes_late_system_message, sources.values()))
         self._effort_when_disabled = "none" if self._tells_no_effort_apart() else "low"
 
-    def render(self, prompt: ChatPrompt, *, other_format: bool = False) -> str:
-        """`other_format` is for a pod whose flags override the detected content format."""
+    def render(
+        self, prompt: ChatPrompt, *, other_format: bool = False, max_s: float = MAX_RENDER_S
+    ) -> str:
+        """`other_format` is for a pod whose flags override the detected content format.
+
+        Each media item comes out as a mark, for `split_at_marks`.
+        """
         try:
-            return self._render(self._adapted(prompt), other_format)
+            return self._render(self._adapted(prompt), other_format, max_s)
+        except LimitError:
+            raise RenderLimitError from None
         except Exception:
             raise RenderError from None
 
-    def _render(self, prompt: ChatPrompt, other_format: bool) -> str:
+    def _render(self, prompt: ChatPrompt, other_format: bool, max_s: float) -> str:
         tools = None if prompt.tools is None else [to_definition(tool) for tool in prompt.tools]
         variables = {**self._special_tokens, "tools": tools, "documents": None}
         variables |= prompt.template_arguments()
         compiled = self._plain if variables["tools"] is None else self._for_tools
         wants_parts = compiled.wants_parts != other_format
+        if prompt.has_media():
+            prompt = with_marks(prompt, in_place=wants_parts)
         turns = [to_turn(message, prompt.api, wants_parts) for message in prompt.messages]
         if not compiled.knows_developer and any(turn["role"] == "developer" for turn in turns):
             turns = without_developer(turns)
@@ -101,9 +72,8 @@ class ChatTemplate:
             if prompt.add_generation_prompt:
                 raise RenderError
             _mark_end(turns[-1])
-        text = compiled.template.render(
-            variables, messages=turns, add_generation_prompt=prompt.add_generation_prompt
-        )
+        variables |= {"messages": turns, "add_generation_prompt": prompt.add_generation_prompt}
+        text = compiled.template.render(variables, max_s)
         if not prompt.continue_final_message:
             return text
         end = text.rindex(_END_MARK.strip())

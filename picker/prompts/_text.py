@@ -1,19 +1,12 @@
 """The last resort: a prompt's own text, laid out so that each chat turn extends the last."""
 
-from typing import Any, Final
-
 import msgspec
-import xxhash
 from msgspec.structs import replace
 
+from picker.prompts._media import digest, item_digest, weighted
 from picker.prompts._prompt import ChatPrompt, Message, TextPrompt, part_text, parts_of
 from picker.prompts._reading import Reading
 from picker.prompts._request import TOKEN_BYTES, Request
-
-# An image is hundreds of tokens. A bare digest could fall in the last partial block and be lost.
-_MEDIA_TOKENS: Final = 256
-# Later items get a bare digest, so that a small body cannot grow fifty-fold.
-_MAX_WEIGHTED_MEDIA: Final = 256
 
 
 def read_as_text(request: Request, cause: str, max_tokens: int | None) -> Reading:
@@ -22,7 +15,7 @@ def read_as_text(request: Request, cause: str, max_tokens: int | None) -> Readin
     try:
         text = prompt.text.encode() if isinstance(prompt, TextPrompt) else _ChatText(prompt).bytes()
     except RecursionError:
-        return replace(request.facts, fallback="malformed")
+        return replace(request.facts, fallback="too_deep")
     whole_tokens = text[: len(text) - len(text) % TOKEN_BYTES]
     return request.reading("text", whole_tokens, max_tokens, fallback=cause)
 
@@ -32,7 +25,7 @@ class _ChatText:
         self._pieces: list[bytes] = []
         self._media = 0
         if prompt.has_own_template():
-            self._pieces.append(_digest([prompt.own_template, prompt.template_kwargs]))
+            self._pieces.append(digest([prompt.own_template, prompt.template_kwargs]))
         # Templates put tools and documents after the system prompt and before the first turn.
         head = 1 if prompt.messages[0].role in ("system", "developer") else 0
         for message in prompt.messages[:head]:
@@ -51,19 +44,9 @@ class _ChatText:
         for part in parts_of(message):
             text = part_text(part)
             if text is None:
-                self._add_media(part)
+                self._pieces.append(weighted(item_digest(part), self._media))
+                self._media += 1
             elif text:
                 self._pieces.append(text.encode())
         if message.tool_calls:
             self._pieces.append(msgspec.json.encode(message.tool_calls))
-
-    def _add_media(self, part: Any) -> None:
-        self._media += 1
-        digest = _digest(part)
-        if self._media <= _MAX_WEIGHTED_MEDIA:
-            digest *= _MEDIA_TOKENS * TOKEN_BYTES // len(digest)
-        self._pieces.append(digest)
-
-
-def _digest(value: Any) -> bytes:
-    return xxhash.xxh3_128_digest(msgspec.json.encode(value, order="sorted"))

@@ -10,11 +10,11 @@ import pytest
 from aiohttp import web
 
 from picker.core._observations import ServedModel
-from picker.prompts import _breaker, _loader, _model, _reader
+from picker.prompts import _breaker, _loader, _model
 from picker.prompts._files import read_folder
 from picker.prompts._local import build_tokenizers
-from picker.prompts._offline import read_offline
-from picker.prompts._text import read_as_text
+from picker.prompts._offline import load_tokenizer, read_offline
+from picker.prompts._request import Request
 from tests.prompts.cases import (
     AGENT_CHAT,
     CHAT,
@@ -258,22 +258,48 @@ async def test_the_time_budget_grows_with_the_prompt(new_reader, start_pod, smol
     assert (reading.source, reading.prompt_tokens) == ("pod", 110_000)
 
 
-@pytest.mark.parametrize(
-    ("messages", "on_loop"),
-    [([USER], True), ([USER] * 500, False), ([says("user", "a" * 100_000)], False)],
-)
-async def test_only_small_requests_are_read_on_the_event_loop(
-    messages, on_loop, new_reader, monkeypatch
+async def test_only_quick_work_is_done_on_the_event_loop(
+    new_reader, start_pod, folders, tokenizers, monkeypatch
 ):
-    threads = []
+    reader = new_reader(tokenizer=folders["strings.jinja"])
+    await join(reader, await start_pod(tokenizers["strings.jinja"]))
+    threads, reading = [], Request.reading
 
-    def noting_thread(*arguments):
+    def noting_thread(*arguments, **options):
         threads.append(threading.current_thread())
-        return read_as_text(*arguments)
+        return reading(*arguments, **options)
 
-    monkeypatch.setattr(_reader, "read_as_text", noting_thread)
-    assert await way(new_reader(), encode(messages=messages)) == ("text", "unknown_model")
-    assert (threads == [threading.current_thread()]) == on_loop
+    async def is_read_on_loop(*messages):
+        assert await way(reader, encode(messages=messages)) == ("local", None)
+        return threads.pop() == threading.current_thread()
+
+    monkeypatch.setattr(Request, "reading", noting_thread)
+    document = says("system", " ".join(f"line {n} of the text" for n in range(20_000)))
+    assert await is_read_on_loop(USER)
+    assert not await is_read_on_loop(*[USER] * 500)
+    assert not await is_read_on_loop(says("user", ["a"] * 500))
+    assert not await is_read_on_loop(document, USER)
+    assert await is_read_on_loop(document, says("user", "Another question"))
+
+
+async def test_a_prompt_that_the_template_is_slow_over_goes_by_its_text(
+    new_reader, start_pod, folders, tmp_path
+):
+    shutil.copytree(folders["strings.jinja"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for a in range(n or 1) %}{% for b in range(n or 1) %}{% endfor %}{% endfor %}"
+        "{{ messages[0].content }}"
+    )
+    reader, pod = (
+        new_reader(tokenizer=str(tmp_path)),
+        await start_pod(load_tokenizer(str(tmp_path))),
+    )
+    await join(reader, pod)
+    pod.seen.clear()
+    for size, expected in [(200, ("local", None)), (99_999, ("text", "template_limit"))]:
+        body = encode(messages=[USER], chat_template_kwargs={"n": size})
+        assert await way(reader, body) == expected
+    assert pod.seen == []
 
 
 async def test_a_token_limit_applies_to_every_source(new_reader, start_pod, smol, patient):

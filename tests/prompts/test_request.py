@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.prompts._offline import read_offline
-from picker.prompts._request import MAX_UNZIPPED_BYTES, parse_request
+from picker.prompts._request import MAX_JSON_VALUES, MAX_UNZIPPED_BYTES, parse_request
 from tests.prompts.cases import (
     AGENT_CHAT,
     CASES,
@@ -52,7 +52,7 @@ def as_text(*messages, **fields):
         ("POST", "/v1/messages/count_tokens", encode(messages=[USER]), "other_route", MODEL),
         ("POST", "/v1/audio/transcriptions", b"--x\r\n\xff\xfe", "other_route", None),
         ("POST", CHAT, b'{"model": "m", "messages": [', "malformed", None),
-        ("POST", CHAT, b'{"x":' + b"[" * 100_000, "malformed", None),
+        ("POST", CHAT, b'{"x":' + b"[" * 100_000, "too_deep", None),
         ("POST", COMPLETIONS, b'{"prompt": "\xff"}', "malformed", None),
         ("POST", CHAT, encode(messages="hello"), "malformed", MODEL),
         ("POST", COMPLETIONS, encode(prompt=[1, -2]), "malformed", MODEL),
@@ -101,6 +101,25 @@ def test_gzip_is_decoded_up_to_a_limit():
     assert parse(gzip.compress(b" " * (MAX_UNZIPPED_BYTES + 1))).facts.fallback == "too_large"
 
 
+def test_a_body_of_too_many_values_is_not_decoded():
+    def parse(values):
+        return parse_request("POST", COMPLETIONS, None, b'{"prompt":[%s1]}' % (b"1," * values))
+
+    assert parse(MAX_JSON_VALUES - 2).prompt is not None
+    assert parse(MAX_JSON_VALUES).facts.fallback == "too_large"
+
+
+@pytest.mark.parametrize("depth", [200, *range(850, 1000, 7), 100_000])
+def test_nesting_is_read_up_to_a_limit_and_then_named(depth, tokenizers):
+    nested = b'{"a":' * depth + b"1" + b"}" * depth
+    tool = {"type": "function", "function": {"name": "f", "parameters": "NESTED"}}
+    for fields in ({"messages": [USER], "tools": [tool]}, {"messages": [says("user", ["NESTED"])]}):
+        body = encode(**fields).replace(b'"NESTED"', nested)
+        reading = read_offline(CHAT, body, tokenizers["strings.jinja"])
+        allowed = {200: [None], 100_000: ["too_deep"]}
+        assert reading.fallback in allowed.get(depth, [None, "template_error", "too_deep"])
+
+
 def test_text_before_an_image_is_shared_and_different_images_differ():
     def content(url):
         reading = as_text(says("user", [text("Describe this. " * 20), image(url)]))
@@ -127,7 +146,8 @@ def test_text_before_an_image_is_shared_and_different_images_differ():
     ],
 )
 def test_media_is_noticed_in_every_api(path, fields, smol):
-    assert read_offline(path, encode(**fields), smol).fallback == "media"
+    assert read_offline(path, encode(**fields), None).fallback == "media"
+    assert read_offline(path, encode(**fields), smol).tail
 
 
 def test_the_billing_line_stays_out_of_the_text():
@@ -183,5 +203,5 @@ def test_a_body_with_any_value_anywhere_gives_a_reading(api, tokenizers, data):
     container[key] = data.draw(JSON)
     for tokenizer in (tokenizers[template], None):
         reading = read_offline(path, json.dumps(fields).encode(), tokenizer)
-        assert len(reading.content) == 4 * (reading.prompt_tokens or 0)
+        assert len(reading.content + reading.tail) == 4 * (reading.prompt_tokens or 0)
         assert (reading.fallback is None) == (reading.source in ("local", "client"))

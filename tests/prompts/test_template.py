@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from picker.prompts._request import parse_request
-from picker.prompts._template import ChatTemplate, RenderError
+from picker.prompts._template import ChatTemplate, RenderError, RenderLimitError
 from tests.prompts.cases import CHAT, MESSAGES, TOOLS, USER, encode, says
 
 ROLES = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
@@ -77,3 +77,22 @@ def test_a_failing_template_raises_an_error_without_the_prompt(source):
         render(source)
     assert not raised.value.args
     assert raised.value.__suppress_context__
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ 'x' * n }}{% endfor %}",
+        "{% macro two(k) %}{% if k %}{{ two(k - 1) }}{{ two(k - 1) }}{% endif %}{% endmacro %}"
+        "{{ two(60 if n else 0) }}",
+    ],
+)
+def test_a_request_cannot_make_a_template_run_or_write_without_end(source):
+    with pytest.raises(RenderLimitError):
+        render(source, messages=[USER] * 20, chat_template_kwargs={"n": 1 << 20})
+
+
+def test_a_key_named_like_a_method_of_dict_is_still_the_method():
+    source = "{{ d.items is callable }} {{ d['items'] }} {{ d.x }} {{ d.y is defined }}"
+    guarded = "{% if d %}" + source + "{% endif %}"
+    assert render(guarded, chat_template_kwargs={"d": {"items": 1, "x": 2}}) == "True 1 2 False"

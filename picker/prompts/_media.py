@@ -1,0 +1,74 @@
+"""Images, sound and video. A digest stands for each item; nothing is fetched or decoded."""
+
+import secrets
+from typing import Any, Final
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from picker.prompts._prompt import ChatPrompt, Message, Part, part_text
+
+# An image is hundreds of tokens. A bare digest could fall in the last partial block and be lost.
+_ITEM_BYTES: Final = 256 * 4
+# Later items get a bare digest, so that a small body cannot grow fifty-fold.
+_MAX_WEIGHTED_ITEMS: Final = 256
+_MAX_PLAIN_CHARS: Final = 1024
+# Passes through any template unchanged, and no client can know it.
+_MARK: Final = secrets.token_hex(16)
+_DIGEST_CHARS: Final = 32
+
+
+def digest(value: Any) -> bytes:
+    return xxhash.xxh3_128_digest(msgspec.json.encode(_shortened(value), order="sorted"))
+
+
+def item_digest(part: Part) -> bytes:
+    """Like vLLM, takes a client's `uuid` for the item, which may then be left out."""
+    uuid = part.get("uuid") if isinstance(part, dict) else None
+    return digest(uuid if uuid and isinstance(uuid, str) else part)
+
+
+def weighted(item: bytes, place: int) -> bytes:
+    """An item's digest, as long as its tokens might be. `place` counts the items before it."""
+    return item * (_ITEM_BYTES // len(item)) if place < _MAX_WEIGHTED_ITEMS else item
+
+
+def with_marks(prompt: ChatPrompt, *, in_place: bool) -> ChatPrompt:
+    """Each item becomes a text part, where vLLM puts its placeholder.
+
+    For a template that takes content as a string, that is before all the text of its message.
+    """
+
+    def marked(message: Message) -> Message:
+        if not isinstance(message.content, list):
+            return message
+        parts = message.content
+        if not in_place:
+            parts = sorted(parts, key=lambda part: part_text(part) is not None)
+        return replace(message, content=[_mark(p) if part_text(p) is None else p for p in parts])
+
+    return replace(prompt, messages=[marked(message) for message in prompt.messages])
+
+
+def split_at_marks(text: str) -> tuple[str, bytes]:
+    """The text before the first item, and all the rest. The rest is empty if there is no item."""
+    head, *pieces = text.split(_MARK)
+    rest = []
+    for place, piece in enumerate(pieces):
+        item = piece[:_DIGEST_CHARS].encode(errors="replace").ljust(_DIGEST_CHARS)
+        rest += [weighted(item, place), piece[_DIGEST_CHARS:].encode(errors="replace")]
+    return head, b"".join(rest)
+
+
+def _mark(part: Part) -> Part:
+    return {"type": "text", "text": _MARK + item_digest(part).hex()}
+
+
+def _shortened(value: Any) -> Any:
+    """Hashing a data URL as it is costs a fraction of writing it out as JSON."""
+    if isinstance(value, dict):
+        return {key: _shortened(item) for key, item in value.items()}
+    if isinstance(value, str) and len(value) > _MAX_PLAIN_CHARS:
+        return [xxhash.xxh3_128_hexdigest(value.encode())]
+    return value

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -14,7 +15,7 @@ from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler, run_exchange
 from picker.extproc._names import SERVICE
 from picker.extproc._tls import CertificateFiles
-from picker.extproc._transport import READINESS_NAMES
+from picker.extproc._transport import LOCAL_SOCKET_MODE, READINESS_NAMES, local_socket
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class GrpcService:
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
         self._health_server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._local_server: grpc.aio.Server | None = None
         self._last_active_s = time.monotonic()
         self.open_streams = 0
 
@@ -53,10 +55,7 @@ class GrpcService:
         credentials: Any = certificates
         if isinstance(certificates, CertificateFiles):
             credentials = grpc_credentials(certificates)
-        methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, methods)]
-        )
+        self._add_ext_proc(self._server)
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(False)
         _listen(self._server, address, credentials)
@@ -64,6 +63,15 @@ class GrpcService:
         for server in (self._server, self._health_server):
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             await server.start()
+
+    async def listen_locally(self, path: Path) -> None:
+        local_socket(path).close()  # gRPC would not say why it cannot bind.
+        self._local_server = server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._add_ext_proc(server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        _listen(server, f"unix:{path}", None)
+        await server.start()
+        path.chmod(LOCAL_SOCKET_MODE)
 
     async def set_ready(self, ready: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -76,6 +84,12 @@ class GrpcService:
     async def stop(self) -> None:
         await self._server.stop(0)
         await self._health_server.stop(0)
+        if self._local_server:
+            await self._local_server.stop(0)
+
+    def _add_ext_proc(self, server: grpc.aio.Server) -> None:
+        methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
     async def _process(self, _messages: object, stream: Any) -> None:
         self.open_streams += 1

@@ -1,14 +1,18 @@
 """What the server needs from a gRPC transport, and the choice between the two."""
 
+import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
+from picker._errors import InputError
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler
 from picker.extproc._names import SERVICE
 from picker.extproc._tls import CertificateFiles
 
 READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE)
+LOCAL_SOCKET_MODE = 0o666
 
 
 class Transport(Protocol):
@@ -22,12 +26,28 @@ class Transport(Protocol):
         self, address: str, health_address: str, certificates: CertificateFiles | None
     ) -> None: ...
 
+    async def listen_locally(self, path: Path) -> None:
+        """Also serves, without TLS and throughout a drain, on a Unix socket."""
+
     async def set_ready(self, ready: bool) -> None: ...
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         """Returns once the open ones have ended, or have had this long."""
 
     async def stop(self) -> None: ...
+
+
+def local_socket(path: Path) -> socket.socket:
+    """Bound in place of a stale one, and open to all: its folder guards it."""
+    bound = socket.socket(socket.AF_UNIX)
+    try:
+        path.unlink(missing_ok=True)
+        bound.bind(str(path))
+        path.chmod(LOCAL_SOCKET_MODE)
+    except OSError as error:
+        bound.close()
+        raise InputError(f"cannot listen on {path}: {error.strerror or error}") from None
+    return bound
 
 
 def new_transport(

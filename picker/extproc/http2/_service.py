@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler
@@ -44,6 +45,7 @@ class BuiltinService:
         self._health = Health()
         self._health.set("liveness", True)
         self._main = Listener(self.accept, Buffers(_BUFFERED_MESSAGES * self._max_message_bytes))
+        self._local = Listener(self.accept, self._main.buffers)
         self._probes = Listener(self._accept_probe, Buffers(_HEALTH_PORT_BUFFER_BYTES))
         self._exchanges: set[asyncio.Task[None]] = set()
         self._other_calls: set[asyncio.Task[None]] = set()
@@ -66,6 +68,9 @@ class BuiltinService:
         await self._main.start(address, certificates)
         await self._probes.start(health_address, None)
 
+    async def listen_locally(self, path: Path) -> None:
+        await self._local.start_locally(path)
+
     async def set_ready(self, ready: bool) -> None:
         for name in READINESS_NAMES:
             self._health.set(name, ready)
@@ -78,8 +83,8 @@ class BuiltinService:
         self._main.stop()
 
     async def stop(self) -> None:
-        self._main.stop()
-        self._probes.stop()
+        for listener in (self._main, self._local, self._probes):
+            listener.stop()
         if calls := self._exchanges | self._other_calls:
             await asyncio.wait(calls, timeout=1)
 

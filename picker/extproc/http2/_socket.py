@@ -5,10 +5,12 @@ import logging
 import socket
 import ssl
 import time
+from pathlib import Path
 from typing import cast
 
 from picker._errors import InputError
 from picker.extproc._tls import CertificateFiles
+from picker.extproc._transport import local_socket
 from picker.extproc.http2._call import log_fault
 from picker.extproc.http2._cipher import Cipher
 from picker.extproc.http2._connection import Accept, Connection
@@ -56,6 +58,12 @@ class Listener:
             bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)
         self._server = await asyncio.get_running_loop().create_server(
             lambda: Peer(self), sock=bound, backlog=MAX_CONNECTIONS
+        )
+
+    async def start_locally(self, path: Path) -> None:
+        self._address = str(path)
+        self._server = await asyncio.get_running_loop().create_unix_server(
+            lambda: Peer(self), sock=local_socket(path), backlog=MAX_CONNECTIONS
         )
 
     def drain(self) -> None:

@@ -17,7 +17,8 @@ _HEAD_BYTES = 1024
 # Longer than any marker below, so that one cut in two is whole in the next window.
 _OVERLAP_BYTES = 48
 
-_USAGE = re.compile(rb'"usage"\s{0,8}:\s{0,8}\{')
+_EVENT_END = b"}\n\n"  # No marker that we look for can go on after this.
+_find_usage = re.compile(rb'"usage"\s{0,8}:\s{0,8}\{').search
 _ID = re.compile(rb'"id"\s{0,8}:\s{0,8}"([\w.:-]{1,200})"')
 _ANY_EVENT = re.compile(rb"data:")
 # The Responses API sends its first events before the prompt is prefilled.
@@ -47,8 +48,16 @@ class ResponseScanner:
         self.saw_output = False
         self._last_bytes = b""
         self.response_id: str | None = None
+        self._between_events = False
 
     def feed(self, data: bytes) -> None:
+        # Nearly every chunk of a stream is whole events without usage, and changes nothing.
+        if self._between_events and data[-3:] == _EVENT_END and not _find_usage(data):
+            self._carry = self._last_bytes = data[-_OVERLAP_BYTES:]
+        else:
+            self._scan(data)
+
+    def _scan(self, data: bytes) -> None:
         if self._inflater is not None and self._readable:
             data = self._inflate(data)
         if not self._readable:
@@ -61,6 +70,10 @@ class ResponseScanner:
             self.saw_output = self._output_marker.search(window) is not None
         self._carry = window[self._take_usages(window) :]
         self._last_bytes = window[-_OVERLAP_BYTES:]
+        settled = self.saw_output and self._head is None and self._inflater is None
+        self._between_events = (
+            settled and window.endswith(_EVENT_END) and not _find_usage(self._carry)
+        )
 
     @property
     def saw_end(self) -> bool:
@@ -89,13 +102,13 @@ class ResponseScanner:
     def _take_usages(self, window: bytes) -> int:
         """Returns where the next window has to start."""
         position = 0
-        while found := _USAGE.search(window, position):
+        while found := _find_usage(window, position):
             position = found.end()
             text = window[position - 1 : position - 1 + _MAX_USAGE_BYTES]
             try:
                 fields, _ = _DECODER.raw_decode(text.decode("latin-1"))
             except (ValueError, RecursionError):
-                if len(text) < _MAX_USAGE_BYTES and not _USAGE.search(window, position):
+                if len(text) < _MAX_USAGE_BYTES and not _find_usage(window, position):
                     return found.start()
                 continue
             # A stream can report its input first and its output last.

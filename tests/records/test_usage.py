@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from picker.records._usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
@@ -96,3 +96,21 @@ def test_the_responses_api_shows_output_only_after_its_opening_events():
 
 def test_a_keep_alive_comment_is_no_first_token():
     assert not scan(b": ping\n\n").saw_output
+
+
+_PIECES = [
+    *(b'data: {"text":"a","usage":null}\n\n', b"data: [DONE]\n\n", b"}\n\n", b"\n", b"{", b"}"),
+    *(b'data: {"type":"message_stop"}\n\n', b'"usage":', b'"usage":{', b'{"prompt_tokens":7}'),
+    *(b'"prompt_tokens_details":{}\n\n', b',"prompt_tokens":3}'),
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(_PIECES), max_size=12))
+def test_whole_events_are_read_as_single_bytes_are(pieces):
+    scanner = scan(_PIECES[0])
+    for piece in pieces:
+        scanner.feed(piece)
+    by_byte = scan(_PIECES[0] + b"".join(pieces), 1)
+
+    assert (scanner.usage, scanner.saw_end) == (by_byte.usage, by_byte.saw_end)

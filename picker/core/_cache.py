@@ -1,31 +1,38 @@
 """What we believe one pod's prefix cache holds."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
 
-from picker.core._holdings import AnnouncedBlocks, ClaimedBlocks, RememberedBlocks
-from picker.core._index import (
-    ANNOUNCED,
-    ANY_SOURCE,
-    BITS_PER_POD,
-    CLAIMED,
-    REMEMBERED,
-    BlockIndex,
-    Match,
-)
+from picker.core._handles import Stretch, pack_handles
+from picker.core._holdings import Holdings
+from picker.core._index import Place, Span, bitmap, cut
+from picker.core._keys import KEY_BYTES, block_keys, pack, unpack
 from picker.core._observations import (
+    BlocksOffloaded,
     BlocksRemoved,
     BlocksStored,
     CacheCleared,
+    CacheIsHybrid,
     EventsLost,
     Handle,
     Observation,
     PodMetrics,
+    Tier,
     TokensStored,
 )
-from picker.core._prompt import TEXT_BLOCK_SIZE, Prompt, TokenPrompt, chain_keys, root_key
+from picker.core._prompt import (
+    TEXT_BLOCK_SIZE,
+    Prompt,
+    TokenPrompt,
+    announceable_blocks,
+    root_key,
+)
+from picker.core._roster import Roster
+
+TIERS: tuple[Tier, ...] = ("cpu", "storage")  # Fastest first.
+_TIER_NUMBERS: dict[Tier | None, int] = {None: 0, "cpu": 1, "storage": 2}
 
 # Used until the pod's events or metrics say otherwise.
 _ASSUMED_BLOCK_SIZE = 16
@@ -39,208 +46,290 @@ _SILENT_PREFILLS = 32
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """A prompt on its way into a pod's cache."""
+    """A prompt on its way into a pod's cache. Depths are in blocks."""
 
     prompt: Prompt
     block_size: int
+    made_at: int
     announced_depth: int
-    claimed: Sequence[int]
+    settled_depth: int  # Announced or remembered.
+    announceable_depth: int
+    path: list[Span] = field(repr=False)
+    claimed: list[Span] = field(repr=False)
+    was_silent: bool = False
+
+    @property
+    def awaits_event(self) -> bool:
+        return self.settled_depth < self.announceable_depth
 
     @property
     def shows_first_token(self) -> bool:
         """Whether the event for its last block marks the end of its prefill."""
-        keyed_blocks = len(self.prompt.keys(self.block_size))
-        whole = keyed_blocks >= self.prompt.tokens // self.block_size
-        return whole and self.prompt.exact and bool(self.claimed)
+        whole = self.announceable_depth >= self.prompt.tokens // self.block_size
+        return whole and self.awaits_event
 
 
 class PodCache:
-    def __init__(self, index: BlockIndex, slot: int, key_seed: int) -> None:
-        shift = slot * BITS_PER_POD
+    def __init__(self, roster: Roster, slot: int, key_seed: int) -> None:
         self.slot = slot
-        self._index = index
+        self.index = roster.index
+        self._roster = roster
         self._key_seed = key_seed
-        self._awaiting: dict[int, list[Claim]] = {}
-        self._announced_bit = ANNOUNCED << shift
-        self._settled_bits = (ANNOUNCED | REMEMBERED) << shift
-        self._any_bits = ANY_SOURCE << shift
-        self._announced = AnnouncedBlocks(index, self._announced_bit)
-        self._claimed = ClaimedBlocks(index, CLAIMED << shift)
-        self._history = RememberedBlocks(index, REMEMBERED << shift)
-        # Events announce the same content under other keys, so text needs a history of its own.
-        self._text_history = RememberedBlocks(index, REMEMBERED << shift)
-        self._claims: dict[Claim, Callable[[], None]] = {}
+        self._clock = count(1)
+        self.holdings = Holdings(self.index, self._clock)
+        self._claims: dict[Claim, None] = {}
+        self._awaiting: dict[int, list[Claim]] = {}  # By the run that they end in.
         self._recent: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._silent_prefills = 0
-        self._max_blocks = 0
         self._size_is_from_events = False
         self._caches_prefixes = True
+        self.is_abandoned = False
         self.hears_events = False
+        self.is_estimate = False  # Whether the pod may reuse less than it holds.
         self.block_size = _ASSUMED_BLOCK_SIZE
         self.capacity_tokens = _ASSUMED_CACHE_TOKENS
         self.orphan_blocks = 0
         self.dropped_blocks = 0
+        self._enrol()
 
     @property
     def blocks(self) -> int:
-        return len(self._announced.key_of) + len(self._history) + len(self._text_history)
+        held = self.holdings
+        named = sum(table.blocks for table in held.handles)
+        return named + held.history.blocks + held.text_history.blocks
 
     def block_size_for(self, prompt: Prompt) -> int:
         return self.block_size if prompt.exact else TEXT_BLOCK_SIZE
 
-    def cached_tokens(self, match: Match, prompt_tokens: int, block_size: int) -> int:
-        depth = match.depth(self._any_bits)
-        if not depth or not self._caches_prefixes:
-            return 0
-        # The engine always computes the last token, so the block that holds it is no hit.
-        return block_size * min(depth, (prompt_tokens - 1) // block_size)
-
     def has_announced(self, prompt: Prompt) -> bool:
-        keys = prompt.keys(self.block_size_for(prompt))
-        return bool(keys) and not self._index.lacking(keys[-1:], self._announced_bit)
-
-    def limit_to(self, max_blocks: int) -> None:
-        self._max_blocks = max_blocks
-        self._trim()
+        blocks = announceable_blocks(prompt, self.block_size)
+        path = self.index.find(pack(prompt.keys(self.block_size)[:blocks])) if blocks else []
+        last = cut(path, blocks - 1, blocks)
+        return any(self.holdings.announced(run) >> block & 1 for run, block, _ in last)
 
     def learn_shape(self, metrics: PodMetrics) -> None:
-        self._caches_prefixes = metrics.prefix_caching is not False
+        if self._caches_prefixes != (metrics.prefix_caching is not False):
+            self._caches_prefixes = not self._caches_prefixes
+            self._enrol()
         if metrics.block_size and not self._size_is_from_events:
-            self._resize(metrics.block_size)
-        if metrics.cache_tokens and metrics.cache_tokens != self.capacity_tokens:
-            self.capacity_tokens = metrics.cache_tokens
-            self._trim()
+            self.resize(metrics.block_size)
+        self.capacity_tokens = metrics.cache_tokens or self.capacity_tokens
+        self.trim()
 
     def observe(self, fact: Observation) -> Sequence[Claim]:
         """Returns the claims whose last block this announces."""
         match fact:
-            case BlocksStored():
-                return self.store(fact.keys, fact.keys, fact.block_size)
-            case TokensStored():
-                return self._store_tokens(fact)
+            case BlocksStored() | TokensStored():
+                return self._store(fact)
             case BlocksRemoved():
-                self.evict(fact.handles)
+                self.holdings.evict(pack_handles(fact.handles[::-1]), _TIER_NUMBERS[fact.tier])
+            case BlocksOffloaded():
+                self._offload(pack_handles(fact.handles), _TIER_NUMBERS[fact.tier])
+            case CacheIsHybrid():
+                self.is_estimate = True
             case CacheCleared():
+                self.is_estimate = False
                 self.clear()
             case EventsLost():
                 self.doubt()
         return ()
 
-    def _store_tokens(self, event: TokensStored) -> Sequence[Claim]:
-        if event.parent is None:
-            parent: int | None = root_key(self._key_seed, event.adapter, event.salt)
-        else:
-            parent = self.parent_key(event.parent, event.tokens, event.block_size)
-        if parent is None:
-            self.orphan_blocks += len(event.handles)
-            return ()
-        keys = chain_keys(parent, event.tokens, event.block_size)
-        return self.store(event.handles, keys, event.block_size)
-
-    def parent_key(self, handle: Handle, run: bytes, block_size: int) -> int | None:
-        """The key of an event's parent. An unknown one is looked for in the prompts sent here."""
-        self._hear(block_size)
-        key = self._announced.key_of.get(handle)
-        if key is not None:
-            return key
-        prompts = [claim.prompt for claim in islice(self._claims, _PROMPTS_SEARCHED)]
-        found: set[int] = set()
-        for prompt in (*prompts, *self._recent):
-            if isinstance(prompt, TokenPrompt) and prompt.exact:
-                found |= prompt.keys_before(run, block_size)
-        if len(found) != 1:
-            return None
-        key = self._announced.key_of[handle] = found.pop()
-        return key
-
-    def store(self, handles: Sequence[Handle], keys: Sequence[int], block_size: int) -> list[Claim]:
-        self._hear(block_size)
-        self._silent_prefills = 0
-        self._announced.store(handles, keys)
-        self._history.forget(keys)
-        self._trim()
-        if not self._awaiting:
-            return []
-        return [claim for key in self._awaiting.keys() & keys for claim in self._awaiting[key]]
-
-    def evict(self, handles: Sequence[Handle]) -> None:
-        self._history.forget(self._announced.evict(handles))
-
     def doubt(self) -> None:
         """Turns announced blocks into history, so that those with a lost removal age out."""
-        self._history.touch(reversed(self._announced.disown()))
-        self._trim()
+        self.holdings.doubt()
+        self.trim()
 
     def clear(self) -> None:
-        self._announced.trim(0)
-        self._history.trim(0)
-        self._text_history.trim(0)
+        """Forgets all but the prompts in flight."""
+        self._renew()
         self._size_is_from_events = False
 
-    def claim(self, prompt: Prompt, match: Match) -> Claim:
-        block_size = self.block_size_for(prompt)
-        claimed = prompt.keys(block_size)[match.depth(self._settled_bits) :]
-        claim = Claim(prompt, block_size, match.depth(self._announced_bit), claimed)
-        self._claims[claim] = self._claimed.claim(claimed)
-        if prompt.exact and claimed:
-            self._awaiting.setdefault(claimed[-1], []).append(claim)
+    def claim(self, prompt: Prompt, keys: bytes) -> Claim:
+        size = self.block_size_for(prompt)
+        path = self.index.grow(self.index.start, keys)
+        announced, settled = self.holdings.depths(path)
+        announceable = announceable_blocks(prompt, size)
+        claimed = cut(path, settled, len(keys))
+        now = next(self._clock)
+        claim = Claim(prompt, size, now, announced, settled, announceable, path, claimed)
+        self._claims[claim] = None
+        self.holdings.claim(claimed)
+        if path:
+            path[-1][0].users += 1
+            if claim.awaits_event:
+                self._awaiting.setdefault(path[-1][0].number, []).append(claim)
         return claim
 
     def release(self, claim: Claim, *, prefilled: bool) -> None:
-        release = self._claims.pop(claim, None)
-        if release is None:
+        if claim not in self._claims:
             return
-        release()
-        if claim.prompt.exact and claim.claimed:
-            waiting = self._awaiting[claim.claimed[-1]]
+        del self._claims[claim]
+        if not claim.path:
+            return
+        last_run = claim.path[-1][0]
+        if claim.awaits_event:
+            waiting = self._awaiting[last_run.number]
             waiting.remove(claim)
             if not waiting:
-                del self._awaiting[claim.claimed[-1]]
+                del self._awaiting[last_run.number]
         if prefilled and claim.block_size == self.block_size_for(claim.prompt):
             self._remember(claim)
+        self.holdings.unclaim(claim.claimed)
+        self.index.release(last_run)
 
     def abandon(self) -> None:
         """Leaves nothing in the index, so that the slot can go to another pod."""
         for claim in list(self._claims):
             self.release(claim, prefilled=False)
-        self.clear()
+        self._renew()
+        self._roster.leave(self.slot)
+        self.index.free_lane(self.holdings.lane)
+        self.is_abandoned = True
 
     def correct(self, claim: Claim, predicted_tokens: int, reported_tokens: int) -> None:
-        """A block that missed was not there, so the copy that the request made is its only one."""
+        """Takes the pod's word for what a served prompt hit."""
         size = claim.block_size
-        end = min(claim.announced_depth, predicted_tokens // size)
-        self._announced.forget_spares(claim.prompt.keys(size)[reported_tokens // size : end])
+        if reported_tokens < predicted_tokens:
+            end = min(claim.announced_depth, predicted_tokens // size)
+            for run, start, blocks in cut(claim.path, reported_tokens // size, end):
+                self.holdings.refute(run, bitmap(start, blocks), claim.made_at)
+        elif claim.was_silent and reported_tokens // size >= claim.announceable_depth:
+            # The blocks are history by now. The pod had them all, so it owed no event.
+            claim.was_silent = False
+            self._silent_prefills = max(0, self._silent_prefills - 1)
 
-    def _remember(self, claim: Claim) -> None:
-        keys = claim.prompt.keys(claim.block_size)
-        # The engine evicts a prompt's tail before its head, hence the reversals.
-        if not claim.prompt.exact:
-            self._text_history.touch(reversed(keys))
-        elif unannounced := self._index.lacking(keys[claim.announced_depth :], self._announced_bit):
-            self._history.touch(reversed(unannounced))
-            self._recent.append(claim.prompt)
-            self._silent_prefills += bool(claim.claimed)
-            if self.hears_events and self._silent_prefills >= _SILENT_PREFILLS:
-                self.hears_events = False
-                self.doubt()
-        self._trim()
-
-    def _hear(self, block_size: int) -> None:
-        self._resize(block_size)
+    def hear(self, block_size: int) -> None:
+        self.resize(block_size)
         self._size_is_from_events = self.hears_events = True
 
-    def _resize(self, block_size: int) -> None:
+    def resize(self, block_size: int) -> None:
         if block_size != self.block_size:
-            self._announced.trim(0)
-            self._history.trim(0)
             self.block_size = block_size
+            self._renew()
 
-    def _trim(self) -> None:
-        eighth = self._max_blocks // 8
-        self.dropped_blocks += self._announced.trim(6 * eighth)
-        # History stands for the part of the cache that events do not account for. It keeps a
-        # little room regardless, for blocks whose event is still on its way.
-        capacity = self.capacity_tokens // self.block_size
-        unaccounted = max(capacity - self._announced.copies, capacity // 8)
-        self._history.trim(min(unaccounted, 7 * eighth - len(self._announced.key_of)))
-        self._text_history.trim(min(self.capacity_tokens // TEXT_BLOCK_SIZE, eighth))
+    def start_offloading(self) -> None:
+        self._roster.offloading_lanes |= 1 << self.holdings.lane
+
+    def trim(self) -> None:
+        self.index.tidy()
+        held, share = self.holdings, self._roster.blocks_per_pod
+        if self._roster.tree_is_full:
+            share = min(share, self.blocks * 7 // 8)
+        eighth = share // 8
+        room = 6 * eighth
+        for tier, table in enumerate(held.handles):
+            if table.blocks:
+                self.dropped_blocks += held.trim_handles(tier, max(0, room))
+                room -= table.weight
+        if held.history.blocks:
+            # History stands for the part of the cache that events do not account for. It keeps a
+            # little room regardless, for blocks whose event is still on its way.
+            capacity = self.capacity_tokens // self.block_size
+            unaccounted = max(capacity - held.copies, capacity // 8)
+            held.trim_history(held.history, unaccounted, max(0, room) + eighth)
+        if held.text_history.blocks:
+            held.trim_history(held.text_history, self.capacity_tokens // TEXT_BLOCK_SIZE, eighth)
+
+    def _store(self, event: TokensStored | BlocksStored) -> Sequence[Claim]:
+        tier = _TIER_NUMBERS[event.tier] if isinstance(event, TokensStored) else 0
+        if not tier:
+            self.hear(event.block_size)
+        handles = pack_handles(event.keys if isinstance(event, BlocksStored) else event.handles)
+        # A tier's events may leave out the salt, so what the main cache has said comes first.
+        if tier and (
+            event.block_size != self.block_size
+            or self.holdings.handles[0].find(handles[-KEY_BYTES:])
+        ):
+            self._offload(handles, tier)
+            return ()
+        after, place = None, self.index.start
+        if event.parent is not None:
+            parent = self._parent(event.parent, event, tier)
+            if parent is None:
+                self.orphan_blocks += len(handles) // KEY_BYTES
+                return ()
+            after, place = parent[0] if not tier else None, (parent[0].run, parent[1] + 1)
+        keys = handles if isinstance(event, BlocksStored) else self._keys(event, place)
+        spans = self.index.grow(place, keys)
+        self.holdings.store(spans, handles, tier, after)
+        if tier:
+            self.start_offloading()
+            spans = []
+        else:
+            self._silent_prefills = 0
+        self.trim()
+        return [
+            claim
+            for run, start, blocks in spans
+            for claim in self._awaiting.get(run.number, ())
+            if start < claim.path[-1][2] <= start + blocks
+        ]
+
+    def _keys(self, event: TokensStored, place: Place) -> bytes:
+        if event.parent is None:
+            parent = root_key(self._key_seed, event.adapter, event.salt)
+        else:
+            parent = unpack(place[0].keys)[place[1] - 1]
+        return block_keys(parent, event.tokens, event.block_size)
+
+    def _parent(
+        self, parent: Handle, event: TokensStored | BlocksStored, tier: int
+    ) -> tuple[Stretch, int] | None:
+        """An unknown one is looked for in the prompts sent here."""
+        handle, tables = pack_handles((parent,)), self.holdings.handles
+        known = tables[0].find(handle) or (tables[tier].find(handle) if tier else None)
+        if known or tier or isinstance(event, BlocksStored):
+            return known
+        prompts = [claim.prompt for claim in islice(self._claims, _PROMPTS_SEARCHED)]
+        found: set[bytes] = set()
+        for prompt in (*prompts, *self._recent):
+            if isinstance(prompt, TokenPrompt) and prompt.exact:
+                found |= prompt.prefixes_before(event.tokens, event.block_size)
+        if len(found) != 1:
+            return None
+        run, _, blocks = self.index.grow(self.index.start, found.pop())[-1]
+        self.holdings.name((run, blocks - 1, 1), handle, 0)
+        return tables[0].find(handle)
+
+    def _offload(self, handles: bytes, tier: int) -> None:
+        held = self.holdings
+        for stretch, bits in reversed(list(held.handles[0].locate(handles))):
+            blocks = bits.bit_count()
+            start = bits.bit_length() - blocks
+            held.store([(stretch.run, start, blocks)], stretch.part(start, blocks), tier)
+            self.start_offloading()
+        self.trim()
+
+    def _remember(self, claim: Claim) -> None:
+        held, prompt = self.holdings, claim.prompt
+        is_new = False
+        # The engine evicts a prompt's tail before its head.
+        for run, start, blocks in reversed(cut(claim.path, claim.announced_depth, 1 << 62)):
+            if bits := bitmap(start, blocks) & ~held.announced(run):
+                held.remember(run, bits, is_text=not prompt.exact)
+                is_new = True
+        if is_new and prompt.exact:
+            self._recent.append(prompt)
+            owed = cut(claim.path, claim.settled_depth, claim.announceable_depth)
+            claim.was_silent = any(bitmap(at, n) & ~held.announced(run) for run, at, n in owed)
+            self._silent_prefills += claim.was_silent
+            if self.hears_events and self._silent_prefills >= _SILENT_PREFILLS:
+                self.hears_events = False
+                held.doubt()
+        self.trim()
+
+    def _renew(self) -> None:
+        """Moves to an empty lane, which is quick however much the old one holds."""
+        if self.is_abandoned:
+            return
+        old, self.holdings = self.holdings, Holdings(self.index, self._clock)
+        for claim in self._claims:
+            self.holdings.claim(claim.claimed)
+        self._enrol()
+        old.discard()
+
+    def _enrol(self) -> None:
+        size = self.block_size if self._caches_prefixes else None
+        self._roster.enter(self.slot, self.holdings.lane, size)
+        if any(table.blocks for table in self.holdings.handles[1:]):
+            self.start_offloading()

@@ -1,147 +1,301 @@
-"""The three kinds of entry that a pod has in the index. Each keeps one of the pod's bits true."""
+"""What one pod holds of each run, and how we know.
+
+A block is announced by the pod's events, remembered from a prompt that no event spoke of, or
+claimed by a prompt that awaits prefill. The index sees only their union.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Iterator
+from itertools import count
+from typing import TypeAlias
 
-from picker.core._index import BlockIndex
-from picker.core._observations import Handle
+from msgspec import Struct
+
+from picker.core._handles import BLOCKS_PER_STRETCH, Handles, Stretch
+from picker.core._index import MAIN_BITS, RUN_BLOCKS, BlockIndex, Run, Span, bitmap, leading
+from picker.core._keys import KEY_BYTES
+
+# A count for each block: a bitmap of those with any, then the binary digits of their spares.
+Counts: TypeAlias = tuple[int, ...]
+
+_SPARE_STRETCHES = 16
+_TRIM_STEPS = 1024
+_NONE: Counts = (0,)
 
 
-class CountedBlocks:
-    """Blocks that stay until each copy is taken away."""
+def _spared(counts: Counts) -> int:
+    bits = 0
+    for digit in counts[1:]:
+        bits |= digit
+    return bits
 
-    def __init__(self, index: BlockIndex, bit: int) -> None:
+
+def _plus(counts: Counts, bits: int) -> Counts:
+    digits = [counts[0] | bits]
+    carry = counts[0] & bits
+    for digit in counts[1:]:
+        digits.append(digit ^ carry)
+        carry &= digit
+    return (*digits, carry) if carry else tuple(digits)
+
+
+def _minus(counts: Counts, bits: int) -> Counts:
+    if len(counts) == 1:
+        return (counts[0] & ~bits,)
+    borrow = _spared(counts) & bits
+    digits = [counts[0] & ~(bits ^ borrow)]
+    for digit in counts[1:]:
+        digits.append(digit ^ borrow)
+        borrow &= ~digit
+    return tuple(digits) if digits[-1] else tuple(digits[:-1])
+
+
+def _main_copies(counts: Counts) -> int:
+    copies = (counts[0] & MAIN_BITS).bit_count()
+    for power, digit in enumerate(counts[1:]):
+        copies += (digit & MAIN_BITS).bit_count() << power
+    return copies
+
+
+def _stretch_limit(blocks: int) -> int:
+    return max(0, blocks) // BLOCKS_PER_STRETCH + _SPARE_STRETCHES
+
+
+class Holding(Struct, gc=False, eq=False):
+    run: Run
+    announced: Counts = _NONE
+    claimed: Counts = _NONE
+    remembered: int = 0
+    visits: tuple[tuple[int, int], ...] = ()  # The remembered blocks, by when they were last used.
+    is_text: bool = False
+    named: int = 0  # The blocks that have a handle, which outlasts doubt.
+    stored_at: int = 0
+    shown: int = 0  # What the run has been told.
+
+
+class History:
+    """Least recently used out first, like the cache that it stands for."""
+
+    def __init__(self) -> None:
+        self.visits: OrderedDict[int, Holding] = OrderedDict()
+        self.blocks = 0
+
+
+class Holdings:
+    """Tier 0 is the main cache."""
+
+    def __init__(self, index: BlockIndex, clock: "count[int]") -> None:
         self._index = index
-        self._bit = bit
-        # Nearly every block has one copy, which its bit alone records.
-        self._spares: dict[int, int] = {}
-        self.copies = 0
+        self._clock = clock
+        self._doubts = 0
+        self.lane = index.take_lane()
+        self.by_run: dict[int, Holding] = {}
+        self.handles = [Handles(index) for _ in range(3)]
+        # Events announce the same content under other keys, so text needs a history of its own.
+        self.history, self.text_history = History(), History()
+        self.copies = 0  # Announced in the main cache.
 
-    def add(self, keys: Sequence[int]) -> None:
-        for key in self._index.mark(keys, self._bit):
-            self._spares[key] = self._spares.get(key, 0) + 1
-        self.copies += len(keys)
+    def depths(self, path: list[Span]) -> tuple[int, int]:
+        """How many leading blocks are announced, and how many are that or remembered."""
+        announced = settled = 0
+        for run, _, blocks in path:
+            holding = self.by_run.get(run.number)
+            if holding is None:
+                break
+            bits = holding.announced[0]
+            if announced == settled:
+                announced += min(blocks, leading(bits))
+            reach = min(blocks, leading(bits | holding.remembered))
+            settled += reach
+            if reach < blocks:
+                break
+        return announced, settled
 
-    def remove(self, keys: Iterable[int]) -> None:
-        if self._spares:
-            keys = [key for key in keys if not self._take_spare(key)]
-        self.copies -= self._index.unmark(keys, self._bit)
+    def announced(self, run: Run) -> int:
+        holding = self.by_run.get(run.number)
+        return holding.announced[0] & MAIN_BITS if holding else 0
 
-    def forget_spares(self, keys: Iterable[int]) -> None:
-        if self._spares:
-            self.copies -= sum(self._spares.pop(key, 0) for key in keys)
+    def name(self, span: Span, handles: bytes, tier: int, after: Stretch | None = None) -> Holding:
+        """Files handles without saying that their blocks are there."""
+        run, start, blocks = span
+        holding, table = self._holding(run), self.handles[tier]
+        bits = bitmap(start + tier * RUN_BLOCKS, blocks)
+        if holding.named & bits:
+            # However many copies a block has, its handle is filed once.
+            for stretch, known in table.locate(handles):
+                if stretch.run is run:
+                    table.drop(stretch, known)
+        holding.named |= bits
+        table.add(run, start, handles, after)
+        return holding
 
-    def _take_spare(self, key: int) -> bool:
-        spares = self._spares.pop(key, 0)
-        if spares > 1:
-            self._spares[key] = spares - 1
-        self.copies -= spares > 0
-        return spares > 0
+    def store(
+        self, spans: list[Span], handles: bytes, tier: int, after: Stretch | None = None
+    ) -> None:
+        at = 0
+        for span in spans:
+            _, start, blocks = span
+            holding = self.name(span, handles[at : at + blocks * KEY_BYTES], tier, after)
+            at += blocks * KEY_BYTES
+            bits = bitmap(start + tier * RUN_BLOCKS, blocks)
+            holding.announced = _plus(holding.announced, bits)
+            if not tier:
+                self.copies += blocks
+                holding.stored_at = next(self._clock)
+                if holding.remembered & bits:
+                    self._forget(holding, bits)
+            self._show(holding)
 
+    def evict(self, handles: bytes, tier: int) -> None:
+        """Takes one copy of each, starting from the last."""
+        table, shift = self.handles[tier], tier * RUN_BLOCKS
+        for stretch, found in table.locate(handles):
+            holding = self._holding(stretch.run)
+            bits = found << shift
+            gone = bits & ~_spared(holding.announced)
+            self.copies -= (bits & holding.announced[0] & MAIN_BITS).bit_count()
+            holding.announced = _minus(holding.announced, bits)
+            holding.named &= ~gone
+            if holding.remembered & gone:
+                self._forget(holding, gone)
+            table.drop(stretch, gone >> shift)
+            self._show(holding)
 
-class ClaimedBlocks(CountedBlocks):
-    """Prompts that await prefill. Most meet no other like them, and are never written in."""
+    def count(self, holding: Holding, announced: Counts) -> None:
+        self.copies += _main_copies(announced) - _main_copies(holding.announced)
+        holding.announced = announced
+        self._show(holding)
 
-    def claim(self, keys: Sequence[int]) -> Callable[[], None]:
-        """Returns what releases them."""
-        if not keys:
-            return lambda: None
-        # Keys are chained, so a prompt that shares any of these shares the first.
-        marking = partial(self.add, keys)
-        self._index.defer(keys[0], marking)
+    def refute(self, run: Run, bits: int, since: int) -> None:
+        """These blocks missed, so they have at most the one copy that the request has made."""
+        if holding := self.by_run.get(run.number):
+            held, *spares = holding.announced
+            if holding.stored_at < since and held & bits:
+                # That copy's event is yet to come, and would be counted as a second.
+                self.remember(run, held & bits)
+                held &= ~bits
+            self.count(holding, (held, *(digit & ~bits for digit in spares)))
 
-        def release() -> None:
-            if not self._index.cancel(keys[0], marking):
-                self.remove(keys)
+    def claim(self, spans: list[Span]) -> None:
+        for run, start, blocks in spans:
+            holding = self._holding(run)
+            holding.claimed = _plus(holding.claimed, bitmap(start, blocks))
+            self._show(holding)
 
-        return release
+    def unclaim(self, spans: list[Span]) -> None:
+        for run, start, blocks in spans:
+            holding = self.by_run[run.number]
+            holding.claimed = _minus(holding.claimed, bitmap(start, blocks))
+            self._show(holding)
 
+    def remember(self, run: Run, bits: int, *, is_text: bool = False) -> None:
+        """What is given last is the last to go."""
+        holding = self._holding(run)
+        if holding.remembered & bits:
+            self._forget(holding, bits)
+        if not holding.remembered:
+            holding.is_text = is_text
+        history = self.text_history if holding.is_text else self.history
+        now = next(self._clock)
+        history.visits[now] = holding
+        history.blocks += bits.bit_count()
+        holding.visits += ((now, bits),)
+        holding.remembered |= bits
+        self._show(holding)
 
-class AnnouncedBlocks(CountedBlocks):
-    """What the pod's events say, with the engine's handles that later events refer to."""
+    def trim_history(self, history: History, blocks: int, budget: int) -> None:
+        """Keeps at most `blocks`, in no more room than `budget` blocks are given."""
+        blocks, visits = max(0, min(blocks, budget)), _stretch_limit(budget)
+        for _ in range(_TRIM_STEPS):
+            excess = RUN_BLOCKS if len(history.visits) > visits else history.blocks - blocks
+            if excess <= 0:
+                return
+            when, holding = next(iter(history.visits.items()))
+            bits = dict(holding.visits)[when]
+            if bits.bit_count() > excess:
+                # The engine evicts a prompt's tail before its head.
+                cut = bits.bit_length() - excess
+                while (bits >> cut).bit_count() < excess:
+                    cut -= 1
+                bits = bits >> cut << cut
+            self._forget(holding, bits)
+            self._show(holding)
 
-    def __init__(self, index: BlockIndex, bit: int) -> None:
-        super().__init__(index, bit)
-        self.key_of: dict[Handle, int] = {}
-
-    def store(self, handles: Sequence[Handle], keys: Sequence[int]) -> None:
-        key_of = self.key_of
-        # A handle that comes back for other content would strand its old key in the index.
-        if not key_of.keys().isdisjoint(handles):
-            pairs = zip(handles, keys, strict=True)
-            self._drop([key_of[handle] for handle, key in pairs if key_of.get(handle, key) != key])
-        key_of.update(zip(handles, keys, strict=True))
-        self.add(keys)
-
-    def evict(self, handles: Iterable[Handle]) -> list[int]:
-        """Returns the keys whose last copy went."""
-        gone = []
-        key_of, spares = self.key_of, self._spares
-        for handle in handles:
-            key = key_of.pop(handle, None)
-            if key in spares:
-                self._take_spare(key)
-                key_of[handle] = key
-            elif key is not None:
-                gone.append(key)
-        self._drop(gone)
-        return gone
-
-    def disown(self) -> list[int]:
-        """Withdraws every block, oldest first, but keeps the handles."""
-        keys = list(self.key_of.values())
-        doubted = set(self._index.lacking(keys, self._bit))
-        self._drop(keys)
-        return [key for key in keys if key not in doubted]
-
-    def trim(self, limit: int) -> int:
-        """Drops the oldest handles once there are too many, and returns how many."""
-        if len(self.key_of) <= limit:
+    def trim_handles(self, tier: int, budget: int) -> int:
+        """Drops the oldest once there are too many, and returns how many blocks that was."""
+        table, stretches = self.handles[tier], _stretch_limit(budget)
+        before = table.blocks
+        if before <= budget and len(table.stretches) <= stretches:
             return 0
         # A dict finds its oldest entry slowly after many deletions, so make room in batches.
-        oldest = list(islice(self.key_of, len(self.key_of) - limit + min(limit // 16, 4096)))
-        self._drop([self.key_of.pop(handle) for handle in oldest])
-        return len(oldest)
+        blocks, stretches = budget - min(budget // 16, 4096), stretches - min(stretches // 16, 64)
+        for stretch in table.oldest(_TRIM_STEPS):
+            if table.blocks <= blocks and len(table.stretches) <= stretches:
+                break
+            holding, kept = self._holding(stretch.run), ~(stretch.live << tier * RUN_BLOCKS)
+            holding.named &= kept
+            table.drop(stretch, stretch.live)
+            self.count(holding, tuple(digit & kept for digit in holding.announced))
+        return before - table.blocks
 
-    def _drop(self, keys: Sequence[int]) -> None:
-        self.forget_spares(keys)
-        self.copies -= self._index.unmark(keys, self._bit)
+    def doubt(self) -> None:
+        """Turns announced blocks into history, and keeps their handles."""
+        self._doubts += 1
+        if self._doubts == 1:
+            self._index.begin(self._demote())
 
+    def discard(self) -> None:
+        """The lane must be out of use already, as emptying it may take many calls."""
+        self._index.begin(self._empty())
 
-class RememberedBlocks:
-    """Routing history, least recently used out first, like the cache that it stands for."""
+    def _demote(self) -> Iterator[None]:
+        while self._doubts:
+            self._doubts = 1  # Any more that arrive meanwhile call for one more pass.
+            for number in reversed(list(self.by_run)):
+                if holding := self.by_run.get(number):
+                    if bits := holding.announced[0] & MAIN_BITS:
+                        self.remember(holding.run, bits)
+                    self.count(holding, _NONE)
+                yield
+            self._doubts -= 1
 
-    def __init__(self, index: BlockIndex, bit: int) -> None:
-        self._index = index
-        self._bit = bit
-        self._order: OrderedDict[int, None] = OrderedDict()
+    def _empty(self) -> Iterator[None]:
+        for table in self.handles:
+            for stretch in table.oldest(len(table.stretches)):
+                table.drop(stretch, stretch.live)
+                yield
+        while self.by_run:
+            _, holding = self.by_run.popitem()
+            self._forget(holding, holding.remembered)
+            holding.run.move(1 << self.lane, holding.shown, 0)
+            self._index.release(holding.run)
+            yield
+        self._index.free_lane(self.lane)
 
-    def __len__(self) -> int:
-        return len(self._order)
+    def _holding(self, run: Run) -> Holding:
+        holding = self.by_run.get(run.number)
+        if holding is None:
+            holding = self.by_run[run.number] = Holding(run)
+            run.users += 1
+        return holding
 
-    def touch(self, keys: Iterable[int]) -> None:
-        """The last key given is the last to go."""
-        order = self._order
-        added = []
-        for key in keys:
-            if key in order:
-                order.move_to_end(key)
+    def _forget(self, holding: Holding, bits: int) -> None:
+        history = self.text_history if holding.is_text else self.history
+        history.blocks -= (holding.remembered & bits).bit_count()
+        holding.remembered &= ~bits
+        visits = []
+        for when, visited in holding.visits:
+            if rest := visited & ~bits:
+                visits.append((when, rest))
             else:
-                order[key] = None
-                added.append(key)
-        self._index.mark(added, self._bit)
+                del history.visits[when]
+        holding.visits = tuple(visits)
 
-    def forget(self, keys: Iterable[int]) -> None:
-        if self._order:
-            known = [key for key in keys if key in self._order]
-            for key in known:
-                self._order.pop(key, None)
-            self._index.unmark(known, self._bit)
-
-    def trim(self, limit: int) -> None:
-        excess = len(self._order) - limit
-        if excess > 0:
-            oldest = [self._order.popitem(last=False)[0] for _ in range(excess)]
-            self._index.unmark(oldest, self._bit)
+    def _show(self, holding: Holding) -> None:
+        bits = holding.announced[0] | holding.remembered | holding.claimed[0]
+        if bits != holding.shown:
+            holding.run.move(1 << self.lane, holding.shown, bits)
+            holding.shown = bits
+        if not (bits or holding.named):
+            del self.by_run[holding.run.number]
+            self._index.release(holding.run)

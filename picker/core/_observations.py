@@ -85,6 +85,15 @@ class TokensStored(Struct, frozen=True):
     block_size: int
     adapter: str | None = None
     salt: str | None = None  # Only read at the start of a prompt; the chain carries it on.
+    tier: Tier | None = None  # None is the main cache.
+
+
+class BlocksOffloaded(Struct, frozen=True):
+    """Blocks that the pod has announced already were copied to a tier."""
+
+    pod: str
+    handles: Sequence[Handle]
+    tier: Tier
 
 
 class BlocksStored(Struct, frozen=True):
@@ -101,6 +110,13 @@ class BlocksRemoved(Struct, frozen=True):
 
     pod: str
     handles: Sequence[Handle]
+    tier: Tier | None = None
+
+
+class CacheIsHybrid(Struct, frozen=True):
+    """The pod has attention groups beside the one that we follow, and a hit needs them all."""
+
+    pod: str
 
 
 class CacheCleared(Struct, frozen=True):
@@ -124,7 +140,9 @@ Observation: TypeAlias = (
     | MetricsScraped
     | TokensStored
     | BlocksStored
+    | BlocksOffloaded
     | BlocksRemoved
+    | CacheIsHybrid
     | CacheCleared
     | EventsLost
 )

@@ -1,7 +1,6 @@
 """Prompts as chains of block keys.
 
-A key is an xxh3 of a block's tokens, seeded with the key before it, so one key stands for the
-whole prefix. The chain's root holds the secret, the adapter and the salt.
+One key stands for the whole prefix. The chain's root holds the secret, the adapter and the salt.
 """
 
 from collections.abc import Sequence
@@ -9,7 +8,9 @@ from typing import Protocol
 
 from xxhash import xxh3_64_intdigest
 
-TOKEN_BYTES = 4
+from picker.core._keys import TOKEN_BYTES as TOKEN_BYTES
+from picker.core._keys import block_keys, pack, unpack
+
 # Text has no engine blocks to line up with, so it is cut coarsely, which is cheaper.
 TEXT_BLOCK_SIZE = 64
 # Bounds the work that one body can cause. No engine's context is longer.
@@ -47,6 +48,7 @@ def root_key(seed: int, adapter: str | None, salt: str | None, *, exact: bool = 
 
 
 def chain_keys(parent: int, content: bytes, block_size: int) -> list[int]:
+    """Each an xxh3 of a block, seeded with the one before. Checkpoints are made so, for good."""
     step = block_size * TOKEN_BYTES
     return [
         parent := xxh3_64_intdigest(content[start : start + step], parent)
@@ -54,24 +56,45 @@ def chain_keys(parent: int, content: bytes, block_size: int) -> list[int]:
     ]
 
 
-class TokenPrompt:
-    """A prompt whose content is known: uint32 token ids, or text when it is not `exact`."""
+class KeyedPrompt:
+    """A prompt known by its keys alone, and only at the block sizes given."""
 
-    __slots__ = ("_checkpoints", "_content", "_keys", "_root", "exact", "tokens")
+    __slots__ = ("_keys", "exact", "tail_start", "tokens")
 
-    def __init__(self, content: bytes, root: int, *, tokens: int, exact: bool) -> None:
-        self._content = content[: MAX_KEYED_TOKENS * TOKEN_BYTES]
-        self._root = root
-        self._keys: dict[int, list[int]] = {}
-        self._checkpoints: list[int] | None = None
+    def __init__(
+        self, keys: dict[int, bytes], *, tokens: int, exact: bool, tail_start: int | None
+    ) -> None:
+        self._keys = keys
         self.tokens = tokens
         self.exact = exact
+        self.tail_start = tail_start  # The token from which an exact prompt is exact no longer.
 
-    def keys(self, block_size: int) -> list[int]:
-        keys = self._keys.get(block_size)
-        if keys is None:
-            keys = self._keys[block_size] = chain_keys(self._root, self._content, block_size)
-        return keys
+    def keys(self, block_size: int) -> Sequence[int]:
+        return unpack(self._keys.get(block_size, b""))
+
+
+class TokenPrompt(KeyedPrompt):
+    """A prompt whose content is known: uint32 token ids, or text when it is not `exact`.
+
+    `tail` stands for whatever follows the known tokens, such as an image's digest and the text
+    after it. Four bytes of it count as a token, and only routing history can match them.
+    """
+
+    __slots__ = ("_checkpoints", "_content", "_root")
+
+    def __init__(
+        self, content: bytes, root: int, *, tokens: int, exact: bool, tail: bytes = b""
+    ) -> None:
+        tail_start = len(content) // TOKEN_BYTES if tail else None
+        super().__init__({}, tokens=tokens, exact=exact, tail_start=tail_start)
+        self._content = (content + tail)[: MAX_KEYED_TOKENS * TOKEN_BYTES]
+        self._root = root
+        self._checkpoints: list[int] | None = None
+
+    def keys(self, block_size: int) -> Sequence[int]:
+        if block_size not in self._keys:
+            self._keys[block_size] = block_keys(self._root, self._content, block_size)
+        return unpack(self._keys[block_size])
 
     def checkpoints(self) -> list[int]:
         if self._checkpoints is None:
@@ -82,16 +105,25 @@ class TokenPrompt:
             self._checkpoints = keys
         return self._checkpoints
 
-    def keys_before(self, run: bytes, block_size: int) -> set[int]:
-        """The key of each block after which this prompt goes on with `run`."""
+    def prefixes_before(self, run: bytes, block_size: int) -> set[bytes]:
+        """The packed keys of each prefix after which this prompt goes on with `run`."""
         step = block_size * TOKEN_BYTES
-        keys = self.keys(block_size)
-        found: set[int] = set()
+        found: set[bytes] = set()
         start = self._content.find(run, step)
         # Two places already make the answer ambiguous.
         while start >= 0 and len(found) < 2:
             blocks, remainder = divmod(start, step)
             if not remainder:
-                found.add(keys[blocks - 1])
+                found.add(pack(self.keys(block_size)[:blocks]))
             start = self._content.find(run, (blocks + 1) * step)
         return found
+
+
+def announceable_blocks(prompt: Prompt, block_size: int) -> int:
+    """How many of the prompt's leading keys an event could match."""
+    if not prompt.exact:
+        return 0
+    blocks = len(prompt.keys(block_size))
+    if isinstance(prompt, KeyedPrompt) and prompt.tail_start is not None:
+        return min(blocks, prompt.tail_start // block_size)
+    return blocks

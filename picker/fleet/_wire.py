@@ -1,26 +1,52 @@
 """vLLM's KV-event payloads, in every release's encoding, as observations."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import DecodeError, Raw, Struct
-from msgspec.msgpack import Decoder
+from msgspec import DecodeError, Meta, Raw, Struct
+from msgspec.msgpack import Decoder, decode
 
 from picker.core._observations import (
+    BlocksOffloaded,
     BlocksRemoved,
     CacheCleared,
+    CacheIsHybrid,
     EventsLost,
     Handle,
     Observation,
+    Tier,
     TokensStored,
 )
+from picker.core._prompt import MAX_KEYED_TOKENS
 
-# The main cache is called GPU on every kind of device.
-_MAIN_MEDIA = ("GPU", None)
+# A few bytes can decode to a large object, so the size of a frame is not bound enough.
+MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.
+MAX_BLOCK_SIZE = 1 << 16
+_MAX_EXTRA_KEY_BYTES = 1 << 22
+_MAX_DAMAGED_EVENTS = 64
+_MAX_GROUPS = 64
+
+_TIERS: dict[str | None, Tier | None] = {
+    None: None,
+    "GPU": None,  # The main cache is called so on every kind of device.
+    "CPU": "cpu",
+    "STORAGE": "storage",
+}
 _FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention", None)
-_UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError, OverflowError, TypeError)
+_UNREADABLE = (
+    DecodeError,
+    UnicodeDecodeError,
+    RecursionError,
+    OverflowError,
+    TypeError,
+    struct.error,
+)
+_NO_KEYS = Raw(b"\xc0")
+
+_FEW_ENOUGH = Meta(max_length=MAX_EVENTS)
+_Hashes = Annotated[list[int | bytes], _FEW_ENOUGH]
 
 
 class Batch(Struct, array_like=True, gc=False):
@@ -31,20 +57,20 @@ class Batch(Struct, array_like=True, gc=False):
 
 # Field order is the array encoding's.
 class _Stored(Struct, tag="BlockStored", gc=False):
-    block_hashes: list[int | bytes]
+    block_hashes: _Hashes
     parent_block_hash: int | bytes | None = None
-    token_ids: list[int] | None = None
+    token_ids: Annotated[list[int], Meta(max_length=MAX_KEYED_TOKENS)] | None = None
     block_size: int | None = None
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | None = None
-    extra_keys: list[list[Any] | None] | None = None
+    extra_keys: Raw = _NO_KEYS
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
 
 
 class _Removed(Struct, tag="BlockRemoved", gc=False):
-    block_hashes: list[int | bytes]
+    block_hashes: _Hashes
     medium: str | None = None
     group_idx: int | None = None
 
@@ -68,22 +94,34 @@ class _ClearedArray(_Cleared, tag="AllBlocksCleared", array_like=True):
 class _MapBatch(Batch):
     """The usual case. Evictions come as one event a block, too many to decode one by one."""
 
-    events: list[_Stored | _Removed | _Cleared]
+    events: Annotated[list[_Stored | _Removed | _Cleared], _FEW_ENOUGH]
+
+
+class _ArrayBatch(Batch):
+    events: Annotated[list[_StoredArray | _RemovedArray | _ClearedArray], _FEW_ENOUGH]
 
 
 class _RawBatch(Batch):
     """Any other: events are decoded one by one, so that an unknown type spoils nothing else."""
 
-    events: list[Raw]
+    events: Annotated[list[Raw], _FEW_ENOUGH]
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _TypedArray(_Typed, array_like=True):
+    pass
 
 
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
-_BATCH_DECODERS = (Decoder(_MapBatch), Decoder(_RawBatch))
+_BATCH_DECODERS = (Decoder(_MapBatch), Decoder(_ArrayBatch), Decoder(_RawBatch))
 _decode_map = Decoder(_Stored | _Removed | _Cleared).decode
 _decode_array = Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
-_decode_untyped = Decoder().decode
+_decode_extra_keys = Decoder(list[list[Any] | None] | None).decode
 
 
 def read_batch(payload: bytes) -> Batch | None:
@@ -95,23 +133,21 @@ def read_batch(payload: bytes) -> Batch | None:
 
 def _decode_event(raw: Raw) -> object:
     """None for a type that we do not know."""
-    try:
-        return (_decode_array if memoryview(raw)[0] in _ARRAY_MARKERS else _decode_map)(raw)
-    except DecodeError:
-        match _decode_untyped(raw):
-            case {"type": str(name)} | [str(name), *_] if name not in _KNOWN_TYPES:
-                return None
-        raise
+    is_array = memoryview(raw)[0] in _ARRAY_MARKERS
+    if decode(raw, type=_TypedArray if is_array else _Typed).type not in _KNOWN_TYPES:
+        return None
+    return (_decode_array if is_array else _decode_map)(raw)
 
 
 class EventReader:
-    """Turns one engine's batches into observations about its main cache."""
+    """Turns one engine's batches into observations about its cache."""
 
     def __init__(self, pod: str) -> None:
         self._pod = pod
         # A hybrid model announces each block once per group, and removals do not say what kind
         # of group theirs is. So we follow one: the first that stores whole prefixes.
         self._group: int | None = None
+        self._other_groups: set[int] = set()
 
     def read(self, batch: Batch | None) -> list[Observation]:
         """Ends with `EventsLost` if any part was unreadable."""
@@ -119,50 +155,71 @@ class EventReader:
             return [EventsLost(self._pod)]
         observations: list[Observation] = []
         removed: list[Handle] = []  # The handles of the last observation, if it is a removal.
-        damaged = False
+        medium, group = None, None  # Where those left.
+        damaged = 0
         for item in batch.events:
             try:
-                event = _decode_event(item) if isinstance(item, Raw) else item
+                event = _decode_event(item) if type(item) is Raw else item
                 if isinstance(event, _Removed):
-                    if event.block_hashes and self._is_followed(event):
-                        if not removed:
-                            observations.append(BlocksRemoved(self._pod, removed))
+                    if removed and event.medium == medium and event.group_idx == group:
                         removed += event.block_hashes
+                    elif event.block_hashes and self._is_followed(event):
+                        removed, medium, group = (
+                            [*event.block_hashes],
+                            event.medium,
+                            event.group_idx,
+                        )
+                        observations.append(BlocksRemoved(self._pod, removed, _TIERS[medium]))
                 elif isinstance(event, _Stored):
                     if stored := self._read_stored(event):
                         observations.append(stored)
                         removed = []
                 elif isinstance(event, _Cleared):
                     observations.append(CacheCleared(self._pod))
+                    self._other_groups.clear()
                     removed = []
             except _UNREADABLE:
-                damaged = True
+                damaged += 1
+                if damaged == _MAX_DAMAGED_EVENTS:
+                    break
         if damaged:
             observations.append(EventsLost(self._pod))
         return observations
 
     def _is_followed(self, event: _Stored | _Removed) -> bool:
-        in_group = self._group is None or event.group_idx in (None, self._group)
-        return in_group and event.medium in _MAIN_MEDIA
-
-    def _read_stored(self, event: _Stored) -> TokensStored | None:
-        if event.kv_cache_spec_kind not in _FULL_ATTENTION or not self._is_followed(event):
-            return None
-        handles, token_ids, block_size = event.block_hashes, event.token_ids, event.block_size
-        if not token_ids or not block_size or len(token_ids) != len(handles) * block_size:
-            return None  # Which tokens belong to which block cannot be told.
+        group = event.group_idx
         if self._group is None:
+            return event.medium in _TIERS and group not in self._other_groups
+        return event.medium in _TIERS and group in (None, self._group)
+
+    def _read_stored(self, event: _Stored) -> Observation | None:
+        if event.medium not in _TIERS or not event.block_hashes:
+            return None
+        tier = _TIERS[event.medium]
+        if event.kv_cache_spec_kind not in _FULL_ATTENTION or not self._is_followed(event):
+            return self._note_other_group(event.group_idx)
+        handles, token_ids, size = event.block_hashes, event.token_ids, event.block_size or 0
+        if not token_ids or len(token_ids) != len(handles) * size or size > MAX_BLOCK_SIZE:
+            # Which tokens belong to which block cannot be told.
+            return BlocksOffloaded(self._pod, handles, tier) if tier else None
+        if self._group is None and not tier:
             self._group = event.group_idx
         if event.lora_id and not event.lora_name:
             return None  # An adapter known only by a number must not pass for the base model.
         salt, text_blocks = _read_extra_keys(event)
         if text_blocks < len(handles):
-            handles, token_ids = handles[:text_blocks], token_ids[: text_blocks * block_size]
+            handles, token_ids = handles[:text_blocks], token_ids[: text_blocks * size]
         if not handles:
             return None
-        tokens = array("I", token_ids).tobytes()
+        tokens = struct.Struct(f"{len(token_ids)}I").pack(*token_ids)
         parent = event.parent_block_hash
-        return TokensStored(self._pod, handles, parent, tokens, block_size, event.lora_name, salt)
+        return TokensStored(self._pod, handles, parent, tokens, size, event.lora_name, salt, tier)
+
+    def _note_other_group(self, group: int | None) -> CacheIsHybrid | None:
+        is_news = not self._other_groups
+        if len(self._other_groups) < _MAX_GROUPS:
+            self._other_groups.add(-1 if group is None else group)
+        return CacheIsHybrid(self._pod) if is_news else None
 
 
 def _read_extra_keys(event: _Stored) -> tuple[str | None, int]:
@@ -170,9 +227,12 @@ def _read_extra_keys(event: _Stored) -> tuple[str | None, int]:
 
     All images share the same placeholder tokens, so keys made from those would match any image.
     """
+    if len(event.extra_keys) > _MAX_EXTRA_KEY_BYTES:
+        raise DecodeError("too many extra keys")
     salt = None
     adapter_keys = 1 if event.lora_name else 0
-    for index, keys in enumerate(event.extra_keys or ()):
+    extra_keys = _decode_extra_keys(event.extra_keys) or ()
+    for index, keys in enumerate(extra_keys if any(extra_keys) else ()):
         if keys is None or len(keys) <= adapter_keys:
             continue
         starts_prompt = index == 0 and event.parent_block_hash is None

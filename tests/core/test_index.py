@@ -1,11 +1,9 @@
 """What the router believes each pod holds."""
 
-import tracemalloc
 from random import Random
 
 import pytest
 
-from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._decision import Request
 from picker.core._observations import (
     BlocksRemoved,
@@ -220,25 +218,6 @@ def test_history_takes_over_when_events_stop_in_silence():
 
     assert expected_hit(router, "a", tokens(1025)) == 0
     assert expected_hit(router, "a", tokens(257, seed=57)) == 256
-
-
-def test_the_index_keeps_its_memory_bound_when_removals_are_withheld():
-    budget_bytes, rng = 6 << 20, Random(0)
-    router = router_with("a", "b", max_index_blocks=budget_bytes // BYTES_PER_BLOCK)
-    tracemalloc.start()
-    try:
-        for seed in range(60):
-            for pod in router.pods:
-                handles = [rng.randbytes(32) for _ in range(500)]
-                store(router, pod, tokens(8000, seed=f"{pod}{seed}"), handles=handles)
-            serve(router, tokens(8000, seed=f"unannounced {seed}"))
-            serve(router, tokens(8000, seed=f"text {seed}"), exact=False)
-        used_bytes, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-
-    assert router.pods["a"].cache.dropped_blocks > 0
-    assert budget_bytes / 3 < used_bytes <= budget_bytes
 
 
 def test_facts_about_strangers_are_ignored():

@@ -12,16 +12,19 @@ from hypothesis import strategies as st
 
 from picker.core._decision import Request
 from picker.core._observations import (
+    BlocksOffloaded,
     BlocksRemoved,
     CacheCleared,
+    CacheIsHybrid,
     EventsLost,
     ModelsListed,
     PodAdded,
     TokensStored,
 )
+from picker.core._prompt import MAX_KEYED_TOKENS
 from picker.core._router import Router
 from picker.fleet._pod_api import parse_models
-from picker.fleet._wire import EventReader, read_batch
+from picker.fleet._wire import MAX_BLOCK_SIZE, MAX_EVENTS, EventReader, read_batch
 from tests.fleet.scripted_pod import as_array, packed, payload, removed, stored
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
@@ -92,10 +95,14 @@ def test_every_release_is_read_alike(shared_data):
 
 def test_hybrid_and_image_captures_give_only_text_of_the_full_group(shared_data):
     blocks = {
-        line["step"]: [len(each.handles) for each in read(b64decode(line["payload"]))]
+        line["step"]: [
+            len(each.handles) if isinstance(each, TokensStored) else each
+            for each in read(b64decode(line["payload"]))
+        ]
         for line in lines(shared_data / "vllm" / "kv_events_hybrid_mm.jsonl")
     }
-    assert (blocks["hybrid_cold"], blocks["hybrid_shares_64_again"]) == ([8], [2])
+    assert blocks["hybrid_cold"] == [8, CacheIsHybrid(POD)]
+    assert blocks["hybrid_shares_64_again"] == [2, CacheIsHybrid(POD)]
     assert (blocks["image_A"], blocks["image_B"]) == ([1], [])
 
 
@@ -103,24 +110,60 @@ def test_only_the_full_attention_group_is_followed():
     observations = read(
         payload(
             stored(1, group_idx=0, kv_cache_spec_kind="sliding_window"),
+            removed(3, group_idx=0),
             stored(1, group_idx=1, kv_cache_spec_kind="full_attention"),
             stored(1, group_idx=2, kv_cache_spec_kind="full_attention"),
             removed(1, group_idx=0),
             removed(2, group_idx=1),
         )
     )
-    assert [(type(each), each.handles) for each in observations] == [
-        (TokensStored, [1]),
-        (BlocksRemoved, [2]),
+    assert observations == [
+        CacheIsHybrid(POD),
+        TokensStored(POD, [1], None, packed(range(4)), 4),
+        BlocksRemoved(POD, [2]),
     ]
+
+
+def test_offload_events_name_their_tier_with_or_without_tokens():
+    observations = read(
+        payload(
+            stored(1, medium="CPU", tokens=[], block_size=0),
+            stored(2, medium="STORAGE"),
+            removed(1),
+            removed(1, medium="CPU"),
+            removed(2, medium="STORAGE"),
+        )
+    )
+    assert observations == [
+        BlocksOffloaded(POD, [1], "cpu"),
+        TokensStored(POD, [2], None, packed(range(4)), 4, tier="storage"),
+        BlocksRemoved(POD, [1]),
+        BlocksRemoved(POD, [1], "cpu"),
+        BlocksRemoved(POD, [2], "storage"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        lambda: [None] * (MAX_EVENTS + 1),
+        lambda: [removed(*[1] * (MAX_EVENTS + 1))],
+        lambda: [stored(1, tokens=[0] * (MAX_KEYED_TOKENS + 1))],
+        lambda: [stored(1, extra_keys=[["x" * (5 << 20)]])],
+        lambda: [*[7] * 100, removed(1)],
+    ],
+)
+def test_batch_past_a_limit_counts_as_lost(events):
+    assert read(payload(*events())) == [EventsLost(POD)]
 
 
 @pytest.mark.parametrize(
     "event",
     [
-        stored(1, medium="CPU"),
-        stored(1, medium="CPU", tokens=[], block_size=0),
-        removed(1, medium="STORAGE"),
+        stored(1, medium="TAPE"),
+        stored(1, tokens=[], block_size=0),
+        stored(1, tokens=[0] * (MAX_BLOCK_SIZE + 1), block_size=MAX_BLOCK_SIZE + 1),
+        removed(1, medium="TAPE"),
         stored(1, tokens=range(40)),
         stored(1, lora_id=3),
         stored(1, extra_keys=[[["image", 0]]]),
@@ -173,7 +216,7 @@ anything = st.recursive(
 @given(st.sampled_from([*stored(1), "extra_keys", "group_idx"]), anything)
 def test_any_value_in_any_field_keeps_tokens_and_blocks_in_step(field, value):
     for each in read(payload(stored(1, 2) | {field: value})):
-        if not isinstance(each, EventsLost):
+        if isinstance(each, TokensStored):
             assert len(each.tokens) == 4 * len(each.handles) * each.block_size > 0
 
 

@@ -73,7 +73,7 @@ class PodCache:
     def __init__(self, roster: Roster, slot: int, key_seed: int) -> None:
         self.slot = slot
         self.index = roster.index
-        self._roster = roster
+        self.roster = roster
         self._key_seed = key_seed
         self._clock = count(1)
         self.holdings = Holdings(self.index, self._clock)
@@ -182,7 +182,7 @@ class PodCache:
         for claim in list(self._claims):
             self.release(claim, prefilled=False)
         self._renew()
-        self._roster.leave(self.slot)
+        self.roster.leave(self.slot)
         self.index.free_lane(self.holdings.lane)
         self.is_abandoned = True
 
@@ -208,12 +208,12 @@ class PodCache:
             self._renew()
 
     def start_offloading(self) -> None:
-        self._roster.offloading_lanes |= 1 << self.holdings.lane
+        self.roster.offloading_lanes |= 1 << self.holdings.lane
 
     def trim(self) -> None:
         self.index.tidy()
-        held, share = self.holdings, self._roster.blocks_per_pod
-        if self._roster.tree_is_full:
+        held, share = self.holdings, self.roster.blocks_per_pod
+        if self.roster.tree_is_full:
             share = min(share, self.blocks * 7 // 8)
         eighth = share // 8
         room = 6 * eighth
@@ -330,6 +330,6 @@ class PodCache:
 
     def _enrol(self) -> None:
         size = self.block_size if self._caches_prefixes else None
-        self._roster.enter(self.slot, self.holdings.lane, size)
+        self.roster.enter(self.slot, self.holdings.lane, size)
         if any(table.blocks for table in self.holdings.handles[1:]):
             self.start_offloading()

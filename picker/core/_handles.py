@@ -19,7 +19,7 @@ from picker.core._keys import KEY_BYTES, pack, unpack
 from picker.core._observations import Handle
 
 # Scattered blocks take more room, so stretches are charged as at least this long on average.
-BLOCKS_PER_STRETCH = 12
+BLOCKS_PER_STRETCH = 16
 
 _SHELF_STRETCHES = 1024  # Bounds what is sorted at once.
 _SPREAD = 0x9E3779B97F4A7C15  # Moves a handle's low bits up, away from its stretch's place.

@@ -18,7 +18,7 @@ from picker.core._keys import KEY_BYTES
 # A count for each block: a bitmap of those with any, then the binary digits of their spares.
 Counts: TypeAlias = tuple[int, ...]
 
-_SPARE_STRETCHES = 16
+_SPARE_STRETCHES = 8
 _TRIM_STEPS = 1024
 _NONE: Counts = (0,)
 

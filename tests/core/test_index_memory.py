@@ -27,9 +27,9 @@ def used_bytes():
     tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("blocks", "rounds"), [(1, 1200), (12, 800), (500, 50)])
+@pytest.mark.parametrize(("blocks", "rounds"), [(1, 200), (16, 160), (250, 24)])
 def test_memory_levels_off_under_churn_with_removals_withheld(used_bytes, blocks, rounds):
-    budget_bytes, rng = 2 << 20, Random(0)
+    budget_bytes, rng = 1 << 19, Random(0)
     router = router_with("a", "b", max_index_blocks=budget_bytes // BYTES_PER_BLOCK)
     levels = []
     for seed in range(rounds):

@@ -1,0 +1,240 @@
+"""What one replica tells another: a pod's cache, and the prompt of a pick. Neither has token ids.
+
+A cache travels as runs, parents first, and then what the pod holds of each. The receiver's tree
+may be cut into other runs, so it keeps where each of the sender's lies in its own.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+from typing import Annotated
+
+from msgspec import DecodeError, Meta, Struct
+from msgspec.msgpack import Decoder, decode, encode
+
+from picker.core._cache import TIERS, Claim, PodCache
+from picker.core._holdings import Counts
+from picker.core._index import RUN_BLOCKS, BlockIndex, Run, Span, bitmap, cut, leading
+from picker.core._keys import KEY_BYTES, pack
+from picker.core._prompt import MAX_KEYED_TOKENS, KeyedPrompt, Prompt
+
+MAX_PIECE_BYTES = 1 << 20
+
+_RECORDS_PER_PIECE = 256
+_MAX_RUNS = 1 << 20  # The receiver must keep them all until the end.
+_COUNT_DIGITS = 16
+
+_Block = Annotated[int, Meta(ge=0, le=RUN_BLOCKS)]
+_Packed = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=RUN_BLOCKS * KEY_BYTES)]
+_Bitmap = Annotated[bytes, Meta(max_length=RUN_BLOCKS // 8)]
+_Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
+_BlockSize = Annotated[int, Meta(ge=1, le=MAX_KEYED_TOKENS)]
+
+
+class _Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class _Shape(_Record, tag=0):
+    block_size: _BlockSize
+    hears_events: bool
+    is_estimate: bool
+
+
+class _Run(_Record, tag=1):
+    number: int
+    parent: int | None
+    fork: _Block
+    keys: _Packed
+
+
+class _Named(_Record, tag=2):
+    run: int
+    tier: Annotated[int, Meta(ge=0, le=len(TIERS))]
+    start: _Block
+    handles: _Packed
+    counts: Annotated[list[_Bitmap], Meta(min_length=1, max_length=_COUNT_DIGITS)]  # From `start`.
+
+
+class _Remembered(_Record, tag=3):
+    run: int
+    blocks: _Bitmap
+    is_text: bool
+
+
+class _Prompt(_Record):
+    tokens: _Tokens
+    exact: bool
+    tail_start: _Tokens | None
+    block_size: _BlockSize
+    keys: Annotated[bytes, Meta(max_length=MAX_KEYED_TOKENS * KEY_BYTES)]
+
+
+_Piece = Annotated[list[_Shape | _Run | _Named | _Remembered], Meta(max_length=_RECORDS_PER_PIECE)]
+_decode_piece = Decoder(_Piece).decode
+
+
+class _View(Struct, gc=False):
+    """A stretch as it was at one moment."""
+
+    run: int
+    tier: int
+    start: int
+    handles: bytes
+    live: int
+    counts: Counts
+
+
+def pack_prompt(claim: Claim) -> bytes:
+    prompt, size = claim.prompt, claim.block_size
+    tail_start = prompt.tail_start if isinstance(prompt, KeyedPrompt) else None
+    return encode(_Prompt(prompt.tokens, prompt.exact, tail_start, size, pack(prompt.keys(size))))
+
+
+def unpack_prompt(data: bytes) -> Prompt:
+    try:
+        sent = decode(data, type=_Prompt)
+    except (DecodeError, RecursionError):
+        raise ValueError("a prompt from a peer is malformed") from None
+    _check(not len(sent.keys) % KEY_BYTES, "a prompt from a peer ends within a key")
+    keys = {sent.block_size: sent.keys}
+    return KeyedPrompt(keys, tokens=sent.tokens, exact=sent.exact, tail_start=sent.tail_start)
+
+
+def export_cache(cache: PodCache) -> Iterator[bytes]:
+    """Pieces of the cache as it is at this call, whatever happens while they are read."""
+    held = cache.holdings
+    runs: dict[int, _Run] = {}
+    for holding in held.by_run.values():
+        _list_run(cache.index, holding.run, runs)
+    stretches = []
+    for tier, table in enumerate(held.handles):
+        for each in table.stretches.values():
+            if found := held.by_run.get(each.run.number):
+                view = _View(
+                    each.run.number, tier, each.start, each.handles, each.live, found.announced
+                )
+                stretches.append(view)
+    visits = [
+        _Remembered(holding.run.number, _bytes(dict(holding.visits)[when]), holding.is_text)
+        for history in (held.history, held.text_history)
+        for when, holding in history.visits.items()
+    ]
+    shape = _Shape(cache.block_size, cache.hears_events, cache.is_estimate)
+    records = chain([shape], runs.values(), chain.from_iterable(map(_named, stretches)), visits)
+    return map(encode, iter(lambda: list(islice(records, _RECORDS_PER_PIECE)), []))
+
+
+def _list_run(index: BlockIndex, run: Run, runs: dict[int, _Run]) -> None:
+    unlisted = []
+    root = index.start[0]
+    while run is not root and run.number not in runs:
+        parent = index.parent_of(run)
+        unlisted.append(
+            _Run(run.number, None if parent is root else parent.number, run.fork, run.keys)
+        )
+        run = parent
+    for record in reversed(unlisted):
+        runs[record.number] = record
+
+
+def _named(view: _View) -> Iterator[_Named]:
+    """One record for each unbroken part of a stretch."""
+    live = view.live
+    while live:
+        start = leading(~live)
+        blocks = leading(live >> start)
+        live ^= bitmap(start, blocks)
+        at, shift = (start - view.start) * KEY_BYTES, start + view.tier * RUN_BLOCKS
+        counts = [_bytes(digit >> shift & bitmap(0, blocks)) for digit in view.counts]
+        handles = view.handles[at : at + blocks * KEY_BYTES]
+        yield _Named(view.run, view.tier, start, handles, counts[:_COUNT_DIGITS])
+
+
+def _bytes(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8)
+
+
+def _check(holds: object, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+class CacheRestorer:
+    """Empties a cache and fills it from another replica's pieces. It must be closed."""
+
+    def __init__(self, cache: PodCache) -> None:
+        cache.clear()
+        self._cache = cache
+        self._held = cache.holdings
+        self._spans: dict[int, list[Span]] = {}
+
+    def add(self, piece: bytes) -> None:
+        """Raises ValueError if the piece is malformed or the cache can take no more of them."""
+        cache = self._cache
+        _check(cache.holdings is self._held and not cache.is_abandoned, "the cache was cleared")
+        _check(len(piece) <= MAX_PIECE_BYTES, "a piece of a cache is too large")
+        _check(not cache.roster.tree_is_full and len(self._spans) < _MAX_RUNS, "the index is full")
+        try:
+            records = _decode_piece(piece)
+        except (DecodeError, RecursionError):
+            raise ValueError("a piece of a cache is malformed") from None
+        for record in records:
+            match record:
+                case _Shape():
+                    self._take_shape(record)
+                case _Run():
+                    self._take_run(record)
+                case _Named():
+                    self._take_named(record)
+                case _Remembered():
+                    self._take_remembered(record)
+        cache.trim()
+
+    def close(self) -> None:
+        index, spans = self._cache.index, self._spans
+        self._spans = {}
+        index.begin(index.release(each[-1][0]) for each in spans.values())
+
+    def _take_shape(self, shape: _Shape) -> None:
+        cache = self._cache
+        (cache.hear if shape.hears_events else cache.resize)(shape.block_size)
+        cache.is_estimate = shape.is_estimate
+        self._held = cache.holdings
+
+    def _take_run(self, record: _Run) -> None:
+        _check(record.number not in self._spans, "a run is given twice")
+        _check(not len(record.keys) % KEY_BYTES, "a run ends within a key")
+        index = self._cache.index
+        place = index.start
+        if record.parent is not None:
+            [(run, block, _)] = self._part(record.parent, record.fork - 1, 1)
+            place = run, block + 1
+        spans = self._spans[record.number] = index.grow(place, record.keys)
+        spans[-1][0].users += 1
+
+    def _take_named(self, record: _Named) -> None:
+        _check(not len(record.handles) % KEY_BYTES, "a stretch ends within a handle")
+        handles = record.handles
+        digits = [int.from_bytes(each) for each in record.counts]
+        for span in self._part(record.run, record.start, len(handles) // KEY_BYTES):
+            _, start, blocks = span
+            holding = self._held.name(span, handles[: blocks * KEY_BYTES], record.tier)
+            present, shift = digits[0] & bitmap(0, blocks), start + record.tier * RUN_BLOCKS
+            pairs = zip_longest(holding.announced, digits, fillvalue=0)
+            self._held.count(holding, tuple(old | (new & present) << shift for old, new in pairs))
+            handles, digits = handles[blocks * KEY_BYTES :], [each >> blocks for each in digits]
+        if record.tier:
+            self._cache.start_offloading()
+
+    def _take_remembered(self, record: _Remembered) -> None:
+        bits = int.from_bytes(record.blocks)
+        end = bits.bit_length()
+        for run, start, blocks in reversed(self._part(record.run, 0, end)):
+            end -= blocks
+            if part := (bits >> end & bitmap(0, blocks)) << start:
+                self._held.remember(run, part, is_text=record.is_text)
+
+    def _part(self, run: int, start: int, blocks: int) -> list[Span]:
+        spans = cut(self._spans.get(run, []), start, start + blocks)
+        _check(sum(span[2] for span in spans) == blocks, "a record lies outside its run")
+        return spans

@@ -37,6 +37,7 @@ from picker.fleet._fleet import Fleet
 from picker.prompts._reader import PromptReader
 from picker.records._fingerprint import Fingerprinter
 from picker.records._writer import LogWriter
+from picker.replicas._replicas import PeerSettings, Replicas
 from picker.server._admin import admin_app
 from picker.server._config import LiveConfig
 from picker.server._edits import BodyEditor
@@ -121,6 +122,8 @@ class Service:
         )
         cleanup.push_async_callback(self._fleet.close)
         cleanup.push_async_callback(membership.close)
+        self._replicas = Replicas(_peer_settings(settings), secret, self._router, self._fleet)
+        cleanup.push_async_callback(self._replicas.close)
         self._metrics = metrics = Metrics()
         router, reader = self._router, self._reader
         savings = LiveSavings(router, config, assumptions)
@@ -130,7 +133,7 @@ class Service:
         self._sick_pods = sick_pods = SickPods(
             router, partial(generates, session, api_key), self._fleet.scrape_now
         )
-        for collector in (config, gate, sick_pods):
+        for collector in (config, gate, sick_pods, self._replicas):
             metrics.registry.register(collector)
         if settings.llm_d_metrics:
             names = (settings.pool_name or "", settings.pool_namespace or "")
@@ -181,6 +184,9 @@ class Service:
         await self._membership.start(self._fleet.set_members)
         await self._listen()
         await self._warm_up()
+        peer_address = self._settings.bind_host, self._settings.peer_port
+        self._replicas.start(partial(_bound_socket, "--peer-port", *peer_address))
+        await self._replicas.inherit(lambda: self._stop_requests)
         if self._envoy and not self._stop_requests:
             self._cleanup.push_async_callback(self._envoy.stop)
             await self._envoy.start()
@@ -283,7 +289,7 @@ class Service:
         if not self._membership.known:
             return "the pool is not known yet"
         if not self._warm:
-            return "probing the pods"
+            return "asking other replicas" if self._replicas.inheriting else "probing the pods"
         return "Envoy is down" if self._envoy and not self._envoy.listening else None
 
     async def _take_snapshots(self) -> None:
@@ -318,6 +324,17 @@ class Service:
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         self._cleanup.callback(asyncio.create_task(work).cancel)
+
+
+def _peer_settings(settings: Settings) -> PeerSettings:
+    return PeerSettings(
+        listed=settings.peers,
+        bind_host=settings.bind_host,
+        port=settings.peer_port,
+        on_kubernetes=settings.on_kubernetes,
+        kubeconfig=settings.kubeconfig,
+        namespace=settings.pool_namespace,
+    )
 
 
 def _check_ports(settings: Settings) -> None:

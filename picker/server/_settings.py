@@ -131,7 +131,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         int, _about("MIB", "Past this, the folder's oldest log files are deleted.", min=1)
     ] = 4096
     secret_file: Annotated[
-        Path | None, _about("FILE", "Keys the log's hashes; made if missing.")
+        Path | None, _about("FILE", "Keys the log and the replicas' channel; made if missing.")
     ] = None
     tenant_header: Annotated[
         str | None, _about("NAME", "Names the tenant. Default: llm-d's fairness header.")
@@ -165,6 +165,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError("--client-ca-file needs TLS, which --secure-serving=false turns off")
         if self.kv_events_port is not None and self.kv_events_bind is not None:
             raise InputError("give --kv-events-port or --kv-events-bind, not both")
+        if self.peers and self.secret_file is None:
+            raise InputError("--peers needs --secret-file, with the same secret on every replica")
         if self.tenant_header is not None and not _HEADER_NAME.fullmatch(self.tenant_header):
             raise InputError(f"--tenant-header {self.tenant_header!r} is not a header name")
         if self.otlp_endpoint is not None and not _OTLP_URL.fullmatch(self.otlp_endpoint):
@@ -227,6 +229,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             "--grpc-health-port": (self.bind_host, self.grpc_health_port),
             "--metrics-port": (self.bind_host, self.metrics_port),
         }
+        if self.peers:
+            own["--peer-port"] = (self.bind_host, self.peer_port)
         return own | {"--listen": self.listen_address} if self.listen_address else own
 
     def address(self, port: int) -> str:

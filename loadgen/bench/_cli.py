@@ -7,6 +7,7 @@ from rich.table import Table
 
 from loadgen._options import tokenizer_option
 from loadgen.bench._overhead import overhead
+from loadgen.bench._replicas import replicas
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
 from picker.cli._output import json_option, progress_bar
@@ -53,7 +54,7 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, overhead, routing, report, forecast],
+    commands=[cpu, overhead, routing, replicas, report, forecast],
     invoke_without_command=True,
     params=cpu.params,
 )

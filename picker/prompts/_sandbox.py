@@ -1,8 +1,9 @@
 """Jinja as transformers sets it up for chat templates, with limits on time and output."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from itertools import islice
 from time import thread_time
 from typing import Any, Final, NoReturn
 
@@ -17,6 +18,7 @@ MAX_RENDER_S: Final = 0.5
 MAX_RENDERED_CHARS: Final = 16 << 20
 
 _TURNS_PER_CLOCK_READ: Final = 16
+_JSON_TOKENS_PER_TURN: Final = 16
 # No template can spell this name.
 _BUDGET: Final = "time budget"
 _DICT_ATTRIBUTES: Final = frozenset(dir(dict))
@@ -65,16 +67,38 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
+@jinja2.pass_context
 def _to_json(
+    context: Context,
     value: Any,
     ensure_ascii: bool = False,
     indent: int | None = None,
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent is None:
+        return encoder.encode(value)
+    # Indenting costs time and output for each level above each value, so a small body can be huge.
+    budget, tokens = context.parent[_BUDGET], encoder.iterencode(value)
+
+    def piece() -> str:
+        budget.spend()
+        return "".join(islice(tokens, _JSON_TOKENS_PER_TURN))
+
+    return _joined(iter(piece, ""))
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, chars = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        chars += len(piece)
+        if chars > MAX_RENDERED_CHARS:
+            raise LimitError
+    return "".join(kept)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -104,7 +128,7 @@ class LimitedTemplate:
     def __init__(self, source: str) -> None:
         tree = parse(source)
         # Only loops and macros repeat, so each turn of one is charged.
-        for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        for node in (*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)):
             charge = nodes.Filter(nodes.Const(None), _BUDGET, [], [], None, None)
             node.body.insert(0, nodes.ExprStmt(charge).set_lineno(node.lineno))
         tree.set_environment(_ENVIRONMENT)
@@ -114,12 +138,6 @@ class LimitedTemplate:
 
     def render(self, variables: Mapping[str, Any], max_s: float) -> str:
         """Raises `LimitError`, or whatever the template raises."""
-        template, pieces, chars = self._template, [], 0
-        context = template.new_context({**variables, _BUDGET: _Budget(max_s)})
+        context = self._template.new_context({**variables, _BUDGET: _Budget(max_s)})
         # Not `generate`, which rewrites the traceback of every error that we then drop.
-        for piece in template.root_render_func(context):
-            pieces.append(piece)
-            chars += len(piece)
-            if chars > MAX_RENDERED_CHARS:
-                raise LimitError
-        return "".join(pieces)
+        return _joined(self._template.root_render_func(context))

@@ -1,7 +1,7 @@
 """A model's chat template, rendered as vLLM and transformers render it."""
 
 from collections.abc import Mapping
-from typing import Final
+from typing import Any, Final
 
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -59,7 +59,7 @@ class ChatTemplate:
 
     def _render(self, prompt: ChatPrompt, other_format: bool, max_s: float) -> str:
         tools = None if prompt.tools is None else [to_definition(tool) for tool in prompt.tools]
-        variables = {**self._special_tokens, "tools": tools, "documents": None}
+        variables: dict[str, Any] = {**self._special_tokens, "tools": tools, "documents": None}
         variables |= prompt.template_arguments()
         compiled = self._plain if variables["tools"] is None else self._for_tools
         wants_parts = compiled.wants_parts != other_format

@@ -1,5 +1,6 @@
 """The traps that the recorded ids cannot show."""
 
+import json
 from datetime import datetime
 
 import pytest
@@ -96,3 +97,26 @@ def test_a_key_named_like_a_method_of_dict_is_still_the_method():
     source = "{{ d.items is callable }} {{ d['items'] }} {{ d.x }} {{ d.y is defined }}"
     guarded = "{% if d %}" + source + "{% endif %}"
     assert render(guarded, chat_template_kwargs={"d": {"items": 1, "x": 2}}) == "True 1 2 False"
+
+
+INDENTED_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson(indent=4) }}{% endfor %}"
+
+
+def tool_taking(parameters):
+    return {
+        "type": "function",
+        "function": {"name": "f", "description": "é", "parameters": parameters},
+    }
+
+
+def test_indented_json_is_pythons_own():
+    tool = tool_taking({"a": [*range(100), {}, [], "", None], "b": {"c": 1.5}})
+    assert render(INDENTED_TOOLS, tools=[tool]) == json.dumps(tool, indent=4, ensure_ascii=False)
+
+
+def test_a_deep_and_wide_tool_cannot_be_indented_without_end():
+    nested = [0] * 200_000
+    for _ in range(300):
+        nested = [nested]
+    with pytest.raises(RenderLimitError):
+        render(INDENTED_TOOLS, tools=[tool_taking({"a": nested})])

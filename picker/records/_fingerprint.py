@@ -1,12 +1,15 @@
 """The log's picture of a prompt: enough to tell what it shares with another, and no more."""
 
 from base64 import urlsafe_b64encode
+from functools import lru_cache
 from hashlib import blake2b
 
 from picker.core._prompt import TokenPrompt
 
 # 42 bits. A hash only has to differ from the others that follow the same prefix.
 _HASH_CHARACTERS = 7
+# Most of a long prompt's checkpoints were in an earlier one. These take about 7 MiB.
+_REMEMBERED_HASHES = 1 << 15
 
 
 class Fingerprinter:
@@ -17,13 +20,13 @@ class Fingerprinter:
         # Seeds the block keys, so that they too are the same across replicas and restarts.
         seed = blake2b(key=key, digest_size=8, person=b"picker blocks").digest()
         self.key_seed = int.from_bytes(seed)
+        self._hidden = lru_cache(_REMEMBERED_HASHES)(self._hide)
 
     def prefix(self, prompt: TokenPrompt) -> list[str]:
+        return list(map(self._hidden, prompt.checkpoints()))
+
+    def _hide(self, key: int) -> str:
         # xxh3 condenses each prefix quickly, but it is no MAC: keyed BLAKE2 is what hides it.
-        digests = []
-        for key in prompt.checkpoints():
-            keyed = self._keyed.copy()
-            keyed.update(key.to_bytes(8))
-            digests.append(keyed.digest())
-        text = urlsafe_b64encode(b"".join(digests)).decode()
-        return [text[start : start + _HASH_CHARACTERS] for start in range(0, len(text), 8)]
+        keyed = self._keyed.copy()
+        keyed.update(key.to_bytes(8))
+        return urlsafe_b64encode(keyed.digest())[:_HASH_CHARACTERS].decode()

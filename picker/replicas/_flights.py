@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from picker.core._handover import pack_prompt, unpack_prompt
 from picker.core._pod import Flight
@@ -21,6 +21,7 @@ from picker.replicas._messages import (
     ResponseStored,
     frame,
 )
+from picker.replicas._turns import in_turns
 
 MAX_FLIGHTS_PER_PEER = 50_000
 
@@ -60,11 +61,19 @@ class Announcer:
             self._tell_all(ResponseStored(response_id, pod))
 
     def bring_up_to_date(self, link: Link) -> None:
-        for flight, number in self._open.items():
-            prefilled = flight in self._prefilled
-            link.send(self._picked(flight, link.takes_keys and not prefilled))
-            if prefilled:
-                link.send(frame(FirstToken(number)))
+        in_turns(self._retelling(list(self._open), link))
+
+    def _retelling(self, flights: list[Flight], link: Link) -> Iterator[None]:
+        """News of one that has not been retold yet means nothing to the peer, and does no harm."""
+        for flight in flights:
+            if link.ended.is_set():
+                return
+            if flight in self._open:
+                prefilled = flight in self._prefilled
+                link.send(self._picked(flight, link.takes_keys and not prefilled))
+                if prefilled:
+                    link.send(frame(FirstToken(self._open[flight])))
+            yield
 
     def _picked(self, flight: Flight, keyed: bool) -> bytes:
         tokens = min(flight.prompt.tokens, MAX_TOKENS) if flight.prompt else None
@@ -127,8 +136,12 @@ class AdoptedFlights:
             self._router.finish(flight, served=news.served, cached_tokens=cached_tokens)
 
     def release(self) -> None:
+        in_turns(self._releasing())
+
+    def _releasing(self) -> Iterator[None]:
         while self._open:
             self._router.finish(self._open.popitem()[1], served=False)
+            yield
 
 
 def _prompt_of(pick: Picked) -> Prompt | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from typing import Literal, Protocol, TypeAlias, cast
 
 from picker._faults import FaultLog
@@ -15,6 +16,7 @@ from picker.replicas._messages import (
     Message,
     frame,
 )
+from picker.replicas._turns import take_turn
 
 HEARTBEAT_S = 1.0
 SILENT_BEATS = 5
@@ -55,6 +57,7 @@ class Link(asyncio.Protocol):
         self._queue: list[bytes] = []
         self._unsent_bytes = 0
         self._silent_beats = 0
+        self._behind = False
 
     @property
     def takes_keys(self) -> bool:
@@ -91,24 +94,41 @@ class Link(asyncio.Protocol):
         self._loop.call_later(HEARTBEAT_S, self._beat)
 
     def data_received(self, data: bytes) -> None:
-        if self.hello is not None:
-            self._silent_beats = 0
-        try:
-            for message in self._reader.feed(data):
-                if self._transport is None:
-                    return
-                self._receive(message)
-        except MalformedError:
-            self.close("malformed")
-        except Exception as error:
-            _faults.note(error, "taking a message from a replica")
-            self.close("malformed")
+        self._reader.feed(data)
+        if not self._behind:
+            self._take_messages()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
         self.settled.set()
         self.ended.set()
         self._owner.lost(self)
+
+    def _take_messages(self) -> None:
+        """While we are behind nothing more is read, so the backlog is the peer's to bound."""
+        if self.hello is not None:
+            self._silent_beats = 0
+        was_behind, self._behind = self._behind, False
+        try:
+            self._behind = take_turn(self._receiving())
+        except MalformedError:
+            self.close("malformed")
+        except Exception as error:
+            _faults.note(error, "taking a message from a replica")
+            self.close("malformed")
+        if self._transport is None:
+            return
+        if self._behind:
+            self._loop.call_soon(self._take_messages)
+        if self._behind != was_behind:
+            (self._transport.pause_reading if self._behind else self._transport.resume_reading)()
+
+    def _receiving(self) -> Iterator[None]:
+        for message in self._reader.messages():
+            if self._transport is None:
+                return
+            self._receive(message)
+            yield
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Hello) != (self.hello is None):

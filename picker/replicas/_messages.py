@@ -124,9 +124,12 @@ class FrameReader:
     def __init__(self) -> None:
         self._unread = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Message]:
+    def feed(self, data: bytes) -> None:
+        self._unread += data
+
+    def messages(self) -> Iterator[Message]:
+        """Those that are not taken stay for the next call."""
         unread = self._unread
-        unread += data
         while len(unread) >= _HEADER.size:
             length, kind = _HEADER.unpack_from(unread)
             if length > MAX_FRAME_BYTES:

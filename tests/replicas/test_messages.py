@@ -33,8 +33,11 @@ def raw(kind, body):
 
 
 def read(*chunks):
-    reader = FrameReader()
-    return [message for chunk in chunks for message in reader.feed(chunk)]
+    reader, found = FrameReader(), []
+    for chunk in chunks:
+        reader.feed(chunk)
+        found += reader.messages()
+    return found
 
 
 @seeded

@@ -8,7 +8,7 @@ import pytest
 
 from picker._errors import InputError
 from picker.core._decision import Request
-from picker.replicas import _addresses, _link, _mesh
+from picker.replicas import _addresses, _link, _mesh, _turns
 from picker.replicas._addresses import parse_peers
 from tests.replicas.nodes import PODS, Relay, until
 from tests.support.routing import tokens
@@ -107,6 +107,35 @@ async def test_flights_go_with_the_link_and_come_back_with_the_next(node):
         a.router.finish(decoding, served=True, cached_tokens=0)
         await until(lambda: not b.in_flight())
         assert b.router.pods[PODS[0]].trust == 1
+
+
+async def test_many_open_requests_are_told_counted_and_released_between_other_work(
+    node, monkeypatch
+):
+    monkeypatch.setattr(_turns, "TURN_S", 0)
+    a, b = node(), node()
+    await a.start(a)
+    await b.start(b)
+    flights = [a.pick(tokens(100, seed)) for seed in range(200)]
+    counts = [0]
+
+    async def watch_until(count):
+        while counts[-1] != count:
+            await asyncio.sleep(0)
+            counts.append(b.in_flight())
+
+    b.replicas._mesh.dial({a.address})
+    await watch_until(1)
+    for flight in flights[100:]:
+        a.router.finish(flight, served=True)
+    a.pick(PROMPT, PODS[1])
+    await watch_until(100)
+    await until(lambda: b.in_flight(PODS[1]) and b.in_flight() == 100)
+    closing = asyncio.create_task(a.replicas.close())
+    await watch_until(0)
+    await closing
+
+    assert len(set(counts)) > 50
 
 
 async def test_reserve_link_takes_over(node):

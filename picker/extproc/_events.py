@@ -1,6 +1,6 @@
 """What an exchange tells its driver. A bare `bytes` is a reply to send to the proxy."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -20,12 +20,15 @@ class RequestTooLarge(Struct, frozen=True):
     """The driver answers with `Exchange.refuse`."""
 
     headers: dict[str, str]
+    for_now: bool = False  # It is within the limit, but other bodies have taken the room.
 
 
 class ResponseStarted(Struct, frozen=True):
     status: int | None
     headers: dict[str, str]
     served_by: str | None
+    # Set when our own Envoy made this answer itself, as `served_by` gave none.
+    failure: Literal["connect", "reset"] | None = None
 
 
 class ResponseData(Struct, frozen=True):
@@ -36,8 +39,32 @@ class ResponseEnded(Struct, frozen=True):
     pass
 
 
+class NotesPromised(Struct, frozen=True):
+    """The response's body will not come on this stream, but as notes under this key."""
+
+    key: bytes
+
+
+class Note(Struct, frozen=True):
+    """The parts that matter of another stream's response."""
+
+    key: bytes
+    excerpt: bytes
+    last: bool
+
+    def __repr__(self) -> str:
+        return f"Note({len(self.excerpt)} bytes)"
+
+
 Event: TypeAlias = (
-    bytes | RequestRead | RequestTooLarge | ResponseStarted | ResponseData | ResponseEnded
+    bytes
+    | RequestRead
+    | RequestTooLarge
+    | ResponseStarted
+    | ResponseData
+    | ResponseEnded
+    | NotesPromised
+    | Note
 )
 
 

@@ -3,15 +3,18 @@
 import uuid
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from http import HTTPStatus
 
 from google.protobuf.message import DecodeError
-from google.protobuf.struct_pb2 import Value
 
 from picker.extproc import _messages_pb2 as wire
 from picker.extproc import _names as names
+from picker.extproc import _own_envoy as own_envoy
 from picker.extproc import _replies as replies
+from picker.extproc._budget import BodyBudget
 from picker.extproc._events import (
     Event,
+    Note,
     ProtocolError,
     RequestRead,
     RequestTooLarge,
@@ -19,6 +22,7 @@ from picker.extproc._events import (
     ResponseEnded,
     ResponseStarted,
 )
+from picker.extproc._fields import addresses, attribute, integer, metadata, read_headers
 from picker.extproc._verdicts import Refusal, Route
 
 
@@ -27,11 +31,16 @@ class _State(Enum):
     COLLECTING = auto()
     PICKING = auto()
     FORWARDED = auto()
-    REFUSED = auto()
+    OVER = auto()
 
 
 class Exchange:
-    def __init__(self, max_body_bytes: int, *, test_headers: bool = False) -> None:
+    def __init__(
+        self, max_body_bytes: int, *, test_headers: bool = False, budget: BodyBudget | None = None
+    ) -> None:
+        self._budget = budget
+        self._reserved_bytes = 0
+        self._own_envoy = False
         self._test_headers = test_headers
         self._max_body_bytes = max_body_bytes
         self._state = _State.NEW
@@ -51,8 +60,13 @@ class Exchange:
         return self._response_mode == wire.FULL_DUPLEX_STREAMED and self._edit is None
 
     @property
-    def refused(self) -> bool:
-        return self._state is _State.REFUSED
+    def watches_response(self) -> bool:
+        return False
+
+    @property
+    def over(self) -> bool:
+        """Whether the stream is ours to end: it was refused, or it only carried a note."""
+        return self._state is _State.OVER
 
     def receive(self, raw: bytes) -> list[Event]:
         try:
@@ -77,45 +91,53 @@ class Exchange:
                 return self._response_headers(message)
             case "response_trailers", _:
                 return [ResponseEnded(), *self._rest_of_edit(), replies.unchanged(phase)]
+            case "note", _State.NEW:
+                self._state = _State.OVER
+                return [Note(message.note.key, message.note.excerpt, message.note.last)]
         raise ProtocolError(f"{phase or 'an empty message'} came out of order")
 
-    def forward(self, route: Route | str) -> list[bytes]:
-        route = Route(route) if isinstance(route, str) else route
+    def forward(self, route: Route) -> list[bytes]:
         self._state = _State.FORWARDED
         self._edit = route.edit_response
         body, phase = self._chunks.pop(), self._completed_by
+        self.release()
         overwrite = self._added_headers | route.headers
         # An answer that is to be edited has to come uncompressed.
         remove = ["accept-encoding"] if self._edit else []
         if phase == "request_headers":
-            return [self._headers_reply(route.endpoint, overwrite, remove)]
+            return [self._headers_reply(route, overwrite, remove)]
         if route.body is not None:
             body = route.body
             overwrite["content-length"] = str(len(body))
             remove.append("content-encoding")
         if self._request_mode != wire.FULL_DUPLEX_STREAMED:
-            return [
-                replies.changed(
-                    phase,
-                    remove=remove,
-                    overwrite=overwrite,
-                    destination=route.endpoint,
-                    body=route.body,
-                )
-            ]
+            return [self._routing_reply(phase, route, overwrite, remove, route.body)]
         if phase == "request_body":
             overwrite["content-length"] = str(len(body))
-            head = self._headers_reply(route.endpoint, overwrite, remove)
+            head = self._headers_reply(route, overwrite, remove)
             return [head, *replies.echo(phase, body, ends=True)]
-        head = self._headers_reply(route.endpoint, overwrite, remove)
+        head = self._headers_reply(route, overwrite, remove)
         chunks = replies.echo("request_body", body, ends=False) if body else []
         return [head, *chunks, replies.unchanged(phase)]
 
-    def refuse(self, refusal: Refusal | int, kind: str = "", message: str = "") -> list[bytes]:
-        refusal = Refusal(refusal, kind, message) if isinstance(refusal, int) else refusal
-        self._state = _State.REFUSED
-        self._chunks.clear()
+    def refuse(self, refusal: Refusal) -> list[bytes]:
+        self._state = _State.OVER
+        self.release()
         return [replies.refusal(refusal)]
+
+    def release(self) -> None:
+        """Lets go of the request's body. The driver calls this too, however the stream ends."""
+        self._chunks.clear()
+        if self._budget:
+            self._budget.give_back(self._reserved_bytes)
+        self._reserved_bytes = 0
+
+    def _reserve(self, body_bytes: int) -> bool:
+        if self._budget and body_bytes > self._reserved_bytes:
+            if not self._budget.grow(self._reserved_bytes, body_bytes):
+                return False
+            self._reserved_bytes = body_bytes
+        return True
 
     def _read_modes(self, message: wire.ProxyMessage) -> None:
         if message.HasField("protocol_config"):
@@ -124,13 +146,15 @@ class Exchange:
 
     def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
         self._read_modes(message)
+        self._own_envoy = attribute(message, names.ROUTE_NAME) == names.OWN_ROUTE
         headers = self._headers = read_headers(message.request_headers)
         if not headers.get(names.REQUEST_ID):
             headers[names.REQUEST_ID] = self._added_headers[names.REQUEST_ID] = str(uuid.uuid4())
         if self._test_headers and names.TEST_SELECTION in headers:
-            self._subset = _addresses([headers[names.TEST_SELECTION]])
+            self._subset = addresses([headers[names.TEST_SELECTION]])
         self._read_subset(message)
-        if (_integer(headers.get("content-length")) or 0) > self._max_body_bytes:
+        declared_bytes = integer(headers.get("content-length")) or 0
+        if declared_bytes > self._max_body_bytes:
             return self._too_large()
         if message.request_headers.end_of_stream or not self._body_comes_first():
             return self._complete("request_headers")
@@ -138,6 +162,9 @@ class Exchange:
         # In full duplex the reply is withheld, since it releases the request.
         if self._request_mode == wire.FULL_DUPLEX_STREAMED:
             return []
+        # The proxy is about to hold the whole body on our behalf.
+        if not self._reserve(declared_bytes):
+            return self._too_large(for_now=True)
         added, self._added_headers = self._added_headers, {}
         return [self._headers_reply(None, added)]
 
@@ -157,6 +184,8 @@ class Exchange:
         self._body_bytes += len(self._chunks[-1])
         if self._body_bytes > self._max_body_bytes:
             return self._too_large()
+        if not self._reserve(self._body_bytes):
+            return self._too_large(for_now=True)
         if chunk.end_of_stream or self._request_mode != wire.FULL_DUPLEX_STREAMED:
             return self._complete(phase)
         return []
@@ -167,47 +196,69 @@ class Exchange:
         self._chunks = [b"".join(self._chunks)]
         return [RequestRead(self._headers, self._chunks[0], self._subset)]
 
-    def _too_large(self) -> list[Event]:
+    def _too_large(self, *, for_now: bool = False) -> list[Event]:
         self._state = _State.PICKING
-        return [RequestTooLarge(self._headers)]
+        return [RequestTooLarge(self._headers, for_now)]
 
     def _headers_reply(
-        self, destination: str | None, overwrite: dict[str, str], remove: Iterable[str] = ()
+        self, route: Route | None, overwrite: dict[str, str], remove: Iterable[str] = ()
     ) -> bytes:
         # Setting a header replaces a client's copy, whatever order a proxy works in.
-        replaced = {*overwrite, names.DESTINATION} if destination else overwrite
+        replaced = {*overwrite, names.DESTINATION} if route else overwrite
         spoofed = [n for n in names.ROUTING_HEADERS if n in self._headers and n not in replaced]
+        return self._routing_reply("request_headers", route, overwrite, [*spoofed, *remove])
+
+    def _routing_reply(
+        self,
+        phase: str,
+        route: Route | None,
+        overwrite: dict[str, str],
+        remove: list[str],
+        body: bytes | None = None,
+    ) -> bytes:
         return replies.changed(
-            "request_headers",
-            remove=[*spoofed, *remove],
+            phase,
+            remove=remove,
             overwrite=overwrite,
-            destination=destination,
+            body=body,
+            destination=route.endpoint if route and not self._own_envoy else None,
+            for_own_envoy=own_envoy.attempts(route) if route and self._own_envoy else None,
         )
 
     def _read_subset(self, message: wire.ProxyMessage) -> None:
-        value = _metadata(message, names.SUBSET_NAMESPACE, names.SUBSET)
+        value = metadata(message, names.SUBSET_NAMESPACE, names.SUBSET)
         if value is not None:
             items = value.list_value.values if value.HasField("list_value") else [value]
-            self._subset = _addresses([item.string_value for item in items])
+            self._subset = addresses([item.string_value for item in items])
 
     def _response_headers(self, message: wire.ProxyMessage) -> list[Event]:
         headers = read_headers(message.response_headers)
-        served = _metadata(message, names.LB_NAMESPACE, names.SERVED)
-        if served is None and names.FILTER_NAMESPACE in message.attributes:
-            served = message.attributes[names.FILTER_NAMESPACE].fields.get(names.UPSTREAM_ADDRESS)
-        served_by = (served.string_value or None) if served is not None else None
-        events: list[Event] = [
-            ResponseStarted(_integer(headers.get(":status")), headers, served_by)
-        ]
-        if message.response_headers.end_of_stream:
+        served = metadata(message, names.LB_NAMESPACE, names.SERVED)
+        served_by = (served and served.string_value) or attribute(message, names.UPSTREAM_ADDRESS)
+        failure = own_envoy.failure(attribute(message, names.RESPONSE_CAUSE))
+        status = integer(headers.get(":status"))
+        events: list[Event] = [ResponseStarted(status, headers, served_by, failure)]
+        ended, compressed = message.response_headers.end_of_stream, "content-encoding" in headers
+        if ended:
             events.append(ResponseEnded())
-        if "content-encoding" in headers or self._response_mode == wire.NONE:
+        if ended or compressed or (self._response_mode == wire.NONE and not self._own_envoy):
             self._edit = None
+        show_response, wanted = False, None
+        if self._own_envoy and not ended and status != HTTPStatus.SWITCHING_PROTOCOLS:
+            # Envoy's script can neither inflate nor edit.
+            show_response = compressed or self._edit is not None
+            if not show_response:
+                promise, wanted = own_envoy.ask_for_notes(self._headers, headers)
+                events.append(promise)
         shown = {names.TEST_SERVED: served_by} if self._test_headers and served_by else {}
-        if shown or self._edit:
-            remove = ["content-length"] if self._edit else []
-            return [*events, replies.changed("response_headers", remove=remove, overwrite=shown)]
-        return [*events, replies.unchanged("response_headers")]
+        reply = replies.changed(
+            "response_headers",
+            remove=["content-length"] if self._edit else [],
+            overwrite=shown,
+            for_own_envoy=wanted,
+            show_response=show_response,
+        )
+        return [*events, reply]
 
     def _response_body(self, chunk: wire.Chunk) -> list[Event]:
         # Events go before replies, so the router knows of an end before the client does.
@@ -236,25 +287,3 @@ class Exchange:
         if mode == wire.FULL_DUPLEX_STREAMED:
             return replies.echo(phase, chunk.body, ends=chunk.end_of_stream)
         return [replies.unchanged(phase)]
-
-
-def read_headers(headers: wire.Headers) -> dict[str, str]:
-    return {
-        each.key.decode("latin-1").lower(): (each.raw_value or each.value).decode(errors="replace")
-        for each in headers.headers.headers
-    }
-
-
-def _addresses(lists: list[str]) -> tuple[str, ...]:
-    return tuple(filter(None, (part.strip() for each in lists for part in each.split(","))))
-
-
-def _metadata(message: wire.ProxyMessage, namespace: str, key: str) -> Value | None:
-    if not message.HasField("metadata_context"):
-        return None
-    values = message.metadata_context.filter_metadata.get(namespace)
-    return None if values is None else values.fields.get(key)
-
-
-def _integer(text: str | None) -> int | None:
-    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else None

@@ -22,7 +22,7 @@ BUFFERED_PARTIAL: BodyMode
 FULL_DUPLEX_STREAMED: BodyMode
 
 class ProxyMessage(_message.Message):
-    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "metadata_context", "attributes", "observability_mode", "protocol_config")
+    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "note", "metadata_context", "attributes", "observability_mode", "protocol_config")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class ProxyMessage(_message.Message):
     RESPONSE_BODY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TRAILERS_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_TRAILERS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     METADATA_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     OBSERVABILITY_MODE_FIELD_NUMBER: _ClassVar[int]
@@ -46,11 +47,22 @@ class ProxyMessage(_message.Message):
     response_body: Chunk
     request_trailers: Trailers
     response_trailers: Trailers
+    note: Note
     metadata_context: Metadata
     attributes: _containers.MessageMap[str, _struct_pb2.Struct]
     observability_mode: bool
     protocol_config: BodyModes
-    def __init__(self, request_headers: _Optional[_Union[Headers, _Mapping]] = ..., response_headers: _Optional[_Union[Headers, _Mapping]] = ..., request_body: _Optional[_Union[Chunk, _Mapping]] = ..., response_body: _Optional[_Union[Chunk, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., metadata_context: _Optional[_Union[Metadata, _Mapping]] = ..., attributes: _Optional[_Mapping[str, _struct_pb2.Struct]] = ..., observability_mode: _Optional[bool] = ..., protocol_config: _Optional[_Union[BodyModes, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_headers: _Optional[_Union[Headers, _Mapping]] = ..., response_headers: _Optional[_Union[Headers, _Mapping]] = ..., request_body: _Optional[_Union[Chunk, _Mapping]] = ..., response_body: _Optional[_Union[Chunk, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., note: _Optional[_Union[Note, _Mapping]] = ..., metadata_context: _Optional[_Union[Metadata, _Mapping]] = ..., attributes: _Optional[_Mapping[str, _struct_pb2.Struct]] = ..., observability_mode: _Optional[bool] = ..., protocol_config: _Optional[_Union[BodyModes, _Mapping]] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("key", "excerpt", "last")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    EXCERPT_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    excerpt: bytes
+    last: bool
+    def __init__(self, key: _Optional[bytes] = ..., excerpt: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class BodyModes(_message.Message):
     __slots__ = ("request_body_mode", "response_body_mode")
@@ -110,7 +122,7 @@ class Chunk(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., end_of_stream: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "immediate_response", "dynamic_metadata")
+    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "immediate_response", "dynamic_metadata", "mode_override")
     REQUEST_HEADERS_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_HEADERS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_BODY_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +131,7 @@ class Reply(_message.Message):
     RESPONSE_TRAILERS_FIELD_NUMBER: _ClassVar[int]
     IMMEDIATE_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_METADATA_FIELD_NUMBER: _ClassVar[int]
+    MODE_OVERRIDE_FIELD_NUMBER: _ClassVar[int]
     request_headers: PhaseReply
     response_headers: PhaseReply
     request_body: PhaseReply
@@ -127,7 +140,22 @@ class Reply(_message.Message):
     response_trailers: Trailers
     immediate_response: Refusal
     dynamic_metadata: _struct_pb2.Struct
-    def __init__(self, request_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., immediate_response: _Optional[_Union[Refusal, _Mapping]] = ..., dynamic_metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    mode_override: Modes
+    def __init__(self, request_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., immediate_response: _Optional[_Union[Refusal, _Mapping]] = ..., dynamic_metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., mode_override: _Optional[_Union[Modes, _Mapping]] = ...) -> None: ...
+
+class Modes(_message.Message):
+    __slots__ = ("response_body_mode", "response_trailer_mode")
+    class HeaderMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DEFAULT: _ClassVar[Modes.HeaderMode]
+        SEND: _ClassVar[Modes.HeaderMode]
+    DEFAULT: Modes.HeaderMode
+    SEND: Modes.HeaderMode
+    RESPONSE_BODY_MODE_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_TRAILER_MODE_FIELD_NUMBER: _ClassVar[int]
+    response_body_mode: BodyMode
+    response_trailer_mode: Modes.HeaderMode
+    def __init__(self, response_body_mode: _Optional[_Union[BodyMode, str]] = ..., response_trailer_mode: _Optional[_Union[Modes.HeaderMode, str]] = ...) -> None: ...
 
 class PhaseReply(_message.Message):
     __slots__ = ("response",)

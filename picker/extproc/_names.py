@@ -9,6 +9,12 @@ SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 SUBSET = "x-gateway-destination-endpoint-subset"
 FILTER_NAMESPACE = "envoy.filters.http.ext_proc"
 UPSTREAM_ADDRESS = "upstream.address"
+# Our own Envoy shows itself by the name of its route, which no client can set.
+ROUTE_NAME = "xds.route_name"
+OWN_ROUTE = "picker.inference"
+OWN_NAMESPACE = "picker"
+ATTEMPTS = ("first", "second", "third")  # Under OWN_NAMESPACE: the pod for each try.
+RESPONSE_CAUSE = "response.code_details"
 # The gateway conformance suite steers and checks a picker with these.
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"

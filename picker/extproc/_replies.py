@@ -1,17 +1,19 @@
 """Encodes the replies that the picker sends."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from picker.extproc import _messages_pb2 as wire
-from picker.extproc._names import DESTINATION, LB_NAMESPACE
+from picker.extproc._names import DESTINATION, LB_NAMESPACE, OWN_NAMESPACE
 from picker.extproc._verdicts import Refusal
 
 # Envoy's advice for a streamed chunk is 64 KiB, framing included.
 MAX_CHUNK_BYTES = 62_000
 
 
+@functools.cache
 def unchanged(phase: str) -> bytes:
     reply = wire.Reply()
     getattr(reply, phase).SetInParent()
@@ -25,8 +27,17 @@ def changed(
     overwrite: Mapping[str, str] | None = None,
     destination: str | None = None,
     body: bytes | None = None,
+    for_own_envoy: Mapping[str, str] | None = None,
+    show_response: bool = False,
 ) -> bytes:
     reply = wire.Reply()
+    if for_own_envoy:
+        fields = reply.dynamic_metadata.fields[OWN_NAMESPACE].struct_value.fields
+        for name, value in for_own_envoy.items():
+            fields[name].string_value = value
+    if show_response:
+        reply.mode_override.response_body_mode = wire.STREAMED
+        reply.mode_override.response_trailer_mode = wire.Modes.SEND
     if destination is not None:
         namespace = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value
         namespace.fields[DESTINATION].string_value = destination
@@ -36,10 +47,10 @@ def changed(
         return reply.SerializeToString()
     changes = getattr(reply, phase).response
     changes.header_mutation.remove_headers.extend(remove)
+    changes.clear_route_cache = phase != "response_headers" and bool(destination or for_own_envoy)
     _overwrite(changes.header_mutation, overwrite or {})
     if destination is not None:
         _overwrite(changes.header_mutation, {DESTINATION: destination})
-        changes.clear_route_cache = True
     if body is not None:
         changes.body_mutation.body = body
     return reply.SerializeToString()

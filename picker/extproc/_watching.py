@@ -3,7 +3,8 @@
 from picker.extproc import _messages_pb2 as wire
 from picker.extproc import _replies as replies
 from picker.extproc._events import Event, RequestRead
-from picker.extproc._exchange import Exchange, read_headers
+from picker.extproc._exchange import Exchange
+from picker.extproc._fields import read_headers
 from picker.extproc._verdicts import Refusal, Route
 
 _REQUEST_PHASES = ("request_headers", "request_body", "request_trailers")
@@ -13,18 +14,27 @@ class WatchingExchange(Exchange):
     """Meant for Envoy's observability mode. Attached in line, it passes everything straight on."""
 
     _reported = False
+    _wants_body = True
+    _only_observing = False
 
     @property
     def echoes_response(self) -> bool:
         return False
 
-    def forward(self, route: Route | str) -> list[bytes]:
+    @property
+    def watches_response(self) -> bool:
+        """Whether a response chunk needs no reply, so a transport may hand it straight on."""
+        return self._reported and self._only_observing
+
+    def forward(self, route: Route) -> list[bytes]:
+        self.release()
         return []
 
-    def refuse(self, refusal: Refusal | int, kind: str = "", message: str = "") -> list[bytes]:
+    def refuse(self, refusal: Refusal) -> list[bytes]:
         return []
 
     def _handle(self, message: wire.ProxyMessage, phase: str | None) -> list[Event]:
+        self._only_observing = message.observability_mode
         if phase in _REQUEST_PHASES:
             events = self._watch_request(message, phase)
         else:
@@ -46,19 +56,23 @@ class WatchingExchange(Exchange):
             if not message.observability_mode:
                 events += self._pass_on(phase, chunk, self._request_mode)
             self._body_bytes += len(chunk.body)
-            if self._body_bytes > self._max_body_bytes:
-                self._chunks.clear()
-            elif not self._reported:
+            if self._wants_body and self._has_room():
                 self._chunks.append(chunk.body)
+            else:
+                self._wants_body = False
+                self.release()
             whole = chunk.end_of_stream
         else:
             events.append(replies.unchanged(phase))
             whole = True
         return events + self._report(b"".join(self._chunks)) if whole else events
 
+    def _has_room(self) -> bool:
+        return self._body_bytes <= self._max_body_bytes and self._reserve(self._body_bytes)
+
     def _report(self, body: bytes) -> list[Event]:
         if self._reported:
             return []
-        self._reported = True
+        self._reported, self._wants_body = True, False
         self._chunks.clear()
         return [RequestRead(self._headers, body, None)]

@@ -1,20 +1,15 @@
 """The config of the Envoy that we run in front of the picker."""
 
+import json
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import yaml
 
-from picker._errors import InputError
-from picker.extproc._names import (
-    DESTINATION,
-    GATEWAY_HEADERS,
-    LB_NAMESPACE,
-    ROUTING_HEADERS,
-    UPSTREAM_ADDRESS,
-)
-from picker.fleet._endpoints import host_of
-from picker.server._settings import Settings, dialable
+from picker.extproc import _names as names
+from picker.server._envoy_clusters import clusters
+from picker.server._envoy_parts import MAX_OPEN_REQUESTS, Config, address, extension, typed
+from picker.server._settings import Settings
 
 # Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
 _INFERENCE_PATHS = (
@@ -23,9 +18,6 @@ _INFERENCE_PATHS = (
     "(/v1|/v2)?/(rerank|score|embed|classify|pooling)",
     "/(tokenize|detokenize|invocations|health|ping|version)",
 )
-# Envoy's default of 1,024 would fail a fleet's worth of slow streams.
-_MAX_OPEN_REQUESTS = 1_000_000
-_NOT_FOUND = '{"error":{"message":"Not an inference route.","type":"not_found","code":404}}'
 # Even in observability mode, Envoy would stall a large request while the picker is stuck. Without
 # that, it holds each request's copy until a few seconds after the request has ended.
 _NO_BACK_PRESSURE = {
@@ -37,46 +29,58 @@ _NO_BACK_PRESSURE = {
     ]
 }
 
-_Config = dict[str, Any]
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 def render_envoy_config(
-    settings: Settings, listen: tuple[str, int], pods: Sequence[str] = ()
+    settings: Settings,
+    listen: tuple[str, int],
+    pods: Sequence[str] = (),
+    folder: Path | None = None,
 ) -> str:
-    """Only shadow mode needs `pods`: there Envoy is the balancer."""
-    return yaml.safe_dump(_envoy_config(settings, listen, pods), sort_keys=False, width=200)
+    """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
+
+    Given a folder that it shares with the picker, it finds the picker and those pods there.
+    """
+    config = _envoy_config(settings, listen)
+    config["static_resources"]["clusters"] = clusters(settings, pods, folder)
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=200)
 
 
-def _envoy_config(settings: Settings, listen: tuple[str, int], pods: Sequence[str]) -> _Config:
-    listener = {
+def _envoy_config(settings: Settings, listen: tuple[str, int]) -> Config:
+    listener: Config = {
         "name": "clients",
-        "address": _address(*listen),
+        "address": address(*listen),
         # With reuse, a second Envoy would start without complaint and take half the clients.
         "enable_reuse_port": False,
         "filter_chains": [{"filters": [_connection_manager(settings)]}],
     }
     if listen[0] == "::":
-        listener["address"] = {"socket_address": {**_socket(*listen), "ipv4_compat": True}}
+        listener["address"]["socket_address"]["ipv4_compat"] = True
     return {
         **({"layered_runtime": _NO_BACK_PRESSURE} if settings.shadow else {}),
-        "static_resources": {
-            "listeners": [listener],
-            "clusters": [_picker_cluster(settings), _pods_cluster(settings, pods)],
-        },
+        "node": {"id": "picker", "cluster": "picker"},
+        "static_resources": {"listeners": [listener]},
         "overload_manager": {
             "resource_monitors": [
-                _extension(
+                extension(
                     "envoy.resource_monitors.global_downstream_max_connections",
                     "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
-                    max_active_downstream_connections=_MAX_OPEN_REQUESTS,
+                    max_active_downstream_connections=MAX_OPEN_REQUESTS,
                 )
             ]
         },
     }
 
 
-def _connection_manager(settings: Settings) -> _Config:
-    return _extension(
+def _connection_manager(settings: Settings) -> Config:
+    return extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="clients",
@@ -101,70 +105,138 @@ def _connection_manager(settings: Settings) -> _Config:
         delayed_close_timeout="60s",
         upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[_header_removal(settings)],
-        route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes()}]},
+        route_config={
+            "virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes(settings)}]
+        },
+        local_reply_config={} if settings.shadow else _local_replies(settings),
         http_filters=[
-            _watching_filter() if settings.shadow else _picker_filter(),
-            _extension(
+            # A response passes the filters backwards, so the picker can wake the script.
+            *([_watching_filter()] if settings.shadow else [_notes_filter(), _picker_filter()]),
+            extension(
                 "envoy.filters.http.router",
                 "filters.http.router.v3.Router",
                 suppress_envoy_headers=True,
+                dynamic_stats=False,
             ),
         ],
     )
 
 
-def _header_removal(settings: Settings) -> _Config:
-    untrusted = () if settings.trust_client_headers else GATEWAY_HEADERS
+def _header_removal(settings: Settings) -> Config:
+    untrusted = () if settings.trust_client_headers else names.GATEWAY_HEADERS
     # With no other gateway in front, naming a tenant header can only mean that clients send it.
     kept = (settings.tenant_header or "").lower()
-    removed = [*ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
-    return _extension(
+    removed = [*names.ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
+    return extension(
         "envoy.http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
         mutations=[{"remove": name} for name in removed],
     )
 
 
-def _routes() -> list[_Config]:
+def _routes(settings: Settings) -> list[Config]:
+    def route(name: str, match: Config, cluster: str) -> Config:
+        return {
+            "name": name,
+            "match": match,
+            "route": {"cluster": cluster, "timeout": "0s"}
+            | ({} if settings.shadow else {"retry_policy": _retries(cluster)}),
+        } | ({} if settings.shadow else {"request_body_buffer_limit": settings.max_body_mb << 20})
+
+    # Only the picker can write this metadata, and it sees only inference routes.
+    has_pick = {
+        "filter": names.OWN_NAMESPACE,
+        "path": [{"key": names.ATTEMPTS[0]}],
+        "value": {"present_match": True},
+    }
+    picked = route("picker.picked", {"prefix": "/", "dynamic_metadata": [has_pick]}, "picked")
     inference = [
-        {"match": {"safe_regex": {"regex": path}}, "route": {"cluster": "pods", "timeout": "0s"}}
-        for path in _INFERENCE_PATHS
+        route(names.OWN_ROUTE, {"safe_regex": {"regex": path}}, "pods") for path in _INFERENCE_PATHS
     ]
+    not_found = _error(404, "not_found", "Not an inference route.")
     anything_else = {
         "match": {"prefix": "/"},
-        "direct_response": {"status": 404, "body": {"inline_string": _NOT_FOUND}},
+        "direct_response": {"status": 404, "body": {"inline_string": not_found}},
         "typed_per_filter_config": {
-            "envoy.filters.http.ext_proc": _typed(
+            "envoy.filters.http.ext_proc": typed(
                 "filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True
             )
         },
     }
-    return [*inference, anything_else]
+    return [*([] if settings.shadow else [picked]), *inference, anything_else]
 
 
-def _picker_filter() -> _Config:
-    return _extension(
-        "envoy.filters.http.ext_proc",
-        "filters.http.ext_proc.v3.ExternalProcessor",
-        grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
-        processing_mode={
-            "request_header_mode": "SEND",
-            "request_body_mode": "FULL_DUPLEX_STREAMED",
-            "request_trailer_mode": "SEND",
-            "response_header_mode": "SEND",
-            "response_body_mode": "FULL_DUPLEX_STREAMED",
-            "response_trailer_mode": "SEND",
+def _retries(cluster: str) -> Config:
+    policy: Config = {
+        # Only what no pod can have begun to work on.
+        "retry_on": "connect-failure,reset-before-request",
+        "num_retries": len(names.ATTEMPTS) - 1,
+        "retry_back_off": {"base_interval": "0.005s"},
+    }
+    if cluster == "picked":
+        return policy
+    not_again = extension(
+        "envoy.retry_host_predicates.previous_hosts",
+        "retry.host.previous_hosts.v3.PreviousHostsPredicate",
+    )
+    return policy | {"retry_host_predicate": [not_again], "host_selection_retry_max_attempts": 50}
+
+
+def _local_replies(settings: Settings) -> Config:
+    """A body that declares no length meets Envoy's limit before the picker sees it."""
+    message = f"The request body is over the limit of {settings.max_body_mb} MiB."
+    is_413 = {"op": "EQ", "value": {"default_value": 413, "runtime_key": "picker.too_large"}}
+    too_large = {
+        "filter": {"status_code_filter": {"comparison": is_413}},
+        "body": {"inline_string": _error(413, "request_too_large", message)},
+        "body_format_override": {
+            "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
+            "content_type": "application/json",
         },
-        # The default of 200 ms would fail requests whenever the picker is briefly busy.
-        message_timeout="60s",
-        allow_content_length_header=True,
-        status_on_error={"code": "ServiceUnavailable"},
-        metadata_options={"receiving_namespaces": {"untyped": [LB_NAMESPACE]}},
+    }
+    return {"mappers": [too_large]}
+
+
+def _error(status: int, kind: str, message: str) -> str:
+    error = {"message": message, "type": kind, "code": status}
+    return json.dumps({"error": error}, separators=(",", ":"))
+
+
+def _notes_filter() -> Config:
+    script = Path(__file__).with_name("_envoy_notes.lua").read_text()
+    return extension(
+        "envoy.filters.http.lua",
+        "filters.http.lua.v3.Lua",
+        default_source_code={"inline_string": script},
     )
 
 
-def _watching_filter() -> _Config:
-    return _extension(
+def _picker_filter() -> Config:
+    return extension(
+        "envoy.filters.http.ext_proc",
+        "filters.http.ext_proc.v3.ExternalProcessor",
+        grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
+        # Envoy keeps both bodies, so it can go on without the picker at any moment.
+        failure_mode_allow=True,
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "BUFFERED",
+            "response_header_mode": "SEND",
+            "response_body_mode": "NONE",
+            # This keeps the stream open, so that its end tells of the request's end.
+            "response_trailer_mode": "SEND",
+        },
+        allow_mode_override=True,
+        # A request may queue in the picker for minutes. Pings find a picker that is stuck.
+        message_timeout="3600s",
+        request_attributes=[names.ROUTE_NAME],
+        response_attributes=[names.UPSTREAM_ADDRESS, names.RESPONSE_CAUSE],
+        metadata_options={"receiving_namespaces": {"untyped": [names.OWN_NAMESPACE]}},
+    )
+
+
+def _watching_filter() -> Config:
+    return extension(
         "envoy.filters.http.ext_proc",
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
@@ -178,81 +250,5 @@ def _watching_filter() -> _Config:
             "response_body_mode": "STREAMED",
             "response_trailer_mode": "SEND",
         },
-        response_attributes=[UPSTREAM_ADDRESS],
+        response_attributes=[names.UPSTREAM_ADDRESS],
     )
-
-
-def _picker_cluster(settings: Settings) -> _Config:
-    if settings.client_ca_file:
-        raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
-    cluster = _cluster("picker", "STATIC", explicit_http_config={"http2_protocol_options": {}})
-    cluster |= _members("picker", [(dialable(settings.bind_host), settings.grpc_port)])
-    return cluster | _tls(alpn_protocols=["h2"]) if settings.secure_serving else cluster
-
-
-def _pods_cluster(settings: Settings, pods: Sequence[str]) -> _Config:
-    cluster = _cluster(
-        "pods",
-        "STATIC" if settings.shadow else "ORIGINAL_DST",
-        explicit_http_config={"http_protocol_options": {}},
-        # vLLM closes an idle connection after 5 s, and a request sent just then would be lost.
-        common_http_protocol_options={"idle_timeout": "4s"},
-    )
-    if settings.pod_ca_file:
-        cluster |= _tls(validation_context={"trusted_ca": {"filename": str(settings.pod_ca_file)}})
-    elif settings.pod_tls:
-        cluster |= _tls()
-    if settings.shadow:
-        if not pods:
-            raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
-        members = [(host_of(pod), int(pod.rpartition(":")[2])) for pod in pods]
-        return cluster | {"lb_policy": "ROUND_ROBIN"} | _members("pods", members)
-    return cluster | {
-        "lb_policy": "CLUSTER_PROVIDED",
-        "cleanup_interval": "3600s",
-        # From metadata, which only the picker can write, and not from the header.
-        "original_dst_lb_config": {
-            "metadata_key": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}
-        },
-    }
-
-
-def _members(cluster: str, addresses: list[tuple[str, int]]) -> _Config:
-    members = [{"endpoint": {"address": _address(*each)}} for each in addresses]
-    return {"load_assignment": {"cluster_name": cluster, "endpoints": [{"lb_endpoints": members}]}}
-
-
-def _tls(**context: object) -> _Config:
-    kind = "transport_sockets.tls.v3.UpstreamTlsContext"
-    socket = _extension("envoy.transport_sockets.tls", kind, common_tls_context=context)
-    return {"transport_socket": socket}
-
-
-def _cluster(name: str, kind: str, **http_options: object) -> _Config:
-    options = "upstreams.http.v3.HttpProtocolOptions"
-    limits = ("max_connections", "max_pending_requests", "max_requests")
-    return {
-        "name": name,
-        "type": kind,
-        "connect_timeout": "5s",
-        "circuit_breakers": {"thresholds": [dict.fromkeys(limits, _MAX_OPEN_REQUESTS)]},
-        "typed_extension_protocol_options": {
-            f"envoy.extensions.{options}": _typed(options, **http_options)
-        },
-    }
-
-
-def _extension(name: str, kind: str, **fields: object) -> _Config:
-    return {"name": name, "typed_config": _typed(kind, **fields)}
-
-
-def _typed(kind: str, **fields: object) -> _Config:
-    return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
-
-
-def _address(host: str, port: int) -> _Config:
-    return {"socket_address": _socket(host, port)}
-
-
-def _socket(host: str, port: int) -> _Config:
-    return {"address": host, "port_value": port}

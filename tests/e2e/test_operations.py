@@ -1,12 +1,9 @@
 """Cordoning, and standing in for llm-d's picker."""
 
-import yaml
 
-from picker.server._envoy_config import render_envoy_config
-from picker.server._settings import Settings
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.envoy import connection_manager, running_envoy
+from tests.support.envoy import connection_manager, released_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, wait_until
 
@@ -69,8 +66,7 @@ def test_llm_ds_flags_metrics_and_test_headers(tmp_path):
         in_background(*pods),
         PickerProcess(tmp_path, "--endpoints", endpoints(pods), *flags, listen=False) as picker,
     ):
-        settings = Settings(grpc_port=picker.grpc_port)
-        config = yaml.safe_load(render_envoy_config(settings, ("127.0.0.1", 1)))
+        config = released_config(picker.grpc_port)
         connection_manager(config)["http_filters"][0]["typed_config"]["response_attributes"] = [
             "upstream.address"
         ]

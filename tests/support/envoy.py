@@ -4,9 +4,18 @@ import contextlib
 import json
 import socket
 import subprocess
+from pathlib import Path
+
+import yaml
 
 from picker.server._envoy import find_envoy
 from tests.support.picker_process import free_ports, wait_until
+
+
+def released_config(grpc_port):
+    """What the first release's `picker envoy-config` printed. Gateways work the same way."""
+    text = Path(__file__).with_name("released_envoy.yaml").read_text()
+    return yaml.safe_load(text.replace("port_value: 9002", f"port_value: {grpc_port}"))
 
 
 def connection_manager(config):

@@ -1,0 +1,35 @@
+"""What the exchange says to our own Envoy and to no gateway."""
+
+import secrets
+from typing import Literal
+
+from picker.extproc._events import NotesPromised
+from picker.extproc._names import ATTEMPTS
+from picker.extproc._verdicts import Route
+
+
+def attempts(route: Route) -> dict[str, str]:
+    """With too few runners-up, the pods are tried again in turn."""
+    pods = (route.endpoint, *route.runners_up)
+    return {name: pods[number % len(pods)] for number, name in enumerate(ATTEMPTS)}
+
+
+def ask_for_notes(
+    request: dict[str, str], response: dict[str, str]
+) -> tuple[NotesPromised, dict[str, str]]:
+    """Gives the event for the driver, and the metadata that wakes Envoy's script."""
+    if not response.get("content-type", "").startswith("text/event-stream"):
+        shape = "plain"
+    elif request.get(":path", "").startswith("/v1/responses"):
+        shape = "responses"
+    else:
+        shape = "stream"
+    key = secrets.token_hex(8)
+    return NotesPromised(key.encode()), {"key": key, "shape": shape}
+
+
+def failure(cause: str | None) -> Literal["connect", "reset"] | None:
+    """Reads Envoy's response code details."""
+    if not cause or not cause.startswith("upstream_reset_before_response_started"):
+        return None
+    return "connect" if "connection_failure" in cause or "connection_timeout" in cause else "reset"

@@ -4,6 +4,7 @@ import click
 
 from picker.cli._settings import read_settings, settings_options
 from picker.server._envoy_config import render_envoy_config
+from picker.server._envoy_folder import EnvoyFolder, takers
 from picker.server._membership import written_pool
 
 
@@ -12,9 +13,11 @@ from picker.server._membership import written_pool
 def envoy_config(**options: Any) -> None:
     """Print the Envoy config that `serve --listen` runs.
 
-    It takes the flags of `serve`. Without --listen, Envoy listens on 127.0.0.1:8080.
+    It takes the flags of `serve`. Without --listen, Envoy listens on 127.0.0.1:8080. Give both
+    commands the same --envoy-dir, and the picker keeps Envoy's list of pods up to date.
     """
     settings = read_settings(options)
     listen = settings.listen_address or ("127.0.0.1", 8080)
-    pods = tuple(written_pool(settings) or ())
-    click.echo(render_envoy_config(settings, listen, pods), nl=False)
+    pods = takers(written_pool(settings) or {})
+    folder = EnvoyFolder(settings.envoy_dir) if settings.envoy_dir else None
+    click.echo(render_envoy_config(settings, listen, pods, folder), nl=False)

@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 # A quarter of the room is kept for bodies up to this size, so a few huge uploads stop no others.
-_ORDINARY_BODY_BYTES = 1 << 20
+ORDINARY_BODY_BYTES = 1 << 20
 
 
 class BodyBudget(Collector):
@@ -18,7 +18,7 @@ class BodyBudget(Collector):
     def grow(self, from_bytes: int, to_bytes: int) -> bool:
         """Whether one body may grow so. A body that is alone always may, or it never could."""
         others = self.held_bytes - from_bytes
-        ordinary = to_bytes <= _ORDINARY_BODY_BYTES
+        ordinary = to_bytes <= ORDINARY_BODY_BYTES
         if others and others + to_bytes > self._limit_bytes * (1 if ordinary else 0.75):
             self._denials += 1
             return False

@@ -4,6 +4,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+Failure: TypeAlias = Literal["pod_unreachable", "pod_reset"]
+
 
 class RequestRead(Struct, frozen=True):
     """The request is whole. The driver answers with `Exchange.forward` or `Exchange.refuse`."""
@@ -28,7 +30,7 @@ class ResponseStarted(Struct, frozen=True):
     headers: dict[str, str]
     served_by: str | None
     # Set when our own Envoy made this answer itself, as `served_by` gave none.
-    failure: Literal["connect", "reset"] | None = None
+    failure: Failure | None = None
 
 
 class ResponseData(Struct, frozen=True):

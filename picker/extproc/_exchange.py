@@ -11,7 +11,7 @@ from picker.extproc import _messages_pb2 as wire
 from picker.extproc import _names as names
 from picker.extproc import _own_envoy as own_envoy
 from picker.extproc import _replies as replies
-from picker.extproc._budget import BodyBudget
+from picker.extproc._budget import ORDINARY_BODY_BYTES, BodyBudget
 from picker.extproc._events import (
     Event,
     Note,
@@ -162,8 +162,9 @@ class Exchange:
         # In full duplex the reply is withheld, since it releases the request.
         if self._request_mode == wire.FULL_DUPLEX_STREAMED:
             return []
-        # The proxy is about to hold the whole body on our behalf.
-        if not self._reserve(declared_bytes):
+        # The body will come as one message. An ordinary one counts only once it is here, so that
+        # uploads that stall cannot take its room.
+        if declared_bytes > ORDINARY_BODY_BYTES and not self._reserve(declared_bytes):
             return self._too_large(for_now=True)
         added, self._added_headers = self._added_headers, {}
         return [self._headers_reply(None, added)]

@@ -1,5 +1,7 @@
 """Header and metadata names of the endpoint-picker protocol."""
 
+from collections.abc import Mapping, Sequence
+
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 
 LB_NAMESPACE = "envoy.lb"
@@ -19,33 +21,43 @@ RESPONSE_CAUSE = "response.code_details"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
 REQUEST_ID = "x-request-id"
+RANK = "x-data-parallel-rank"
+PREFILLER = "x-prefiller-host-port"
+DROPPED_REASON = "x-llm-d-request-dropped-reason"
 
 # Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.
 ROUTING_HEADERS = (
     DESTINATION,
     SERVED,
     SUBSET,
+    RANK,
+    PREFILLER,
     "x-data-parallel-host-port",
-    "x-data-parallel-rank",
     "x-encoder-hosts-ports",
     "x-envoy-original-dst-host",
     "x-kv-cache-source-host-port",
-    "x-prefiller-host-port",
     "x-prefiller-url",
 )
 
 # The current name, which wins, and then the old one.
 TENANT_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
+OBJECTIVE_HEADERS = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
+REWRITE_HEADERS = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
 
 # Only a gateway that knows the caller can be trusted with these.
 GATEWAY_HEADERS = (
     *TENANT_HEADERS,
-    "x-llm-d-inference-objective",
-    "x-gateway-inference-objective",
-    "x-llm-d-model-name-rewrite",
-    "x-gateway-model-name-rewrite",
+    *OBJECTIVE_HEADERS,
+    *REWRITE_HEADERS,
     "x-llm-d-slo-ttft-ms",
     "x-llm-d-slo-tpot-ms",
     "x-slo-ttft-ms",
     "x-slo-tpot-ms",
 )
+
+
+def first_of(headers: Mapping[str, str], names: Sequence[str]) -> str | None:
+    for name in names:
+        if value := headers.get(name):
+            return value
+    return None

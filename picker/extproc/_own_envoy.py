@@ -1,9 +1,8 @@
 """What the exchange says to our own Envoy and to no gateway."""
 
 import secrets
-from typing import Literal
 
-from picker.extproc._events import NotesPromised
+from picker.extproc._events import Failure, NotesPromised
 from picker.extproc._names import ATTEMPTS
 from picker.extproc._verdicts import Route
 
@@ -28,8 +27,9 @@ def ask_for_notes(
     return NotesPromised(key.encode()), {"key": key, "shape": shape}
 
 
-def failure(cause: str | None) -> Literal["connect", "reset"] | None:
+def failure(cause: str | None) -> Failure | None:
     """Reads Envoy's response code details."""
     if not cause or not cause.startswith("upstream_reset_before_response_started"):
         return None
-    return "connect" if "connection_failure" in cause or "connection_timeout" in cause else "reset"
+    unreachable = "connection_failure" in cause or "connection_timeout" in cause
+    return "pod_unreachable" if unreachable else "pod_reset"

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import aiohttp
 import yaml
@@ -26,7 +25,6 @@ _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
-_MAX_SOCKET_PATH_BYTES = 100
 _DELIVERY_STATS = r"^http\.clients\.downstream_(rq_active|cx_tx_bytes_buffered)$"
 
 
@@ -44,10 +42,13 @@ def find_envoy() -> str:
 
 
 class EnvoyProcess:
-    def __init__(self, config: str, listen: tuple[str, int]) -> None:
-        self._config = config
+    def __init__(self, config: str, listen: tuple[str, int], folder: Path) -> None:
+        """No other user may enter `folder`: the admin routes can stop Envoy."""
+        self._admin_socket = str(folder / "admin")
+        admin = {"admin": {"address": {"pipe": {"path": self._admin_socket}}}}
+        self._config_file = folder / "envoy.yaml"
+        self._config_file.write_text(config + yaml.safe_dump(admin))
         self._program = find_envoy()
-        self._admin_folder: TemporaryDirectory[str] | None = None
         self._listen = listen
         self._process: subprocess.Popen[bytes] | None = None
         self.listening = False
@@ -95,12 +96,9 @@ class EnvoyProcess:
             await asyncio.to_thread(process.wait, _STOP_TIMEOUT_S)
         process.kill()
         process.wait()
-        if self._admin_folder:
-            self._admin_folder.cleanup()
-            self._admin_folder = None
 
     async def is_delivering(self) -> bool:
-        connector = aiohttp.UnixConnector(self._admin_socket())
+        connector = aiohttp.UnixConnector(self._admin_socket)
         timeout = aiohttp.ClientTimeout(total=_STOP_TIMEOUT_S)
         try:
             async with (
@@ -111,15 +109,7 @@ class EnvoyProcess:
         except (aiohttp.ClientError, OSError):
             return False
 
-    def _admin_socket(self) -> str:
-        """In a folder that only our own user can enter: the admin routes can stop Envoy."""
-        self._admin_folder = self._admin_folder or TemporaryDirectory(prefix="picker-")
-        return os.path.join(self._admin_folder.name, "admin")
-
     def _command(self) -> list[str]:
-        config, socket = self._config, self._admin_socket()
-        if len(os.fsencode(socket)) <= _MAX_SOCKET_PATH_BYTES:
-            config += yaml.safe_dump({"admin": {"address": {"pipe": {"path": socket}}}})
         workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
         return [
             *(sys.executable, "-IS", str(Path(__file__).with_name("_tether.py")), str(os.getpid())),
@@ -127,7 +117,7 @@ class EnvoyProcess:
             # An Envoy from PATH may be older than some of the config's refinements.
             "--allow-unknown-static-fields",
             # Its debug levels print headers, API keys among them.
-            *("--log-level", "error", "--config-yaml", config),
+            *("--log-level", "error", "--config-path", str(self._config_file)),
         ]
 
     async def _accepts(self) -> bool:

@@ -1,39 +1,40 @@
 """Where our own Envoy sends things: to the picker, to the pod that it picked, or to any pod."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from picker._errors import InputError
-from picker.core._names import address_of
 from picker.extproc._names import ATTEMPTS, OWN_NAMESPACE
-from picker.fleet._endpoints import host_of
-from picker.server._envoy_parts import MAX_OPEN_REQUESTS, Config, address, extension, typed
+from picker.server._envoy_folder import EnvoyFolder
+from picker.server._envoy_parts import (
+    MAX_OPEN_REQUESTS,
+    Config,
+    address,
+    assignment,
+    extension,
+    pod_assignment,
+    typed,
+)
 from picker.server._settings import Settings, dialable
-
-# In the folder that the picker and Envoy share.
-PICKER_SOCKET = "picker"
-PODS_FILE = "pods.json"
 
 _STUCK_AFTER = "3s"
 
 
-def clusters(settings: Settings, pods: Sequence[str], folder: Path | None) -> list[Config]:
+def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> list[Config]:
     picker = _picker(settings, folder)
     if not settings.shadow:
         attempts = [_attempt(settings, name) for name in ATTEMPTS]
         return [picker, _fallback(settings, pods, folder), *attempts, _picked()]
     if not pods:
         raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
-    balanced = {"type": "STATIC", "lb_policy": "ROUND_ROBIN", "load_assignment": assignment(pods)}
+    balanced = {
+        "type": "STATIC",
+        "lb_policy": "ROUND_ROBIN",
+        "load_assignment": pod_assignment(pods),
+    }
     return [picker, _to_pods(settings, "pods") | balanced]
 
 
-def assignment(pods: Iterable[str]) -> Config:
-    once_each = dict.fromkeys(map(address_of, pods))
-    return _members("pods", [address(host_of(p), int(p.rpartition(":")[2])) for p in once_each])
-
-
-def _picker(settings: Settings, folder: Path | None) -> Config:
+def _picker(settings: Settings, folder: EnvoyFolder | None) -> Config:
     if settings.client_ca_file and not folder:
         raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
     # An unanswered ping closes the connection, which frees the requests that wait on it.
@@ -41,11 +42,11 @@ def _picker(settings: Settings, folder: Path | None) -> Config:
     http2 = {"http2_protocol_options": {} if settings.shadow else pings}
     cluster = _cluster("picker", explicit_http_config=http2) | {"type": "STATIC"}
     if folder:
-        where = {"pipe": {"path": str(folder / PICKER_SOCKET)}}
+        where = {"pipe": {"path": str(folder.socket)}}
     else:
         where = address(dialable(settings.bind_host), settings.grpc_port)
         cluster |= _tls(alpn_protocols=["h2"]) if settings.secure_serving else {}
-    cluster["load_assignment"] = _members("picker", [where])
+    cluster["load_assignment"] = assignment("picker", [where])
     if settings.shadow:
         return cluster
     # While this fails, new requests do not wait for the picker at all.
@@ -84,7 +85,7 @@ def _attempt(settings: Settings, name: str) -> Config:
     }
 
 
-def _fallback(settings: Settings, pods: Sequence[str], folder: Path | None) -> Config:
+def _fallback(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
     cluster = _to_pods(settings, "pods") | {
         "lb_policy": "LEAST_REQUEST",
         "least_request_lb_config": {"choice_count": 5},
@@ -99,8 +100,8 @@ def _fallback(settings: Settings, pods: Sequence[str], folder: Path | None) -> C
         },
     }
     if not folder:
-        return cluster | {"type": "STATIC", "load_assignment": assignment(pods)}
-    source = {"path_config_source": {"path": str(folder / PODS_FILE)}}
+        return cluster | {"type": "STATIC", "load_assignment": pod_assignment(pods)}
+    source = {"path_config_source": {"path": str(folder.pods_file)}}
     return cluster | {"type": "EDS", "eds_cluster_config": {"eds_config": source}}
 
 
@@ -114,11 +115,6 @@ def _to_pods(settings: Settings, name: str) -> Config:
     if ca_file := settings.pod_ca_file:
         return cluster | _tls(validation_context={"trusted_ca": {"filename": str(ca_file)}})
     return cluster | _tls() if settings.pod_tls else cluster
-
-
-def _members(cluster: str, addresses: list[Config]) -> Config:
-    members = [{"endpoint": {"address": each}} for each in addresses]
-    return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": members}]}
 
 
 def _tls(**context: object) -> Config:

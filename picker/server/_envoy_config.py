@@ -8,6 +8,7 @@ import yaml
 
 from picker.extproc import _names as names
 from picker.server._envoy_clusters import clusters
+from picker.server._envoy_folder import EnvoyFolder
 from picker.server._envoy_parts import MAX_OPEN_REQUESTS, Config, address, extension, typed
 from picker.server._settings import Settings
 
@@ -42,7 +43,7 @@ def render_envoy_config(
     settings: Settings,
     listen: tuple[str, int],
     pods: Sequence[str] = (),
-    folder: Path | None = None,
+    folder: EnvoyFolder | None = None,
 ) -> str:
     """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
 
@@ -80,6 +81,18 @@ def _envoy_config(settings: Settings, listen: tuple[str, int]) -> Config:
 
 
 def _connection_manager(settings: Settings) -> Config:
+    router = extension(
+        "envoy.filters.http.router",
+        "filters.http.router.v3.Router",
+        suppress_envoy_headers=True,
+        dynamic_stats=False,
+    )
+    if settings.shadow:
+        filters = upgraded = [_watching_filter(), router]
+    else:
+        # A response passes the filters backwards, so the picker can wake the script.
+        filters = [_notes_filter(), _picker_filter("BUFFERED"), router]
+        upgraded = [_picker_filter("NONE"), router]  # A WebSocket's body has no end to wait for.
     return extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -103,22 +116,13 @@ def _connection_manager(settings: Settings) -> Config:
         stream_idle_timeout="3600s",
         # After the default of 1 s, a client that paused and asked to close would lose the rest.
         delayed_close_timeout="60s",
-        upgrade_configs=[{"upgrade_type": "websocket"}],
+        upgrade_configs=[{"upgrade_type": "websocket", "filters": upgraded}],
         early_header_mutation_extensions=[_header_removal(settings)],
         route_config={
             "virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes(settings)}]
         },
         local_reply_config={} if settings.shadow else _local_replies(settings),
-        http_filters=[
-            # A response passes the filters backwards, so the picker can wake the script.
-            *([_watching_filter()] if settings.shadow else [_notes_filter(), _picker_filter()]),
-            extension(
-                "envoy.filters.http.router",
-                "filters.http.router.v3.Router",
-                suppress_envoy_headers=True,
-                dynamic_stats=False,
-            ),
-        ],
+        http_filters=filters,
     )
 
 
@@ -183,18 +187,33 @@ def _retries(cluster: str) -> Config:
 
 
 def _local_replies(settings: Settings) -> Config:
-    """A body that declares no length meets Envoy's limit before the picker sees it."""
-    message = f"The request body is over the limit of {settings.max_body_mb} MiB."
+    """Envoy's own answers, in OpenAI's shape and each with a type that no pod gives."""
+
+    def flagged(*flags: str) -> Config:
+        return {"response_flag_filter": {"flags": list(flags)}}
+
     is_413 = {"op": "EQ", "value": {"default_value": 413, "runtime_key": "picker.too_large"}}
-    too_large = {
-        "filter": {"status_code_filter": {"comparison": is_413}},
-        "body": {"inline_string": _error(413, "request_too_large", message)},
-        "body_format_override": {
-            "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
-            "content_type": "application/json",
-        },
+    too_large = f"The request body is over the limit of {settings.max_body_mb} MiB."
+    answers = [
+        # A body that declares no length meets Envoy's limit before the picker sees it.
+        ({"status_code_filter": {"comparison": is_413}}, 413, "request_too_large", too_large),
+        (flagged("UF"), 503, "pod_unreachable", "No pod that was tried took the connection."),
+        (flagged("UC", "UR"), 503, "pod_reset", "The pod closed the connection with no answer."),
+        (flagged("UH"), 503, "no_endpoints", "The picker is away, and no pod is known."),
+    ]
+    as_json = {
+        "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
+        "content_type": "application/json",
     }
-    return {"mappers": [too_large]}
+    mappers = [
+        {
+            "filter": when,
+            "body": {"inline_string": _error(status, kind, text)},
+            "body_format_override": as_json,
+        }
+        for when, status, kind, text in answers
+    ]
+    return {"mappers": mappers}
 
 
 def _error(status: int, kind: str, message: str) -> str:
@@ -211,7 +230,7 @@ def _notes_filter() -> Config:
     )
 
 
-def _picker_filter() -> Config:
+def _picker_filter(request_body_mode: str) -> Config:
     return extension(
         "envoy.filters.http.ext_proc",
         "filters.http.ext_proc.v3.ExternalProcessor",
@@ -220,7 +239,7 @@ def _picker_filter() -> Config:
         failure_mode_allow=True,
         processing_mode={
             "request_header_mode": "SEND",
-            "request_body_mode": "BUFFERED",
+            "request_body_mode": request_body_mode,
             "response_header_mode": "SEND",
             "response_body_mode": "NONE",
             # This keeps the stream open, so that its end tells of the request's end.

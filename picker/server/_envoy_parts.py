@@ -1,6 +1,10 @@
 """The small shapes that an Envoy config repeats."""
 
+from collections.abc import Iterable
 from typing import Any
+
+from picker.core._names import address_of
+from picker.fleet._endpoints import host_of
 
 Config = dict[str, Any]
 
@@ -18,3 +22,13 @@ def typed(kind: str, **fields: object) -> Config:
 
 def address(host: str, port: int) -> Config:
     return {"socket_address": {"address": host, "port_value": port}}
+
+
+def assignment(cluster: str, addresses: list[Config]) -> Config:
+    members = [{"endpoint": {"address": each}} for each in addresses]
+    return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": members}]}
+
+
+def pod_assignment(pods: Iterable[str]) -> Config:
+    once_each = dict.fromkeys(map(address_of, pods))
+    return assignment("pods", [address(host_of(p), int(p.rpartition(":")[2])) for p in once_each])

@@ -11,9 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker.core._admission import FairQueue, Waiter
+from picker.extproc._names import DROPPED_REASON
 from picker.extproc._verdicts import Refusal, Route
 from picker.server._config import LiveConfig
-from picker.server._headers import DROPPED_REASON
 
 _TICK_S = 0.005
 # With no pod at all, only discovery can end the wait.

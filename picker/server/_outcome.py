@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from picker.core._decision import Candidate, Decision
 from picker.core._pod import Pod
 from picker.core._prompt import TOKEN_BYTES, TokenPrompt
-from picker.extproc._names import TENANT_HEADERS
+from picker.extproc._names import TENANT_HEADERS, first_of
 from picker.prompts._reading import Reading
 from picker.records._usage import Usage
 from picker.server._config import LiveConfig
-from picker.server._headers import first_of
 
 
 @dataclass(slots=True)

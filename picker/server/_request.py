@@ -9,12 +9,12 @@ from picker.core._decision import Request, cost_order
 from picker.core._names import address_of, rank_name
 from picker.core._pod import Flight
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
+from picker.extproc._names import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
 from picker.extproc._verdicts import Refusal, Route
 from picker.records._usage import ResponseScanner, Usage
 from picker.server._edits import Edited, NameRestorer
 from picker.server._eligibility import Subset
 from picker.server._gate import refusal
-from picker.server._headers import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
 from picker.server._outcome import Outcome
 from picker.server._routing import Routing
 from picker.server._sick_pods import is_server_fault
@@ -52,13 +52,16 @@ class RoutedRequest:
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._arrived(request.headers)
+        if request.for_now:
+            message = "Too many bytes of other requests are waiting. Try again."
+            return self._refuse(Refusal(503, "buffers_full", message, {"retry-after": "1"}))
         limit_mb = self._routing.config.settings.max_body_mb
         message = f"The request body is over the limit of {limit_mb} MiB."
         return self._refuse(Refusal(413, "request_too_large", message))
 
     def response_started(self, response: ResponseStarted) -> None:
         outcome, headers = self._outcome, response.headers
-        outcome.status = response.status
+        outcome.status, outcome.refusal = response.status, response.failure
         with self._routing.surviving("following a response"):
             if response.served_by and response.served_by != address_of(outcome.pod or ""):
                 self._follow(response.served_by)
@@ -210,7 +213,10 @@ class RoutedRequest:
         routing, outcome, flight = self._routing, self._outcome, self._flight
         pods, rank = routing.router.pods, outcome.rank
         if flight and served_by in self._runners_up:
-            routing.sick_pods.unreachable(flight.pod)
+            skipped = self._runners_up[: self._runners_up.index(served_by)]
+            for pod in (flight.pod, *(pods.get(rank_name(each, rank)) for each in skipped)):
+                if pod:
+                    routing.sick_pods.unreachable(pod)
         outcome.pod, outcome.priced = rank_name(served_by[:64], rank), None
         if flight:
             self._flight = routing.router.move(flight, self._request, outcome.pod, time.monotonic())
@@ -225,7 +231,11 @@ class RoutedRequest:
             return
         # A sidecar passes on its prefill pod's failure as its own.
         suspect = (flight.prefill or flight).pod
-        if is_server_fault(response.status):
+        if response.failure == "pod_unreachable":
+            self._routing.sick_pods.unreachable(flight.pod)
+        elif response.failure:
+            self._routing.sick_pods.erred(flight.pod)
+        elif is_server_fault(response.status):
             self._routing.sick_pods.erred(suspect)
         elif response.status == 200 and self._outcome.route != "no_body":
             flight.pod.health.answered()

@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from functools import partial
 from random import Random
 from typing import cast
@@ -28,12 +28,14 @@ from picker.core._router import Router
 from picker.core._split import Split
 from picker.doctor._facts import PickerFacts
 from picker.doctor._monitor import Monitor
+from picker.extproc._budget import BodyBudget
 from picker.extproc._exchange import Exchange
 from picker.extproc._tls import CertificateFiles
 from picker.extproc._transport import new_transport
 from picker.extproc._watching import WatchingExchange
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
+from picker.fleet._pool import PoolMember
 from picker.prompts._reader import PromptReader
 from picker.records._fingerprint import Fingerprinter
 from picker.records._writer import LogWriter
@@ -44,6 +46,7 @@ from picker.server._edits import BodyEditor
 from picker.server._eligibility import Eligibility
 from picker.server._envoy import EnvoyProcess
 from picker.server._envoy_config import render_envoy_config
+from picker.server._envoy_folder import EnvoyFolder, private_folder, takers
 from picker.server._gate import Gate
 from picker.server._live_savings import LiveSavings
 from picker.server._llm_d_metrics import LlmdCollector
@@ -89,9 +92,14 @@ class Service:
         self._membership = membership = Membership(settings)
         _check_ports(settings)
         self._envoy = None
+        self._envoy_folder = EnvoyFolder(settings.envoy_dir) if settings.envoy_dir else None
         if listen := settings.listen_address:
-            envoy_config = render_envoy_config(settings, listen, tuple(membership.written or ()))
-            self._envoy = EnvoyProcess(envoy_config, listen)
+            private = cleanup.enter_context(private_folder())
+            self._envoy_folder = shared = self._envoy_folder or EnvoyFolder(private)
+            envoy_config = render_envoy_config(
+                settings, listen, takers(membership.written or {}), shared
+            )
+            self._envoy = EnvoyProcess(envoy_config, listen, private)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
         secret = load_secret(settings.secret_file, settings.decision_log)
         fingerprinter = Fingerprinter(secret)
@@ -164,11 +172,16 @@ class Service:
             metrics=metrics,
         )
         self._backlog = routing.backlog
+        budget = BodyBudget(settings.max_buffered_mb << 20)
+        metrics.registry.register(budget)
         exchange = WatchingExchange if settings.shadow else Exchange
         self._grpc = new_transport(
             settings.transport,
             partial(
-                exchange, settings.max_body_mb << 20, test_headers=settings.conformance_headers
+                exchange,
+                settings.max_body_mb << 20,
+                test_headers=settings.conformance_headers,
+                budget=budget,
             ),
             partial(ShadowRequest if settings.shadow else RoutedRequest, routing),
             settings.max_body_mb << 20,
@@ -181,12 +194,15 @@ class Service:
             asyncio.get_running_loop().add_signal_handler(number, self._ask_to_stop)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._config.reload)
         await self._fleet.start()
-        await self._membership.start(self._fleet.set_members)
+        await self._membership.start(self._set_members)
         await self._listen()
         await self._warm_up()
         peer_address = self._settings.bind_host, self._settings.peer_port
         self._replicas.start(partial(_bound_socket, "--peer-port", *peer_address))
         await self._replicas.inherit(lambda: self._stop_requests)
+        if self._envoy_folder:
+            # Not before, or a running Envoy would stop falling back too soon.
+            await self._grpc.listen_locally(self._envoy_folder.socket)
         if self._envoy and not self._stop_requests:
             self._cleanup.push_async_callback(self._envoy.stop)
             await self._envoy.start()
@@ -215,6 +231,11 @@ class Service:
         chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
         chooser.overload_threshold = settings.overload_threshold
         self._membership.follow(settings)
+
+    def _set_members(self, pool: Mapping[str, PoolMember]) -> None:
+        self._fleet.set_members(pool)
+        if self._envoy_folder:
+            self._envoy_folder.supply(pool)
 
     def _observe(self, fact: Observation) -> None:
         self._router.observe(fact, time.monotonic())

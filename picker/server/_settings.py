@@ -58,6 +58,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     listen: Annotated[
         str | None, _about("HOST:PORT", "Also run Envoy in front, taking clients here.")
     ] = None
+    envoy_dir: Annotated[
+        Path | None, _about("DIR", "Shared with an Envoy that runs `picker envoy-config`'s output.")
+    ] = None
     shadow: Annotated[
         bool, _about("[BOOL]", "Only watch and log; your own balancer still chooses.")
     ] = False
@@ -126,6 +129,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_body_mb: Annotated[
         int, _about("MIB", "A larger request is answered with 413.", min=1, max=1024)
     ] = 64
+    max_buffered_mb: Annotated[
+        int, _about("MIB", "For all request bodies that wait for a pick; then 503.", min=1)
+    ] = 512
     decision_log: Annotated[Path | None, _about("DIR", "Log every decision in this folder.")] = None
     decision_log_max_mb: Annotated[
         int, _about("MIB", "Past this, the folder's oldest log files are deleted.", min=1)

@@ -13,7 +13,7 @@ from picker.core._health import Cause
 from picker.core._names import address_of
 from picker.core._pod import Pod
 from picker.core._router import Router
-from picker.server._headers import RANK
+from picker.extproc._names import RANK
 
 _log = logging.getLogger(__name__)
 

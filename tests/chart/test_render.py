@@ -50,7 +50,9 @@ def test_only_a_changed_setting_changes_the_pod():
 
 def test_envoy_accepts_the_sidecars_config_and_arguments(tmp_path):
     manifests = rendered("tokenizer.volume.emptyDir.medium=Memory", "pool.apiKeySecret=key")
-    (tmp_path / "picker.yaml").write_text(config_text(manifests))
+    (tmp_path / "picker.yaml").write_text(
+        config_text(manifests).replace("/run/envoy", str(tmp_path))
+    )
     writer, sidecar = pod_template(manifests)["spec"]["initContainers"]
     script = re.sub("/etc/picker/config|/run/envoy", str(tmp_path), writer["command"][-1])
     run("env", f"PATH={Path(sys.executable).parent}:{os.defpath}", *writer["command"][:-1], script)

@@ -1,6 +1,5 @@
 """Cordoning, and standing in for llm-d's picker."""
 
-
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.envoy import connection_manager, released_config, running_envoy

@@ -16,7 +16,8 @@
 {{- end -}}
 {{- $_ = set $config "endpoint-selector" (include "picker.poolSelector" .) -}}
 {{- $_ = set $config "endpoint-target-ports" (join "," $values.pool.targetPorts) -}}
-{{- /* The sidecar dials loopback. */ -}}
+{{- $_ = set $config "envoy-dir" "/run/envoy" -}}
+{{- /* The sidecar dials a socket in that folder. */ -}}
 {{- $_ = set $config "secure-serving" false -}}
 {{- end -}}
 

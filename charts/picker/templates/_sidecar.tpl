@@ -4,11 +4,10 @@
   command:
     - sh
     - -c
-    # Envoy dials 127.0.0.1, because a pod can have IPv6 sockets and yet no ::1.
     - |
       any=`python3 -c 'import socket; print("[::]" if socket.has_dualstack_ipv6() else "0.0.0.0")'`
       picker envoy-config --config /etc/picker/config/picker.yaml \
-        --bind 127.0.0.1 --listen "$any:8080" > /run/envoy/envoy.yaml
+        --listen "$any:8080" > /run/envoy/envoy.yaml
   {{- with .Values.env }}
   env:
     {{- toYaml . | nindent 4 }}

@@ -6,10 +6,12 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen._options import tokenizer_option
+from loadgen.bench._chaos import chaos
 from loadgen.bench._overhead import overhead
 from loadgen.bench._replicas import replicas
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
+from loadgen.bench._soak import soak
 from picker.cli._output import json_option, progress_bar
 
 
@@ -54,7 +56,7 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, overhead, routing, replicas, report, forecast],
+    commands=[cpu, overhead, routing, replicas, report, forecast, chaos, soak],
     invoke_without_command=True,
     params=cpu.params,
 )

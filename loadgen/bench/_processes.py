@@ -36,6 +36,13 @@ def peak_memory_mib(pids: Iterable[int]) -> float:
     return sum(int(peak[1]) for peak in peaks_kib if peak) / 1024
 
 
+def resident_mib(pid: int) -> float:
+    with suppress(OSError):
+        if found := re.search(r"VmRSS:\s*(\d+)", (_PROC / str(pid) / "status").read_text()):
+            return int(found[1]) / 1024
+    raise InputError("a process that was being measured has exited")
+
+
 def family(pid: int) -> dict[int, str]:
     """The process and all that descend from it, with their names."""
     names, children = {}, dict[int, list[int]]()

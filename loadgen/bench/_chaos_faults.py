@@ -1,0 +1,163 @@
+"""Each fault does its harm, lets it last, and returns once it has put things right."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+from subprocess import TimeoutExpired
+
+import aiohttp
+
+from loadgen._stack import http_status
+from loadgen.bench._chaos_stack import Pod, Replica, Stack
+from loadgen.bench._chaos_traffic import Door, Traffic
+
+# A Service goes on sending for a moment after a replica is told to stop.
+_ROUTE_LAG_S = 0.3
+_DRAIN_S = 60
+_ENVOY_NOTICED_S = 10
+_POLL_S = 0.02
+
+
+@dataclass(slots=True)
+class Harm:
+    """What one fault did. Moments are monotonic."""
+
+    fault: str
+    began_s: float
+    ended_s: float = 0.0
+    dead_s: float = 0.0  # When the killed process was gone.
+    killed_pod: str | None = None
+    killed_door: Door | None = None
+    lost_log: bool = False
+    stalled_door: Door | None = None
+
+
+@dataclass(slots=True)
+class Scene:
+    stack: Stack
+    traffic: Traffic
+    session: aiohttp.ClientSession
+    rng: Random
+    lasts_s: float
+    harm: Harm
+
+    def any_pod(self) -> Pod:
+        return self.rng.choice(self.stack.pods)
+
+    def any_replica(self) -> Replica:
+        return self.rng.choice(self.stack.replicas)
+
+    async def tell(self, pod: Pod, path: str, **body: object) -> bool:
+        async with self.session.post(f"http://{pod.endpoint}{path}", json=body) as response:
+            return bool((await response.json()).get("success"))
+
+
+async def _kill_pod(scene: Scene) -> None:
+    pod = scene.any_pod()
+    pod.kill()
+    scene.harm.killed_pod, scene.harm.dead_s = pod.endpoint, time.monotonic()
+    await asyncio.sleep(scene.lasts_s)
+    await _revive(pod)
+
+
+async def _restart_pod(scene: Scene) -> None:
+    """Within its process, and so fast that no scrape need fail."""
+    pod = scene.any_pod()
+    await scene.tell(pod, "/simulated/restart")
+    while await asyncio.to_thread(http_status, pod.port, "/health") != 200:
+        if pod.process.poll() is not None:
+            break
+    scene.harm.killed_pod, scene.harm.dead_s = pod.endpoint, time.monotonic()
+
+
+async def _stall_pod(scene: Scene) -> None:
+    async with scene.any_pod().stalled():
+        await asyncio.sleep(scene.lasts_s)
+
+
+async def _empty_cache(path: str, scene: Scene) -> None:
+    async with scene.traffic.paused():  # As in vLLM, a cache that is in use cannot be emptied.
+        pod, deadline_s = scene.any_pod(), time.monotonic() + _DRAIN_S
+        while not await scene.tell(pod, path) and time.monotonic() < deadline_s:
+            await asyncio.sleep(_POLL_S)
+
+
+async def _switch(switch: str, to: str, scene: Scene, *, everywhere: bool = False) -> None:
+    pods = scene.stack.pods if everywhere else [scene.any_pod()]
+    for pod in pods:
+        await scene.tell(pod, "/simulated/faults", **{switch: to})
+    await asyncio.sleep(scene.lasts_s)
+    for pod in pods:
+        await scene.tell(pod, "/simulated/faults", **{switch: "ok"})
+
+
+async def _kill_replica(scene: Scene) -> None:
+    replica, harm = scene.any_replica(), scene.harm
+    replica.door.open = False
+    replica.kill()
+    harm.killed_door, harm.dead_s, harm.lost_log = replica.door, time.monotonic(), True
+    await asyncio.sleep(scene.lasts_s)
+    await _revive(replica)
+    replica.door.open = True
+
+
+async def _restart_replica(scene: Scene) -> None:
+    replica = scene.any_replica()
+    replica.process.terminate()
+    await asyncio.sleep(_ROUTE_LAG_S)
+    replica.door.open = False
+    with suppress(TimeoutExpired):
+        await asyncio.to_thread(replica.process.wait, _DRAIN_S)
+    replica.kill()
+    await _revive(replica)
+    replica.door.open = True
+
+
+async def _stall_replica(scene: Scene) -> None:
+    """Only the picker: its Envoy runs on, and goes on getting requests."""
+    replica = scene.any_replica()
+    scene.harm.stalled_door = replica.door
+    async with replica.stalled():
+        await asyncio.sleep(scene.lasts_s)
+
+
+async def _kill_envoy(scene: Scene) -> None:
+    replica = scene.rng.choice([each for each in scene.stack.replicas if not each.door.gateway])
+    replica.door.open = False
+    replica.kill_envoy()
+    scene.harm.killed_door, scene.harm.dead_s = replica.door, time.monotonic()
+    while time.monotonic() < scene.harm.dead_s + _ENVOY_NOTICED_S:
+        if await asyncio.to_thread(http_status, replica.slot.metrics, "/readyz") != 200:
+            break
+        await asyncio.sleep(_POLL_S)
+    await asyncio.to_thread(replica.wait_until_ready)
+    replica.door.open = True
+
+
+async def _revive(child: Pod | Replica) -> None:
+    child.start()
+    await asyncio.to_thread(child.wait_until_ready)
+
+
+FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
+    "kill-pod": _kill_pod,
+    "restart-pod": _restart_pod,
+    "stall-pod": _stall_pod,
+    "reset-cache": partial(_empty_cache, "/reset_prefix_cache"),
+    "forget-cache": partial(_empty_cache, "/simulated/forget"),
+    "cut-events": partial(_switch, "events", "cut"),
+    "drop-events": partial(_switch, "events", "drop"),
+    "lose-events": partial(_switch, "events", "lose"),
+    "corrupt-events": partial(_switch, "events", "corrupt"),
+    "hang-scrape": partial(_switch, "metrics", "hang"),
+    "hang-all-scrapes": partial(_switch, "metrics", "hang", everywhere=True),
+    "garble-scrape": partial(_switch, "metrics", "garble"),
+    "kill-replica": _kill_replica,
+    "restart-replica": _restart_replica,
+    "stall-replica": _stall_replica,
+    "kill-envoy": _kill_envoy,
+}

@@ -1,0 +1,158 @@
+"""Pods and replicas that can each be killed, stopped and started again. All are our children."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from loadgen._stack import HOST, free_ports, http_status, running_module, wait_until
+from loadgen.bench._chaos_traffic import Door
+from loadgen.bench._gateway import running_gateway
+from loadgen.bench._processes import family
+from loadgen.bench._replica_slots import ReplicaSlots, Slot
+from loadgen.pod._chat import write_tokenizer
+
+TIME_SCALE = 5
+CHUNK_TOKENS = 64
+
+# Each is zero in a sound stack that has no request open.
+_REPLICA_COUNTS = (
+    "picker_requests_in_flight",
+    "picker_peer_requests_in_flight",
+    "picker_queue_size",
+    "picker_pod_sick",
+    "picker_pod_unreachable",
+    "picker_faults_total",
+    "picker_log_dropped_lines_total",
+)
+_POD_COUNTS = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_SETTLE_S = 30
+_POLL_S = 0.25
+
+
+class Child:
+    process: subprocess.Popen[bytes]
+
+    def __init__(self) -> None:
+        self._life = ExitStack()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._life.close()
+
+    @asynccontextmanager
+    async def stalled(self) -> AsyncIterator[None]:
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+class Pod(Child):
+    def __init__(self, folder: Path, port: int, events_port: int, cache_tokens: int) -> None:
+        super().__init__()
+        self.port, self.endpoint = port, f"{HOST}:{port}"
+        self._output = folder / f"pod-{port}.out"
+        self._flags = [
+            *(f"--port={port}", f"--events-port={events_port}", f"--hash-seed={port}"),
+            *(f"--cache-tokens={cache_tokens}", f"--time-scale={TIME_SCALE}"),
+            *(f"--chunk-tokens={CHUNK_TOKENS}", "--digests"),
+        ]
+
+    def start(self) -> None:
+        pod = running_module(["loadgen", "pod", *self._flags], self._output)
+        self.process = self._life.enter_context(pod)
+
+    def wait_until_ready(self) -> None:
+        def answers() -> bool:
+            return http_status(self.port, "/health") == 200
+
+        wait_until(answers, self.process, "a simulated pod", self._output)
+
+
+class Replica(Child):
+    def __init__(self, slots: ReplicaSlots, slot: Slot, gateway_port: int | None = None) -> None:
+        super().__init__()
+        self.slot = slot
+        self.door = Door(gateway_port or slot.listen, gateway=gateway_port is not None)
+        self._slots = slots
+
+    def start(self) -> None:
+        replica = self._slots.running(self.slot, own_envoy=not self.door.gateway)
+        self.process = self._life.enter_context(replica)
+
+    def wait_until_ready(self) -> None:
+        self._slots.wait_until_ready(self.slot, self.process)
+
+    def kill_envoy(self) -> None:
+        for pid, name in family(self.process.pid).items():
+            if name == "envoy":
+                os.kill(pid, signal.SIGKILL)
+
+
+class Stack:
+    def __init__(
+        self, folder: Path, pods: int, replicas: int, cache_tokens: int, running: ExitStack
+    ) -> None:
+        """The last replica is behind a full-duplex gateway. The others run their own Envoy."""
+        ports = free_ports(2 * pods)
+        self.pods = [Pod(folder, *ports[i : i + 2], cache_tokens) for i in range(0, 2 * pods, 2)]
+        _start_all(self.pods, running)
+        flags = [
+            f"--endpoints={','.join(pod.endpoint for pod in self.pods)}",
+            f"--tokenizer={write_tokenizer(folder / 'tokenizer')}",
+        ]
+        slots = ReplicaSlots(folder, replicas, flags, linked=True)
+        *standalone, last = slots.slots
+        gateway = running.enter_context(running_gateway([last.grpc], folder))
+        self.replicas = [Replica(slots, slot) for slot in standalone]
+        self.replicas.append(Replica(slots, last, gateway.port))
+        self.log_dir = slots.log_dir
+        _start_all(self.replicas, running)
+
+    async def leftovers(self, session: aiohttp.ClientSession) -> list[str]:
+        """The counts that do not come back to zero."""
+        pages = [(each.slot.metrics, _REPLICA_COUNTS) for each in self.replicas]
+        deadline_s = time.monotonic() + _SETTLE_S
+        while True:
+            left = [
+                f"{name} is {value:g} on port {port}"
+                for port, names in [*pages, *((pod.port, _POD_COUNTS) for pod in self.pods)]
+                for name, value in (await read_counts(session, port, names)).items()
+                if value
+            ]
+            if not left or time.monotonic() > deadline_s:
+                return left
+            await asyncio.sleep(_POLL_S)
+
+
+async def read_counts(
+    session: aiohttp.ClientSession, port: int, names: tuple[str, ...]
+) -> dict[str, float]:
+    """Each name's series, added up. A page or a name that is missing gives NaN."""
+    try:
+        async with session.get(f"http://{HOST}:{port}/metrics") as response:
+            lines = (await response.text()).splitlines(keepends=True)
+    except (aiohttp.ClientError, TimeoutError):
+        lines = []
+    families = text_string_to_metric_families("".join(x for x in lines if x.startswith(names)))
+    samples = [sample for each in families for sample in each.samples]
+    values = {name: [abs(s.value) for s in samples if s.name == name] for name in names}
+    return {name: sum(found) if found else float("nan") for name, found in values.items()}
+
+
+def _start_all(children: list[Pod] | list[Replica], running: ExitStack) -> None:
+    for child in children:
+        child.start()
+        running.callback(child.kill)
+    for child in children:
+        child.wait_until_ready()

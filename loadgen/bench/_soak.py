@@ -1,0 +1,58 @@
+"""`picker-loadgen bench soak`."""
+
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+import msgspec
+import uvloop
+from rich.console import Console
+from rich.table import Table
+
+from loadgen import _options as options
+from loadgen.bench._processes import require_linux
+from loadgen.bench._soak_run import MAX_GROWTH, SoakResult, run_soak
+from picker.cli._output import json_option, progress_bar
+from picker.server._envoy import find_envoy
+
+
+@click.command()
+@click.option("--minutes", type=options.POSITIVE, default=30.0, help="Length of the run.")
+@click.option("--rate", type=click.IntRange(1, 1000), default=20, help="Requests per second.")
+@click.option(
+    "--churn-seconds", type=options.POSITIVE, default=5.0, help="Replace a pod this often."
+)
+@json_option
+def soak(minutes: float, rate: int, churn_seconds: float, as_json: bool) -> None:
+    """Watch the picker's memory while simulated pods come and go. Exits 1 if it keeps growing."""
+    if churn_seconds < 1:
+        raise click.BadParameter("at least 1", param_hint="--churn-seconds")
+    require_linux()
+    find_envoy()  # say that it is missing before starting anything
+    with TemporaryDirectory(prefix="picker-") as name, progress_bar() as progress:
+        advance = partial(progress.advance, progress.add_task("Soaking", total=1))
+        result = uvloop.run(run_soak(Path(name), 60 * minutes, rate, churn_seconds, advance))
+    if as_json:
+        click.echo(msgspec.json.encode(result))
+    else:
+        _show(result)
+    click.get_current_context().exit(0 if result.ok else 1)
+
+
+def _show(result: SoakResult) -> None:
+    table = Table(
+        title=f"{result.requests:,} requests, {result.pods_replaced:,} simulated pods replaced",
+        caption=f"Resident memory. Hit rate {result.hit_rate:.1%}; {result.failed:,} failed.",
+    )
+    table.add_column("Process")
+    for title in ("Start, MiB", "Half time", "End", "Last half"):
+        table.add_column(title, justify="right")
+    for each in (*result.pickers, *result.envoys):
+        levels = each.resident_mib
+        shown = (f"{mib:.1f}" for mib in (levels[0], levels[len(levels) // 2 - 1], levels[-1]))
+        table.add_row(each.process, *shown, f"{each.growth:+.2%}")
+    console = Console(highlight=False)
+    console.print(table)
+    claim = f"No failure, and each picker grows by under {MAX_GROWTH:.0%} in the last half"
+    console.print(f"{claim}: {'holds' if result.ok else 'FAILS'}")

@@ -14,13 +14,20 @@ class Health:
     def __init__(self) -> None:
         self.cause: Cause | None = None
         self.progress_s = 0.0  # The last sign that its engine is working.
-        self.cleared_until_s = 0.0  # It answered a probe, so silence is no sign until then.
         self.rest_s = _FIRST_REST_S  # The wait before its next probe.
         self._errors = 0
+        self._excused_until_s = 0.0
 
     @property
     def set_aside(self) -> bool:
         return self.cause is not None
+
+    def silence_s(self, now_s: float) -> float:
+        return now_s - max(self.progress_s, self._excused_until_s)
+
+    def excuse_silence(self, until_s: float) -> None:
+        """Unlike progress, this never passes for an answer to a probe."""
+        self._excused_until_s = max(self._excused_until_s, until_s)
 
     def answered(self) -> None:
         self._errors = 0
@@ -38,4 +45,4 @@ class Health:
     def restore(self, now_s: float) -> None:
         """Its errors still stand, so the next one sets it aside again, and for longer."""
         self.cause = None
-        self.progress_s = now_s
+        self.excuse_silence(now_s)

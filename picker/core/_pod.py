@@ -8,7 +8,14 @@ from picker.core._cost import weighted_tokens
 from picker.core._decision import Candidate, Decision
 from picker.core._health import Health
 from picker.core._load import PodLoad, Work
-from picker.core._observations import BlocksRemoved, Observation, PodMetrics, Role
+from picker.core._observations import (
+    BlocksRemoved,
+    CacheCleared,
+    EventsLost,
+    Observation,
+    PodMetrics,
+    Role,
+)
 from picker.core._prompt import Prompt
 from picker.core._trust import LOW_TRUST, NO_TRUST, revised
 
@@ -74,7 +81,7 @@ class Pod:
         if flight.adapter:
             self.adapter_slots.start(flight.adapter)
         if not self.load.in_flight:
-            self.health.progress_s = now_s  # Its silence so far was idleness.
+            self.health.excuse_silence(now_s)  # It was idle.
         flight.evictions = self._evictions
         self._adopted += flight.adopted
         self.load.start(flight.work, now_s, prefills=not flight.split)
@@ -89,7 +96,8 @@ class Pod:
         self._changed.add(self)
 
     def observe_cache(self, fact: Observation, now_s: float) -> None:
-        self.health.progress_s = now_s
+        if not isinstance(fact, CacheCleared | EventsLost):  # These can be our own inference.
+            self.health.progress_s = now_s
         self._evictions += isinstance(fact, BlocksRemoved)
         for claim in self.cache.observe(fact):
             flight = self._claimants[claim]

@@ -79,9 +79,8 @@ class SickPods(Collector):
 
     def forget(self, name: str) -> None:
         self.set_aside -= {name}
-        for pod, task in self._tended.items():
-            if pod.name == name:
-                task.cancel()
+        for pod in [pod for pod in self._tended if pod.name == name]:
+            self._tended.pop(pod).cancel()
 
     async def run(self) -> None:
         try:
@@ -110,15 +109,14 @@ class SickPods(Collector):
         self._tend(pod)
 
     def _tend(self, pod: Pod) -> None:
-        if pod not in self._tended:
+        if pod not in self._tended or self._tended[pod].done():
             self._tended[pod] = asyncio.create_task(self._examine(pod))
-            self._tended[pod].add_done_callback(lambda _: self._tended.pop(pod))
 
     async def _examine(self, pod: Pod) -> None:
         health = pod.health
         if not health.set_aside:
             if await self._is_alive(pod):
-                health.cleared_until_s = time.monotonic() + _CLEARED_FOR_S
+                health.excuse_silence(time.monotonic() + _CLEARED_FOR_S)
             else:
                 self._put_aside(pod, "hangs")
         while health.set_aside:
@@ -136,5 +134,4 @@ class SickPods(Collector):
 
 
 def _is_silent(pod: Pod, now_s: float) -> bool:
-    allowed_s = _SILENCE_S + 2 * pod.load.next_prefill_s()
-    return now_s > max(pod.health.progress_s + allowed_s, pod.health.cleared_until_s)
+    return pod.health.silence_s(now_s) > _SILENCE_S + 2 * pod.load.next_prefill_s()

@@ -52,7 +52,8 @@ class Listener:
             )
         except OSError:
             raise InputError(f"cannot listen on {address}") from None
-        # Inherited by each connection, so that a peer that vanishes does not keep its streams.
+        # Each connection inherits these. Keep-alive frees the streams of a peer that vanishes.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)

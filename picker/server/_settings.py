@@ -81,7 +81,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     transport: Annotated[
         str,
         _about("NAME", "For ext-proc: builtin or grpcio.", choices=("builtin", "grpcio")),
-    ] = "grpcio"
+    ] = "builtin"
     peers: Annotated[
         str | None, _about("IP:PORT,…", "Other replicas. On Kubernetes they are found.")
     ] = None

@@ -26,8 +26,8 @@ def pods():
 
 
 @pytest.fixture(scope="module")
-def picker(pods, tmp_path_factory):
-    flags = ["--endpoints", endpoints(pods), "--kv-events-port", free_ports(1)[0]]
+def picker(pods, transport, tmp_path_factory):
+    flags = [transport, "--endpoints", endpoints(pods), "--kv-events-port", free_ports(1)[0]]
     with PickerProcess(tmp_path_factory.mktemp("picker"), *flags, listen=False) as process:
         yield process
 

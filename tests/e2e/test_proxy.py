@@ -216,9 +216,9 @@ def test_an_empty_pool_is_503_until_the_file_names_a_pod(own_picker, tmp_path):
         wait_until(lambda: pod.endpoint not in picker.admin("/metrics")[1])
 
 
-def test_sigterm_lets_open_streams_finish_and_then_stops_envoy(own_picker):
+def test_sigterm_lets_open_streams_finish_and_then_stops_envoy(own_picker, transport):
     make, pod = own_picker
-    with make() as picker:
+    with make(transport) as picker:
         stream = open_stream(picker)
         picker.process.terminate()
         wait_until(lambda: picker.admin("/readyz") == (503, "draining\n"))

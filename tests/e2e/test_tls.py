@@ -55,12 +55,12 @@ def gateway_config(picker, identity):
     return config
 
 
-def test_certificates_rotate_under_load_and_unknown_clients_are_refused(tmp_path):
+def test_certificates_rotate_under_load_and_unknown_clients_are_refused(tmp_path, transport):
     old_ca, new_ca = certificate(tmp_path, "old-ca"), certificate(tmp_path, "new-ca")
     served, renewed = certificate(tmp_path, "a", old_ca), certificate(tmp_path, "b", new_ca)
     client, stranger = certificate(tmp_path, "c", old_ca), certificate(tmp_path, "d", new_ca)
     pod = MirrorPod()
-    flags = ["--cert-path", served, "--client-ca-file", old_ca / "tls.crt"]
+    flags = [transport, "--cert-path", served, "--client-ca-file", old_ca / "tls.crt"]
     flags += ["--kv-events-port", free_ports(1)[0]]
     with (
         in_background(pod),

@@ -1,14 +1,15 @@
 """Our picker with no Envoy of its own, as one or more replicas behind the gateway."""
 
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from loadgen._stack import free_ports, http_status, running_module, wait_until
+from loadgen._stack import HOST, free_ports
 from loadgen.bench._gateway import Gateway, running_gateway
+from loadgen.bench._peer_process import running_program
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,28 +20,27 @@ class Replica:
 
 @contextmanager
 def running_behind_gateway(
-    folder: Path, flags: Sequence[str], count: int = 1
+    folder: Path, flags: Sequence[str], count: int = 1, environment: Sequence[str] = ()
 ) -> Iterator[tuple[Gateway, list[Replica]]]:
-    """`flags` are those of `picker serve`, and must name the pool."""
+    """`flags` are those of `picker serve`, and must name the pool. `environment` has NAME=VALUE."""
     secret = folder / "secret"
     secret.touch(mode=0o600)
     secret.write_text(secrets.token_hex(32))
-    ports = free_ports(3 * count)
-    grpc, health, metrics = (ports[start::3] for start in range(3))
+    ports = free_ports(4 * count)
+    grpc, health, metrics, peer = (ports[start::4] for start in range(4))
+    peers = ",".join(f"{HOST}:{port}" for port in peer)
     replicas = []
     with ExitStack() as running:
         for index in range(count):
-            output, log_dir = folder / f"picker-{index}.out", folder / f"decisions-{index}"
+            log_dir = folder / f"decisions-{index}"
             command = [
-                *("picker", "serve", f"--grpc-port={grpc[index]}"),
-                *(f"--grpc-health-port={health[index]}", f"--metrics-port={metrics[index]}"),
-                *(f"--secret-file={secret}", f"--decision-log={log_dir}", *flags),
+                *(*environment, sys.executable, "-P", "-m", "picker", "serve"),
+                *(f"--grpc-port={grpc[index]}", f"--grpc-health-port={health[index]}"),
+                *(f"--metrics-port={metrics[index]}", f"--secret-file={secret}"),
+                *([f"--peer-port={peer[index]}", f"--peers={peers}"] if count > 1 else []),
+                *(f"--decision-log={log_dir}", *flags),
             ]
-            process = running.enter_context(running_module(command, output))
-            wait_until(partial(_is_ready, metrics[index]), process, "the picker", output)
-            replicas.append(Replica(process.pid, log_dir))
+            ready = (metrics[index], "/readyz")
+            started = running_program(f"picker-{index}", command, folder, ready=ready, settle_s=0)
+            replicas.append(Replica(running.enter_context(started), log_dir))
         yield running.enter_context(running_gateway(grpc, folder)), replicas
-
-
-def _is_ready(metrics_port: int) -> bool:
-    return http_status(metrics_port, "/readyz") == 200

@@ -9,7 +9,7 @@ from rich.console import Console
 from loadgen import _options as options
 from loadgen.bench._overhead_fleet import measure_fleet
 from loadgen.bench._overhead_rounds import SHAPES, Plan, measure_shape
-from loadgen.bench._overhead_routers import OURS, PROXIES
+from loadgen.bench._overhead_routers import BASELINE, OURS, PROXIES
 from loadgen.bench._overhead_table import fleet_table, shape_table, targets_table, warnings
 from loadgen.bench._overhead_targets import targets
 from loadgen.bench._peer_llm_d import SETUPS
@@ -36,6 +36,11 @@ _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
     help=f"From {', '.join([*OURS, *PEER_PROGRAMS])}.  [default: ours, and each program found]",
 )
 @peer_options
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Another checkout of the picker, to compare with this one on grpcio.",
+)
 @click.option("--streams", type=click.IntRange(1, 1000), default=64, help="Open at once.")
 @click.option("--fleet-pods", type=options.POD_COUNT, default=100, help="Pods in `fleet`.")
 @click.option(
@@ -52,6 +57,7 @@ _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
 def overhead(
     shapes: str,
     routers: str,
+    baseline: Path | None,
     streams: int,
     fleet_pods: int,
     replicas: int,
@@ -64,6 +70,10 @@ def overhead(
     require_linux()
     parts = _chosen_parts(shapes)
     chosen, missing = _chosen_routers(routers.replace(",", " ").split(), programs)
+    if baseline:
+        if not (baseline / "picker" / "__main__.py").is_file():
+            raise InputError(f"--baseline: {baseline} is not a checkout of the picker")
+        chosen.append(Router(BASELINE, baseline))
     if any(router.name in SETUPS for router in chosen):
         isolate()  # all routers then run in there, on equal terms
     if any(router.name not in PROXIES for router in chosen):

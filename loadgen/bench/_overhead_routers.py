@@ -15,9 +15,9 @@ from picker.records._reader import LogReader
 DIRECT = "direct"
 STANDALONE = "standalone"
 GATEWAY = "gateway"
-# Our picker behind the gateway, with the flags that make each differ.
-BEHIND_GATEWAY: dict[str, list[str]] = {GATEWAY: []}
-OURS = [*BEHIND_GATEWAY, STANDALONE]
+GRPCIO = "grpcio"  # `gateway` on the reference transport.
+BASELINE = "baseline"  # The same from another checkout, which is its `program`.
+OURS = [GATEWAY, GRPCIO, STANDALONE]
 PROXIES = [name for name in PEER_PROGRAMS if name not in SETUPS]
 
 
@@ -53,9 +53,11 @@ def running_contestant(
             envoys = [pid for pid, program in processes.items() if program == "envoy"]
             others = [pid for pid in processes if pid not in envoys]
             yield Running(name, [picker.url], endpoints, others, envoys, [picker.log_dir])
-    elif router.program is None:
-        flags = [*pool, *BEHIND_GATEWAY[name]]
-        with running_behind_gateway(folder, flags, replicas) as (gateway, pickers):
+    elif router.program is None or name == BASELINE:
+        # A variable and not a flag, which a release from before there was a choice would refuse.
+        environment = [] if name == GATEWAY else ["PICKER_TRANSPORT=grpcio"]
+        environment += [f"PYTHONPATH={router.program}"] if router.program else []
+        with running_behind_gateway(folder, pool, replicas, environment) as (gateway, pickers):
             pids = [pid for picker in pickers for pid in family(picker.pid)]
             log_dirs = [picker.log_dir for picker in pickers]
             yield Running(name, [gateway.url], endpoints, pids, [gateway.pid], log_dirs)

@@ -7,13 +7,14 @@ import msgspec
 from loadgen.bench._overhead_figures import Cost, Figures
 from loadgen.bench._overhead_fleet import FleetReport
 from loadgen.bench._overhead_rounds import ShapeReport
-from loadgen.bench._overhead_routers import BEHIND_GATEWAY, GATEWAY, PROXIES, STANDALONE
+from loadgen.bench._overhead_routers import BASELINE, GATEWAY, GRPCIO, PROXIES, STANDALONE
 from loadgen.bench._peer_llm_d import SETUPS
 
 PUBLISHED_REQUESTS_PER_S = 99
 
 _OF_LLM_D = {"short": 1.0, "long": 1.0, "stream": 0.2}
 _OF_CHEAPEST_PROXY = {"short": 2.5, "long": 1.5, "stream": 1.5}
+_OF_BASELINE = 1.05
 _PUBLISHED_CORES = {GATEWAY: 3.0, STANDALONE: 1.0}
 _IDLE_CORES = 0.1
 _IDLE_OF_LLM_D = 0.1
@@ -41,14 +42,18 @@ def _of_shape(shape: str, routers: Mapping[str, Figures]) -> Iterator[Target]:
         measured = [name for name in names if name in sound]
         return min(measured, key=lambda name: sound[name].router.cpu_ms, default=None)
 
-    if peer := cheapest(list(SETUPS)):
-        for name in filter(sound.__contains__, BEHIND_GATEWAY):
-            title = f"{shape}: {name} picker ÷ {peer}"
-            yield _ratio(title, [sound[name].router], sound[peer].router, _OF_LLM_D[shape])
+    # Where llm-d's picker was not run, our own grpcio transport stands in, under its own name.
+    ran_llm_d = not SETUPS.keys().isdisjoint(routers)
+    if (peer := cheapest(list(SETUPS) if ran_llm_d else [GRPCIO])) and GATEWAY in sound:
+        title = f"{shape}: {GATEWAY} picker ÷ {peer}"
+        yield _ratio(title, [sound[GATEWAY].router], sound[peer].router, _OF_LLM_D[shape])
     if (peer := cheapest(PROXIES)) and (ours := sound.get(STANDALONE)):
         costs = [ours.router, *([ours.envoy] if ours.envoy else [])]
         title = f"{shape}: {STANDALONE} picker + Envoy ÷ {peer}"
         yield _ratio(title, costs, sound[peer].router, _OF_CHEAPEST_PROXY[shape])
+    if GRPCIO in sound and BASELINE in sound:
+        title = f"{shape}: {GRPCIO} picker ÷ {BASELINE}"
+        yield _ratio(title, [sound[GRPCIO].router], sound[BASELINE].router, _OF_BASELINE)
 
 
 def _ratio(name: str, ours: list[Cost], theirs: Cost, limit: float) -> Target:

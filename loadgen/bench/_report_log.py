@@ -163,7 +163,7 @@ class _Server(Balancer):
         self._gauges[self._names[pod]] = metrics
         self._router.observe(MetricsScraped(self._names[pod], metrics), now_s)
 
-    def stored(self, pod: int, keys: list[int], now_s: float) -> None:
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
         ours = [self._our_key[key] for key in keys]
         self._router.observe(BlocksStored(self._names[pod], ours, self._block_size), now_s)
 

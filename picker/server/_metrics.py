@@ -1,6 +1,5 @@
 """The picker's Prometheus metrics. Every label is a pool member or one of a fixed set of words."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator
 
@@ -22,6 +21,7 @@ from picker.prompts._reader import PromptReader
 from picker.records._schema import DecisionRecord
 from picker.records._writer import LogWriter
 from picker.server._membership import Membership
+from picker.server._tally import Tally
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 40, 80, 160, 320)
 _OVERHEAD_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -71,17 +71,17 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="picker", registry=self.registry)
-        self._requests = self._counter("requests", "Requests sent to a pod.", "endpoint")
-        self._spills = self._counter("spills", "Requests turned away from a pod.", "endpoint")
-        self._spilled = self._counter("spill_lost_tokens", "Hits that spills gave up.", "endpoint")
+        self._requests = self._tally("requests", "Requests sent to a pod.", "endpoint")
+        self._spills = self._tally("spills", "Requests turned away from a pod.", "endpoint")
+        self._spilled = self._tally("spill_lost_tokens", "Hits that spills gave up.", "endpoint")
         self._tokens = {
-            field: self._counter(field, text, "endpoint") for field, text in _TOKEN_COUNTS.items()
+            field: self._tally(field, text, "endpoint") for field, text in _TOKEN_COUNTS.items()
         }
-        self._decisions = self._counter("decisions", "Ended requests, by reason.", "reason")
-        self._responses = self._counter("responses", "Ended requests, by status class.", "code")
-        self._sources = self._counter("token_source", "Prompts, by how they were read.", "source")
-        self._fallbacks = self._counter("token_fallbacks", "Steps down, by cause.", "cause")
-        self._predictions = self._counter(
+        self._decisions = self._tally("decisions", "Ended requests, by reason.", "reason")
+        self._responses = self._tally("responses", "Ended requests, by status class.", "code")
+        self._sources = self._tally("token_source", "Prompts, by how they were read.", "source")
+        self._fallbacks = self._tally("token_fallbacks", "Steps down, by cause.", "cause")
+        self._predictions = self._tally(
             "predictions", "Predicted against reported cached tokens.", "outcome"
         )
         self.faults = self._counter("faults", "Errors of ours that a request survived.")
@@ -97,45 +97,49 @@ class Metrics:
     def pod_added(self, pod: str) -> None:
         self._members.add(pod)
         for counter in self._by_endpoint:
-            counter.labels(pod)
+            counter.setdefault(pod, 0)
 
     def pod_removed(self, pod: str) -> None:
         self._members.discard(pod)
         for counter in self._by_endpoint:
-            with contextlib.suppress(KeyError):
-                counter.remove(pod)
+            counter.pop(pod, None)
 
     def sent(self, pod: str) -> None:
-        self._requests.labels(pod).inc()
+        self._requests[pod] += 1
 
     def ended(self, record: DecisionRecord, reported: int | None) -> None:
-        self._decisions.labels(record.reason).inc()
+        self._decisions[record.reason] += 1
         status = record.status or 0
-        self._responses.labels(f"{status // 100}xx" if 100 <= status < 600 else "none").inc()
+        self._responses[f"{status // 100}xx" if 100 <= status < 600 else "none"] += 1
         if record.token_source:
-            self._sources.labels(record.token_source).inc()
+            self._sources[record.token_source] += 1
         if record.token_fallback:
-            self._fallbacks.labels(record.token_fallback).inc()
+            self._fallbacks[record.token_fallback] += 1
         if record.ttft_s is not None:
             self._ttft.observe(record.ttft_s)
         if record.duration_s is not None and record.endpoint:
             self._duration.observe(record.duration_s)
         if record.spill and record.spill.endpoint in self._members:
-            self._spills.labels(record.spill.endpoint).inc()
-            self._spilled.labels(record.spill.endpoint).inc(record.spill.lost_tokens)
+            self._spills[record.spill.endpoint] += 1
+            self._spilled[record.spill.endpoint] += record.spill.lost_tokens
         if (pod := record.pod) in self._members:
             for field, counter in self._tokens.items():
                 if tokens := getattr(record, field):
-                    counter.labels(pod).inc(tokens)
+                    counter[pod] += tokens
         predicted = record.predicted_cached_tokens
         if predicted is not None and reported is not None:
             outcome = (
                 "exact" if predicted == reported else "high" if predicted > reported else "low"
             )
-            self._predictions.labels(outcome).inc()
+            self._predictions[outcome] += 1
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"picker_{name}", text, labels, registry=self.registry)
+    def _counter(self, name: str, text: str) -> Counter:
+        return Counter(f"picker_{name}", text, registry=self.registry)
+
+    def _tally(self, name: str, text: str, label: str) -> dict[str, int]:
+        tally = Tally(f"picker_{name}", text, label)
+        self.registry.register(tally)
+        return tally.counts
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"picker_{name}_seconds", text, buckets=buckets, registry=self.registry)

@@ -1,8 +1,7 @@
 """What all requests share."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from picker._faults import FaultLog
@@ -36,11 +35,25 @@ class Routing:
     backlog: Backlog = field(default_factory=Backlog)
     _faults: FaultLog = field(default_factory=lambda: FaultLog(_log))
 
-    @contextlib.contextmanager
-    def surviving(self, step: str) -> Iterator[None]:
+    def surviving(self, step: str) -> "_Surviving":
         """A fault of ours costs a cache hit or a log line, never the request."""
-        try:
-            yield
-        except Exception as error:
-            self.metrics.faults.inc()
-            self._faults.note(error, step)
+        return _Surviving(self.metrics, self._faults, step)
+
+
+@dataclass(slots=True)
+class _Surviving:
+    """A class, as a request enters six of these and `contextmanager` costs thrice as much."""
+
+    metrics: Metrics
+    faults: FaultLog
+    step: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.metrics.faults.inc()
+        self.faults.note(error, self.step)
+        return True

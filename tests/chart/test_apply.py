@@ -1,10 +1,13 @@
 """The chart and the examples against a real API server."""
 
+import asyncio
 import json
 
 import pytest
 import yaml
 
+from picker.fleet.kubernetes._rules import RuleWatcher
+from tests.replicas.nodes import until
 from tests.support.control_plane import (
     CHART,
     POOL_GROUP,
@@ -52,6 +55,11 @@ GATEWAY_API = [
     (POOL_GROUP, "v1", "InferencePool", "inferencepools"),
     ("gateway.networking.k8s.io", "v1", "HTTPRoute", "httproutes"),
     ("gateway.networking.k8s.io", "v1", "Gateway", "gateways"),
+]
+RULES_API = "llm-d.ai/v1alpha2"
+RULES = [
+    ("InferenceObjective", "inferenceobjectives"),
+    ("InferenceModelRewrite", "inferencemodelrewrites"),
 ]
 STRICT = ("--validate=strict", "--warnings-as-errors")
 
@@ -103,6 +111,30 @@ def test_secret_survives_an_upgrade_and_a_reinstall(plane):
     assert secret_after("upgrade", "picker", CHART, "--set", "settings.policy=random") == first
     assert secret_after("uninstall", "picker") == first
     assert secret_after("install", "picker", CHART) == first
+
+
+async def test_charts_account_follows_the_objectives_and_rewrites_of_its_pool(plane, tmp_path):
+    plane.install_crds([bare_crd(*RULES_API.split("/"), *names) for names in RULES])
+    namespace = plane.namespace()
+    plane.helm("install", "picker", CHART, "-n", namespace.name)
+    config = plane.call("GET", f"{namespace.path}/configmaps/picker")["data"]["picker.yaml"]
+    pool = yaml.safe_load(config)["pool-name"]
+    user = {"token": namespace.token("picker")}
+    watcher = RuleWatcher(pool, namespace.name, plane.write_kubeconfig(tmp_path / "config", user))
+    watching = asyncio.create_task(watcher.run())
+    await until(lambda: watcher.settled)
+    before = watcher.rules
+
+    spec = {"poolRef": {"name": pool}, "priority": 5}
+    spec["rules"] = [{"targets": [{"modelRewrite": "canary"}]}]
+    for kind, plural in RULES:
+        made = {"apiVersion": RULES_API, "kind": kind, "metadata": {"name": "new"}, "spec": spec}
+        plane.call("POST", f"/apis/{RULES_API}/namespaces/{namespace.name}/{plural}", made)
+
+    await until(lambda: watcher.rules.priorities == {"new": 5})
+    await until(lambda: watcher.rules.rewrites != before.rewrites)
+    watching.cancel()
+    await asyncio.wait([watching])
 
 
 @pytest.mark.parametrize("provider", GATEWAYS[:-1])

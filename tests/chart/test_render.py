@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -105,16 +106,26 @@ def test_replicas_share_a_claim_and_their_node_can_still_be_drained(mode, togeth
     assert budget == ("100%" if together else 1)
 
 
+@pytest.mark.parametrize(("replicas", "surge"), [(1, 1), (2, 0)])
+def test_rollout_on_the_claims_node_needs_room_for_two_and_keeps_one_serving(replicas, surge):
+    manifests = rendered("log.storage=claim", f"replicas={replicas}")
+    strategy = manifests["Deployment", "picker"]["spec"]["strategy"]["rollingUpdate"]
+    assert strategy == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+
+
 def test_autoscaler_owns_the_count_of_replicas():
     manifests = rendered("autoscaling.enabled=true", "replicas=3")
     assert "replicas" not in manifests["Deployment", "picker"]["spec"]
     assert manifests["HorizontalPodAutoscaler", "picker"]["spec"]["minReplicas"] == 3
 
 
-def test_values_kept_from_a_release_without_autoscaling_still_render():
-    assert (
-        rendered("autoscaling=null", "replicas=1")["Deployment", "picker"]["spec"]["replicas"] == 1
-    )
+def test_values_kept_from_the_first_release_still_render(tmp_path):
+    """`helm upgrade --reuse-values` puts the old chart's defaults in the place of the new one's."""
+    chart = shutil.copytree(CHART, tmp_path / "picker")
+    shutil.copy(ROOT / "tests" / "fixtures" / "chart-values-0.1.0.yaml", chart / "values.yaml")
+    text = helm_offline("template", chart, "--set", "log.storage=claim").stdout
+    (deployment,) = [each for each in yaml.safe_load_all(text) if each["kind"] == "Deployment"]
+    assert deployment["spec"]["replicas"] == 1
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,14 @@ class Site:
     def inside(self, release, *command):
         return self.kubectl("exec", f"deploy/{release}", "-c", "picker", "--", *command)
 
+    def replicas(self, release):
+        return self.pods(f"app.kubernetes.io/name=picker,app.kubernetes.io/instance={release}")
+
     def decisions(self, release):
-        lines = self.inside(release, "sh", "-c", "cat /var/log/picker/*.jsonl; true").splitlines()
+        """Of all replicas."""
+        command = ("-c", "picker", "--", "sh", "-c", "cat /var/log/picker/*.jsonl; true")
+        names = [pod["metadata"]["name"] for pod in self.replicas(release)]
+        lines = "".join(self.kubectl("exec", name, *command) for name in names).splitlines()
         return sorted(map(json.loads, lines), key=lambda decision: decision["time"])
 
     def metrics(self, release):

@@ -8,8 +8,6 @@ from tests.support.picker_process import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
 
-PICKERS = "app.kubernetes.io/name=picker"
-
 
 def engine_endpoints(site):
     return {f"{pod['status']['podIP']}:8000" for pod in site.pods("app=vllm")}
@@ -39,9 +37,11 @@ def test_repeated_prompt_through_the_sidecar_hits_the_cache(site):
 
 def test_picker_runs_without_root_or_restarts(site):
     assert site.inside("picker", "id", "-u").strip() == "65532"
-    (pod,) = site.pods(PICKERS)
-    containers = pod["status"]["initContainerStatuses"] + pod["status"]["containerStatuses"]
-    assert [each["restartCount"] for each in containers] == [0, 0, 0]
+    first, second = site.replicas("picker")
+    for status in (first["status"], second["status"]):
+        containers = status["initContainerStatuses"] + status["containerStatuses"]
+        assert [each["restartCount"] for each in containers] == [0, 0, 0]
+    wait_until(lambda: "\npicker_peers 1.0" in site.metrics("picker"))
 
 
 def test_rolling_every_engine_fails_no_request(site):
@@ -57,7 +57,7 @@ def test_rolling_every_engine_fails_no_request(site):
 
 
 def test_new_setting_rolls_the_picker_keeps_the_secret_and_fails_no_request(site):
-    (before,) = site.pods(PICKERS)
+    before = {pod["metadata"]["uid"] for pod in site.replicas("picker")}
     with site.clients() as outcomes:
         key_id = wait_until(lambda: site.decisions("picker"))[-1]["key_id"]
         site.install("picker", "settings.overload-threshold=100")
@@ -65,8 +65,9 @@ def test_new_setting_rolls_the_picker_keeps_the_secret_and_fails_no_request(site
 
     print(outcomes)
     assert set(outcomes) == {"ok"}
-    (after,) = site.pods(PICKERS)
-    assert after["metadata"]["uid"] != before["metadata"]["uid"]
+    assert before.isdisjoint(pod["metadata"]["uid"] for pod in site.replicas("picker"))
+    inherited = f"\npicker_peer_inherited_pods {len(engine_endpoints(site))}.0"
+    assert inherited in site.metrics("picker")
     assert site.decisions("picker")[-1]["key_id"] == key_id
 
 

@@ -1,15 +1,18 @@
 """Replicas find each other through a real API server, with the chart's own account."""
 
 import asyncio
-import socket
+from contextlib import ExitStack
 
 import pytest
 
-from picker._errors import InputError
+from loadgen.pod._chat import write_tokenizer
 from picker.replicas import _replicas
 from picker.replicas._kubernetes import Siblings
 from tests.replicas.nodes import until
+from tests.support.background import in_background
+from tests.support.chats import pod
 from tests.support.control_plane import CHART, ControlPlane
+from tests.support.picker_process import PickerProcess, free_ports, wait_until
 
 OURS = {"app.kubernetes.io/name": "picker", "app.kubernetes.io/instance": "picker"}
 
@@ -42,7 +45,8 @@ async def test_old_new_and_draining_pods_of_our_deployment_are_peers(site, monke
     add_replica(namespace, "old", "10.0.0.2", labels=labels)
     add_replica(namespace, "another-pools", "10.0.0.3", deployment="picker-b", labels=labels)
     namespace.add_pod("vllm", "10.0.0.4")
-    monkeypatch.setenv("POD_NAME", "own")
+    monkeypatch.delenv("POD_NAME", raising=False)
+    monkeypatch.setattr("socket.gethostname", lambda: "own")
     siblings, seen = Siblings(kubeconfig, namespace.name), [None]
     assert await siblings.find_own_pod()
     following = asyncio.create_task(siblings.follow(9004, seen.append))
@@ -58,30 +62,29 @@ async def test_old_new_and_draining_pods_of_our_deployment_are_peers(site, monke
     await asyncio.gather(following, return_exceptions=True)
 
 
-async def test_replicas_join_by_themselves_even_if_ones_port_is_taken(
-    site, node, monkeypatch, caplog, request
+def test_pickers_join_and_hand_over_by_themselves_even_if_ones_port_is_taken(
+    site, tmp_path, monkeypatch
 ):
     namespace, kubeconfig = site
-    cluster = {"on_kubernetes": True, "kubeconfig": kubeconfig, "namespace": namespace.name}
-    a, b = node(), node("127.0.0.2")
-    b.port = a.port
-    squatter = socket.socket()
-    request.addfinalizer(squatter.close)
-    squatter.bind((b.host, b.port))
-    add_replica(namespace, "a", a.host)
-    add_replica(namespace, "b", b.host)
-    monkeypatch.setattr(socket, "gethostname", lambda: "a")
-    await a.start(**cluster)
-    monkeypatch.setattr(socket, "gethostname", lambda: "b")
+    vllm, (peer_port,) = pod(), free_ports(1)
+    with in_background(vllm), ExitStack() as running:
+        host, _, port = vllm.endpoint.partition(":")
+        namespace.add_pod("vllm", host)
+        flags = ["--endpoint-selector=app=vllm", f"--endpoint-target-ports={port}"]
+        flags += [f"--kubeconfig={kubeconfig}", f"--pool-namespace={namespace.name}"]
+        flags += [f"--bind={host}", f"--peer-port={peer_port}", f"--secret-file={tmp_path}/secret"]
+        flags += [f"--tokenizer={write_tokenizer(tmp_path)}"]
 
-    def taken():
-        raise InputError("--peer-port: cannot listen")
+        def start(name):
+            add_replica(namespace, name, host)
+            monkeypatch.setenv("POD_NAME", name)
+            return running.enter_context(PickerProcess(tmp_path / name, *flags, listen=False))
 
-    b.bind = taken
-    await b.start(**cluster)
+        old, new = start("old"), start("new")
 
-    await asyncio.gather(a.has_peers(1), b.has_peers(1))
-    assert "--peer-port: cannot listen" in caplog.text
+        wait_until(lambda: old.metric("picker_peers") == new.metric("picker_peers") == 1)
+        assert new.metric("picker_peer_inherited_pods") == 1
+        assert "--peer-port: cannot listen" in new.output()
 
 
 @pytest.mark.parametrize(

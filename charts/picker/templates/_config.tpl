@@ -4,9 +4,10 @@
 {{- $config := dict "pool-namespace" .Release.Namespace -}}
 {{- $_ := set $config "secret-file" "/etc/picker/secret/secret" -}}
 {{- $_ = set $config "drain-timeout" (int $values.drainSeconds) -}}
+{{- /* Beside a selector it is only the name that objectives and rewrites refer to. */ -}}
+{{- $_ = set $config "pool-name" (include "picker.name" .) -}}
 
 {{- if eq $values.mode "gateway" -}}
-{{- $_ = set $config "pool-name" (include "picker.name" .) -}}
 {{- if $values.gateway.tlsSecret -}}
 {{- $_ = set $config "cert-path" "/etc/picker/tls" -}}
 {{- end -}}

@@ -9,7 +9,12 @@ spec:
   replicas: {{ int .Values.replicas }}
   {{- end }}
   strategy:
+    {{- if and (include "picker.onOneNode" .) (gt (int .Values.replicas) 1) }}
+    # The claim's node may have no room for one more, and the other replicas serve meanwhile.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "picker.selector" . | nindent 6 }}

@@ -9,12 +9,13 @@ kind: Role
 metadata:
   {{- include "picker.metadata" . | nindent 2 }}
 rules:
+  # The pool's pods, and the picker's own replicas.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   {{- if eq .Values.mode "gateway" }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]

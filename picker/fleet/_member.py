@@ -134,6 +134,7 @@ class Member:
         return packed is None
 
     def stop(self) -> set[asyncio.Task[None]]:
+        self._api.close()
         for task in self._tasks:
             task.cancel()
         return self._tasks

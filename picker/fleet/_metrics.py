@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
+from xxhash import xxh3_64_intdigest
+
 from picker.core._observations import PodMetrics
 from picker.fleet._sources import MAX_RANKS
 
@@ -28,7 +30,7 @@ _SERIES = (
     "lora_requests_info",
 )
 _SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
-_START_TIME = re.compile(rb"\nprocess_start_time_seconds(?:\{.*\})?[ \t]+(\S+)")
+_START_TIME = re.compile(rb"^process_start_time_seconds(?:\{.*\})?[ \t]+(\S+)", re.MULTILINE)
 _ENGINE_LABEL = re.compile(rb'[{,] ?engine="(\d{1,6})"')
 _CACHE_LABEL = re.compile(rb'[{,] ?(block_size|num_gpu_blocks|enable_prefix_caching)="(\w{1,12})"')
 _LORA_LABEL = re.compile(rb'[{,] ?(max_lora|\w{7}_lora_adapters)="((?:[^"\\]|\\.)*+)"')
@@ -55,8 +57,7 @@ class MetricsPage:
             self._all[name].append((labels, value))
             if (engine := _engine(labels)) is not None:
                 self._by_engine[engine][name].append((labels, value))
-        start_time = _START_TIME.search(page, max(0, page.find(b"\nprocess_start_time_seconds")))
-        self._start_time = _number(start_time[1]) if start_time else None
+        self._start_time = _number(_start_time(page))
         self.engines = frozenset(self._by_engine)
         self.total = _metrics(self._all, self._start_time)
         self.adapters = _newest_adapters(self._all.pop(b"lora_requests_info", []))
@@ -68,6 +69,20 @@ class MetricsPage:
         if engine is None or self.engines == {engine}:
             return self.total
         return _metrics(self._by_engine.get(engine, defaultdict(list)), self._start_time)
+
+
+def fingerprint(page: bytes) -> int:
+    """Of all that we read. An idle pod's stays the same, though its process's own series move."""
+    first, last = page.find(b"vllm:"), page.rfind(b"vllm:")
+    end = page.find(b"\n", last) + 1 or len(page)
+    seed = xxh3_64_intdigest(_start_time(page))
+    return xxh3_64_intdigest(memoryview(page)[first:end] if first >= 0 else b"", seed)
+
+
+def _start_time(page: bytes) -> bytes:
+    at = page.find(b"process_start_time_seconds")
+    match = _START_TIME.search(page, at) if at >= 0 else None
+    return match[1] if match else b""
 
 
 def _engine(labels: bytes) -> int | None:

@@ -1,10 +1,14 @@
 """Bounded reads of a pod's own HTTP routes."""
 
+import asyncio
+
 import aiohttp
 import msgspec
 
 from picker.core._observations import ServedModel
-from picker.fleet._metrics import MetricsPage
+from picker.fleet._endpoints import host_of
+from picker.fleet._metrics import MetricsPage, fingerprint
+from picker.fleet._plain_http import PlainConnection
 from picker.fleet._status import ReadFault
 
 TIMEOUT_S = 3.0
@@ -53,9 +57,20 @@ class PodApi:
         self._headers = {"accept-encoding": "identity"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
+        self._plain_requests: dict[str, bytes] = {}  # For the paths whose last answer was plain.
+        self._spare: PlainConnection | None = None
+        self._last_page: tuple[int, MetricsPage] | None = None
+
+    def close(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
 
     async def metrics(self) -> MetricsPage:
-        return MetricsPage(await self.get("/metrics"))
+        page = await self.get("/metrics")
+        mark = fingerprint(page)
+        if self._last_page is None or self._last_page[0] != mark:
+            self._last_page = mark, MetricsPage(page)
+        return self._last_page[1]
 
     async def models(self) -> tuple[ServedModel, ...]:
         models = parse_models(await self.get("/v1/models"))
@@ -65,12 +80,37 @@ class PodApi:
 
     async def get(self, path: str) -> bytes:
         try:
+            async with asyncio.timeout(TIMEOUT_S):
+                request = self._plain_requests.pop(path, None)
+                if request is not None and (page := await self._get_plain(request)) is not None:
+                    self._plain_requests[path] = request
+                    return page
+                return await self._get_any(path)
+        except TimeoutError:
+            raise PodError(f"{path} took over {TIMEOUT_S:g} s", fault="timeout") from None
+
+    async def _get_plain(self, request: bytes) -> bytes | None:
+        connection, self._spare = self._spare, None
+        if connection is None or not connection.is_open:
+            host, port = host_of(self.pod), int(self.pod.rpartition(":")[2])
+            try:
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: PlainConnection(MAX_PAGE_BYTES), host, port
+                )
+            except OSError:
+                return None
+        page = await connection.ask(request)
+        self.close()  # Another route may have been read meanwhile, on a connection of its own.
+        self._spare = connection
+        return page
+
+    async def _get_any(self, path: str) -> bytes:
+        try:
             async with self._session.get(
                 f"http://{self.pod}{path}",
                 headers=self._headers,
                 allow_redirects=False,
                 raise_for_status=False,
-                timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
             ) as response:
                 status = response.status
                 page = bytearray()
@@ -78,8 +118,6 @@ class PodApi:
                     page += chunk
                     if len(page) > MAX_PAGE_BYTES:
                         raise PodError(f"{path} is over {MAX_PAGE_BYTES >> 20} MiB", status)
-        except TimeoutError:
-            raise PodError(f"{path} took over {TIMEOUT_S:g} s", fault="timeout") from None
         except aiohttp.ClientConnectorCertificateError:
             raise PodError(
                 "its TLS certificate is not from the CA of --pod-ca-file", fault="untrusted"
@@ -101,4 +139,18 @@ class PodApi:
         if status != 200:
             fix = ": put its key in --pod-api-key-file" if status in (401, 403) else ""
             raise PodError(f"{path} answered {status}{fix}", status)
+        if _is_plain(response):
+            lines = (f"{name}: {value}\r\n" for name, value in self._headers.items())
+            head = f"GET {path} HTTP/1.1\r\nhost: {self.pod}\r\n{''.join(lines)}\r\n"
+            self._plain_requests[path] = head.encode()
         return bytes(page)
+
+
+def _is_plain(response: aiohttp.ClientResponse) -> bool:
+    """The URL is the one that was sent, so a session that turns on TLS shows here."""
+    return (
+        response.request_info.url.scheme == "http"
+        and response.version == aiohttp.HttpVersion11
+        and response.content_length is not None
+        and "content-encoding" not in response.headers
+    )

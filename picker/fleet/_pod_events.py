@@ -208,7 +208,7 @@ class PodEvents:
             self._running.pop(engine).cancel()
             if engine in self._dialled:
                 self._dialled.pop(engine)[1].cancel()
-        for pod in {stream.pod for stream in renamed.values() if stream.position().next}:
+        for pod in {stream.pod for stream in renamed.values() if stream.tally["event_batches"]}:
             if pod in self._ranks.names:
                 self.start_over(pod)
         for stream in renamed.values():

@@ -6,27 +6,31 @@ zmq.asyncio makes a future for every message and gives a busy socket no reason t
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
+from typing import TypeAlias, cast
 
 import zmq
 
 MAX_FRAME_BYTES = 16 << 20
-MAX_QUEUED_MESSAGES = 256  # Per connection. Beyond it, batches wait in the pod's own queue.
-HEARTBEAT_MS = 2000
+MAX_QUEUED_MESSAGES = 32  # Per connection. Beyond it, batches wait in the pod's own queue.
+HEARTBEAT_MS = 4000
 HEARTBEAT_TIMEOUT_MS = 6000
 _TURN_S = 0.002
+# Plain numbers, as arithmetic on pyzmq's enums costs more than the calls that take them.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 OnMessage: TypeAlias = Callable[[list[bytes]], None]
+Step: TypeAlias = Callable[[], bool]  # A little work; true if there may be more.
 
 
 class Sockets:
     def __init__(self) -> None:
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._handlers: dict[Socket, OnMessage] = {}
-        # A socket's descriptor signals only once, so it stays here until it has been read dry.
-        self._unread: dict[Socket, OnMessage] = {}
+        self._readers: dict[Socket, Step] = {}
+        # A socket's descriptor signals only once, so its step stays here until it is read dry.
+        self._steps: dict[Step, None] = {}
         self._turn_is_due = False
 
     def open(self, kind: int, on_message: OnMessage, *, ipv6: bool = False) -> Socket:
@@ -42,53 +46,55 @@ class Sockets:
             socket.set(zmq.CONNECT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
             socket.set(zmq.RECONNECT_IVL_MAX, 1000)
             socket.subscribe(b"")
-        self._handlers[socket] = on_message
-        asyncio.get_running_loop().add_reader(socket.fileno(), self._mark_unread, socket)
+        step = self._readers[socket] = partial(_receive, socket, on_message)
+        asyncio.get_running_loop().add_reader(socket.fileno(), self.work_in_turns, step)
         # Connecting or sending can swallow the signal, so look once the caller has done that.
-        self._mark_unread(socket)
+        self.work_in_turns(step)
         return socket
 
     def has_unread(self, socket: Socket) -> bool:
-        return socket in self._unread
+        return self._readers.get(socket) in self._steps
 
     def close(self, socket: Socket) -> None:
-        if self._handlers.pop(socket, None) is not None:
-            self._unread.pop(socket, None)
+        if self._readers.pop(socket, None) is not None:
             asyncio.get_running_loop().remove_reader(socket.fileno())
             socket.close()
 
     def close_all(self) -> None:
-        for socket in list(self._handlers):
+        for socket in list(self._readers):
             self.close(socket)
+        self._steps.clear()
         self._context.term()
 
-    def _mark_unread(self, socket: Socket) -> None:
-        if socket in self._handlers:
-            self._unread[socket] = self._handlers[socket]
-            self._ask_for_turn()
+    def work_in_turns(self, step: Step) -> None:
+        self._steps[step] = None
+        self._ask_for_turn()
 
     def _ask_for_turn(self) -> None:
-        if self._unread and not self._turn_is_due:
+        if self._steps and not self._turn_is_due:
             self._turn_is_due = True
             asyncio.get_running_loop().call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        unread = self._unread
+        steps = self._steps
         deadline = time.monotonic() + _TURN_S
         try:
-            while unread and time.monotonic() < deadline:
-                socket = next(iter(unread))
-                on_message = unread.pop(socket)
-                if frames := _receive(socket):
-                    unread[socket] = on_message
-                    on_message(frames)
+            while steps and time.monotonic() < deadline:
+                step = next(iter(steps))
+                del steps[step]
+                steps[step] = None  # To the back first, so that a fault does not strand a socket.
+                if not step():
+                    del steps[step]
         finally:
             self._turn_is_due = False
             self._ask_for_turn()
 
 
-def _receive(socket: Socket) -> list[bytes] | None:
-    try:
-        return socket.recv_multipart(zmq.NOBLOCK)
-    except zmq.Again:
-        return None
+def _receive(socket: Socket, on_message: OnMessage) -> bool:
+    if socket.closed or not cast(int, socket.get(_EVENTS)) & _POLLIN:
+        return False
+    frames = [socket.recv(_NOBLOCK, copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(_NOBLOCK, copy=False))
+    on_message([frame.bytes for frame in frames])
+    return True

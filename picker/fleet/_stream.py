@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from picker.core._observations import EventsLost, Observation
 from picker.fleet._alarm import Alarm
+from picker.fleet._backlog import Backlog
 from picker.fleet._position import RECENT_BATCHES, StreamPosition
 from picker.fleet._replay import Ending, replay
 from picker.fleet._sequence import MAX_HELD_BATCHES, MAX_HELD_BYTES, Sequencer
@@ -38,7 +39,9 @@ class EventStream:
         self._observe = observe
         self._on_restart = on_restart
         self._reader = EventReader(pod)
-        self._order = Sequencer(self._apply, self._lose)
+        self._order = Sequencer(self._take, self._lose)
+        self._backlog = Backlog(sockets, self._apply)
+        self._is_resuming = False
         self._rewinds = 0
         self._replay_endpoint: str | None = None
         self._gaps_can_wait = True  # Until replay proves absent or dead.
@@ -55,7 +58,7 @@ class EventStream:
 
     @property
     def caught_up(self) -> bool:
-        return self._held is not None or not (self._wanted or self._catching_up)
+        return self._held is not None or not (self._wanted or self._catching_up or self._backlog)
 
     def use_replay(self, endpoint: str | None) -> None:
         if endpoint is None:
@@ -71,6 +74,7 @@ class EventStream:
             self._alarm.ring_by(0)
 
     def position(self) -> StreamPosition:
+        self._backlog.flush()
         return StreamPosition(self._order.next, self._order.recent_digests(RECENT_BATCHES))
 
     def resume(self, position: StreamPosition | None) -> None:
@@ -81,18 +85,22 @@ class EventStream:
         if position is not None:
             self._order.resume(position.next, position.digests)
             first_known = position.next - len(position.digests)
+        self._is_resuming = True
         for number, payload in held:
             if number >= first_known:
                 self.receive(number, payload)
+        self._is_resuming = False
         self.catch_up()
 
     def retire(self) -> None:
         """Its sockets stay open until its tasks have unwound, and may yet deliver."""
         self._held = deque(maxlen=0)
+        self._backlog.clear()
         self._rewinds += 1
 
     def rewind(self) -> None:
         self._order.rewind()
+        self._backlog.clear()
         self._reader = EventReader(self.pod)
         self._rewinds += 1
         self.first_batch_time = None
@@ -193,7 +201,13 @@ class EventStream:
         self._gaps_can_wait = False
         self._order.skip_gaps()
 
-    def _apply(self, payload: bytes) -> None:
+    def _take(self, payload: bytes) -> None:
+        self._backlog.add(payload, more_follow=self._order.has_gap or self._is_resuming)
+
+    def _apply(self, payload: bytes | None) -> None:
+        if payload is None:
+            self._observe(EventsLost(self.pod))
+            return
         batch = read_batch(payload)
         if self.first_batch_time is None and batch is not None:
             self.first_batch_time = batch.time
@@ -205,4 +219,4 @@ class EventStream:
 
     def _lose(self, batches: int) -> None:
         self.tally["lost_batches"] += batches
-        self._observe(EventsLost(self.pod))
+        self._backlog.add(None, more_follow=False)

@@ -75,6 +75,11 @@ class Discovery:
             self._watch_pool()
 
     @property
+    def namespace(self) -> str:
+        """Known after `start`."""
+        return self._namespace or "default"
+
+    @property
     def synced(self) -> bool:
         return self._members is not None
 

@@ -63,8 +63,8 @@ class Monitor(Collector):
             return
         self._fallbacks.count(record)
         # The other routes report cached tokens by rules of their own.
-        if record.route in ("chat", "completions") and record.endpoint in self._traffic:
-            self._traffic[record.endpoint][1].count(record)
+        if record.route in ("chat", "completions") and (pod := record.pod) in self._traffic:
+            self._traffic[pod][1].count(record)
 
     async def run(self) -> None:
         faults = FaultLog(_log)

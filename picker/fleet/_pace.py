@@ -42,6 +42,6 @@ class Pace:
 
     def due(self, wait_s: float) -> float:
         """Jittered, but onto shared ticks: waking the process costs about as much as a read."""
-        tick_s = self.idle_s / 6
+        tick_s = min(wait_s, self.idle_s / 2) / 3
         due = time.monotonic() + wait_s * random.uniform(0.8, 1.2)
-        return round(due / tick_s) * tick_s if wait_s >= 2 * tick_s else due
+        return round(due / tick_s) * tick_s

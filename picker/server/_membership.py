@@ -77,7 +77,7 @@ class Membership:
         )
         await self._discovery.start()
         if settings.pool_name and not settings.shadow:
-            namespace = str(self._discovery._namespace)
+            namespace = self._discovery.namespace
             self._rule_watcher = RuleWatcher(settings.pool_name, namespace, settings.kubeconfig)
             self._watcher = asyncio.create_task(self._rule_watcher.run())
 

@@ -94,7 +94,7 @@ async def rig(monkeypatch, closed_port):
     monkeypatch.setattr(_stream, "QUIET_S", 0.3)
     monkeypatch.setattr(_replay, "PATIENCE_S", 0.5)
     tasks_before = asyncio.all_tasks()
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         rig = Rig(session)
         yield rig
         if rig.fleet is not None:

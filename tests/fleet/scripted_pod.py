@@ -147,12 +147,12 @@ class ScriptedPod:
         self.overrides = {}  # Path to handler.
         self.requests = []
 
-    async def start(self):
+    async def start(self, ssl_context=None):
         app = web.Application()
         app.router.add_get("/{path:.*}", self._answer)
         self._runner = web.AppRunner(app, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
         self.name = f"127.0.0.1:{self._runner.addresses[0][1]}"
 
     async def close(self):

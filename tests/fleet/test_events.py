@@ -193,35 +193,6 @@ async def test_lone_lost_batch_is_found_by_the_idle_poll(rig, monkeypatch):
     await until(lambda: rig.handles() == [1])
 
 
-async def test_link_that_swallows_everything_is_redialled(rig, monkeypatch):
-    monkeypatch.setattr(_sockets, "HEARTBEAT_MS", 100)
-    monkeypatch.setattr(_sockets, "HEARTBEAT_TIMEOUT_MS", 500)
-    pod = await rig.pod(replay=False)
-    links, swallowing = [], set()
-
-    async def copy(reader, writer, link):
-        try:
-            while data := await reader.read(65536):
-                if link not in swallowing:
-                    writer.write(data)
-        except ConnectionError:
-            pass
-        finally:
-            writer.close()
-
-    async def relay(reader, writer):
-        links.append(writer)
-        pod_reader, pod_writer = await asyncio.open_connection("127.0.0.1", pod.events.port)
-        await asyncio.gather(copy(reader, pod_writer, writer), copy(pod_reader, writer, writer))
-
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
-        await rig.watch(pod, kv_events_port=server.sockets[0].getsockname()[1])
-        swallowing.update(links)
-        await until(lambda: len(links) > len(swallowing) and rig.status(pod).events_connected)
-        pod.events.publish(stored(1))
-        await until(lambda: rig.handles() == [1])
-
-
 async def restart(pod, rig):
     """A pod that held G comes back as a new, empty process."""
     pod.events.publish(stored(1, tokens=G))

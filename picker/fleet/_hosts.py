@@ -79,8 +79,10 @@ def _share_out_sockets(members: Sequence[Member], flag_port: int | None) -> None
             if source.port is not None and not claims.is_contested(source)
         }
         member.events.follow(own)
-        if claims.complete:
-            fault = member.events_fault = _why_not_dialled(plan, own)
+        fault = _why_not_dialled(plan, own)
+        # Only whether a port is shared has to wait for the host's other pods to answer.
+        if claims.complete or fault != "shared_port":
+            member.events_fault = fault
             member.complaints.set("events", _NOT_DIALLED[fault] if fault else None)
 
 

@@ -189,6 +189,7 @@ class Member:
         self._listen_for_silence(self.ranks.set_page(page))
 
     def _listen_for_silence(self, scrapes: list[MetricsScraped]) -> None:
+        scrapes = [each for each in scrapes if not self.events.is_held(each.pod)]
         silences = {each.pod: self._silences.get(each.pod) or Silence() for each in scrapes}
         self._silences = silences
         for each in scrapes:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from functools import lru_cache
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_64_intdigest
@@ -11,7 +10,10 @@ from xxhash import xxh3_64_intdigest
 from picker.core._observations import PodMetrics
 from picker.fleet._sources import MAX_RANKS
 
+# Of the series that we read. Adapters' old samples pile up, so only the page's size bounds those.
 MAX_SAMPLES = 20_000
+MAX_LABELS = 256
+MAX_LABEL_BYTES = 64 << 10  # All of one sample's.
 
 _SERIES = (
     "num_requests_running",
@@ -42,6 +44,10 @@ _MAX_REMEMBERED_LABELS = 2048
 _Samples: TypeAlias = defaultdict[bytes, list[tuple[bytes, bytes]]]  # Labels and values, by name.
 
 
+class PageTooLargeError(Exception):
+    """Part of a page would give wrong sums, so none of it is used."""
+
+
 class Adapters(NamedTuple):
     in_use: frozenset[str]
     slots: int | None
@@ -52,15 +58,23 @@ class MetricsPage:
         page = b"\n" + page
         self._all: _Samples = defaultdict(list)
         self._by_engine: defaultdict[int, _Samples] = defaultdict(lambda: defaultdict(list))
-        for match in islice(_SAMPLE.finditer(page), MAX_SAMPLES):
+        adapters, samples = [], 0
+        for match in _SAMPLE.finditer(page):
             name, labels, value = match.groups(b"")
+            if len(labels) > MAX_LABELS:
+                _check_labels(labels)
+            if name == b"lora_requests_info":
+                adapters.append((labels, value))
+                continue
+            if (samples := samples + 1) > MAX_SAMPLES:
+                raise PageTooLargeError(f"over {MAX_SAMPLES} samples of the series that we read")
             self._all[name].append((labels, value))
             if (engine := _engine(labels)) is not None:
                 self._by_engine[engine][name].append((labels, value))
         self._start_time = _number(_start_time(page))
         self.engines = frozenset(self._by_engine)
         self.total = _metrics(self._all, self._start_time)
-        self.adapters = _newest_adapters(self._all.pop(b"lora_requests_info", []))
+        self.adapters = _newest_adapters(adapters)
         # Until a request has run, the series has a description and no sample.
         self.takes_adapters = self.adapters is not None or b"vllm:lora_requests_info" in page
 
@@ -77,6 +91,12 @@ def fingerprint(page: bytes) -> int:
     end = page.find(b"\n", last) + 1 or len(page)
     seed = xxh3_64_intdigest(_start_time(page))
     return xxh3_64_intdigest(memoryview(page)[first:end] if first >= 0 else b"", seed)
+
+
+def _check_labels(labels: bytes) -> None:
+    if len(labels) > MAX_LABEL_BYTES or labels.count(b'="') > MAX_LABELS:
+        limits = f"{MAX_LABELS} labels or {MAX_LABEL_BYTES >> 10} KiB of them"
+        raise PageTooLargeError(f"a sample with over {limits}")
 
 
 def _start_time(page: bytes) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 
 from picker.core._observations import ServedModel
 from picker.fleet._endpoints import host_of
-from picker.fleet._metrics import MetricsPage, fingerprint
+from picker.fleet._metrics import MetricsPage, PageTooLargeError, fingerprint
 from picker.fleet._plain_http import PlainConnection
 from picker.fleet._status import ReadFault
 
@@ -69,7 +69,10 @@ class PodApi:
         page = await self.get("/metrics")
         mark = fingerprint(page)
         if self._last_page is None or self._last_page[0] != mark:
-            self._last_page = mark, MetricsPage(page)
+            try:
+                self._last_page = mark, MetricsPage(page)
+            except PageTooLargeError as error:
+                raise PodError(f"/metrics has {error}", 200, "too_large") from None
         return self._last_page[1]
 
     async def models(self) -> tuple[ServedModel, ...]:
@@ -117,7 +120,8 @@ class PodApi:
                 async for chunk in response.content.iter_any():
                     page += chunk
                     if len(page) > MAX_PAGE_BYTES:
-                        raise PodError(f"{path} is over {MAX_PAGE_BYTES >> 20} MiB", status)
+                        cause = f"{path} is over {MAX_PAGE_BYTES >> 20} MiB"
+                        raise PodError(cause, status, "too_large")
         except aiohttp.ClientConnectorCertificateError:
             raise PodError(
                 "its TLS certificate is not from the CA of --pod-ca-file", fault="untrusted"

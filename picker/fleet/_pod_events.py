@@ -140,9 +140,11 @@ class PodEvents:
     def positions(self, pod: str) -> dict[int, StreamPosition]:
         return {engine: stream.position() for engine, stream in self._streams_of(pod).items()}
 
+    def is_held(self, pod: str) -> bool:
+        return self._holding and pod not in self._resumed
+
     def can_resume(self, pod: str, positions: Mapping[int, StreamPosition]) -> bool:
-        is_held = self._holding and pod not in self._resumed
-        return is_held and all(self._ranks.name_of(engine) == pod for engine in positions)
+        return self.is_held(pod) and all(self._ranks.name_of(engine) == pod for engine in positions)
 
     def resume(self, pod: str, positions: Mapping[int, StreamPosition]) -> None:
         """A stream with no position starts from its beginning."""
@@ -191,7 +193,7 @@ class PodEvents:
         if engine not in self._streams:
             pod = self._ranks.name_of(engine)
             assert pod is not None
-            held = self._holding and pod not in self._resumed
+            held = self.is_held(pod)
             stream = EventStream(pod, self._sockets, self._observe, self._restart, held=held)
             if self._sources is not None:
                 stream.use_replay(self._replay_endpoint(engine))

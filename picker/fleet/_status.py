@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 ReadFault: TypeAlias = Literal[
-    "refused", "timeout", "denied", "untrusted", "no_tls", "hung_up", "bad_answer"
+    "refused", "timeout", "denied", "untrusted", "no_tls", "hung_up", "too_large", "bad_answer"
 ]
 EventsFault: TypeAlias = Literal["off", "elsewhere", "shared_port", "overflow"]
 

@@ -73,6 +73,7 @@ class Publisher:
     def _open(self, ports, replay, dial=None):
         self._live = self._context.socket(zmq.XPUB, socket_class=zmq.Socket)
         self._live.set_hwm(100_000)
+        self._live.set(zmq.XPUB_VERBOSE, 1)  # Or a dead link would hide the next subscription.
         self.port = dial or _bind(self._live, ports[0])
         if dial:
             self._live.connect(f"tcp://127.0.0.1:{dial}")

@@ -116,6 +116,20 @@ async def test_busy_pod_that_sends_no_events_raises_a_warning(rig, monkeypatch, 
     await until(lambda: not rig.status(pod).events_silent)
 
 
+async def test_pod_whose_events_we_hold_back_is_not_called_silent(rig, monkeypatch):
+    monkeypatch.setattr(_silence, "GRACE_S", 0)
+    pod = await rig.pod()
+    show_prefills(pod, 0, 0)
+    await rig.watch()
+    rig.fleet.hold_events()
+    rig.set_members(pod.name)
+    await pod.scraped_again()
+    show_prefills(pod, 25_000, 1)
+    for _ in range(2):
+        await pod.scraped_again()
+    assert not rig.status(pod).events_silent
+
+
 async def test_metrics_that_show_unannounced_blocks_prompt_a_replay(rig, monkeypatch):
     monkeypatch.setattr(_stream, "IDLE_POLL_S", 600)
     pod = await rig.pod()
@@ -237,6 +251,23 @@ async def test_hanging_then_empty_metrics_are_unknown_and_refuse_no_pod(rig, mon
     pods[1].answer("/metrics", text="vllm:kv_cache_usage_perc NaN\n")
     for pod in pods[:2]:
         await until(lambda pod=pod: rig.seen(MetricsScraped, pod)[-1].metrics.kv_usage is None)
+
+
+@pytest.mark.parametrize(
+    "page", [b"#" * (8 << 20) + b"\n", b"vllm:num_requests_running 1\n" * 20_001], ids=len
+)
+async def test_page_past_a_limit_is_a_named_fault(rig, page):
+    pod = await rig.pod()
+    await rig.watch(pod)
+    pod.answer("/metrics", body=page)
+    await until(lambda: rig.status(pod).metrics_fault == "too_large")
+    assert not rig.fleet.refusing()
+
+
+async def test_events_that_are_off_are_named_though_a_neighbour_is_down(rig, closed_port):
+    pod = await rig.pod(ranks=0)
+    await rig.watch(pod, SimpleNamespace(name=f"127.0.0.1:{closed_port}"))
+    await until(lambda: rig.status(pod).events_fault == "off")
 
 
 async def test_page_is_read_whatever_shape_its_answer_changes_to(rig):

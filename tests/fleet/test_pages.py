@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from pathlib import Path
+from random import Random
 
 import msgspec
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from picker.core._observations import PodMetrics, ServedModel
-from picker.fleet._metrics import MetricsPage
+from picker.fleet._metrics import MAX_LABELS, MAX_SAMPLES, MetricsPage, PageTooLargeError
 from picker.fleet._pod_api import parse_models
 from picker.fleet._sources import Source, parse_sources, plan_sources
 
@@ -70,6 +72,42 @@ def test_any_bytes_give_a_sane_value_or_none(junk):
     assert usage is None or (math.isfinite(usage) and 0 <= usage <= 1)
     assert parse_models(junk) is None
     assert not parse_sources(junk, "10.0.0.4")
+
+
+def test_old_adapter_series_hide_neither_the_newest_nor_what_follows():
+    line = b'vllm:lora_requests_info{max_lora="2",running_lora_adapters="a%d"} %d\n'
+    page = b"".join(line % (n, n) for n in range(MAX_SAMPLES + 1))
+    parsed = MetricsPage(page + b'vllm:cache_config_info{block_size="16"} 1')
+    assert (parsed.adapters, parsed.total.block_size) == (({f"a{MAX_SAMPLES}"}, 2), 16)
+
+
+@pytest.mark.parametrize(
+    ("page", "limit", "cause"),
+    [
+        (lambda n: b"vllm:num_requests_running 1\n" * n, MAX_SAMPLES, "20000 samples"),
+        (lambda n: b"vllm:num_requests_running{%s} 1" % (b'a="b",' * n), MAX_LABELS, "256 labels"),
+        (lambda n: b'vllm:num_requests_running{a="%s"} 1' % (b"b" * n), (64 << 10) - 6, "64 KiB"),
+    ],
+)
+def test_page_past_a_limit_is_refused_and_not_read_in_part(page, limit, cause):
+    assert scan_metrics(page(limit)).running
+    with pytest.raises(PageTooLargeError, match=cause):
+        MetricsPage(page(limit + 1))
+
+
+def test_damaged_page_gives_sane_values():
+    whole, rng = (FIXTURES / "metrics.txt").read_bytes(), Random(0)
+    places = [match.start() for match in re.finditer(rb"(?m)^vllm:(num_req|kv_|cache_)", whole)]
+    junk = [b'"', b"\\", b"}", b"\n", b"\xff", b" 1e999 ", b" -1 ", b',engine="999999"', b""]
+    for _ in range(300):
+        page = bytearray(whole)
+        for place in rng.sample(places, 4):
+            at = place + rng.randrange(120)
+            page[at : at + rng.randrange(4)] = rng.choice(junk)
+        parsed = MetricsPage(bytes(page))
+        for engine in (None, *parsed.engines):
+            values = msgspec.structs.astuple(parsed.of(engine))
+            assert all(value is None or 0 <= value < math.inf for value in values)
 
 
 def test_recorded_models_and_sources():

@@ -237,6 +237,8 @@ class RoutedRequest:
             self._routing.sick_pods.erred(flight.pod)
         elif is_server_fault(response.status):
             self._routing.sick_pods.erred(suspect)
+        elif response.status == 404:
+            self._routing.sick_pods.not_found(flight.pod, self._outcome.reading.model)
         elif response.status == 200 and self._outcome.route != "no_body":
             flight.pod.health.answered()
             suspect.health.answered()

@@ -61,7 +61,7 @@ class SickPods(Collector):
         probe: Callable[[Pod], Awaitable[bool]],
         look_at: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`look_at` has the fleet check at once whether a pod takes connections."""
+        """`look_at` has the fleet check at once whether a pod takes connections, and its models."""
         self._router = router
         self._probe = probe
         self._look_at = look_at
@@ -72,6 +72,11 @@ class SickPods(Collector):
         self._look_at(pod.name)
         if pod.health.erred():
             self._put_aside(pod, "errors")
+
+    def not_found(self, pod: Pod, model: str | None) -> None:
+        """It may have unloaded what it listed. A name that a client made up causes no read."""
+        if model in pod.models or model in pod.adapters:
+            self._look_at(pod.name)
 
     def unreachable(self, pod: Pod) -> None:
         self._look_at(pod.name)

@@ -17,10 +17,13 @@ def ask_for_notes(
     request: dict[str, str], response: dict[str, str]
 ) -> tuple[NotesPromised, dict[str, str]]:
     """Gives the event for the driver, and the metadata that wakes Envoy's script."""
+    path = request.get(":path", "")
     if not response.get("content-type", "").startswith("text/event-stream"):
         shape = "plain"
-    elif request.get(":path", "").startswith("/v1/responses"):
+    elif path.startswith("/v1/responses"):
         shape = "responses"
+    elif path.startswith("/v1/messages"):
+        shape = "messages"
     else:
         shape = "stream"
     key = secrets.token_hex(8)

@@ -15,7 +15,6 @@ import aiohttp
 import yaml
 
 from picker._errors import InputError
-from picker.server._settings import dialable
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +24,7 @@ _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
+_STARTED_STAT = r"^listener_manager\.workers_started$"
 _DELIVERY_STATS = r"^http\.clients\.downstream_(rq_active|cx_tx_bytes_buffered)$"
 
 
@@ -42,14 +42,13 @@ def find_envoy() -> str:
 
 
 class EnvoyProcess:
-    def __init__(self, config: str, listen: tuple[str, int], folder: Path) -> None:
+    def __init__(self, config: str, folder: Path) -> None:
         """No other user may enter `folder`: the admin routes can stop Envoy."""
         self._admin_socket = str(folder / "admin")
         admin = {"admin": {"address": {"pipe": {"path": self._admin_socket}}}}
         self._config_file = folder / "envoy.yaml"
         self._config_file.write_text(config + yaml.safe_dump(admin))
         self._program = find_envoy()
-        self._listen = listen
         self._process: subprocess.Popen[bytes] | None = None
         self.listening = False
 
@@ -63,7 +62,7 @@ class EnvoyProcess:
             raise InputError(f"cannot start Envoy: {error.strerror}") from None
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline_s:
-            if await self._accepts():
+            if await self._any_above_zero(_STARTED_STAT):
                 self.listening = True
                 return
             await asyncio.sleep(_POLL_S)
@@ -98,14 +97,18 @@ class EnvoyProcess:
         process.wait()
 
     async def is_delivering(self) -> bool:
+        return await self._any_above_zero(_DELIVERY_STATS)
+
+    async def _any_above_zero(self, stats: str) -> bool:
         connector = aiohttp.UnixConnector(self._admin_socket)
         timeout = aiohttp.ClientTimeout(total=_STOP_TIMEOUT_S)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-                session.get("http://envoy/stats", params={"filter": _DELIVERY_STATS}) as response,
+                session.get("http://envoy/stats", params={"filter": stats}) as response,
             ):
-                return any(line.split()[-1] != "0" for line in (await response.text()).splitlines())
+                lines = (await response.text()).splitlines() if response.ok else []
+                return any(line.split()[-1] != "0" for line in lines)
         except (aiohttp.ClientError, OSError):
             return False
 
@@ -119,12 +122,3 @@ class EnvoyProcess:
             # Its debug levels print headers, API keys among them.
             *("--log-level", "error", "--config-path", str(self._config_file)),
         ]
-
-    async def _accepts(self) -> bool:
-        host, port = self._listen
-        try:
-            _, writer = await asyncio.open_connection(dialable(host), port)
-        except OSError:
-            return False
-        writer.close()
-        return True

@@ -7,11 +7,18 @@ local MAX_USAGE_BYTES = 4096
 local OVERLAP_BYTES = 48 -- Longer than any marker, so that one cut in two is whole next time.
 local OUTPUT_MARKERS = {
   stream = { "data:" },
+  messages = { "data:" },
   -- This API sends its first events before the prompt is prefilled.
   responses = {
     '"response.output_', '"response.content_', '"response.reasoning',
     '"response.completed', '"response.incomplete',
   },
+}
+-- Some clients hang up on the last event, and then the response never ends.
+local END_MARKERS = {
+  stream = { "[DONE]\n" },
+  messages = { '"message_stop"}\n' },
+  responses = { '"response.completed', '"response.incomplete' },
 }
 local CALL = {
   [":method"] = "POST",
@@ -37,8 +44,8 @@ local function send(stream, key, excerpt, last)
 end
 
 local function first_marker(window, markers)
-  for _, marker in ipairs(markers) do
-    if find(window, marker, 1, true) then return marker end
+  for index = 1, #markers do
+    if find(window, markers[index], 1, true) then return markers[index] end
   end
 end
 
@@ -60,10 +67,9 @@ local function usages(window)
   return first, last, open
 end
 
--- Some clients hang up on the last event, and then the response never ends.
-local function has_last_event(window)
-  return find(window, "[DONE]\n", 1, true)
-    or (find(window, "message_stop", 1, true) and find(window, '"message_stop"}\n', 1, true))
+-- The Responses API repeats the request's tools, which can have a field called "usage".
+local function is_final(usage)
+  return usage and find(usage, '"output_tokens"%s*:%s*%d')
 end
 
 function envoy_on_response(stream)
@@ -72,7 +78,8 @@ function envoy_on_response(stream)
   if not key then return end
   local markers, needs_id = OUTPUT_MARKERS[shape], shape == "responses"
   local head, head_sent, carry, unsent = "", false, "", ""
-  local first_usage, last_usage
+  local end_markers = END_MARKERS[shape] or {}
+  local first_usage, last_usage, ended
   for chunk in stream:bodyChunks() do
     local data = chunk:getBytes(0, chunk:length())
     local window = carry == "" and data or carry .. data
@@ -88,7 +95,8 @@ function envoy_on_response(stream)
     local first, last, open = usages(window)
     -- A stream can report its input first and its output last.
     first_usage, last_usage = first_usage or first, last or last_usage
-    if (needs_id and last) or (shape == "stream" and has_last_event(window)) then break end
+    ended = ended or first_marker(window, end_markers)
+    if ended and (not needs_id or is_final(last_usage)) then break end
     if unsent ~= "" then
       send(stream, key, unsent, false)
       unsent = ""

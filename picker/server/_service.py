@@ -99,7 +99,7 @@ class Service:
             envoy_config = render_envoy_config(
                 settings, listen, takers(membership.written or {}), shared
             )
-            self._envoy = EnvoyProcess(envoy_config, listen, private)
+            self._envoy = EnvoyProcess(envoy_config, private)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
         secret = load_secret(settings.secret_file, settings.decision_log)
         fingerprinter = Fingerprinter(secret)
@@ -221,8 +221,8 @@ class Service:
             await asyncio.sleep(_TICK_S)
             self._metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
         await self._drain()
-        # The streams that were cut still have to unwind, and a shadow's to hear their events.
-        await asyncio.sleep(_TICK_S + EVENT_GRACE_S * self._settings.shadow)
+        # The streams that were cut still have to unwind, and to wait for their notes or events.
+        await asyncio.sleep(_TICK_S + EVENT_GRACE_S)
         self._backlog.flush()
         self._snapshot()
 

@@ -1,16 +1,13 @@
 """The picker behind a real Envoy that someone else runs, as a gateway does."""
 
 import json
-import subprocess
-import sys
 
 import grpc
 import pytest
-import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.background import MirrorPod, endpoints, in_background
-from tests.support.envoy import connection_manager, running_envoy
+from tests.support.envoy import connection_manager, released_config, running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
 
@@ -35,8 +32,7 @@ def picker(pods, transport, tmp_path_factory):
 @pytest.fixture
 def config(picker):
     """Like a gateway's, it strips no header of its own accord."""
-    command = [sys.executable, "-m", "picker", "envoy-config", f"--grpc-port={picker.grpc_port}"]
-    config = yaml.safe_load(subprocess.run(command, capture_output=True, check=True).stdout)
+    config = released_config(picker.grpc_port)
     del connection_manager(config)["early_header_mutation_extensions"]
     return config
 

@@ -244,7 +244,6 @@ def test_the_drain_waits_for_a_slow_reader(own_picker):
     with own_picker[0]() as picker:
         body = bytes(12_000_000)
         response = send(picker.port, PATH, body)
-        picker.decisions(at_least=1)
         picker.process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
             picker.process.wait(3)

@@ -3,6 +3,7 @@
 from picker.core._observations import PodMetrics
 
 GRACE_S = 5.0
+_METRICS_LAG_S = 1.0  # An event can come before the page that counts its tokens.
 # Each prompt can end in a part of a block, which is never announced.
 _MIN_UNHEARD_BLOCKS = 16
 
@@ -13,6 +14,7 @@ class Silence:
         self._batches = 0
         self._heard_up_to: tuple[int, int] | None = None
         self._since_s: float | None = None
+        self._heard_s: float | None = None  # Set until the metrics have caught up with the events.
 
     def begins(self, metrics: PodMetrics, batches: int, now_s: float) -> bool:
         """Takes each scrape. True when events first fall due, which is the time for a replay."""
@@ -22,8 +24,12 @@ class Silence:
         missed = queried - hit
         requests = (metrics.prefill_requests_total or 0) + (metrics.running or 0)
         old_missed, old_requests = self._heard_up_to or (None, 0)
-        if old_missed is None or missed < old_missed or batches != self._batches:
-            self._heard_up_to, self._batches = (missed, requests), batches
+        if batches != self._batches:
+            self._batches, self._heard_s = batches, now_s
+        if old_missed is None or missed < old_missed or self._heard_s is not None:
+            if self._heard_s is not None and now_s - self._heard_s >= _METRICS_LAG_S:
+                self._heard_s = None
+            self._heard_up_to = missed, requests
             self._since_s, self.lasting = None, False
             return False
         blocks = (missed - old_missed) // metrics.block_size - (requests - old_requests)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from picker.core._observations import EventsLost, MetricsScraped, TokensStored
+from picker.core._observations import EventsLost, MetricsScraped, PodMetrics, TokensStored
 from picker.fleet import _backlog, _pace, _pod_api, _sequence, _silence, _sockets, _stream
 from picker.fleet._fleet import Fleet
 from picker.fleet._pod_api import PodApi
@@ -114,6 +114,20 @@ async def test_busy_pod_that_sends_no_events_raises_a_warning(rig, monkeypatch, 
     assert caplog.text.count("is storing blocks but sends no KV events") == 1
     pod.events.publish(stored(1))
     await until(lambda: not rig.status(pod).events_silent)
+
+
+def test_metrics_that_lag_behind_their_events_are_no_silence():
+    silence = _silence.Silence()
+
+    def scrape(now_s, tokens, batches):
+        metrics = PodMetrics(
+            cache_query_tokens_total=tokens, cache_hit_tokens_total=0, block_size=16
+        )
+        silence.begins(metrics, batches, now_s)
+        return silence.lasting
+
+    assert not any([scrape(0, 0, 0), scrape(1, 0, 1), scrape(4, 2000, 1), scrape(60, 2000, 1)])
+    assert [scrape(61, 4000, 1), scrape(70, 4000, 1)] == [False, True]
 
 
 async def test_pod_whose_events_we_hold_back_is_not_called_silent(rig, monkeypatch):

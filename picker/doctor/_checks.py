@@ -52,6 +52,11 @@ _READ_FAULTS: Final[dict[ReadFault, tuple[str, str]]] = {
         "hangs up without an answer",
         "If vLLM runs with --ssl-certfile, give the picker --pod-ca-file or --pod-tls.",
     ),
+    "too_large": (
+        "gives a larger answer than the picker reads",
+        "Restart vLLM if old vllm:lora_requests_info series have piled up. Otherwise check that "
+        "this address is one vLLM server's own --port.",
+    ),
     "bad_answer": (
         "does not answer as vLLM does",
         "Check that this address is vLLM's own --port, with no proxy or --root-path between.",
@@ -156,7 +161,7 @@ def _events(pod: PodFacts) -> _Found:
         yield (
             "no_events",
             f"Nothing publishes KV events on its port {pod.refused_event_ports[0]}, {_GUESSING}",
-            f"{_START_EVENTS}. If it is, open that port to the picker, or name the right one "
+            f"{_START_EVENTS}. If it runs so already, open that port to the picker, or name the right one "
             "with --kv-events-port.",
         )
     elif pod.events == "silent":

@@ -106,7 +106,9 @@ class Examination:
             if facts.tokens is None or facts.tokens.state == "by_pod":
                 facts.tokens = tokens.get(address_of(facts.endpoint), facts.tokens)
             if trial := trials.get(facts.endpoint):
-                _add_trial(facts, trial, heard=status.event_batches > earlier.event_batches)
+                # With no connection, the batches came by replay.
+                heard = status.events_connected and status.event_batches > earlier.event_batches
+                _add_trial(facts, trial, heard=heard)
             pods.append(facts)
         findings = [finding for facts in pods for finding in check_pod(facts)]
         if good and home is None:

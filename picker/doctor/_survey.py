@@ -71,7 +71,9 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
 
 
 def _events(status: PodStatus) -> EventsState:
-    if status.events_silent and not (status.events_fault or status.refused_event_ports):
+    # The first replay is of history. A pod that dials elsewhere is heard by later ones alone.
+    is_silent = status.events_silent or (status.replays > 1 and not status.events_connected)
+    if is_silent and not (status.events_fault or status.refused_event_ports):
         return "silent"
     if not status.events_connected:
         return "none"

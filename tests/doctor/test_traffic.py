@@ -1,0 +1,87 @@
+"""What the passive checks make of counters, on a made-up clock."""
+
+from typing import get_args
+
+from msgspec.structs import replace
+
+from picker.core._health import Cause
+from picker.core._observations import PodMetrics
+from picker.doctor._checks import check_pod
+from picker.doctor._facts import PickerFacts, PodFacts
+from picker.doctor._pool_checks import check_picker
+from picker.doctor._traffic import RECENT_S, Fallbacks, PodTraffic
+from picker.fleet._status import EventsFault, PodStatus, ReadFault
+from picker.records._schema import DecisionRecord
+
+
+def checked(traffic, now_s=0.0, status=None, **metrics):
+    facts = PodFacts(endpoint="p", block_size=16, events="connected")
+    traffic.add_to(facts, status or PodStatus(), PodMetrics(**metrics), now_s)
+    return facts
+
+
+def record(**fields):
+    return DecisionRecord(version=1, id="", time=0, policy="cost", reason="load", **fields)
+
+
+def test_the_hit_rate_follows_recent_traffic():
+    traffic = PodTraffic(PodStatus())
+
+    def after(now_s, queries, hits):
+        counters = {"cache_query_tokens_total": queries, "cache_hit_tokens_total": hits}
+        return checked(traffic, now_s, **counters).hit_rate
+
+    assert after(0, 5000, 0) is None
+    assert after(2, 6000, 900) == 0.9
+    assert after(600, 7000, 1000) == 0.1
+    assert after(3600, 7000, 1000) is None
+
+
+def test_every_fault_that_the_fleet_can_name_is_a_problem():
+    healthy = PodFacts(endpoint="p", models=("m",))
+    kinds = {"metrics_fault": ReadFault, "models_fault": ReadFault, "events_fault": EventsFault}
+
+    assert check_pod(healthy) == []
+    for field, words in (kinds | {"set_aside": Cause}).items():
+        for word in get_args(words):
+            [finding] = check_pod(replace(healthy, **{field: word}))
+            assert finding.severity == "problem"
+
+
+def test_a_loss_is_reported_for_a_while_and_one_from_before_we_joined_never():
+    traffic, lossy = PodTraffic(PodStatus()), PodStatus(gaps=1, lost_batches=9050)
+
+    assert checked(traffic, 0, PodStatus(lost_batches=9000)).lost_batches == 0
+    assert checked(traffic, 10, lossy).lost_batches == 50
+    assert checked(traffic, RECENT_S, lossy).lost_batches == 50
+    assert checked(traffic, RECENT_S + 20, lossy).lost_batches == 0
+
+
+def test_misses_without_a_count_say_nothing_of_reporting():
+    traffic = PodTraffic(PodStatus())
+    for _ in range(50):
+        traffic.count(record(output_tokens=1, predicted_cached_tokens=0))
+
+    assert checked(traffic).reports_cached_tokens is None
+
+
+def test_fallbacks_count_only_while_many_and_recent():
+    fallbacks = Fallbacks()
+    for cause in ["pod_timeout"] * 5 + ["media"] * 95:
+        fallbacks.count(record(token_fallback=cause))
+    assert fallbacks.commonest_cause(0) is None
+
+    for _ in range(30):
+        fallbacks.count(record(token_fallback="pod_error"))
+    assert fallbacks.commonest_cause(2) == "pod_error"
+    fallbacks.commonest_cause(600)
+    assert fallbacks.commonest_cause(602) is None
+
+
+def test_the_pickers_own_troubles_are_findings():
+    picker = PickerFacts(policy="cost", config_error="unknown key 'polcy'", discovery_age_s=61)
+
+    found = {f.check: f for f in check_picker(picker, pods=1, fallback=None, drops_lines=True)}
+
+    assert list(found) == ["stale_pool", "bad_config", "dropped_log_lines"]
+    assert "polcy" in found["bad_config"].problem

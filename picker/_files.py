@@ -1,5 +1,6 @@
 """Reads the small files that users hand us."""
 
+import errno
 from pathlib import Path
 
 from picker._errors import InputError
@@ -23,3 +24,8 @@ def read_api_key(path: Path) -> str:
     if not (key and key.isascii() and key.isprintable()):
         raise InputError(f"{path} must hold a key, as one line of ASCII text")
     return key
+
+
+def is_disk_fault(error: OSError) -> bool:
+    """A full or read-only disk can come about by itself, so it must not keep us from starting."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)

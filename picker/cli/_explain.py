@@ -10,7 +10,7 @@ from picker._errors import InputError
 from picker.cli._output import json_option
 from picker.records._costs import agrees, recompute
 from picker.records._reader import LogReader
-from picker.records._schema import DecisionRecord
+from picker.records._schema import CandidateRecord, DecisionRecord
 
 _Terms = dict[str, float]
 
@@ -37,7 +37,7 @@ def explain(log_dir: Path, decision_id: str | None, as_json: bool) -> int:
     Exits 1 if the recomputed costs differ from the logged ones.
     """
     record = _find(log_dir, decision_id)
-    recomputed = [recompute(record.rule, c) if record.rule else None for c in record.candidates]
+    recomputed = [recompute(record.rule, c) if record.rule else None for c in _priced(record)]
     matches = _matches(record, recomputed)
     if as_json:
         answer = {"decision": record, "recomputed": recomputed, "matches": matches}
@@ -58,13 +58,17 @@ def _find(log_dir: Path, wanted: str | None) -> DecisionRecord:
     return record
 
 
+def _priced(record: DecisionRecord) -> list[CandidateRecord]:
+    return [*record.candidates, record.prefill] if record.prefill else record.candidates
+
+
 def _matches(record: DecisionRecord, recomputed: list[_Terms | None]) -> bool | None:
     known = [terms for terms in recomputed if terms is not None]
     if not known or len(known) < len(recomputed):
         return None
     costs = [candidate.cost_s for candidate in record.candidates]
     by_cost = record.reason in ("cache", "load", "unreadable")
-    return all(map(agrees, record.candidates, known)) and (not by_cost or costs[0] == min(costs))
+    return all(map(agrees, _priced(record), known)) and (not by_cost or costs[0] == min(costs))
 
 
 def _show(record: DecisionRecord, recomputed: list[_Terms | None], matches: bool | None) -> None:
@@ -90,7 +94,7 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
     rows = {
         "Decision": f"{record.id} at {arrival:%Y-%m-%d %H:%M:%S} UTC, policy {record.policy}",
         "Request": f"{_shown(record.request_id)}, model {_shown(record.model)}",
-        "Served by": f"{_shown(record.endpoint)}, status {_shown(record.status)}",
+        "Served by": f"{_shown(record.pod)}, status {_shown(record.status)}",
         "Reason": f"{record.reason}: {_REASONS.get(record.reason, 'see docs/decision-log.md')}",
         "Prompt": f"{_shown(record.prompt_tokens)} tokens, "
         f"source {_shown(record.token_source)}{fallback}",
@@ -100,22 +104,31 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
     }
     if spill := record.spill:
         rows["Spill"] = f"from {spill.endpoint}, giving up {spill.lost_tokens} cached tokens"
+    if record.tier:
+        rows["Tier"] = f"part of the hit is fetched from {record.tier}"
+    if record.requested_model:
+        rows["Rewrite"] = f"the client asked for {record.requested_model}"
+    if isinstance(record.queued_s, float):
+        rows["Queue"] = f"held for {_shown(record.queued_s)} s at priority {record.priority or 0}"
+    if record.refusal:
+        rows["Refusal"] = record.refusal
     if rule := record.rule:
         rows["Inputs"] = ", ".join(f"{name} {_shown(value)}" for name, value in rule.inputs.items())
     return rows
 
 
 def _candidates_table(record: DecisionRecord, recomputed: list[_Terms | None]) -> Table:
-    candidates = record.candidates
+    candidates = _priced(record)
     table = Table("")
     for place, candidate in enumerate(candidates):
         role = "rival" if place else "would pick" if record.would_pick else "chosen"
+        role = "prefills" if candidate is record.prefill else role
         table.add_column(f"{_printable(candidate.endpoint)}\n{role}", justify="right")
-    for name in candidates[0].inputs:
-        table.add_row(_printable(name), *(_shown(each.inputs.get(name)) for each in candidates))
+    for name in dict.fromkeys(name for each in candidates for name in each.inputs):
+        table.add_row(_printable(name), *(_shown(each.inputs.get(name, "")) for each in candidates))
     table.add_row("metrics_age_s", *(_shown(c.metrics_age_s) for c in candidates), end_section=True)
-    for name in candidates[0].terms:
-        table.add_row(_printable(name), *(_seconds(each.terms.get(name)) for each in candidates))
+    for name in dict.fromkeys(name for each in candidates for name in each.terms):
+        table.add_row(_printable(name), *(_seconds(each.terms.get(name, 0)) for each in candidates))
     table.add_section()
     table.add_row("cost_s", *(_seconds(each.cost_s) for each in candidates), style="bold")
     table.add_row("recomputed", *(_seconds(sum(t.values()) if t else None) for t in recomputed))

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from picker._errors import InputError
+from picker._files import is_disk_fault
 from picker.records._files import RotatingFile
 from picker.records._schema import (
     DECISION_SUFFIX,
@@ -30,9 +31,10 @@ class LogWriter:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise InputError(
-                f"--decision-log: cannot write in {folder}: {error.strerror}"
-            ) from None
+            problem = f"--decision-log: cannot write in {folder}: {error.strerror}"
+            if not is_disk_fault(error):
+                raise InputError(problem) from None
+            _log.warning("%s; log lines are dropped until we can", problem)
         self._folder = folder
         self._decisions = RotatingFile(folder, DECISION_SUFFIX, max_folder_bytes)
         self._snapshots = RotatingFile(folder, SNAPSHOT_SUFFIX, max_folder_bytes)

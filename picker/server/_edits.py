@@ -1,5 +1,6 @@
 """The only changes ever made to a body: the model's name, and a tenant's cache salt."""
 
+import json
 import re
 from hashlib import blake2b
 from random import Random
@@ -10,7 +11,6 @@ from msgspec import Raw, Struct
 from picker.core._traffic_rules import Rewrites
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_text = msgspec.json.Decoder(str | None).decode
 _encode = msgspec.json.encode
 _NULL = Raw(b"null")
 _MAX_NAME_CHARS = 256
@@ -34,22 +34,34 @@ class BodyEditor:
     ) -> Edited | None:
         """None if there is nothing to change, or if it is no JSON object: the engine judges it."""
         try:
-            fields = _decode_fields(body)
-            model = _decode_text(fields.get("model", _NULL))
-            own_salt = _decode_text(fields.get("cache_salt", _NULL)) if tenant else None
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            fields = _fields_of(body)
+            model = json.loads(bytes(fields.get("model", _NULL)))
+        except (ValueError, RecursionError):
             return None
         renamed = None
-        if model and len(model) <= _MAX_NAME_CHARS:
+        if isinstance(model, str) and model.isprintable() and 0 < len(model) <= _MAX_NAME_CHARS:
             target = forced_model or rewrites.target(model, self._rng)
             if target != model:
                 renamed = model, target
                 fields["model"] = Raw(_encode(target))
         if tenant:
             # Keyed, so that no client can work out another's salt and send it.
-            salt = blake2b(_encode([tenant, own_salt or None]), key=self._key, digest_size=16)
+            seed = json.dumps(tenant).encode() + bytes(fields.get("cache_salt", _NULL))
+            salt = blake2b(seed, key=self._key, digest_size=16)
             fields["cache_salt"] = Raw(_encode(salt.hexdigest()))
         return Edited(_encode(fields), renamed) if renamed or tenant else None
+
+
+def _fields_of(body: bytes) -> dict[str, Raw]:
+    try:
+        return _decode_fields(body)
+    except (msgspec.DecodeError, UnicodeError):
+        # The engine also takes NaN, half an emoji and UTF-16, and those must not escape their salt.
+        fields = json.loads(body)
+    if not isinstance(fields, dict):
+        raise ValueError("not an object")
+    # No field that the engine knows has a name that cannot be printed.
+    return {name: Raw(json.dumps(value)) for name, value in fields.items() if name.isprintable()}
 
 
 class NameRestorer:

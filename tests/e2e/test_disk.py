@@ -1,0 +1,63 @@
+"""A disk that takes no more costs log lines, and nothing else."""
+
+import errno
+import os
+import resource
+
+import pytest
+
+from picker._errors import InputError
+from picker.records._schema import FleetSnapshot
+from picker.records._writer import LogWriter
+from picker.server._secrets import load_secret
+from tests.support.background import endpoints, in_background
+from tests.support.chats import CHAT, chat, pod, words
+from tests.support.http import routed, send
+from tests.support.picker_process import PickerProcess, wait_until
+
+
+def test_lines_are_dropped_and_counted_until_there_is_room(tmp_path, tokenizer):
+    pods, body = [pod()], chat(words("disk"))
+    with (
+        in_background(*pods),
+        PickerProcess(tmp_path, "--endpoints", endpoints(pods), "--tokenizer", tokenizer) as picker,
+    ):
+        routed(picker, CHAT, body)
+        (log,) = picker.log_dir.glob("*.jsonl")
+        pid, limit = picker.process.pid, resource.RLIMIT_FSIZE
+        # Room for part of a line in this file, and then for none in a new one.
+        for size in (log.stat().st_size + 100, 100):
+            dropped = picker.metric("picker_log_dropped_lines_total")
+            resource.prlimit(pid, limit, (size, resource.RLIM_INFINITY))
+            assert [send(picker.port, CHAT, body).status for _ in range(5)] == [200] * 5
+            wait_until(lambda: picker.metric("picker_log_dropped_lines_total") > dropped)  # noqa: B023
+        resource.prlimit(pid, limit, (resource.RLIM_INFINITY,) * 2)
+
+        assert routed(picker, CHAT, body)[1]["reason"] == "cache"
+        assert all(path.read_text().endswith("}\n") for path in picker.log_dir.glob("*.jsonl"))
+
+
+def failing_with(code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_it_starts_on_a_full_or_read_only_disk(tmp_path, monkeypatch, caplog, code):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(os, "mkdir", failing_with(code))
+    writer = LogWriter(tmp_path / "log", 1 << 20)
+    writer.write_snapshot(FleetSnapshot(version=1, time=0, replica="r", pods=[]))
+    writer.close()
+
+    assert (writer.dropped_lines, len(load_secret(None, tmp_path / "log"))) == (1, 32)
+    assert caplog.text.count(os.strerror(code)) == 2
+
+
+def test_a_folder_that_is_not_ours_stops_start_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "mkdir", failing_with(errno.EACCES))
+
+    with pytest.raises(InputError, match="Permission denied"):
+        LogWriter(tmp_path / "log", 1 << 20)

@@ -41,7 +41,7 @@ def test_every_decision_is_recomputed_and_reported():
 
 def test_saved_assumptions_keep_their_values(tmp_path):
     old, new = FOLDER / "assumptions.yaml", tmp_path / "assumptions.yaml"
-    answer(savings, "--assumptions", old, "--save-assumptions", new)
+    answer(savings, "--rps", 1, "--assumptions", old, "--save-assumptions", new)
 
     assert yaml.safe_load(old.read_text()).items() <= yaml.safe_load(new.read_text()).items()
 

@@ -4,10 +4,16 @@ Each pod gets a stand-in cache that is fed the same prompts in turn. It works on
 checkpoints, which are far fewer than its blocks.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from picker.core._prompt import tokens_covered
+from picker.core._prompt import (
+    COARSE_STEP_TOKENS,
+    FINE_LIMIT_TOKENS,
+    FINE_STEP_TOKENS,
+    tokens_covered,
+)
 
 _MAX_ENTRIES = 32_768
 # An engine recomputes a prompt's last block even when it holds it.
@@ -23,17 +29,14 @@ class _StandIn:
     def serve(self, checkpoints: Sequence[int], total_tokens: int, capacity_tokens: int) -> int:
         """Returns how many leading checkpoints it held."""
         entries = self._entries
-        held = 0
-        for key in checkpoints:
-            if key not in entries:
-                break
-            held += 1
-        rest = entries[object()] = max(1, total_tokens - tokens_covered(len(checkpoints)))
-        self._tokens += rest
-        for place in range(len(checkpoints), held, -1):
-            tokens = tokens_covered(place) - tokens_covered(place - 1)
-            self._tokens += tokens - entries.pop(checkpoints[place - 1], 0)
-            entries[checkpoints[place - 1]] = tokens
+        # A checkpoint always outlives those after it, so what is held is a leading run.
+        held = bisect_left(checkpoints, True, key=lambda key: key not in entries)
+        covered_tokens = tokens_covered(len(checkpoints))
+        rest = entries[object()] = max(1, total_tokens - covered_tokens)
+        self._tokens += rest + covered_tokens - tokens_covered(held)
+        for place in range(len(checkpoints) - 1, held - 1, -1):
+            is_fine = place * FINE_STEP_TOKENS < FINE_LIMIT_TOKENS
+            entries[checkpoints[place]] = FINE_STEP_TOKENS if is_fine else COARSE_STEP_TOKENS
         for key in reversed(checkpoints[:held]):
             entries.move_to_end(key)
         while entries and (self._tokens > capacity_tokens or len(entries) > _MAX_ENTRIES):

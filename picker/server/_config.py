@@ -63,7 +63,9 @@ class LiveConfig(Collector):
         if self._file is None:
             return
         try:
-            changed = self._changes(self._file.reread())
+            wanted = self._file.reread()
+            wanted.require_pool()
+            changed = self._changes(wanted)
             waiting = [name for name in changed if not self._can_change(name, changed[name])]
             settings = replace(self.settings, **{n: changed[n] for n in changed.keys() - waiting})
             if settings.endpoints is not None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from picker._errors import InputError
 from picker.core._traffic_rules import TrafficRules
 from picker.fleet._endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
 from picker.fleet._pool import PoolMember
@@ -35,12 +34,8 @@ class Membership:
         self._rule_watcher: RuleWatcher | None = None
         self._set_members: Callable[[_Pool], None] = lambda _: None
         self._watcher: asyncio.Task[None] | None = None
+        settings.require_pool()
         self.written = written_pool(settings)
-        if self.written is None and not settings.on_kubernetes:
-            raise InputError(
-                "no pool given: pass --endpoints, --endpoints-file, --pool-name or "
-                "--endpoint-selector"
-            )
         self._started_s = time.monotonic()
         self.known = False
         self.cordoned: frozenset[str] = frozenset()

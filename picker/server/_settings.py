@@ -186,6 +186,13 @@ class Settings(Struct, frozen=True, kw_only=True):
             flags = [flag for flag, (_, port) in self.listeners.items() if port == shared]
             raise InputError(f"{' and '.join(flags)} cannot share port {shared}")
 
+    def require_pool(self) -> None:
+        if self.endpoints is None and self.endpoints_file is None and not self.on_kubernetes:
+            raise InputError(
+                "no pool given: pass --endpoints, --endpoints-file, --pool-name or "
+                "--endpoint-selector"
+            )
+
     @property
     def priority_map(self) -> dict[str, int]:
         priorities = {}

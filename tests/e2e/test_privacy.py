@@ -1,4 +1,4 @@
-"""Prompts, salts and keys show in nothing that the picker says, with every logger at its loudest."""
+"""Prompts, salts and keys show in nothing that the picker says, with loggers at their loudest."""
 
 import contextlib
 import gzip
@@ -51,7 +51,7 @@ def test_a_marker_appears_nowhere(tmp_path, tokenizer, monkeypatch):
     (tmp_path / "key").write_text(KEY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("GRPC_VERBOSITY", "DEBUG")
-    # One pod refuses the key, and one fails, so that errors are said too.
+    # One pod refuses the key, and one is lost, so that there are errors to tell of.
     pods = [pod(api_key=KEY), pod(api_key=KEY), pod(api_key="another")]
     headers = {"authorization": f"Bearer {KEY}", "x-api-key": KEY, "traceparent": MARKER}
     said = []

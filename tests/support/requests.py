@@ -29,6 +29,8 @@ class Reader:
             await asyncio.Future()
         if body == b"fault":
             raise RuntimeError("a private prompt")
+        if body.startswith(b"{"):
+            return Reading(model=json.loads(body)["model"])
         ids = array("I", json.loads(body))
         return Reading(
             source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True

@@ -31,6 +31,7 @@ _CONSEQUENCES = {
     "metrics-endpoint-auth": "metrics are open to all who reach their port",
     "metrics-client-ca-file": "metrics are open to all who reach their port",
     "metrics-cert-dir": "metrics are served without TLS",
+    "tracing": "give --otlp-endpoint",
     "tls-min-version": "TLS 1.2 and 1.3 are served",
 }
 

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import asdict, replace
-from typing import Any
+from statistics import fmean
+from typing import Any, get_args
 
 import click
 
@@ -25,6 +26,7 @@ from picker.cli._simulate_output import (
     simulation_progress,
 )
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
+from picker.core._split import Split
 from picker.sim._caveats import delivery_notes, goodput_notes, refusal_notes
 from picker.sim._ceilings import ceilings
 from picker.sim._hash_tuning import HashSearch
@@ -48,12 +50,20 @@ from picker.sim._simulation import simulate as run_once
 )
 @click.option("--overload-threshold", type=COUNT, help="As for `picker serve`.")
 @click.option("--max-prefix-tokens", type=COUNT, help="As for `picker serve`.")
+@click.option(
+    "--prefill-pods", type=click.IntRange(0), default=0, help="Of --pods, those that only prefill."
+)
+@click.option(
+    "--split", type=click.Choice(get_args(Split)), help="As for `picker serve`. [default: auto]"
+)
 @click.option("--goodput", "find_goodput", is_flag=True, help="Find the highest rate on target.")
 @click.option("--fewest-pods", "find_pods", is_flag=True, help="Find the smallest fleet on target.")
 def simulate(
     policies: str,
     overload_threshold: int | None,
     max_prefix_tokens: int | None,
+    prefill_pods: int,
+    split: Split | None,
     find_goodput: bool,
     find_pods: bool,
     ttft_slo: float | None,
@@ -63,6 +73,8 @@ def simulate(
 ) -> None:
     """Compare routing policies on simulated pods, with no GPU."""
     wanted = Description(**description)
+    if split and not prefill_pods:
+        raise InputError("--split has no effect without --prefill-pods")
     threshold = overload_threshold or DEFAULT_OVERLOAD_THRESHOLD
     setups = [
         Setup(
@@ -70,6 +82,8 @@ def simulate(
             seed=wanted.seed,
             overload_threshold=threshold,
             max_prefix_tokens=max_prefix_tokens,
+            prefill_pods=prefill_pods,
+            split=split or "auto",
         )
         for name in policy_names(policies)
     ]
@@ -80,9 +94,11 @@ def simulate(
     with simulation_progress(len(setups) + 1) as (progress, step):
         step("reading the traffic")
         scenario = build_scenario(wanted)
+        if prefill_pods >= len(scenario.workload.pods):
+            raise InputError("--prefill-pods leaves no pod to decode: raise --pods")
         scenario.notes.extend(notes + delivery_notes(scenario.workload, scenario.rate_rps))
         target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
-        result = _header(scenario, target)
+        result = _header(scenario, target) | {"prefill_pods": prefill_pods}
         for setup in setups:
             step(setup.policy)
             setup = replace(setup, profile=scenario.profile)
@@ -91,6 +107,7 @@ def simulate(
                 raise InputError(NOTHING_FITS)
             figures = result["policies"][setup.policy] = asdict(run.summary)
             figures["too_large"] = run.too_large
+            figures["split_share"] = fmean(each.prefiller is not None for each in run.served)
             figures["holds_target"] = target.strain(run.summary) <= 1
             figures["goodput_rps"] = figures["goodput_bounded"] = figures["fewest_pods"] = None
             if find_goodput:
@@ -157,12 +174,14 @@ def _goodput(
 
 
 def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:
-    headings = ["policy", *FIGURE_HEADINGS]
+    with_split = bool(result["prefill_pods"])
+    headings = ["policy", *FIGURE_HEADINGS, *["split"] * with_split]
     headings += ["goodput\nreq/s"] * with_goodput + ["fewest\npods"] * with_pods
     rows = [
         [
             name,
             *figure_cells(row),
+            *[percent(row["split_share"])] * with_split,
             *[goodput_cell(row["goodput_rps"], bounded=row["goodput_bounded"])] * with_goodput,
             *[str(row["fewest_pods"] or "none")] * with_pods,
         ]

@@ -10,10 +10,12 @@ from picker.core._observations import (
     MetricsScraped,
     PodAdded,
     PodMetrics,
+    PodPlaced,
 )
 from picker.core._pod import Flight
 from picker.core._policies import Policy
 from picker.core._router import Router
+from picker.core._split import Split
 from picker.sim._traffic import Request, block_keys
 
 _ANY_NUMBER_OF_BLOCKS = 1 << 60
@@ -37,6 +39,9 @@ class Balancer:
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         raise NotImplementedError
+
+    def prefiller(self, number: int) -> int | None:
+        """The other pod that is to prefill a request just routed, if any."""
 
     def first_token(self, number: int, now_s: float) -> None:
         """Called for streamed requests only."""
@@ -82,15 +87,19 @@ class LiveRouter(Balancer):
         block_size: int,
         overload_threshold: int,
         max_prefix_tokens: int | None,
+        prefill_pods: int = 0,
+        split: Split = "auto",
     ) -> None:
         self._router = Router(
             rng,
             policy=policy,
             overload_threshold=overload_threshold,
+            split=split,
             max_index_blocks=_ANY_NUMBER_OF_BLOCKS,
         )
         self._block_size = block_size
         self._max_prefix_tokens = max_prefix_tokens
+        self._prefill_pods = prefill_pods
         self._names: list[str] = []
         self._flights: dict[int, Flight] = {}
         self.reads_events = True
@@ -99,6 +108,8 @@ class LiveRouter(Balancer):
         pod = len(self._names)
         self._names.append(str(pod))
         self._router.observe(PodAdded(str(pod)), now_s)
+        if pod < self._prefill_pods:
+            self._router.observe(PodPlaced(str(pod), "prefill"), now_s)
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)
@@ -106,6 +117,10 @@ class LiveRouter(Balancer):
         assert flight is not None, "a workload starts with a pod"
         self._flights[arrival.number] = flight
         return int(flight.pod.name)
+
+    def prefiller(self, number: int) -> int | None:
+        prefill = self._flights[number].prefill
+        return int(prefill.pod.name) if prefill else None
 
     def first_token(self, number: int, now_s: float) -> None:
         self._router.first_token(self._flights[number], now_s)

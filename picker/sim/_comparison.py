@@ -16,8 +16,8 @@ from picker.sim._simulation import Progress, simulate
 from picker.sim._workloads import WORKLOADS
 
 COMPARED_POLICIES = ("round-robin", "prefix-hash", *PEERS, "cost")
-# The other two reproduce a published run, at one rate.
-COMPARED_WORKLOADS = tuple(name for name in WORKLOADS if name not in ("aws", "short-chat"))
+# Of the others, two reproduce a published run at one rate, and two are for split prefill.
+COMPARED_WORKLOADS = tuple(WORKLOADS)[:9]
 
 
 class Standing(NamedTuple):

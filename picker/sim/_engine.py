@@ -116,6 +116,9 @@ class Engine(Generic[Tag]):
             return 0
         return min(job.output_tokens, self._step - job.first_token_step + 1)
 
+    def fits(self, job: Job[Tag]) -> bool:
+        return self._blocks_needed(job) <= self.pool.capacity
+
     def transfer_s(self, job: Job[Tag]) -> float:
         """How long it takes to fetch, from a prefill pod, the part of a prompt that is not here."""
         missing = job.prompt_tokens - len(self._match(job)) * self.block_size
@@ -124,7 +127,7 @@ class Engine(Generic[Tag]):
     def submit(self, job: Job[Tag], now_s: float) -> None:
         if job.prompt_tokens < 1 or job.output_tokens < 1:
             raise ValueError("a job needs at least one prompt token and one output token")
-        if self._blocks_needed(job) > self.pool.capacity:
+        if not self.fits(job):
             raise TooLargeError(
                 f"a request of {job.prompt_tokens + job.output_tokens} tokens does not fit in a "
                 f"cache of {self.pool.capacity * self.block_size}"

@@ -23,6 +23,7 @@ class Served(NamedTuple):
     output_tokens: int
     ttft_s: float
     duration_s: float
+    prefiller: int | None = None  # if set, the cached tokens are this pod's
 
 
 @dataclass(frozen=True, slots=True)

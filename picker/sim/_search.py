@@ -95,10 +95,12 @@ def fewest_pods(
     def strain_on(pods: int) -> float:
         return strain(workload.on_pods(pods), setup, target, progress)
 
-    too_few, enough = 0, len(workload.pods)
+    too_few, enough = setup.prefill_pods, len(workload.pods)
     most = min(MAX_PODS, len(workload.requests))
     while strain_on(enough) > 1:
-        if enough >= most or (not too_few and _out_of_reach(workload, setup, target)):
+        if enough >= most or (
+            enough == len(workload.pods) and _out_of_reach(workload, setup, target)
+        ):
             return None
         too_few, enough = enough, min(2 * enough, most)
     while enough - too_few > 1:

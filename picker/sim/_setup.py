@@ -6,6 +6,7 @@ from random import Random
 from picker._errors import InputError
 from picker.core._policies import POLICIES
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
+from picker.core._split import Split
 from picker.sim._balancer import Balancer, LiveRouter
 from picker.sim._peers import PEERS, PrefixHash
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES, Profile
@@ -25,6 +26,8 @@ class Setup:
     overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD
     max_prefix_tokens: int | None = None
     hashed_tokens: int | None = None  # for `prefix-hash`, in place of the server's fixed length
+    prefill_pods: int = 0  # the first so many pods only prefill
+    split: Split = "auto"
     event_lag_s: float | None = 0.005  # None for pods that send no events
     metrics_lag_s: float = 0.05
 
@@ -32,6 +35,8 @@ class Setup:
         if self.policy not in POLICY_NAMES:
             choices = ", ".join(POLICY_NAMES)
             raise InputError(f"unknown policy {self.policy!r}; choose from {choices}")
+        if self.prefill_pods and self.policy not in POLICIES:
+            raise InputError(f"{self.policy} knows no prefill pods; use {', '.join(POLICIES)}")
 
     def balancer(self, block_size: int) -> Balancer:
         rng = Random(f"picks {self.seed}")
@@ -45,4 +50,6 @@ class Setup:
             block_size=block_size,
             overload_threshold=self.overload_threshold,
             max_prefix_tokens=self.max_prefix_tokens,
+            prefill_pods=self.prefill_pods,
+            split=self.split,
         )

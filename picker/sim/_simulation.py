@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from picker._errors import InputError
 from picker.core._observations import PodMetrics
 from picker.sim._balancer import Arrival, Balancer
-from picker.sim._engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
+from picker.sim._engine import Cleared, Engine, Job, Removed, Stored
 from picker.sim._results import P99_FACTOR, Run, Served, Target, summarise
 from picker.sim._setup import Setup
 from picker.sim._traffic import Workload, block_keys
@@ -20,6 +20,7 @@ Progress: TypeAlias = Callable[[int], None]  # told how many more requests were 
 _Events: TypeAlias = list[Stored[int] | Removed | Cleared]
 
 _PROGRESS_REQUESTS = 1024
+_RUN_END = -1
 # A run is abandoned at twice the late requests that a target allows. One that misses by less goes
 # on to its end, as a search learns from the size of the miss.
 _HOPELESS_SHARE = 0.2
@@ -83,6 +84,13 @@ class _Pod:
         )
 
 
+class _Split(NamedTuple):
+    prefiller: int
+    first_half: Job[int]
+    decoder: int
+    second_half: Job[int]
+
+
 class _Simulation:
     def __init__(
         self, workload: Workload, setup: Setup, balancer: Balancer, target: Target | None
@@ -94,7 +102,10 @@ class _Simulation:
         self._event_lag_s = setup.event_lag_s if balancer.reads_events else None
         self._joining = deque(sorted(workload.pods, key=lambda plan: plan.joins_s))
         self._pods: list[_Pod] = []
-        self._run_ends: list[tuple[float, int]] = []  # a heap; a run cut short leaves a stale entry
+        # A heap of time, pod, and the request whose transfer ends then, or _RUN_END. A run that is
+        # cut short leaves a stale entry.
+        self._due: list[tuple[float, int, int]] = []
+        self._splits: dict[int, _Split] = {}
         self._events: deque[tuple[float, int, _Events]] = deque()
         self._served: list[Served] = []
         self._too_large = self._scored_too_large = 0
@@ -162,23 +173,33 @@ class _Simulation:
         keys = block_keys(request, block_size)
         prompt_keys = keys if request.reply_id is None else keys[: tokens // block_size]
         pod = self._balancer.route(Arrival(number, request, tokens, prompt_keys), now_s)
-        engine = self._pods[pod].engine
-        planned_end_s = engine.busy_until_s
-        try:
-            engine.submit(Job(number, tokens, request.output_tokens, keys), now_s)
-        except TooLargeError:
+        job = Job(number, tokens, request.output_tokens, keys)
+        if not self._pods[pod].engine.fits(job):
             self._too_large += 1
             self._scored_too_large += now_s >= self._workload.scored_from_s
             self._balancer.finish(number, None, now_s)
-            return
+        elif (prefiller := self._balancer.prefiller(number)) is None:
+            self._submit(pod, job, now_s)
+        else:
+            job.prefilled_elsewhere = True
+            split = self._splits[number] = _Split(prefiller, Job(number, tokens, 1, keys), pod, job)
+            self._submit(prefiller, split.first_half, now_s)
+
+    def _submit(self, pod: int, job: Job[int], now_s: float) -> None:
+        engine = self._pods[pod].engine
+        planned_end_s = engine.busy_until_s
+        engine.submit(job, now_s)
         end_s = engine.start(now_s) if planned_end_s is None else engine.busy_until_s
         if end_s is not None and end_s != planned_end_s:
-            heappush(self._run_ends, (end_s, pod))
+            heappush(self._due, (end_s, pod, _RUN_END))
 
     def _advance(self, until_s: float) -> None:
-        run_ends, events = self._run_ends, self._events
-        while run_ends and run_ends[0][0] <= until_s:
-            now_s, pod = heappop(run_ends)
+        due, events = self._due, self._events
+        while due and due[0][0] <= until_s:
+            now_s, pod, transferred = heappop(due)
+            if transferred != _RUN_END:
+                self._submit(pod, self._splits[transferred].second_half, now_s)
+                continue
             engine = self._pods[pod].engine
             if engine.busy_until_s != now_s:
                 continue
@@ -186,14 +207,15 @@ class _Simulation:
                 self._deliver_events(now_s)
             first_tokens, finished, new_events = engine.finish()
             for job in first_tokens:
-                if self._workload.requests[job.tag].streamed:
+                reaches_client = job.prefilled_elsewhere or job.tag not in self._splits
+                if reaches_client and self._workload.requests[job.tag].streamed:
                     self._balancer.first_token(job.tag, now_s)
             for job in finished:
                 self._finish(pod, job, now_s)
             if new_events and self._event_lag_s is not None:
                 events.append((now_s + self._event_lag_s, pod, new_events))
             if (end_s := engine.start(now_s)) is not None:
-                heappush(run_ends, (end_s, pod))
+                heappush(due, (end_s, pod, _RUN_END))
         if events and events[0][0] <= until_s:
             self._deliver_events(until_s)
 
@@ -210,12 +232,21 @@ class _Simulation:
     def _finish(self, pod: int, job: Job[int], now_s: float) -> None:
         assert job.first_token_s is not None
         self._pods[pod].count(job)
-        self._balancer.finish(job.tag, job.cached_tokens, now_s)
+        prefiller, cached_tokens = None, job.cached_tokens
+        if split := self._splits.get(job.tag):
+            if job is split.first_half:
+                transfer_s = self._pods[split.decoder].engine.transfer_s(split.second_half)
+                heappush(self._due, (now_s + transfer_s, split.decoder, job.tag))
+                return
+            del self._splits[job.tag]
+            prefiller, cached_tokens = split.prefiller, split.first_half.cached_tokens
+        self._balancer.finish(job.tag, cached_tokens, now_s)
         arrival_s = self._workload.requests[job.tag].arrival_s
         ttft_s = job.first_token_s - arrival_s + self._setup.profile.overhead_s
         decode_s = now_s - job.first_token_s
-        tokens = (job.prompt_tokens, job.cached_tokens, job.output_tokens)
-        self._served.append(Served(job.tag, arrival_s, pod, *tokens, ttft_s, ttft_s + decode_s))
+        tokens = (job.prompt_tokens, cached_tokens, job.output_tokens)
+        times_s = (ttft_s, ttft_s + decode_s)
+        self._served.append(Served(job.tag, arrival_s, pod, *tokens, *times_s, prefiller))
         if (target := self._target) and arrival_s >= self._workload.scored_from_s:
             self._slow_starts += ttft_s > target.ttft_s
             self._very_slow_starts += ttft_s > P99_FACTOR * target.ttft_s

@@ -60,6 +60,17 @@ def _unshared(draw: _Draw) -> _Source:
     return lambda start_s: [Request(start_s, (draw.fresh(1500, 4500),), draw.output_tokens())]
 
 
+def _mixed_lengths(draw: _Draw, *, long_share: float, long_tokens: tuple[int, int]) -> _Source:
+    short = _short_chat(draw)
+
+    def source(start_s: float) -> list[Request]:
+        if draw.random.random() >= long_share:
+            return short(start_s)
+        return [Request(start_s, (draw.fresh(*long_tokens),), draw.output_tokens())]
+
+    return source
+
+
 def _agents(draw: _Draw) -> _Source:
     system_prompts = [draw.fresh(4000) for _ in range(4)]
 
@@ -99,6 +110,7 @@ class Shape:
 
 _long_prefix = partial(_prefixes, prefixes=180)
 _zipf = partial(_prefixes, prefixes=2000, tokens=(2000, 12_000), tail_tokens=400, zipf_exponent=1)
+_short_chat = partial(_prefixes, prefixes=50, tokens=(250, 1000), tail_tokens=400)
 
 # The default rates are ones that round robin can hold.
 WORKLOADS = {
@@ -112,7 +124,11 @@ WORKLOADS = {
     "mixed-speed": Shape(_zipf, 2.5, half_slow=True),
     "burst": Shape(_bursts, 3.0, requests_per_start=8, ttft_slo_s=3.0),
     "aws": Shape(partial(_prefixes, prefixes=130, one_off_share=0.15), 5.0, pods=7),
-    "short-chat": Shape(partial(_prefixes, prefixes=50, tokens=(250, 1000), tail_tokens=400), 20.0),
+    "short-chat": Shape(_short_chat, 20.0),
+    "mixed-length": Shape(
+        partial(_mixed_lengths, long_share=0.25, long_tokens=(4000, 12_000)), 10.0
+    ),
+    "rare-long": Shape(partial(_mixed_lengths, long_share=0.05, long_tokens=(8000, 24_000)), 15.0),
 }
 
 

@@ -8,6 +8,7 @@ from rich.table import Table
 from loadgen._options import tokenizer_option
 from loadgen.bench._chaos import chaos
 from loadgen.bench._overhead import overhead
+from loadgen.bench._priorities_cli import priorities
 from loadgen.bench._replicas import replicas
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
@@ -56,7 +57,7 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, overhead, routing, replicas, report, forecast, chaos, soak],
+    commands=[cpu, overhead, routing, priorities, replicas, report, forecast, chaos, soak],
     invoke_without_command=True,
     params=cpu.params,
 )

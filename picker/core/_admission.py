@@ -1,17 +1,16 @@
 """A queue that serves by priority, then fairly among tenants, and sheds the lowest first."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeAlias, TypeVar
 
-_MAX_TENANTS = 10_000
 # Output is unknown in advance, so a short prompt still has to weigh something.
-_REQUEST_TOKENS = 256
+REQUEST_TOKENS = 256
 
 _Item = TypeVar("_Item")
-_Share: TypeAlias = tuple[int, str | None]  # A priority and a tenant.
+_Owner: TypeAlias = tuple[int, str | None]  # A priority and a tenant.
 
 
 @dataclass(slots=True, eq=False)
@@ -21,81 +20,90 @@ class Waiter(Generic[_Item]):
     tenant: str | None
     lane: Hashable  # Requests of one lane can go to the same pods.
     tokens: int
-    number: int = 0
+    number: int = field(default=0, init=False)
 
     @property
-    def share(self) -> _Share:
+    def owner(self) -> _Owner:
         return self.priority, self.tenant
 
 
+@dataclass(slots=True)
+class _Account:
+    served_tokens: int  # On its priority's clock.
+    held: int = 0
+
+
 class FairQueue(Generic[_Item]):
-    """Start-time fair queueing, in prompt tokens, within each priority."""
+    """Self-clocked fair queueing, in prompt tokens, within each priority.
+
+    A tenant is remembered only while it has a request here, so idleness earns no credit.
+    """
 
     def __init__(self) -> None:
-        self._flows: dict[tuple[_Share, Hashable], dict[Waiter[_Item], None]] = {}
-        self._held: Counter[_Share] = Counter()
+        self._arrivals: OrderedDict[Waiter[_Item], None] = OrderedDict()
+        self._lanes: dict[Hashable, dict[_Owner, OrderedDict[Waiter[_Item], None]]] = {}
+        self._accounts: dict[_Owner, _Account] = {}
+        self._clocks: dict[int, int] = {}
         self._numbers = count()
-        # Virtual time: where each priority has got to, and how far each tenant has been served.
-        self._clock: dict[int, int] = {}
-        self._served: OrderedDict[_Share, int] = OrderedDict()
 
     def __len__(self) -> int:
-        return self._held.total()
+        return len(self._arrivals)
 
-    def __bool__(self) -> bool:
-        return bool(self._flows)
-
-    def __iter__(self) -> Iterator[Waiter[_Item]]:
-        return (waiter for flow in self._flows.values() for waiter in flow)
+    @property
+    def oldest(self) -> Waiter[_Item] | None:
+        return next(iter(self._arrivals), None)
 
     def add(self, waiter: Waiter[_Item]) -> None:
         waiter.number = next(self._numbers)
-        self._flows.setdefault((waiter.share, waiter.lane), {})[waiter] = None
-        self._held[waiter.share] += 1
+        self._arrivals[waiter] = None
+        lines = self._lanes.setdefault(waiter.lane, {})
+        lines.setdefault(waiter.owner, OrderedDict())[waiter] = None
+        clock = self._clocks.setdefault(waiter.priority, 0)
+        self._accounts.setdefault(waiter.owner, _Account(clock)).held += 1
 
     def remove(self, waiter: Waiter[_Item]) -> None:
         """Does nothing if it has left."""
-        key = waiter.share, waiter.lane
-        if waiter not in self._flows.get(key, ()):
+        if waiter not in self._arrivals:
             return
-        del self._flows[key][waiter]
-        if not self._flows[key]:
-            del self._flows[key]
-        self._held[waiter.share] -= 1
-        if not self._held[waiter.share]:
-            del self._held[waiter.share]
-
-    def oldest(self) -> list[Waiter[_Item]]:
-        """The first of each flow."""
-        return [next(iter(flow)) for flow in self._flows.values()]
+        owner, lines = waiter.owner, self._lanes[waiter.lane]
+        del self._arrivals[waiter], lines[owner][waiter]
+        if not lines[owner]:
+            del lines[owner]
+        if not lines:
+            del self._lanes[waiter.lane]
+        self._accounts[owner].held -= 1
+        if not self._accounts[owner].held:
+            del self._accounts[owner]
+        if not self._arrivals:
+            self._clocks.clear()
 
     def pop(self, can_go: Callable[[_Item], bool]) -> Waiter[_Item] | None:
-        """The next to serve. A lane that is blocked holds up no other."""
-        blocked = set()
-        for waiter in sorted(self.oldest(), key=self._place):
-            if waiter.lane not in blocked and can_go(waiter.item):
-                self._charge(waiter)
-                self.remove(waiter)
-                return waiter
-            blocked.add(waiter.lane)
-        return None
+        """The next to serve. One request speaks for each lane, and no lane holds up another."""
+        waiter = min(self._next_in_open_lanes(can_go), key=self._place, default=None)
+        if waiter:
+            # A tenant whose lane was blocked has fallen behind the clock, and must not bank that.
+            clock = max(self._clocks[waiter.priority], self._end(waiter))
+            self._clocks[waiter.priority] = self._accounts[waiter.owner].served_tokens = clock
+            self.remove(waiter)
+        return waiter
 
     def shed(self) -> Waiter[_Item]:
         """The newest request of the tenant with the most queued, at the lowest priority."""
-        newest = (next(reversed(flow)) for flow in self._flows.values())
-        waiter = max(newest, key=lambda each: (-each.priority, self._held[each.share], each.number))
+        newest = (next(reversed(line)) for lines in self._lanes.values() for line in lines.values())
+        accounts = self._accounts
+        waiter = max(newest, key=lambda w: (-w.priority, accounts[w.owner].held, w.number))
         self.remove(waiter)
         return waiter
 
-    def _start(self, waiter: Waiter[_Item]) -> int:
-        return max(self._clock.get(waiter.priority, 0), self._served.get(waiter.share, 0))
+    def _next_in_open_lanes(self, can_go: Callable[[_Item], bool]) -> Iterator[Waiter[_Item]]:
+        for lines in self._lanes.values():
+            heads = (next(iter(line)) for line in lines.values())
+            if can_go((first := next(heads)).item):
+                yield first
+                yield from heads
+
+    def _end(self, waiter: Waiter[_Item]) -> int:
+        return self._accounts[waiter.owner].served_tokens + waiter.tokens + REQUEST_TOKENS
 
     def _place(self, waiter: Waiter[_Item]) -> tuple[int, int, int]:
-        return -waiter.priority, self._start(waiter), waiter.number
-
-    def _charge(self, waiter: Waiter[_Item]) -> None:
-        start = self._clock[waiter.priority] = self._start(waiter)
-        self._served[waiter.share] = start + waiter.tokens + _REQUEST_TOKENS
-        self._served.move_to_end(waiter.share)
-        if len(self._served) > _MAX_TENANTS:
-            self._served.popitem(last=False)
+        return -waiter.priority, self._end(waiter), waiter.number

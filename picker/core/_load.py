@@ -64,6 +64,7 @@ class PodLoad:
         self._last_spell_s: float | None = None
         self._prefill_totals: tuple[float, int, int] | None = None
         self._scraped_s: float | None = None
+        self._scraped_context_tokens = 0
         self._peak = self._previous_peak = 0
         self._others = self._others_waiting = 0
         self._others_until_s = 0.0
@@ -86,6 +87,13 @@ class PodLoad:
         if not self._queue:
             return predicted_s
         return max(predicted_s, now_s - next(iter(self._queue)).start_s - self.next_prefill_s())
+
+    def kv_usage(self, capacity_tokens: int, now_s: float) -> float:
+        """As scraped, with the prompts that have come and gone since. Zero if unknown."""
+        if self.metrics is None or self.metrics.kv_usage is None or now_s > self._others_until_s:
+            return 0.0
+        added_tokens = self._context_tokens - self._scraped_context_tokens
+        return self.metrics.kv_usage + added_tokens / capacity_tokens
 
     def row(self) -> LoadRow:
         head = next(iter(self._queue), None)
@@ -167,6 +175,7 @@ class PodLoad:
 
     def scraped(self, metrics: PodMetrics, now_s: float) -> None:
         self.metrics, self._scraped_s = metrics, now_s
+        self._scraped_context_tokens = self._context_tokens
         self._others_until_s = now_s + _METRICS_FRESH_S
         # Gauges lag, so a request of ours that just ended can still be in them.
         ours = max(self._peak, self._previous_peak)

@@ -1,5 +1,6 @@
 """One pod as the router sees it, and the requests in flight on it."""
 
+import math
 from dataclasses import dataclass
 
 from picker.core._adapters import AdapterSlots
@@ -18,6 +19,9 @@ from picker.core._observations import (
 )
 from picker.core._prompt import Prompt
 from picker.core._trust import LOW_TRUST, NO_TRUST, revised
+
+# The rest of the cache is for the output of the requests that are running.
+_FULL_KV_USAGE = 0.9
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +77,15 @@ class Pod:
     @property
     def own_in_flight(self) -> int:
         return self.load.in_flight - self._adopted
+
+    def wait_s(self, typical: Work, max_requests: int, now_s: float) -> float:
+        """Endless on a full pod: nothing tells when one of its requests will end."""
+        load = self.load
+        if load.requests(now_s) >= max_requests:
+            return math.inf
+        if load.kv_usage(self.cache.capacity_tokens, now_s) > _FULL_KV_USAGE:
+            return math.inf
+        return load.wait_s(typical, now_s)
 
     def start(self, flight: Flight, now_s: float) -> None:
         if claim := flight.claim:

@@ -168,9 +168,15 @@ class Router:
 
     def has_room(self, allowed: Collection[str], budget_s: float, now_s: float) -> bool | None:
         """Whether some pod's predicted wait is within the budget. None when there is no pod."""
-        pods = self._groups.of(allowed).pods
-        return (
-            any(pod.load.wait_s(self._typical, now_s) <= budget_s for pod in pods) if pods else None
+        group, limit = self._groups.of(allowed), self.chooser.overload_threshold
+        if not group.pods:
+            return None
+        stages = [group.decoders.pods]  # An idle prefill pod is no room: it cannot answer alone.
+        if self.chooser.split == "always" and group.prefillers.pods:
+            stages.append(group.prefillers.pods)
+        return all(
+            any(pod.wait_s(self._typical, limit, now_s) <= budget_s for pod in pods)
+            for pods in stages
         )
 
     def holders(self, prompt: Prompt) -> frozenset[str]:

@@ -98,10 +98,9 @@ class Gate(Collector):
             if not waiter.item.verdict.done():  # Its client can have left a moment ago.
                 waiter.item.verdict.set_result(waiter.item.send())
         too_old_s = time.monotonic() - settings.queue_timeout
-        while late := [each for each in queue.oldest() if each.item.since_s <= too_old_s]:
-            for waiter in late:
-                queue.remove(waiter)
-                self._refuse(waiter.item, "queue_timeout")
+        while (waiter := queue.oldest) and waiter.item.since_s <= too_old_s:
+            queue.remove(waiter)
+            self._refuse(waiter.item, "queue_timeout")
         for _ in range(len(queue) - settings.queue_size):
             self._refuse(queue.shed().item, "queue_full")
         if queue and self._timer is None:
@@ -117,8 +116,9 @@ class Gate(Collector):
         kind = "no_endpoints" if held.has_room(0) is None else kind
         self._shed[kind] += 1
         # Those still in line have waited this long, and a retry would join them.
-        oldest_s = min((each.item.since_s for each in self._queue.oldest()), default=held.since_s)
-        held.verdict.set_result(refusal(kind, time.monotonic() - oldest_s))
+        oldest = self._queue.oldest
+        since_s = oldest.item.since_s if oldest else held.since_s
+        held.verdict.set_result(refusal(kind, time.monotonic() - since_s))
 
 
 def refusal(kind: str, retry_after_s: float, message: str | None = None) -> Refusal:

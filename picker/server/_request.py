@@ -149,7 +149,8 @@ class RoutedRequest:
                 send,
                 priority=outcome.priority,
                 tenant=outcome.tenant,
-                lane=(outcome.reading.model, subset, outcome.reading.response_id),
+                # By pods and not by model, as a client can make up any number of names.
+                lane=(routing.eligibility.pods_for(outcome.reading, subset), subset),
                 tokens=outcome.reading.prompt_tokens or 0,
             )
         finally:

@@ -10,7 +10,7 @@ from picker.core._groups import Group
 from picker.core._pod import Pod
 from picker.core._policies import Choice, Policy, cheapest, overflow_policy
 from picker.core._pricing import Pricing, Variation
-from picker.core._split import Split, after_prefill_on, best_prefiller, is_worth_it
+from picker.core._split import Split, after_prefill_on, best_prefiller, can_pair, is_worth_it
 
 
 @dataclass(slots=True)
@@ -34,11 +34,22 @@ class Chooser:
         if self.policy is cheapest:
             remote = self._among(decoders, request, pricing, vary)
         else:
-            chosen = pricing.candidate(self.pool[local.chosen.pod], decoders, vary)
-            remote = replace(local, chosen=chosen, candidates=[chosen])
+            remote = self._repriced(local, decoders, pricing, vary)
+        decoder = self.pool[remote.chosen.pod]
+        if not can_pair(self.pool[prefiller.pod], decoder):
+            if not (paired := [pod for pod in prefillers.pods if can_pair(pod, decoder)]):
+                return local
+            prefiller = best_prefiller(pricing, prefillers.part(paired))
+            remote = self._repriced(remote, decoders, pricing, after_prefill_on(prefiller, pricing))
         if is_worth_it(self.split, local.chosen, remote.chosen):
             return replace(remote, prefill=prefiller)
         return local
+
+    def _repriced(
+        self, made: Decision, group: Group, pricing: Pricing, vary: Variation
+    ) -> Decision:
+        chosen = pricing.candidate(self.pool[made.chosen.pod], group, vary)
+        return replace(made, chosen=chosen, candidates=[chosen])
 
     def _among(
         self, group: Group, request: Request, pricing: Pricing, vary: Variation | None

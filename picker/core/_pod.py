@@ -133,13 +133,16 @@ class Pod:
         self._adopted -= flight.adopted
         if flight.adapter:
             self.adapter_slots.finish(flight.adapter)
-        # After a remote prefill, the count speaks of the transfer or of the other pod.
-        if flight.claim and cached_tokens is not None and not flight.split:
-            self._judge(flight, flight.claim, cached_tokens)
+        if not flight.split:  # After a remote prefill, the count is the other pod's.
+            self.judge(flight, cached_tokens)
         self._changed.add(self)
 
-    def _judge(self, flight: Flight, claim: Claim, reported: int) -> None:
-        believed = flight.believed_tokens
+    def judge(self, flight: Flight, reported: int | None) -> None:
+        """Holds the hit that it reported against the one that we believed in."""
+        claim, believed = flight.claim, flight.believed_tokens
+        if claim is None or reported is None:
+            return
+        self._changed.add(self)
         if reported < believed:
             self.cache.correct(claim, believed, reported)
             # The blocks can have been there, and gone while the request queued.

@@ -183,12 +183,15 @@ class Router:
         """The pods whose events say that they hold the prompt's last block."""
         return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_announced(prompt))
 
-    def first_token(self, flight: Flight, now_s: float) -> None:
-        if flight.finished:
-            return
+    def prefilled_remotely(self, flight: Flight, now_s: float) -> None:
         if flight.prefill:
             self.first_token(flight.prefill, now_s)
             self.finish(flight.prefill, served=True)
+
+    def first_token(self, flight: Flight, now_s: float) -> None:
+        if flight.finished:
+            return
+        self.prefilled_remotely(flight, now_s)
         flight.pod.first_token(flight, now_s)
         if self.listener and not flight.adopted:
             self.listener.first_token(flight)
@@ -200,6 +203,7 @@ class Router:
         flight.finished = True
         if flight.prefill:
             self.finish(flight.prefill, served=served)
+            flight.prefill.pod.judge(flight.prefill, cached_tokens)
         flight.pod.finish(flight, served=served, cached_tokens=cached_tokens)
         if self.listener and not flight.adopted:
             self.listener.finished(flight, served, cached_tokens)

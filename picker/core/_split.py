@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from picker.core._cost import PodInputs
 from picker.core._decision import Candidate, cost_order
 from picker.core._groups import Group
+from picker.core._pod import Pod
 from picker.core._pricing import Pricing, Variation
 
 Split: TypeAlias = Literal["auto", "always", "never"]
@@ -19,6 +20,11 @@ _TRANSFER_SHARE = 0.05
 def best_prefiller(pricing: Pricing, prefillers: Group) -> Candidate:
     candidates = pricing.shortlist(prefillers, lambda inputs: replace(inputs, decodes=0))
     return min(candidates, key=cost_order)
+
+
+def can_pair(prefiller: Pod, decoder: Pod) -> bool:
+    """A sidecar copies the rank header to the prefill pod, which refuses a rank that it lacks."""
+    return decoder.rank is None or decoder.rank == (prefiller.rank or 0)
 
 
 def after_prefill_on(prefiller: Candidate | None, pricing: Pricing) -> Variation:

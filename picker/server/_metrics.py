@@ -107,7 +107,7 @@ class Metrics:
     def sent(self, pod: str) -> None:
         self._requests[pod] += 1
 
-    def ended(self, record: DecisionRecord, reported: int | None) -> None:
+    def ended(self, record: DecisionRecord, reported: int | None, prefiller: str | None) -> None:
         self._decisions[record.reason] += 1
         status = record.status or 0
         self._responses[f"{status // 100}xx" if 100 <= status < 600 else "none"] += 1
@@ -122,10 +122,11 @@ class Metrics:
         if record.spill and record.spill.endpoint in self._members:
             self._spills[record.spill.endpoint] += 1
             self._spilled[record.spill.endpoint] += record.spill.lost_tokens
-        if (pod := record.pod) in self._members:
-            for field, counter in self._tokens.items():
-                if tokens := getattr(record, field):
-                    counter[pod] += tokens
+        served_by = record.pod
+        for field, counter in self._tokens.items():
+            pod = prefiller if prefiller and field != "output_tokens" else served_by
+            if pod in self._members and (tokens := getattr(record, field)):
+                counter[pod] += tokens
         predicted = record.predicted_cached_tokens
         if predicted is not None and reported is not None:
             outcome = (

@@ -57,7 +57,8 @@ class Recorder:
         record = self._decision_record(outcome, now_s)
         if self._log:
             self._log.write_decision(record)
-        self._metrics.ended(record, outcome.comparable_hit)
+        prefiller = outcome.decision.prefill if outcome.decision else None
+        self._metrics.ended(record, outcome.comparable_hit, prefiller.pod if prefiller else None)
         for listener in self.listeners:
             listener(record, outcome)
 

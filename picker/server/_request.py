@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from picker.core._decision import Request, cost_order
 from picker.core._names import address_of, rank_name
-from picker.core._pod import Flight
+from picker.core._pod import Flight, Pod
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._names import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
 from picker.extproc._verdicts import Refusal, Route
@@ -68,6 +68,9 @@ class RoutedRequest:
             self._judge_health(response)
         if response.status == 200:
             outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
+            if outcome.streamed and self._flight and self._flight.prefill:
+                # A sidecar sends no headers until the prefill pod has answered.
+                self._routing.router.prefilled_remotely(self._flight, time.monotonic())
             # Fetching or cancelling a stored response repeats usage that is not this request's.
             responses_api = outcome.route == "responses"
             if outcome.reading.response_id is None or responses_api:
@@ -238,6 +241,8 @@ class RoutedRequest:
             self._routing.sick_pods.erred(flight.pod)
         elif is_server_fault(response.status):
             self._routing.sick_pods.erred(suspect)
+            if flight.prefill:
+                self._routing.sick_pods.may_have_erred(flight.pod)
         elif response.status == 404:
             self._routing.sick_pods.not_found(flight.pod, self._outcome.reading.model)
         elif response.status == 200 and self._outcome.route != "no_body":
@@ -254,11 +259,20 @@ class RoutedRequest:
         pod = self._routing.router.pods.get(self._outcome.pod or "")
         if pod is None or self._outcome.prompt is None or usage.prompt_tokens is None:
             return usage
+        if self._flight and self._flight.prefill:
+            return self._from_prefiller(usage, self._flight.prefill.pod)
         if usage.cached_tokens is not None:
             pod.reports_hits.add(self._outcome.route)
         elif self._outcome.route in pod.reports_hits:
             return replace(usage, cached_tokens=0)
         return usage
+
+    def _from_prefiller(self, usage: Usage, pod: Pod) -> Usage:
+        """A sidecar writes in the prefill pod's count, and zero if that pod gives none."""
+        if usage.cached_tokens:
+            pod.reports_hits.add(self._outcome.route)
+        is_known = self._outcome.route in pod.reports_hits
+        return usage if is_known else replace(usage, cached_tokens=None)
 
     def _finish(self, ended_s: float) -> None:
         routing, outcome = self._routing, self._outcome

@@ -78,6 +78,11 @@ class SickPods(Collector):
         if model in pod.models or model in pod.adapters:
             self._look_at(pod.name)
 
+    def may_have_erred(self, pod: Pod) -> None:
+        """A probe decides."""
+        if self._router.pods.get(pod.name) is pod:
+            self._tend(pod, "errors")
+
     def unreachable(self, pod: Pod) -> None:
         self._look_at(pod.name)
         self._put_aside(pod, "unreachable")
@@ -113,17 +118,17 @@ class SickPods(Collector):
         _log.warning("pod %s is set aside until it passes a probe: %s", pod.name, _CAUSES[cause])
         self._tend(pod)
 
-    def _tend(self, pod: Pod) -> None:
+    def _tend(self, pod: Pod, suspicion: Cause = "hangs") -> None:
         if pod not in self._tended or self._tended[pod].done():
-            self._tended[pod] = asyncio.create_task(self._examine(pod))
+            self._tended[pod] = asyncio.create_task(self._examine(pod, suspicion))
 
-    async def _examine(self, pod: Pod) -> None:
+    async def _examine(self, pod: Pod, suspicion: Cause) -> None:
         health = pod.health
         if not health.set_aside:
             if await self._is_alive(pod):
                 health.excuse_silence(time.monotonic() + _CLEARED_FOR_S)
             else:
-                self._put_aside(pod, "hangs")
+                self._put_aside(pod, suspicion)
         while health.set_aside:
             await asyncio.sleep(health.rest_s)
             health.rested()

@@ -17,7 +17,9 @@ from picker.sim._workloads import WORKLOADS
 
 COMPARED_POLICIES = ("round-robin", "prefix-hash", *PEERS, "cost")
 # Of the others, two reproduce a published run at one rate, and two are for split prefill.
-COMPARED_WORKLOADS = tuple(WORKLOADS)[:9]
+COMPARED_WORKLOADS = tuple(
+    name for name in WORKLOADS if name not in ("aws", "short-chat", "mixed-length", "rare-long")
+)
 
 
 class Standing(NamedTuple):

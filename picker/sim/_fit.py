@@ -45,16 +45,17 @@ class Fit(NamedTuple):
 def fit_profile(trace: LogTrace) -> Fit:
     """One set of constants for all pods. Raises `InputError` if the log cannot give them."""
     records = trace.records[:_MAX_REQUESTS]
-    unplaced_share = sum(record.endpoint is None for record in records) / len(records)
+    unplaced_share = sum(_only_pod(record) is None for record in records) / len(records)
     if unplaced_share > _MAX_UNPLACED_SHARE:
         raise InputError(
-            f"{unplaced_share:.0%} of the log's served requests have no known pod, and a fit "
-            "would blame their load on the rest: give --profile"
+            f"{unplaced_share:.0%} of the log's served requests have no known pod or were split "
+            "over two, and a fit would blame their load on the rest: give --profile"
         )
     by_pod: dict[str, list[tuple[DecisionRecord, int]]] = {}
     for record, request in zip(records, trace.workload.requests, strict=False):
-        if record.endpoint and (record.duration_s or 0) > 0 and record.completed is not False:
-            by_pod.setdefault(record.endpoint, []).append((record, request.output_tokens))
+        pod = _only_pod(record)
+        if pod and (record.duration_s or 0) > 0 and record.completed is not False:
+            by_pod.setdefault(pod, []).append((record, request.output_tokens))
     count = sum(map(len, by_pod.values()))
     if count < MIN_REQUESTS:
         raise InputError(
@@ -161,6 +162,10 @@ class _Timeline:
         return np.asarray(np.interp(self.end, times, done) - np.interp(self.first, times, done))
 
 
+def _only_pod(record: DecisionRecord) -> str | None:
+    return None if record.prefill else record.pod or None
+
+
 def _cached_tokens(record: DecisionRecord) -> int:
     if record.cached_tokens is not None:
         return record.cached_tokens
@@ -227,12 +232,12 @@ class _AsLogged(Balancer):
 def _replay_errors(trace: LogTrace, profile: Profile) -> list[float]:
     records = trace.records[:_REPLAYED_REQUESTS]
     numbers: dict[str | None, int] = {}
-    pods = [numbers.setdefault(record.endpoint, len(numbers)) for record in records]
+    pods = [numbers.setdefault(_only_pod(record), len(numbers)) for record in records]
     workload = replace(trace.workload.first(len(records)), pods=(PodPlan(),) * len(numbers))
     errors = []
     for served in simulate(workload, Setup(profile=profile), balancer=_AsLogged(pods)).served:
         record = records[served.number]
-        if record.endpoint is None:  # replayed on a pod of their own, which proves nothing
+        if _only_pod(record) is None:  # replayed on a pod of their own, which proves nothing
             continue
         pairs = [(served.duration_s, record.duration_s)]
         if record.streamed is not False:

@@ -95,7 +95,7 @@ def log_trace(
     block_size = _middle([pod.block_size for pod in pods]) or ENGINE_BLOCK_SIZE
     pool_sizes = Counter(record.pool_size for record in usable if record.pool_size)
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
-    named = {each.endpoint for each in usable if each.endpoint} or {pod.endpoint for pod in pods}
+    named = {each.pod for each in usable if each.pod} or {pod.endpoint for pod in pods}
     plans = (PodPlan(),) * min(pool_size or len(named) or 1, 10_000)
     return LogTrace(
         Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests)),
@@ -180,7 +180,7 @@ class _Sharing:
         )
         self._latest.update(dict.fromkeys(hashes, request))
         if hashes:
-            self._latest_on_pod[hashes[-1], record.endpoint] = request
+            self._latest_on_pod[hashes[-1], record.pod] = request
         return request
 
     def _shared_part(self, record: DecisionRecord, last: str, depth: int) -> tuple[Segment, ...]:
@@ -203,4 +203,4 @@ def _holder(record: DecisionRecord) -> str | None:
     best = max(
         record.candidates, key=lambda each: each.inputs.get("cached_tokens", 0), default=None
     )
-    return best.endpoint if best else record.endpoint
+    return best.endpoint if best else record.pod

@@ -126,7 +126,8 @@ def test_any_history_keeps_the_order_and_leaves_nothing_behind(steps):
             queue.remove(gone := ever[given_[0] % len(ever)])
             held = [waiter for waiter in held if waiter is not gone]
         elif step == "shed" and held:
-            assert (shed := queue.shed()).priority == min(waiter.priority for waiter in held)
+            shed = queue.shed()
+            assert shed.priority == min(waiter.priority for waiter in held)
             held.remove(shed)
         assert (len(queue), queue.oldest) == (len(held), held[0] if held else None)
     for waiter in held:

@@ -17,8 +17,7 @@ from loadgen._client import ClientSettings, Result, Sender, client_session
 from loadgen._stack import running_stack
 from loadgen._vocabulary import load_vocabulary
 from loadgen.pod._settings import DEFAULT_MODEL
-from picker.extproc._names import TENANT_HEADERS
-from picker.server._headers import OBJECTIVE_HEADERS
+from picker.extproc._names import OBJECTIVE_HEADERS, TENANT_HEADERS
 from picker.sim._setup import Setup
 from picker.sim._simulation import simulate
 from picker.sim._traffic import Request, Segment

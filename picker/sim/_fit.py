@@ -33,6 +33,7 @@ _STEP_TOKENS = (8192, 2048, 512)
 _CLEARLY_BETTER = 0.9
 _OUTLIER_ERROR = 0.1
 _MIN_STEP_S = 1e-6
+_MAX_TIMING_S = 86_400
 _DEFAULT = PROFILES[DEFAULT_PROFILE]
 
 
@@ -54,7 +55,7 @@ def fit_profile(trace: LogTrace) -> Fit:
     by_pod: dict[str, list[tuple[DecisionRecord, int]]] = {}
     for record, request in zip(records, trace.workload.requests, strict=False):
         pod = _only_pod(record)
-        if pod and (record.duration_s or 0) > 0 and record.completed is not False:
+        if pod and _is_timing(record.duration_s) and record.completed is not False:
             by_pod.setdefault(pod, []).append((record, request.output_tokens))
     count = sum(map(len, by_pod.values()))
     if count < MIN_REQUESTS:
@@ -94,7 +95,9 @@ class _Timeline:
         rows = [
             (
                 record.time - origin,
-                record.ttft_s if record.ttft_s and record.streamed is not False else np.nan,
+                record.ttft_s
+                if _is_timing(record.ttft_s) and record.streamed is not False
+                else np.nan,
                 record.duration_s,
                 record.prompt_tokens,
                 _cached_tokens(record),
@@ -164,6 +167,10 @@ class _Timeline:
 
 def _only_pod(record: DecisionRecord) -> str | None:
     return None if record.prefill else record.pod or None
+
+
+def _is_timing(seconds: float | None) -> bool:
+    return seconds is not None and _MIN_STEP_S <= seconds <= _MAX_TIMING_S
 
 
 def _cached_tokens(record: DecisionRecord) -> int:
@@ -242,5 +249,5 @@ def _replay_errors(trace: LogTrace, profile: Profile) -> list[float]:
         pairs = [(served.duration_s, record.duration_s)]
         if record.streamed is not False:
             pairs.append((served.ttft_s, record.ttft_s))
-        errors += [abs(log(ours / real)) for ours, real in pairs if real and real > 0]
+        errors += [abs(log(ours / real)) for ours, real in pairs if real and _is_timing(real)]
     return errors or [1.0]

@@ -26,6 +26,7 @@ from picker.sim._traffic import (
 )
 
 _MAX_TOKENS = 1 << 24
+_MAX_CACHE_TOKENS = 1 << 40
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -92,7 +93,7 @@ def log_trace(
     sharing = _Sharing()
     requests = [sharing.request(each, usable[0].time, usual_output) for each in usable]
     pods = [pod for snapshot in snapshots for pod in snapshot.pods]
-    block_size = _middle([pod.block_size for pod in pods]) or ENGINE_BLOCK_SIZE
+    block_size = _middle([pod.block_size for pod in pods], _MAX_TOKENS) or ENGINE_BLOCK_SIZE
     pool_sizes = Counter(record.pool_size for record in usable if record.pool_size)
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
     named = {each.pod for each in usable if each.pod} or {pod.endpoint for pod in pods}
@@ -100,7 +101,7 @@ def log_trace(
     return LogTrace(
         Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests)),
         usable,
-        _middle([pod.cache_tokens for pod in pods]),
+        _middle([pod.cache_tokens for pod in pods], _MAX_CACHE_TOKENS),
         left_out=len(records) - len(usable),
         skipped_lines=skipped_lines,
         guessed_outputs=sum(record.output_tokens is None for record in usable),
@@ -117,17 +118,23 @@ def _with_length(record: DecisionRecord) -> DecisionRecord:
 
 
 def _was_served(record: DecisionRecord) -> bool:
+    hits = (record.cached_tokens, record.best_cached_tokens, record.predicted_cached_tokens)
     return (
         0 < (record.prompt_tokens or 0) < _MAX_TOKENS
-        and 0 <= (record.output_tokens or 0) < _MAX_TOKENS
+        and all(0 <= (count or 0) < _MAX_TOKENS for count in (record.output_tokens, *hits))
+        and 1 <= _priced_tokens(record) < _MAX_TOKENS
         # In shadow mode behind a Service, the pod that served is often unknown.
         and (record.endpoint is not None or record.reason not in ("rejected", "cancelled"))
         and (record.status or 200) < 400
     )
 
 
-def _middle(values: list[int | None]) -> int | None:
-    known = [value for value in values if value and value > 0]
+def _priced_tokens(record: DecisionRecord) -> float:
+    return (record.rule and record.rule.inputs.get("prompt_tokens")) or record.prompt_tokens or 1
+
+
+def _middle(values: list[int | None], limit: int) -> int | None:
+    known = [value for value in values if value and 0 < value < limit]
     return median_low(known) if known else None
 
 
@@ -145,7 +152,7 @@ def _usual_output_tokens(records: list[DecisionRecord], snapshots: list[FleetSna
             if now[0] >= before[0] and now[1] >= before[1]:  # else the pod restarted
                 tokens += now[0] - before[0]
                 requests += now[1] - before[1]
-    if requests:
+    if requests and tokens < requests * _MAX_TOKENS:
         return round(tokens / requests)
     known = [each.output_tokens for each in records if each.output_tokens is not None]
     return round(fmean(known)) if known else DEFAULT_OUTPUT_TOKENS
@@ -186,7 +193,7 @@ class _Sharing:
     def _shared_part(self, record: DecisionRecord, last: str, depth: int) -> tuple[Segment, ...]:
         tokens = record.prompt_tokens or 1
         # Text is measured in units of four bytes, and the pod may since have given the true length.
-        scale = tokens / ((record.rule and record.rule.inputs.get("prompt_tokens")) or tokens)
+        scale = tokens / _priced_tokens(record)
         low, high = (min(tokens, round(scale * tokens_covered(n))) for n in (depth, depth + 1))
         held = max(round(scale * (record.best_cached_tokens or 0)), record.cached_tokens or 0)
         parent = self._latest[last]

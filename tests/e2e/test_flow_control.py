@@ -31,8 +31,10 @@ class Pool:
     @contextlib.contextmanager
     def impatient(self):
         self._configure("queue-timeout: 0.2\n")
-        yield
-        self._configure("queue-timeout: 600\n")
+        try:
+            yield
+        finally:
+            self._configure("queue-timeout: 600\n")
 
     def _configure(self, text):
         reloads = self.picker.output().count("config reloaded")

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from picker.extproc._names import DROPPED_REASON
 from picker.extproc._verdicts import Route
 from picker.server._config import LiveConfig
 from picker.server._gate import Gate
-from picker.server._headers import DROPPED_REASON
 from picker.server._settings import Settings
 
 

@@ -50,7 +50,7 @@ def run(folder, kind, changes):
         for row in rows[lines]:
             if place in places(row):
                 for key in place[:-1]:
-                    row = row[key]  # noqa: PLW2901
+                    row = row[key]
                 row[place[-1]] = json.loads(json.dumps(value))
     text, beside = "\n".join(map(json.dumps, rows)), ""
     if kind == "snapshot":
@@ -76,3 +76,33 @@ def test_absurd_values_are_simulated_or_refused(tmp_path_factory, kind, data):
     result = run(tmp_path_factory.mktemp("fuzz"), kind, changes)
 
     assert isinstance(result, str) or result["requests"] > 0
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (("cached_tokens",), 10**400),
+        (("best_cached_tokens",), 10**400),
+        (("rule", "inputs", "prompt_tokens"), 1e-320),
+    ],
+    ids=["hit", "best hit", "length"],
+)
+def test_a_record_with_an_impossible_count_is_left_out(tmp_path, place, value):
+    result = run(tmp_path, "log", [(slice(-1, None), place, value)])
+
+    assert result["requests"] == len(sound_lines("log")) - 1
+
+
+def test_impossible_durations_give_no_fit(tmp_path):
+    result = run(tmp_path, "log", [(slice(None), ("duration_s",), 1e-320)])
+
+    assert any("a fit needs" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("field", ["block_size", "cache_tokens", "output_tokens_total"])
+def test_an_impossible_figure_in_a_snapshot_counts_as_unknown(tmp_path, field):
+    lines = slice(-1, None) if field.endswith("total") else slice(None)
+
+    result = run(tmp_path, "snapshot", [(lines, ("pods", 0, field), 10**400)])
+
+    assert result == run(tmp_path, "snapshot", [(lines, ("pods", 0, field), None)])

@@ -268,3 +268,17 @@ def test_times_rounded_to_a_tick_are_spread_over_it(tmp_path):
     requests = build_scenario(Description(trace=tmp_path / "trace")).workload.requests
     assert len({request.arrival_s for request in requests}) == 200
     assert all(request.arrival_s // 3 == request.segments[0].id // 5 for request in requests)
+
+
+def test_a_log_is_replayed_and_fitted_by_rank_and_split_requests_give_no_fit():
+    records, _ = logged(generate("long-prefix", duration_s=20), Setup())
+    ranked = [
+        msgspec.structs.replace(r, endpoint="0", rank=int(r.endpoint), pool_size=None)
+        for r in records
+    ]
+    split = [msgspec.structs.replace(r, prefill=r.candidates[0]) for r in records]
+
+    assert len(log_trace(ranked, []).workload.pods) == 7
+    assert fit_profile(log_trace(ranked, [])) == fit_profile(log_trace(records, []))
+    with pytest.raises(InputError, match="split"):
+        fit_profile(log_trace(split, []))

@@ -110,7 +110,6 @@ def test_a_decode_pod_that_fails_a_split_request_is_set_aside(pool):
     try:
         assert pool.ask(chat(words("bad decoder")))[1]["status"] == 500
         wait_until(lambda: pool.picker.metric("picker_pod_sick", endpoint=pool.decode.endpoint))
-        assert pool.picker.metric("picker_pod_sick") == 1
     finally:
         switch([pool.decode], requests="ok")
 

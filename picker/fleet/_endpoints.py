@@ -22,6 +22,8 @@ _HOST_NAME = re.compile(r"(?:[\w-]+\.)*[a-zA-Z][\w-]*\.?", re.ASCII)
 _MARK = re.compile(
     r"(?<=[\s,])(?:cordoned|role\s*+=\s*+(?P<role>[^\s,]*+))(?![^\s,])", re.IGNORECASE
 )
+# Spreadsheets and environment files leave them in, and no address or mark holds one.
+_NO_QUOTES = str.maketrans("", "", "\"'")
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +75,7 @@ def _resolve(name: str, shown: str) -> str:
 
 
 def parse_endpoints(text: str) -> tuple[str, ...]:
-    endpoints = _parse_list(text)
+    endpoints = _parse_list(text.translate(_NO_QUOTES))
     if not endpoints:
         raise InputError("no endpoints given: write ip:port, with commas between several")
     return tuple(dict.fromkeys(endpoints))
@@ -95,7 +97,7 @@ def _parse_file(path: Path, content: bytes) -> dict[str, PoolMember]:
     stated_roles: dict[str, set[Role]] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         try:
-            entry = line.partition("#")[0].strip()
+            entry = line.partition("#")[0].translate(_NO_QUOTES).strip()
             marks = list(_MARK.finditer(entry))
             roles = {_parse_role(mark["role"]) for mark in marks if mark["role"] is not None}
             if marks:
@@ -115,7 +117,7 @@ def _parse_file(path: Path, content: bytes) -> dict[str, PoolMember]:
 
 
 def _parse_role(text: str) -> Role:
-    role = ROLES.get(text.strip("\"'").lower())
+    role = ROLES.get(text.lower())
     if role is None:
         raise InputError(f"role {text[:40]!r} must be prefill, decode or both")
     return role

@@ -135,6 +135,17 @@ def test_mistaken_role_is_named(tmp_path, line, cause):
         read_endpoints_file(path)
 
 
+def test_quotes_are_dropped(tmp_path):
+    path = tmp_path / "pool.csv"
+    path.write_text('"10.0.0.4:8000","role=prefill"\n"[::1]:8000 cordoned"\n')
+
+    assert read_endpoints_file(path) == {
+        "10.0.0.4:8000": PoolMember(role="prefill"),
+        "[::1]:8000": PoolMember(cordoned=True),
+    }
+    assert parse_endpoints("'10.0.0.4:8000,10.0.0.5:8000'") == ("10.0.0.4:8000", "10.0.0.5:8000")
+
+
 def test_file_errors_name_the_place(tmp_path):
     path = tmp_path / "pods"
     with pytest.raises(InputError, match="No such file"):

@@ -22,7 +22,7 @@ _NOTICEABLY_LATE_S = 0.05
     default=120,
     help="Seconds of traffic in each of the three runs.",
 )
-@click.option("--budget", "budget_s", type=POSITIVE, default=0.05, help="The --queue-budget.")
+@click.option("--budget", "budget_s", type=POSITIVE, default=0.02, help="The --queue-budget.")
 @click.option("--time-scale", type=POSITIVE, default=2.0, help="Run this many times faster.")
 @click.option("--seed", type=int, default=0, help="Seeds arrivals and text.")
 @json_option

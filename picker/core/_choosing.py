@@ -67,6 +67,12 @@ class Chooser:
         chosen = wanted = pick(self.policy, group.pods, candidates)
         reason: Reason = "baseline"
         spill = None
+        if ready := self._within_budget_instead(wanted, group, request, pricing):
+            priced = pricing.shortlist(group.part(ready), vary)
+            other = pick(overflow_policy(self.policy), ready, priced)
+            # Under overload a large hit is worth a wait: computing it again would cost capacity.
+            if wanted.held_tokens <= (other.held_tokens + pricing.request.prompt_tokens) / 2:
+                chosen = wanted = other
         if roomier := self._roomier_than(wanted, group, pricing.now_s):
             priced = pricing.shortlist(group.part(roomier), vary)
             chosen = pick(overflow_policy(self.policy), roomier, priced)
@@ -77,6 +83,18 @@ class Chooser:
             reason = "cache" if 0 < best == chosen.held_tokens else "load"
             reason = reason if request.prompt else "unreadable"
         return Decision(chosen, reason, pricing.request, candidates, len(group.pods), spill)
+
+    def _within_budget_instead(
+        self, wanted: Candidate, group: Group, request: Request, pricing: Pricing
+    ) -> list[Pod]:
+        """Else the queue would move into the pods, where priorities mean nothing."""
+        if (budget_s := request.budget_s) is None:
+            return []
+
+        def has_room(pod: Pod) -> bool:
+            return pod.wait_s(pricing.typical, self.overload_threshold, pricing.now_s) <= budget_s
+
+        return [] if has_room(self.pool[wanted.pod]) else list(filter(has_room, group.pods))
 
     def _roomier_than(self, wanted: Candidate, group: Group, now_s: float) -> list[Pod]:
         limit = self.overload_threshold

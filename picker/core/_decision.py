@@ -20,6 +20,7 @@ class Request(Struct, frozen=True):
     response_id: str | None = None  # The stored response that it refers to.
     model: str | None = None
     prefill_allowed: Collection[str] | None = None  # The same, for a remote prefill.
+    budget_s: float | None = None  # The admission queue's: pods with a longer wait are avoided.
 
 
 class Candidate(Struct, frozen=True):

@@ -204,6 +204,7 @@ class RoutedRequest:
             reading.model,
             # The subset is of destinations. llm-d's sidecar splits only these two routes.
             routing.eligibility.pods_for(reading, None) if outcome.route in _SPLIT_ROUTES else (),
+            routing.config.settings.queue_budget,
         )
 
     def _runners_up_to(self, flight: Flight) -> tuple[str, ...]:

@@ -6,11 +6,12 @@ from itertools import count
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from picker.core._admission import REQUEST_TOKENS, FairQueue, Waiter
 from picker.core._decision import Request
 from picker.core._observations import MetricsScraped, PodMetrics, PodPlaced
-from tests.support.routing import router_with, tokens
+from tests.support.routing import router_with, store, tokens
 
 
 def hold(queue, tenant, *, priority=0, lane="any", size=1000, times=1):
@@ -212,3 +213,14 @@ def test_room_is_needed_on_each_kind_of_pod_that_a_request_must_use(split, busy,
     occupy(router, busy)
 
     assert router.has_room(router.pods, 0.1, 0) is room
+
+
+@pytest.mark.parametrize(("held", "expected"), [(4000, "free"), (9000, "busy")])
+def test_a_pod_past_the_budget_is_picked_only_for_a_large_hit(held, expected):
+    router = router_with("busy", "free")
+    store(router, "busy", tokens(held, "asked"))
+    occupy(router, "busy", 2000)
+    request = Request(router.prompt(tokens(10_000, "asked")), True)
+
+    assert router.preview(request, 0).chosen.pod == "busy"
+    assert router.preview(replace(request, budget_s=0.05), 0).chosen.pod == expected

@@ -12,6 +12,7 @@ import pytest
 from picker.core._decision import Request as RouteRequest
 from picker.core._policies import POLICIES
 from picker.sim._balancer import LiveRouter
+from picker.sim._results import Target
 from picker.sim._setup import Setup
 from picker.sim._simulation import simulate
 from picker.sim._traffic import PodPlan, Request, Segment, Workload
@@ -172,3 +173,13 @@ def test_unstreamed_hits_that_share_a_step_with_a_miss_do_not_make_its_pod_look_
     simulate(workload, Setup(), balancer=balancer)
     candidates = [each for decision in balancer.decisions.values() for each in decision.candidates]
     assert max(each.inputs.s_per_token for each in candidates) < 1.3e-4  # truly about 0.9e-4
+
+
+@pytest.mark.parametrize(("split", "holds"), [("auto", True), ("always", False), ("never", False)])
+def test_choosing_the_split_holds_a_rate_that_neither_fixed_choice_does(split, holds):
+    workload = generate("mixed-length", rate_rps=19, duration_s=90)
+    target = Target(workload.ttft_slo_s)
+
+    run = simulate(workload, Setup(prefill_pods=4, split=split), give_up_on=target)
+
+    assert (not run.abandoned and target.strain(run.summary) <= 1) == holds

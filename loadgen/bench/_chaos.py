@@ -38,7 +38,7 @@ _CLAIMS = {
 @click.option("--chats", type=click.IntRange(16, 10_000), default=320, help="Open at a time.")
 @click.option("--pods", type=click.IntRange(2, 16), default=4, help="A process each.")
 @click.option(
-    "--replicas", type=click.IntRange(2, 8), default=3, help="The last is behind a gateway."
+    "--replicas", type=click.IntRange(2, 9), default=3, help="In turn: --listen, sidecar, gateway."
 )
 @click.option(
     "--fault",

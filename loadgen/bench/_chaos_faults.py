@@ -6,14 +6,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 from subprocess import TimeoutExpired
 
 import aiohttp
 
 from loadgen._stack import http_status
 from loadgen.bench._chaos_stack import Pod, Replica, Stack
-from loadgen.bench._chaos_traffic import Door, Traffic
+from loadgen.bench._chaos_traffic import Door, Envoy, Traffic
+
+# Our Envoy goes on without the picker until its next health check has passed.
+REJOINED_WITHIN_S = 2.0
 
 # A Service goes on sending for a moment after a replica is told to stop.
 _ROUTE_LAG_S = 0.3
@@ -29,11 +31,12 @@ class Harm:
     fault: str
     began_s: float
     ended_s: float = 0.0
+    target: str = "all pods"
     dead_s: float = 0.0  # When the killed process was gone.
     killed_pod: str | None = None
-    killed_door: Door | None = None
-    lost_log: bool = False
-    stalled_door: Door | None = None
+    killed_picker: Door | None = None
+    cut_door: Door | None = None  # Its open requests needed the killed process.
+    bypassed_door: Door | None = None  # Its Envoy went on without the picker.
 
 
 @dataclass(slots=True)
@@ -41,15 +44,20 @@ class Scene:
     stack: Stack
     traffic: Traffic
     session: aiohttp.ClientSession
-    rng: Random
+    turn: int  # Each time that a fault comes round, it has the next target.
     lasts_s: float
     harm: Harm
 
-    def any_pod(self) -> Pod:
-        return self.rng.choice(self.stack.pods)
+    def pod(self) -> Pod:
+        number = self.turn % len(self.stack.pods)
+        self.harm.target = f"pod {number}"
+        return self.stack.pods[number]
 
-    def any_replica(self) -> Replica:
-        return self.rng.choice(self.stack.replicas)
+    def replica(self, envoy: Envoy | None = None) -> Replica:
+        replicas = [each for each in self.stack.replicas if envoy in (None, each.door.envoy)]
+        replica = replicas[self.turn % len(replicas)]
+        self.harm.target = replica.door.envoy
+        return replica
 
     async def tell(self, pod: Pod, path: str, **body: object) -> bool:
         async with self.session.post(f"http://{pod.endpoint}{path}", json=body) as response:
@@ -57,7 +65,7 @@ class Scene:
 
 
 async def _kill_pod(scene: Scene) -> None:
-    pod = scene.any_pod()
+    pod = scene.pod()
     pod.kill()
     scene.harm.killed_pod, scene.harm.dead_s = pod.endpoint, time.monotonic()
     await asyncio.sleep(scene.lasts_s)
@@ -66,7 +74,7 @@ async def _kill_pod(scene: Scene) -> None:
 
 async def _restart_pod(scene: Scene) -> None:
     """Within its process, and so fast that no scrape need fail."""
-    pod = scene.any_pod()
+    pod = scene.pod()
     await scene.tell(pod, "/simulated/restart")
     while await asyncio.to_thread(http_status, pod.port, "/health") != 200:
         if pod.process.poll() is not None:
@@ -75,19 +83,19 @@ async def _restart_pod(scene: Scene) -> None:
 
 
 async def _stall_pod(scene: Scene) -> None:
-    async with scene.any_pod().stalled():
+    async with scene.pod().stalled():
         await asyncio.sleep(scene.lasts_s)
 
 
 async def _empty_cache(path: str, scene: Scene) -> None:
     async with scene.traffic.paused():  # As in vLLM, a cache that is in use cannot be emptied.
-        pod, deadline_s = scene.any_pod(), time.monotonic() + _DRAIN_S
+        pod, deadline_s = scene.pod(), time.monotonic() + _DRAIN_S
         while not await scene.tell(pod, path) and time.monotonic() < deadline_s:
             await asyncio.sleep(_POLL_S)
 
 
 async def _switch(switch: str, to: str, scene: Scene, *, everywhere: bool = False) -> None:
-    pods = scene.stack.pods if everywhere else [scene.any_pod()]
+    pods = scene.stack.pods if everywhere else [scene.pod()]
     for pod in pods:
         await scene.tell(pod, "/simulated/faults", **{switch: to})
     await asyncio.sleep(scene.lasts_s)
@@ -96,17 +104,20 @@ async def _switch(switch: str, to: str, scene: Scene, *, everywhere: bool = Fals
 
 
 async def _kill_replica(scene: Scene) -> None:
-    replica, harm = scene.any_replica(), scene.harm
-    replica.door.open = False
+    replica, harm = scene.replica(), scene.harm
+    if replica.door.envoy == "sidecar":
+        harm.bypassed_door = replica.door
+    else:
+        harm.cut_door, replica.door.open = replica.door, False
     replica.kill()
-    harm.killed_door, harm.dead_s, harm.lost_log = replica.door, time.monotonic(), True
+    harm.killed_picker, harm.dead_s = replica.door, time.monotonic()
     await asyncio.sleep(scene.lasts_s)
     await _revive(replica)
     replica.door.open = True
 
 
 async def _restart_replica(scene: Scene) -> None:
-    replica = scene.any_replica()
+    replica = scene.replica()
     replica.process.terminate()
     await asyncio.sleep(_ROUTE_LAG_S)
     replica.door.open = False
@@ -114,22 +125,25 @@ async def _restart_replica(scene: Scene) -> None:
         await asyncio.to_thread(replica.process.wait, _DRAIN_S)
     replica.kill()
     await _revive(replica)
+    if replica.door.envoy == "sidecar":  # In a cluster it would be a new one.
+        await asyncio.sleep(REJOINED_WITHIN_S)
     replica.door.open = True
 
 
 async def _stall_replica(scene: Scene) -> None:
     """Only the picker: its Envoy runs on, and goes on getting requests."""
-    replica = scene.any_replica()
-    scene.harm.stalled_door = replica.door
+    replica = scene.replica()
+    if replica.door.envoy != "gateway":
+        scene.harm.bypassed_door = replica.door
     async with replica.stalled():
         await asyncio.sleep(scene.lasts_s)
 
 
 async def _kill_envoy(scene: Scene) -> None:
-    replica = scene.rng.choice([each for each in scene.stack.replicas if not each.door.gateway])
+    replica = scene.replica("child")
     replica.door.open = False
     replica.kill_envoy()
-    scene.harm.killed_door, scene.harm.dead_s = replica.door, time.monotonic()
+    scene.harm.cut_door, scene.harm.dead_s = replica.door, time.monotonic()
     while time.monotonic() < scene.harm.dead_s + _ENVOY_NOTICED_S:
         if await asyncio.to_thread(http_status, replica.slot.metrics, "/readyz") != 200:
             break

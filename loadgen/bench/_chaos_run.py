@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -106,13 +107,13 @@ async def _play(
         rounds = traffic.rounds()
         await anext(rounds)  # It finds the caches cold.
         calm = [turn for _ in range(_CALM_ROUNDS) for turn in await anext(rounds)]
-        for name in _shuffled_forever(plan.faults, rng):
+        for name, turn in _schedule(plan.faults, rng):
             on_fault(sent := len(traffic.turns) + len(traffic.aborts))
             if sent >= plan.requests and len(faults) >= len(plan.faults):
                 break
             harm = Harm(name, time.monotonic())
             lasts_s = plan.fault_s * rng.uniform(0.5, 1.5)
-            await FAULTS[name](Scene(stack, traffic, control, rng, lasts_s, harm))
+            await FAULTS[name](Scene(stack, traffic, control, turn, lasts_s, harm))
             harm.ended_s = time.monotonic()
             recovery_s, rate = await _recovery(stack, traffic, hit_rate(calm), harm.ended_s)
             # After each fault, because the next can kill the replica that holds a leak.
@@ -141,6 +142,8 @@ async def _recovery(
             return round(waited_s, 1), hit_rate(turns)
 
 
-def _shuffled_forever(names: tuple[str, ...], rng: Random) -> Iterator[str]:
-    while True:
-        yield from rng.sample(names, len(names))
+def _schedule(names: tuple[str, ...], rng: Random) -> Iterator[tuple[str, int]]:
+    first_turns = {name: rng.randrange(1000) for name in names}
+    for lap in count():
+        for name in rng.sample(names, len(names)):
+            yield name, first_turns[name] + lap

@@ -6,18 +6,25 @@ import signal
 import subprocess
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from itertools import cycle
 from pathlib import Path
+from typing import get_args
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen._stack import HOST, free_ports, http_status, running_module, wait_until
-from loadgen.bench._chaos_traffic import Door
+from loadgen.bench._chaos_traffic import Door, Envoy
 from loadgen.bench._gateway import running_gateway
+from loadgen.bench._peer_process import running_program
 from loadgen.bench._processes import family
 from loadgen.bench._replica_slots import ReplicaSlots, Slot
 from loadgen.pod._chat import write_tokenizer
+from picker.server._envoy import find_envoy
+from picker.server._envoy_config import render_envoy_config
+from picker.server._envoy_folder import EnvoyFolder
+from picker.server._settings import Settings
 
 TIME_SCALE = 5
 CHUNK_TOKENS = 64
@@ -80,15 +87,15 @@ class Pod(Child):
 
 
 class Replica(Child):
-    def __init__(self, slots: ReplicaSlots, slot: Slot, gateway_port: int | None = None) -> None:
+    def __init__(
+        self, slots: ReplicaSlots, slot: Slot, door: Door, envoy_flags: list[str] | None = None
+    ) -> None:
         super().__init__()
-        self.slot = slot
-        self.door = Door(gateway_port or slot.listen, gateway=gateway_port is not None)
-        self._slots = slots
+        self.slot, self.door = slot, door
+        self._slots, self._envoy_flags = slots, envoy_flags
 
     def start(self) -> None:
-        replica = self._slots.running(self.slot, own_envoy=not self.door.gateway)
-        self.process = self._life.enter_context(replica)
+        self.process = self._life.enter_context(self._slots.running(self.slot, self._envoy_flags))
 
     def wait_until_ready(self) -> None:
         self._slots.wait_until_ready(self.slot, self.process)
@@ -103,7 +110,7 @@ class Stack:
     def __init__(
         self, folder: Path, pods: int, replicas: int, cache_tokens: int, running: ExitStack
     ) -> None:
-        """The last replica is behind a full-duplex gateway. The others run their own Envoy."""
+        """The replicas take the kinds of Envoy in turn."""
         ports = free_ports(2 * pods)
         self.pods = [Pod(folder, *ports[i : i + 2], cache_tokens) for i in range(0, 2 * pods, 2)]
         _start_all(self.pods, running)
@@ -112,12 +119,15 @@ class Stack:
             f"--tokenizer={write_tokenizer(folder / 'tokenizer')}",
         ]
         slots = ReplicaSlots(folder, replicas, flags, linked=True)
-        *standalone, last = slots.slots
-        gateway = running.enter_context(running_gateway([last.grpc], folder))
-        self.replicas = [Replica(slots, slot) for slot in standalone]
-        self.replicas.append(Replica(slots, last, gateway.port))
         self.log_dir = slots.log_dir
+        self.replicas = [
+            _replica(slots, slot, envoy, folder, running)
+            for slot, envoy in zip(slots.slots, cycle(get_args(Envoy)))
+        ]
         _start_all(self.replicas, running)
+        for replica in self.replicas:
+            if replica.door.envoy == "sidecar":
+                running.enter_context(_running_sidecar(replica.slot, folder))
 
     async def leftovers(self, session: aiohttp.ClientSession) -> list[str]:
         """The counts that do not come back to zero."""
@@ -148,6 +158,24 @@ async def read_counts(
     samples = [sample for each in families for sample in each.samples]
     values = {name: [abs(s.value) for s in samples if s.name == name] for name in names}
     return {name: sum(found) if found else float("nan") for name, found in values.items()}
+
+
+def _replica(
+    slots: ReplicaSlots, slot: Slot, envoy: Envoy, folder: Path, running: ExitStack
+) -> Replica:
+    if envoy == "gateway":
+        gateway = running.enter_context(running_gateway([slot.grpc], folder))
+        return Replica(slots, slot, Door(gateway.port, envoy), [])
+    flags = [f"--envoy-dir={folder / str(slot.listen)}"] if envoy == "sidecar" else None
+    return Replica(slots, slot, Door(slot.listen, envoy), flags)
+
+
+def _running_sidecar(slot: Slot, folder: Path) -> AbstractContextManager[int]:
+    shared = EnvoyFolder(folder / str(slot.listen))
+    config = render_envoy_config(Settings(), (HOST, slot.listen), (), shared)
+    command = [find_envoy(), "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
+    name, ready = f"sidecar-{slot.listen}", (slot.listen, "/health")
+    return running_program(name, [*command, "--config-yaml", config], folder, ready=ready)
 
 
 def _start_all(children: list[Pod] | list[Replica], running: ExitStack) -> None:

@@ -21,6 +21,8 @@ from loadgen.pod._routes import POD_HEADER
 from loadgen.pod._settings import DEFAULT_MODEL
 from picker.extproc._names import REQUEST_ID, TENANT_HEADERS
 
+# The Envoy of `--listen`; ours as the chart runs it, which outlives the picker; or a gateway.
+Envoy = Literal["child", "sidecar", "gateway"]
 Phase = Literal["headers", "upload", "picking", "waiting", "streaming"]
 
 TURNS = 16
@@ -45,7 +47,7 @@ class Door:
     """Where clients reach one replica. One that is closed gets no new requests."""
 
     port: int
-    gateway: bool = False
+    envoy: Envoy = "child"
     open: bool = True
 
 

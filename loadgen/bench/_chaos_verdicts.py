@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from loadgen.bench._chaos_faults import Harm
+from loadgen.bench._chaos_faults import REJOINED_WITHIN_S, Harm
 from loadgen.bench._chaos_traffic import Sent
 
 MAX_POINTS_LOST = 0.02
@@ -13,8 +13,6 @@ MAX_RECOVERY_S = 30.0
 # A gateway retries nothing, so it goes on sending to a dead pod until the picker has noticed.
 _NOTICED_WITHIN_S = 1.0
 _LOGGED_WITHIN_S = 2.0
-# Our Envoy goes on without a stuck picker until its next health check has passed.
-_REJOINED_WITHIN_S = 2.0
 _SLOW_S = 2.0
 _MAX_EXAMPLES = 10
 
@@ -38,6 +36,7 @@ class Aftermath(msgspec.Struct, frozen=True):
 
 class FaultResult(msgspec.Struct, frozen=True):
     fault: str
+    target: str
     lasted_s: float
     failed: int
     slow: int
@@ -53,8 +52,7 @@ def judge(sent: Sequence[Sent], faults: Sequence[Aftermath], logged: Logged) -> 
         when = "before any fault"
         if before:
             when = f"{request.sent_s - before[-1].began_s:+.3f} s from {before[-1].fault}"
-        where = "a gateway" if request.door.gateway else "our Envoy"
-        return f"{request.id}, sent to {where} {when}: {what}"
+        return f"{request.id}, sent to the {request.door.envoy} Envoy {when}: {what}"
 
     return {
         "no_other_failure": _verdict(
@@ -85,6 +83,7 @@ def fault_result(sent: Sequence[Sent], aftermath: Aftermath) -> FaultResult:
     met = [each for each in sent if _was_open(each, harm.began_s, harm.ended_s)]
     return FaultResult(
         harm.fault,
+        harm.target,
         round(harm.ended_s - harm.began_s, 2),
         failed=sum(each.error is not None for each in met),
         slow=sum((each.ended_s or 0) - each.sent_s > _SLOW_S for each in met),
@@ -95,10 +94,10 @@ def fault_result(sent: Sequence[Sent], aftermath: Aftermath) -> FaultResult:
 
 def _was_on_killed(request: Sent, harm: Harm, logged: Logged) -> bool:
     """A stall excuses nothing: it ends before any client gives up."""
-    if request.door is harm.killed_door:
+    if request.door is harm.cut_door:
         return _was_open(request, harm.began_s, harm.dead_s)
     pod = request.pod or next(iter(logged.get(request.id, ())), None)
-    until_s = harm.dead_s + _NOTICED_WITHIN_S * request.door.gateway
+    until_s = harm.dead_s + _NOTICED_WITHIN_S * (request.door.envoy == "gateway")
     return pod is not None and pod == harm.killed_pod and _was_open(request, harm.began_s, until_s)
 
 
@@ -109,10 +108,10 @@ def _needs_record(request: Sent, harms: Sequence[Harm]) -> bool:
 
 
 def _can_lose_record(request: Sent, harm: Harm) -> bool:
-    if request.door is harm.killed_door:
-        return _was_open(request, harm.began_s - _LOGGED_WITHIN_S * harm.lost_log, harm.dead_s)
-    went_around = request.door is harm.stalled_door and not request.door.gateway
-    return went_around and _was_open(request, harm.began_s, harm.ended_s + _REJOINED_WITHIN_S)
+    since_s = harm.began_s - _LOGGED_WITHIN_S * (request.door is harm.killed_picker)
+    if request.door is harm.bypassed_door:
+        return _was_open(request, since_s, harm.ended_s + REJOINED_WITHIN_S)
+    return request.door is harm.cut_door and _was_open(request, since_s, harm.dead_s)
 
 
 def _was_open(request: Sent, from_s: float, until_s: float) -> bool:

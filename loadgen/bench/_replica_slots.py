@@ -33,9 +33,9 @@ class ReplicaSlots:
         self._secret.write_text(secrets.token_hex(32))
 
     def running(
-        self, slot: Slot, *, own_envoy: bool = True
+        self, slot: Slot, envoy_flags: Sequence[str] | None = None
     ) -> AbstractContextManager[subprocess.Popen[bytes]]:
-        """Starts a replica, and does not wait for it."""
+        """Starts a replica, and does not wait for it. By default it runs its own Envoy."""
         flags = [
             f"--grpc-port={slot.grpc}",
             f"--grpc-health-port={slot.health}",
@@ -43,8 +43,7 @@ class ReplicaSlots:
             f"--secret-file={self._secret}",
             f"--decision-log={self.log_dir}",
         ]
-        if own_envoy:
-            flags.append(f"--listen={HOST}:{slot.listen}")
+        flags += [f"--listen={HOST}:{slot.listen}"] if envoy_flags is None else envoy_flags
         if self._linked:
             peers = ",".join(f"{HOST}:{each.peer}" for each in self.slots)
             flags += [f"--peer-port={slot.peer}", f"--peers={peers}"]

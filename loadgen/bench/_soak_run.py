@@ -11,7 +11,7 @@ from statistics import median
 import msgspec
 
 from loadgen.bench._chaos_stack import CHUNK_TOKENS, TIME_SCALE, Replica
-from loadgen.bench._chaos_traffic import Traffic, hit_rate
+from loadgen.bench._chaos_traffic import Door, Traffic, hit_rate
 from loadgen.bench._processes import family, resident_mib
 from loadgen.bench._replica_slots import ReplicaSlots
 from loadgen.pod._chat import write_tokenizer
@@ -135,7 +135,7 @@ async def _start_replicas(folder: Path, pool: Path, running: ExitStack) -> list[
         "--trust-client-headers",  # Every request names a new tenant.
     ]
     slots = ReplicaSlots(folder, _REPLICAS, flags, linked=True)
-    replicas = [Replica(slots, slot) for slot in slots.slots]
+    replicas = [Replica(slots, slot, Door(slot.listen)) for slot in slots.slots]
     for replica in replicas:
         replica.start()
         running.callback(replica.kill)

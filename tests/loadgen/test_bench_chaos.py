@@ -1,0 +1,111 @@
+"""The chaos and soak benchmarks, and that each verdict can fail."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from loadgen.bench._chaos_faults import Harm
+from loadgen.bench._chaos_traffic import Door, Sent
+from loadgen.bench._chaos_verdicts import Aftermath, judge
+from loadgen.bench._soak_run import memory
+
+OURS, GATEWAY = Door(1), Door(2, "gateway")
+POD_KILLED = Harm("kill-pod", 10, 15, dead_s=10.1, killed_pod="a")
+REPLICA_KILLED = Harm("kill-replica", 10, 15, dead_s=10.1, killed_picker=OURS, cut_door=OURS)
+PICKER_KILLED = Harm("kill-replica", 10, 15, dead_s=10.1, killed_picker=OURS, bypassed_door=OURS)
+REPLICA_STALLED = Harm("stall-replica", 10, 15, bypassed_door=OURS)
+
+
+def bench(*flags):
+    command = [sys.executable, "-m", "loadgen", "bench", *flags, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_a_tiny_chaos_run_holds_every_verdict():
+    faults = ["kill-pod", "corrupt-events", "kill-replica"]
+    status, result = bench(
+        *("chaos", "--requests=1", "--rate=60", "--chats=32", "--pods=2"),
+        *("--fault-seconds=0.5", *(f"--fault={name}" for name in faults)),
+    )
+    assert {name: each for name, each in result["verdicts"].items() if not each["holds"]} == {}
+    assert (status, len(result["verdicts"])) == (0, 5)
+    assert sorted(each["fault"] for each in result["faults"]) == sorted(faults)
+    assert len(result["aborted"]) == 5
+    assert result["calm_hit_rate"] > 0.8
+
+
+def test_a_tiny_soak_replaces_pods_and_fails_no_request():
+    _, result = bench("soak", "--minutes=0.05", "--churn-seconds=1")
+    assert result["pods_replaced"] >= 1
+    assert result["requests"] > result["failed"] == 0
+    assert [len(each["resident_mib"]) for each in result["pickers"]] == [20, 20]
+
+
+def broken(request, harm, records=("b",), recovery_s=5.0, leftovers=()):
+    faults = [Aftermath(harm, recovery_s, 0.9, list(leftovers))]
+    verdicts = judge([request], faults, {"id": records})
+    return [name for name, verdict in verdicts.items() if not verdict.holds]
+
+
+def sent(sent_s, ended_s, door=OURS, **fields):
+    return Sent("id", door, sent_s, ended_s=ended_s, **fields)
+
+
+@pytest.mark.parametrize(
+    ("request_", "harm", "is_excused"),
+    [
+        (sent(9, 10.2, pod="a"), POD_KILLED, True),
+        (sent(9, 10.2, pod="b"), POD_KILLED, False),
+        (sent(9, 10.2), POD_KILLED, False),  # its record names the other pod
+        (sent(8, 9, pod="a"), POD_KILLED, False),
+        (sent(10.2, 10.3, pod="a"), POD_KILLED, False),  # our Envoy should have retried
+        (sent(10.2, 10.3, GATEWAY, pod="a"), POD_KILLED, True),
+        (sent(12, 12.1, GATEWAY, pod="a"), POD_KILLED, False),
+        (sent(9, 10.2), REPLICA_KILLED, True),
+        (sent(9, 10.2, GATEWAY), REPLICA_KILLED, False),
+        (sent(15, 16), REPLICA_KILLED, False),
+        (sent(11, 12), REPLICA_STALLED, False),
+        (sent(9, 10.2), PICKER_KILLED, False),  # a sidecar goes on without it
+    ],
+)
+def test_only_a_request_on_a_killed_process_may_fail(request_, harm, is_excused):
+    request_.error = "HTTP 503"
+    assert broken(request_, harm) == ([] if is_excused else ["no_other_failure"])
+
+
+@pytest.mark.parametrize(
+    ("request_", "harm", "records", "holds"),
+    [
+        (sent(1, 2), POD_KILLED, 0, False),
+        (sent(1, 2), POD_KILLED, 2, False),
+        (sent(1, 2, abort="upload"), POD_KILLED, 0, True),
+        (sent(1, 2, abort="upload"), POD_KILLED, 2, False),
+        (sent(1, 2, abort="streaming"), POD_KILLED, 0, False),
+        (sent(9, 9.5), REPLICA_KILLED, 0, True),
+        (sent(6, 7), REPLICA_KILLED, 0, False),
+        (sent(11, 12), REPLICA_STALLED, 0, True),
+        (sent(18, 19), REPLICA_STALLED, 0, False),
+        (sent(11, 16, GATEWAY), REPLICA_STALLED, 0, False),
+    ],
+)
+def test_a_record_may_be_missing_only_with_a_cause_and_never_doubled(
+    request_, harm, records, holds
+):
+    assert broken(request_, harm, ["b"] * records) == ([] if holds else ["one_record_each"])
+
+
+def test_the_other_verdicts_can_fail():
+    assert broken(sent(1, 2, altered=True), POD_KILLED) == ["no_body_altered"]
+    assert broken(sent(1, 2), POD_KILLED, leftovers=["one"]) == ["counts_at_zero"]
+    assert broken(sent(1, 2), POD_KILLED, recovery_s=None) == ["hit_rate_recovers"]
+
+
+def test_growth_is_that_of_the_last_half_alone():
+    warms_up = [min(100, 50 + n) for n in range(600)]
+    leaks = [100 + n / 100 for n in range(600)]
+    assert memory("picker", warms_up).growth == 0
+    assert memory("picker", leaks).growth == pytest.approx(0.03, abs=0.001)

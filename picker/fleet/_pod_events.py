@@ -134,8 +134,11 @@ class PodEvents:
             self._receive(self._stream(engine), frames)
 
     def catch_up(self, pod: str) -> None:
+        """For when it should have sent events, and has not."""
         for stream in self._streams_of(pod).values():
             stream.catch_up()
+        for subscription in self._subscriptions(pod):
+            subscription.expect_message()
 
     def positions(self, pod: str) -> dict[int, StreamPosition]:
         return {engine: stream.position() for engine, stream in self._streams_of(pod).items()}

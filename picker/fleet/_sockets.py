@@ -13,8 +13,9 @@ import zmq
 
 MAX_FRAME_BYTES = 16 << 20
 MAX_QUEUED_MESSAGES = 32  # Per connection. Beyond it, batches wait in the pod's own queue.
-HEARTBEAT_MS = 4000
-HEARTBEAT_TIMEOUT_MS = 6000
+_CONNECT_TIMEOUT_MS = 6000
+_KEEPALIVE_S = 3
+_KEEPALIVE_PROBES = 2
 _TURN_S = 0.002
 # Plain numbers, as arithmetic on pyzmq's enums costs more than the calls that take them.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
@@ -40,10 +41,13 @@ class Sockets:
         socket.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
         socket.set(zmq.RCVHWM, MAX_QUEUED_MESSAGES)
         if kind == zmq.SUB:
-            socket.set(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
-            socket.set(zmq.HEARTBEAT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
-            socket.set(zmq.HANDSHAKE_IVL, HEARTBEAT_TIMEOUT_MS)
-            socket.set(zmq.CONNECT_TIMEOUT, HEARTBEAT_TIMEOUT_MS)
+            # TCP's heartbeats and not ZeroMQ's: with a full queue, those abort the process.
+            socket.set(zmq.TCP_KEEPALIVE, 1)
+            socket.set(zmq.TCP_KEEPALIVE_IDLE, _KEEPALIVE_S)
+            socket.set(zmq.TCP_KEEPALIVE_INTVL, _KEEPALIVE_S)
+            socket.set(zmq.TCP_KEEPALIVE_CNT, _KEEPALIVE_PROBES)
+            socket.set(zmq.HANDSHAKE_IVL, _CONNECT_TIMEOUT_MS)
+            socket.set(zmq.CONNECT_TIMEOUT, _CONNECT_TIMEOUT_MS)
             socket.set(zmq.RECONNECT_IVL_MAX, 1000)
             socket.subscribe(b"")
         step = self._readers[socket] = partial(_receive, socket, on_message)

@@ -11,6 +11,7 @@ from zmq.utils.monitor import parse_monitor_message
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._sockets import OnMessage, Sockets
 
+MUTE_S = 3.0
 # The publisher learns of our subscription just after the handshake, and never confirms it.
 _SUBSCRIBE_S = 0.05
 _REDIAL_S = 0.25
@@ -37,6 +38,15 @@ class Subscription:
         self._on_message = on_message
         self._on_connected = on_connected
         self._on_hang_up = on_hang_up
+        self._changes: asyncio.Queue[int] = asyncio.Queue()
+        self._giving_up: asyncio.TimerHandle | None = None
+
+    def expect_message(self) -> None:
+        """Dials again unless one comes soon: a relay can keep a dead connection open."""
+        if self.connected and self._giving_up is None:
+            self._giving_up = asyncio.get_running_loop().call_later(
+                MUTE_S, self._changes.put_nowait, zmq.EVENT_DISCONNECTED
+            )
 
     async def run(self) -> None:
         # ZeroMQ would redial by itself, but not after a protocol error or an oversized frame.
@@ -46,11 +56,20 @@ class Subscription:
             self.connected, self.tried = False, True
             await asyncio.sleep(_REDIAL_S)
 
+    def _receive(self, frames: list[bytes]) -> None:
+        self._stop_expecting()
+        self._on_message(frames)
+
+    def _stop_expecting(self) -> None:
+        if self._giving_up:
+            self._giving_up.cancel()
+            self._giving_up = None
+
     async def _stay_connected(self) -> None:
-        changes: asyncio.Queue[int] = asyncio.Queue()
+        changes = self._changes = asyncio.Queue()
         monitor_address = f"inproc://monitor-{next(_monitor_numbers)}"
         monitor = None
-        socket = self._sockets.open(zmq.SUB, self._on_message, ipv6=":" in self._host)
+        socket = self._sockets.open(zmq.SUB, self._receive, ipv6=":" in self._host)
         try:
             socket.monitor(monitor_address, _WATCHED)
             monitor = self._sockets.open(
@@ -70,6 +89,7 @@ class Subscription:
             while self._sockets.has_unread(socket):
                 await asyncio.sleep(0.01)
         finally:
+            self._stop_expecting()
             # Reporting to a monitor that has gone would block ZeroMQ's only I/O thread.
             socket.disable_monitor()
             self._sockets.close(socket)

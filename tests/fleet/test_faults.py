@@ -6,10 +6,20 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import zmq
 from aiohttp import web
 
 from picker.core._observations import EventsLost, MetricsScraped, PodMetrics, TokensStored
-from picker.fleet import _backlog, _pace, _pod_api, _sequence, _silence, _sockets, _stream
+from picker.fleet import (
+    _backlog,
+    _pace,
+    _pod_api,
+    _sequence,
+    _silence,
+    _sockets,
+    _stream,
+    _subscription,
+)
 from picker.fleet._fleet import Fleet
 from picker.fleet._pod_api import PodApi
 from picker.fleet._pool import PoolMember
@@ -63,9 +73,9 @@ class Relay:
 
 @pytest.mark.parametrize("replay", [True, False])
 async def test_link_that_drops_batches_and_then_swallows_all(rig, monkeypatch, replay):
-    monkeypatch.setattr(_sockets, "HEARTBEAT_MS", 100)
-    monkeypatch.setattr(_sockets, "HEARTBEAT_TIMEOUT_MS", 1500)
+    monkeypatch.setattr(_subscription, "MUTE_S", 0.1)
     pod = await rig.pod(replay=replay)
+    show_prefills(pod, 0, 0)
     relay = Relay(pod.events.port)
     evicted, kept = [1, 2, 3, 4], [5, 6, 7, 8]
     async with await asyncio.start_server(relay.serve, "127.0.0.1", 0) as server:
@@ -84,11 +94,24 @@ async def test_link_that_drops_batches_and_then_swallows_all(rig, monkeypatch, r
             assert (rig.cached_tokens(pod, evicted), rig.cached_tokens(pod, kept)) == (0, 4)
 
         relay.swallowing.update(relay.links)
-        await until(lambda: len(relay.links) > len(relay.swallowing))
+        for tokens in range(1000, 1_000_000, 1000):
+            show_prefills(pod, tokens, 1)
+            await pod.scraped_again()
+            if len(relay.links) > len(relay.swallowing):
+                break
         await until(lambda: rig.status(pod).events_connected)
         await pod.events.subscribed()
         pod.events.publish(stored(100))
         await until(lambda: 100 in rig.handles())
+
+
+async def test_sockets_use_no_heartbeats_that_could_abort_the_process():
+    # libzmq 4.3.5 fails an assertion if one falls due while the socket's queue is full.
+    sockets = _sockets.Sockets()
+    socket = sockets.open(zmq.SUB, lambda frames: None)
+    options = socket.get(zmq.HEARTBEAT_IVL), socket.get(zmq.TCP_KEEPALIVE)
+    sockets.close_all()
+    assert options == (0, 1)
 
 
 def show_prefills(pod, tokens, requests):

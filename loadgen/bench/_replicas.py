@@ -4,11 +4,13 @@ from typing import Any
 
 import click
 import msgspec
+import uvloop
 from rich.console import Console
 from rich.table import Table
 
 from loadgen import _options as options
 from loadgen._playing import DEFAULT_WORKLOAD, choose_traffic, traffic_options
+from loadgen.bench._replicas_handover import OPEN_REQUESTS, PODS, Handover, measure_handover
 from loadgen.bench._replicas_trial import Arrangement, Trial, run_trial
 from loadgen.bench._routing_trial import Plan
 from picker._errors import InputError
@@ -43,12 +45,19 @@ class Comparison(msgspec.Struct, frozen=True):
     "--time-scale", type=options.POSITIVE, default=2.5, help="Times faster than real time."
 )
 @click.option("--events/--no-events", default=True, help="Whether the pods publish KV events.")
+@click.option(
+    "--handover-blocks",
+    type=click.IntRange(1, 50_000_000),
+    default=10_000_000,
+    help="Size of the index whose handover is timed.",
+)
 @options.profile_option
 @options.cache_option
 @json_option
 def replicas(
     time_scale: float,
     events: bool,
+    handover_blocks: int,
     profile: str,
     cache_tokens: int,
     as_json: bool,
@@ -56,7 +65,7 @@ def replicas(
 ) -> None:
     """One picker against three that take requests in turn, on simulated pods.
 
-    The default rate is four times the workload's own.
+    The default rate is four times the workload's own. Last, a new replica takes a large index.
     """
     if traffic_flags["rate"] is None and traffic_flags["trace"] is None:
         workload = traffic_flags["workload"] or DEFAULT_WORKLOAD
@@ -74,6 +83,7 @@ def replicas(
             for name, arrangement in _ARRANGEMENTS.items()
         }
     against_one = {name: compare(name, trials) for name in trials if name != "one"}
+    handover = uvloop.run(measure_handover(handover_blocks, plan.seed))
     if as_json:
         heading = {
             "workload": traffic.name,
@@ -83,9 +93,10 @@ def replicas(
             "time_scale": time_scale,
             "events": events,
         }
-        click.echo(msgspec.json.encode(heading | {"trials": trials, "against_one": against_one}))
+        figures = {"trials": trials, "against_one": against_one, "handover": handover}
+        click.echo(msgspec.json.encode(heading | figures))
     else:
-        Console(highlight=False).print(_table(plan, trials, against_one))
+        Console(highlight=False).print(_table(plan, trials, against_one), _sentence(handover))
 
 
 def compare(name: str, trials: dict[str, Trial]) -> Comparison:
@@ -99,6 +110,15 @@ def compare(name: str, trials: dict[str, Trial]) -> Comparison:
         holds = lost <= _MAX_POINTS_LOST and ratio <= _MAX_TTFT_RATIO
     holds &= not (trial.measured.errors or one.errors)
     return Comparison(lost, ratio, holds if arrangement.linked else None)
+
+
+def _sentence(handover: Handover) -> str:
+    return (
+        f"A new replica took {handover.blocks_taken:,} of {handover.blocks:,} blocks on {PODS} "
+        f"pods, and {OPEN_REQUESTS:,} open requests, in {handover.seconds:.1f} s. The longest "
+        f"pause was {1000 * handover.longest_pause_s:.1f} ms of CPU: "
+        f"target {'met' if handover.holds else 'missed'}."
+    )
 
 
 def _table(plan: Plan, trials: dict[str, Trial], against_one: dict[str, Comparison]) -> Table:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import socket
@@ -186,7 +187,7 @@ class Replicas(Collector):
             if link.ended.is_set():
                 continue
             taker = self._peer(link).taker
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), _without_collector():
                 has_responses = has_responses or await taker.take_responses()
                 for pod in list(pods) if link.shares_keys else ():
                     if (position := await taker.take_cache(pod)) is not None:
@@ -195,6 +196,17 @@ class Replicas(Collector):
 
     def _run(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It would walk the growing index again and again, each time in one long pause."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 async def _until(condition: Callable[[], object], limit_s: float) -> None:

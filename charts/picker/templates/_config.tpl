@@ -40,7 +40,8 @@
   "pool-name" "mode" "pool-namespace" "--namespace" "listen" "mode"
   "secret-file" "existingSecret" "pod-api-key-file" "pool.apiKeySecret"
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
-  "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "peer-port" "" -}}
+  "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "peer-port" ""
+  "envoy-dir" "" -}}
 {{- range $spelling, $value := $values.settings -}}
 {{- $key := $spelling | replace "_" "-" -}}
 {{- if hasKey $taken $key -}}

@@ -33,6 +33,7 @@ _MAX_INLINE_BYTES: Final = 1 << 20
 _MAX_INLINE_ITEMS: Final = 256  # Messages, parts, calls and tools, each a few µs of Python.
 # Converting a body to chat is Python too, and comes before its items can be counted.
 _MAX_INLINE_OBJECTS: Final = 4096
+_FEW_OBJECTS: Final = 32
 _MIN_COUNTED_BYTES: Final = 64 << 10
 _THREADS: Final = 2
 _MAX_QUEUED: Final = 1024
@@ -247,7 +248,14 @@ class PromptReader:
 def _is_light(encoding: str | None, body: bytes) -> bool:
     if encoding or len(body) > _MAX_INLINE_BYTES:
         return False
-    return len(body) <= _MIN_COUNTED_BYTES or count_bytes(body, b"{") <= _MAX_INLINE_OBJECTS
+    if len(body) <= _MIN_COUNTED_BYTES:
+        return True
+    # Skipping from one object to the next is quicker still than counting, while they are few.
+    at = 0
+    for _ in range(_FEW_OBJECTS):
+        if not (at := body.find(b"{", at) + 1):
+            return True
+    return count_bytes(body, b"{") <= _MAX_INLINE_OBJECTS
 
 
 def _count_items(request: Request) -> int:

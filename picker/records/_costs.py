@@ -1,6 +1,5 @@
 """A decision's costs in their stored form, and back again to recompute them."""
 
-import heapq
 import math
 from operator import attrgetter
 
@@ -21,8 +20,8 @@ def rule_record(decision: Decision) -> RuleRecord:
 
 def candidate_records(decision: Decision) -> list[CandidateRecord]:
     """The chosen pod, its cheapest rival, and the next or else the one that held the most."""
-    others = (each for each in decision.candidates if each is not decision.chosen)
-    rivals = heapq.nsmallest(_RIVALS, others, key=cost_order)
+    others = [each for each in decision.candidates if each is not decision.chosen]
+    rivals = sorted(others, key=cost_order)[:_RIVALS]
     best = max(decision.candidates, key=_cached_tokens)
     if _cached_tokens(best) > max(map(_cached_tokens, (decision.chosen, *rivals))):
         rivals[-1] = best
@@ -55,7 +54,7 @@ def candidate_record(candidate: Candidate) -> CandidateRecord:
     return CandidateRecord(
         endpoint=candidate.pod,
         cost_s=round(candidate.cost_s, 6),
-        terms={name: round(value, 6) for name, value in _fields(candidate.terms).items()},
+        terms={name: value and round(value, 6) for name, value in _fields(candidate.terms).items()},
         inputs=_rounded(candidate.inputs),
         metrics_age_s=None if age_s is None else round(age_s, 2),
     )
@@ -69,6 +68,6 @@ def _fields(values: msgspec.Struct) -> dict[str, float]:
 
 def _rounded(inputs: msgspec.Struct) -> dict[str, int | float]:
     return {
-        name: float(f"{value:.6g}") if type(value) is float else value
+        name: float(f"{value:.6g}") if value and type(value) is float else value
         for name, value in _fields(inputs).items()
     }

@@ -1,6 +1,6 @@
 """The read-only routes on the metrics port."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
@@ -17,13 +17,13 @@ _STATUS_HEADERS = {
 
 
 def admin_app(
-    metrics_page: Callable[[], bytes],
+    metrics_page: Callable[[], Awaitable[bytes]],
     why_not_ready: Callable[[], str | None],
     status: Callable[[], Status],
 ) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=metrics_page(), headers=headers)
+        return web.Response(body=await metrics_page(), headers=headers)
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -14,7 +14,6 @@ from typing import cast
 
 import aiohttp
 from aiohttp import web
-from prometheus_client import generate_latest
 
 from picker._errors import InputError
 from picker._files import read_api_key
@@ -52,6 +51,7 @@ from picker.server._live_savings import LiveSavings
 from picker.server._llm_d_metrics import LlmdCollector
 from picker.server._membership import Membership
 from picker.server._metrics import Metrics, StateCollector
+from picker.server._metrics_page import render_page
 from picker.server._pod_session import pod_session
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest
@@ -291,9 +291,9 @@ class Service:
             settings.address(settings.metrics_port),
         )
 
-    def _metrics_page(self) -> bytes:
+    async def _metrics_page(self) -> bytes:
         self._backlog.flush()
-        return generate_latest(self._metrics.registry)
+        return await render_page(self._metrics.registry)
 
     def _describe(self) -> PickerFacts:
         return PickerFacts(

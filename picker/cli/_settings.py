@@ -134,7 +134,7 @@ def _read_pairs(path: Path) -> list[tuple[str, str | None]]:
 
 def _value(path: Path, key: yaml.Node, node: yaml.Node) -> str | None:
     if key.value == "priorities" and isinstance(node, yaml.MappingNode):
-        return ",".join(f"{_text(path, name)}={_text(path, value)}" for name, value in node.value)
+        return ",".join("=".join(_text(path, part) or "" for part in pair) for pair in node.value)
     return _text(path, node)
 
 

@@ -85,6 +85,7 @@ def test_ports_are_private_unless_the_pool_is_on_kubernetes():
         ("policy: [", "line 1"),
         ("- policy", "key: value"),
         ("policy: {a: b}", "line 1"),
+        ("priorities: {batch: }", "'batch=' is not like"),
     ],
 )
 def test_a_bad_config_names_the_cause(tmp_path, text, cause):

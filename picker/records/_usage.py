@@ -13,6 +13,8 @@ from msgspec import Struct
 
 MAX_INFLATED_BYTES = 16 << 20
 _MAX_USAGE_BYTES = 8192
+# After this many in one chunk only its last bytes are read, so no chunk holds up the event loop.
+_LEADING_USAGES = 256
 _HEAD_BYTES = 1024
 # Longer than any marker below, so that one cut in two is whole in the next window.
 _OVERLAP_BYTES = 48
@@ -41,7 +43,8 @@ class ResponseScanner:
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if compressed else None
         self._inflated_bytes = 0
         self._readable = compressed or encoding == "identity"
-        self._output_marker = _OUTPUT_EVENT if responses_api else _ANY_EVENT
+        self._responses_api = responses_api
+        self._first_byte = b""
         self._head = b"" if responses_api else None
         self._carry = b""
         self._fields: dict[str, Any] = {}
@@ -65,9 +68,11 @@ class ResponseScanner:
             return
         if self._head is not None:
             self._find_id(self._head + data[:_HEAD_BYTES])
+        self._first_byte = self._first_byte or data[:1]
         window = self._carry + data
         if not self.saw_output:
-            self.saw_output = self._output_marker.search(window) is not None
+            marker = _OUTPUT_EVENT if self._responses_api else _ANY_EVENT
+            self.saw_output = marker.search(window) is not None
         self._carry = window[self._take_usages(window) :]
         self._last_bytes = window[-_OVERLAP_BYTES:]
         settled = self.saw_output and self._head is None and self._inflater is None
@@ -78,7 +83,7 @@ class ResponseScanner:
     @property
     def saw_end(self) -> bool:
         """Whether a stream's last event has passed. The Responses API's has the usage."""
-        if self._output_marker is _OUTPUT_EVENT:
+        if self._responses_api:
             return bool(self._fields)
         return _LAST_EVENT.search(self._last_bytes) is not None
 
@@ -101,21 +106,30 @@ class ResponseScanner:
 
     def _take_usages(self, window: bytes) -> int:
         """Returns where the next window has to start."""
-        position = 0
-        while found := _find_usage(window, position):
-            position = found.end()
-            text = window[position - 1 : position - 1 + _MAX_USAGE_BYTES]
+        position, count, following = 0, 0, _find_usage(window)
+        while found := following:
+            position, count = found.end(), count + 1
+            following = _find_usage(window, position)
+            # No real usage holds another, and ending at the next keeps the work linear.
+            stop = position - 1 + _MAX_USAGE_BYTES
+            text = window[position - 1 : min(stop, following.start()) if following else stop]
             try:
-                fields, _ = _DECODER.raw_decode(text.decode("latin-1"))
+                self._keep(_DECODER.raw_decode(text.decode("latin-1"))[0])
             except (ValueError, RecursionError):
-                if len(text) < _MAX_USAGE_BYTES and not _find_usage(window, position):
+                if len(text) < _MAX_USAGE_BYTES and not following:
                     return found.start()
-                continue
-            # A stream can report its input first and its output last.
-            for name in _USAGE_FIELDS.intersection(fields):
-                if fields[name] is not None:
-                    self._fields[name] = fields[name]
+            if count == _LEADING_USAGES:
+                following = _find_usage(window, max(position, len(window) - _MAX_USAGE_BYTES))
         return max(position, len(window) - _OVERLAP_BYTES)
+
+    def _keep(self, usage: dict[str, Any]) -> None:
+        fields = {name: usage[name] for name in _USAGE_FIELDS if usage.get(name) is not None}
+        # A Messages stream reports its input first and its output last. Anywhere else the last
+        # usage is whole, and an earlier one can be a client's: in a tool's schema or its input.
+        if self._responses_api or self._first_byte == b"{":
+            self._fields = fields or self._fields
+        else:
+            self._fields |= fields
 
     def _find_id(self, head: bytes) -> None:
         found = _ID.search(head, 0, _HEAD_BYTES)
@@ -136,17 +150,15 @@ class ResponseScanner:
         return data
 
 
-_USAGE_FIELDS = frozenset(
-    {
-        "prompt_tokens",
-        "prompt_tokens_details",
-        "completion_tokens",
-        "input_tokens",
-        "input_tokens_details",
-        "output_tokens",
-        "cache_read_input_tokens",
-        "cache_creation_input_tokens",
-    }
+_USAGE_FIELDS = (
+    "prompt_tokens",
+    "prompt_tokens_details",
+    "completion_tokens",
+    "input_tokens",
+    "input_tokens_details",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
 )
 
 

@@ -2,13 +2,17 @@
 
 import gzip
 import json
+import zlib
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from picker.records import _usage
 from picker.records._usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
+from tests.support.fuzz import cut, mutated, seeds
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "vllm" / "responses.jsonl"
 USAGE = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
@@ -114,3 +118,48 @@ def test_whole_events_are_read_as_single_bytes_are(pieces):
     by_byte = scan(_PIECES[0] + b"".join(pieces), 1)
 
     assert (scanner.usage, scanner.saw_end) == (by_byte.usage, by_byte.saw_end)
+
+
+@pytest.mark.parametrize("responses_api", [False, True])
+def test_usage_in_a_tools_input_or_schema_leaves_no_trace(responses_api):
+    tool = {"usage": {"prompt_tokens": 5, "cache_read_input_tokens": 5}}
+    body = json.dumps({"tool": tool, "usage": {"input_tokens": 90, "output_tokens": 2}}).encode()
+    scanner = scan(b"data: " * responses_api + body, responses_api=responses_api)
+
+    assert scanner.usage == Usage(90, 2, None)
+
+
+@pytest.mark.parametrize("unit", [b'"usage":{', b'"usage":{}', b'"usage":{' * 400 + b"}" * 400])
+def test_a_small_gzip_of_many_usages_is_little_work_and_the_last_counts(unit, monkeypatch):
+    decoded, decode = [], _usage._DECODER.raw_decode
+    monkeypatch.setattr(
+        _usage._DECODER, "raw_decode", lambda text: decoded.append(len(text)) or decode(text)
+    )
+    body = unit * (1_000_000 // len(unit)) + json.dumps({"usage": USAGE}).encode()
+
+    assert scan(gzip.compress(body), encoding="gzip").usage == Usage(9, 2, 4)
+    assert sum(decoded) < 20_000
+
+
+def test_bent_responses_read_the_same_however_cut_or_compressed_in_bounded_memory():
+    bodies = [json.loads(line)["body"].encode() for line in RECORDED.read_text().splitlines()]
+    words = [*_PIECES, b'"id":"x"', b"[" * 2000, b"9" * 5000, b" " * 9000, b'"', b"\\"]
+
+    def read(pieces, encoding=None):
+        scanner = ResponseScanner(encoding, responses_api=responses_api)
+        for piece in pieces:
+            scanner.feed(piece)
+            assert sum(len(each) for each in vars(scanner).values() if type(each) is bytes) < 10_000
+        return scanner.usage, scanner.response_id
+
+    for seed in seeds(500):
+        random = Random(seed)
+        body, responses_api = random.choice(bodies), random.random() < 0.3
+        for _ in range(random.randrange(5)):
+            # Backwards too, since usage comes last.
+            way = random.choice([1, -1])
+            body = mutated(random, body[::way], [word[::way] for word in words])[::way]
+        packed, whole = random.choice([gzip, zlib]).compress(body), read([body])
+
+        assert read(cut(random, body)) == read(cut(random, packed), "gzip") == whole, seed
+        read(cut(random, mutated(random, packed)), "deflate")

@@ -13,9 +13,9 @@ import uvloop
 
 from picker.extproc import _messages_pb2 as wire
 from picker.extproc import _replies as replies
-from picker.extproc._grpc import SERVER_OPTIONS
+from picker.extproc._grpc import SERVER_OPTIONS, grpc_credentials
 from picker.extproc._names import SERVICE
-from picker.extproc._tls import server_credentials
+from picker.extproc._tls import CertificateFiles
 
 
 async def _serve(port: str, pods: list[str]) -> None:
@@ -47,7 +47,7 @@ async def _serve(port: str, pods: list[str]) -> None:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(process)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
-    server.add_secure_port(f"127.0.0.1:{port}", server_credentials(None))
+    server.add_secure_port(f"127.0.0.1:{port}", grpc_credentials(CertificateFiles(None)))
     await server.start()
     await server.wait_for_termination()
 

@@ -52,9 +52,7 @@ class GrpcService:
     async def start(
         self, address: str, health_address: str, certificates: CertificateFiles | None
     ) -> None:
-        credentials: Any = certificates
-        if isinstance(certificates, CertificateFiles):
-            credentials = grpc_credentials(certificates)
+        credentials = grpc_credentials(certificates) if certificates else None
         self._add_ext_proc(self._server)
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(False)

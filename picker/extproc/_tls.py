@@ -4,7 +4,6 @@ import datetime
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -67,12 +66,6 @@ class CertificateFiles:
             cause = getattr(error, "reason", None) or error.strerror
             raise InputError(f"--cert-path: TLS cannot use the certificate: {cause}") from None
         return identity
-
-
-def server_credentials(folder: Path | None, client_ca: Path | None = None) -> Any:
-    from picker.extproc._grpc import grpc_credentials
-
-    return grpc_credentials(CertificateFiles(folder, client_ca))
 
 
 def _read_authorities(path: Path) -> bytes:

@@ -6,7 +6,7 @@ import pytest
 from h2.settings import SettingCodes
 
 from picker.extproc._exchange import Exchange
-from picker.extproc.http2 import _connection, _service
+from picker.extproc.http2 import _connection, _floods, _service
 from picker.extproc.http2 import _frames as frames
 from picker.extproc.http2._frames import Code, frame
 from picker.extproc.http2._stream import RECEIVE_WINDOW
@@ -85,6 +85,21 @@ async def test_a_repeated_header_block_is_read_against_the_table_as_it_now_is(li
         link.inject(frame(frames.HEADERS, frames.END_HEADERS, stream, block))
 
     assert len(link.handlers) == 2
+
+
+async def test_header_blocks_that_take_turns_are_decoded_once(link, monkeypatch):
+    def open_two():
+        for length in ("1", "2"):
+            sized = hpack.NeverIndexedHeaderTuple("content-length", length)
+            link.open(headers=[*request_headers(), sized])
+        link.inject(link.client.data_to_send())
+
+    open_two()
+    open_two()
+    monkeypatch.setattr(hpack.Decoder, "decode", None)
+    open_two()
+
+    assert len(link.handlers) == 6
 
 
 async def test_a_smaller_header_table_is_acknowledged_in_the_next_block(link):
@@ -235,7 +250,7 @@ async def test_streams_over_the_limit_are_refused_until_one_ends(link, monkeypat
 async def test_rapid_resets_end_a_connection_unless_they_are_clients_leaving(
     link, monkeypatch, with_data
 ):
-    monkeypatch.setattr(_connection, "MAX_IDLE_FRAMES_PER_S", 50)
+    monkeypatch.setattr(_floods, "MAX_IDLE_FRAMES_PER_S", 50)
     for _ in range(100):
         stream = link.open()
         if with_data:
@@ -244,6 +259,35 @@ async def test_rapid_resets_end_a_connection_unless_they_are_clients_leaving(
     await link.settle()
 
     assert [each.error_code for each in goaways(link)] == [Code.ENHANCE_YOUR_CALM] * (not with_data)
+
+
+@pytest.mark.parametrize(
+    "offence",
+    [
+        lambda stream: frames.window_update(stream, 0),
+        lambda stream: frames.window_update(stream, frames.MAX_WINDOW),
+        lambda stream: frame(frames.DATA, frames.END_STREAM, stream, b"\0") * 2,
+    ],
+)
+async def test_resets_that_a_peer_provokes_count_as_its_own(link, monkeypatch, offence):
+    monkeypatch.setattr(_floods, "MAX_IDLE_FRAMES_PER_S", 50)
+    for _ in range(100):
+        stream = link.open()
+        link.inject(link.client.data_to_send() + offence(stream))
+
+    assert link.server.finished
+    assert len(link.handlers) <= 50
+
+
+async def test_long_header_blocks_are_decoded_only_so_often(link):
+    block = hpack.Encoder().encode([(*each, True) for each in request_headers()])
+    # Changes of the table's size are slow to decode, and count towards no header list's size.
+    block = b"\x20" * 16_000 + block
+    for stream in range(1, 200, 2):
+        link.inject(frame(frames.HEADERS, frames.END_HEADERS, stream, block))
+
+    assert link.server.finished
+    assert len(link.handlers) * len(block) < 400_000
 
 
 async def test_keep_alive_pings_never_add_up_to_a_flood(link):
@@ -298,6 +342,12 @@ VIOLATIONS = {
         Code.ENHANCE_YOUR_CALM,
     ),
     "ping flood": (frame(frames.PING, frames.ACK, 0, bytes(8)) * 10_001, Code.ENHANCE_YOUR_CALM),
+    "settings flood": (frames.settings([]) * 10_001, Code.ENHANCE_YOUR_CALM),
+    "priority flood": (frame(frames.PRIORITY, 0, 1, bytes(5)) * 10_001, Code.ENHANCE_YOUR_CALM),
+    "window grown past its limit by a setting": (
+        frames.window_update(1, 70_000) + frames.settings([(4, frames.MAX_WINDOW)]),
+        Code.FLOW_CONTROL_ERROR,
+    ),
     "empty data flood": (frame(frames.DATA, 0, 1) * 10_001, Code.ENHANCE_YOUR_CALM),
 }
 

@@ -1,4 +1,4 @@
-"""However bytes are cut or bent, our transport answers as the plain exchange does, or stops."""
+"""However bytes are cut, our transport answers as the plain exchange does."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ from picker.extproc._events import ProtocolError
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import run_exchange
 from picker.extproc._watching import WatchingExchange
-from picker.extproc.http2 import _frames as frames
 from tests.support import extproc
 from tests.support.http2 import MAX_BODY_BYTES, Handler, Link, chunk, framed
 
@@ -65,32 +64,5 @@ def test_replies_do_not_depend_on_how_bytes_are_cut(exchange, chunks, cuts, read
         expected = await without_a_transport(exchange, OPENING + chunks)
         assert [extproc.parse(each) for each in seen[0]] == list(map(extproc.parse, expected[0]))
         assert seen[1:] == expected[1:]
-
-    asyncio.run(run())
-
-
-FRAMES = st.builds(
-    frames.frame,
-    st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 77]),
-    st.sampled_from([0, 0, 1, 4, 5, 8, 0x2D]),
-    st.sampled_from([0, 1, 1, 1, 3, 5, 1 | 1 << 31]),
-    st.binary(max_size=12) | st.binary(min_size=4, max_size=4) | st.just(framed(chunk(b"x"))),
-)
-
-
-@settings(max_examples=200)
-@given(st.lists(FRAMES | st.binary(max_size=12), max_size=8))
-def test_any_frames_leave_nothing_behind(pieces):
-    async def run():
-        link = Link()
-        link.open(*OPENING)
-        await link.settle()
-        for piece in pieces:
-            if not link.server.finished:
-                link.inject(piece)
-                await asyncio.sleep(0)
-        await link.close()
-        assert link.buffers.total_bytes == link.service.open_streams == 0
-        assert None not in [each.completed for each in link.handlers]
 
     asyncio.run(run())

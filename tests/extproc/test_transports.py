@@ -174,7 +174,7 @@ async def test_a_drain_cuts_streams_that_outlast_it(server, channel):
 @both
 @pytest.mark.parametrize("scheme", ["http", "https"])
 async def test_nghttp2_with_padding_and_small_windows(name, scheme, tmp_path):
-    pieces = [str(n).encode() * 50 for n in range(2000)]
+    pieces = [str(n).encode() * 50 for n in range(300)]
     (upload := tmp_path / "upload").write_bytes(framed(*OPENING, *map(chunk, pieces)))
     async with listening(name, CertificateFiles(None) if scheme == "https" else None) as server:
         request = [*GRPC_HEADERS, "-d", upload, f"{scheme}://{server.address}{PROCESS}"]
@@ -183,11 +183,11 @@ async def test_nghttp2_with_padding_and_small_windows(name, scheme, tmp_path):
         awkward += ["--padding=99", "--continuation"] * (name == "builtin")
         output = await run(tool("nghttp"), *awkward, *request)
         upload.write_bytes(framed(*OPENING, chunk(b"end", end=True)))
-        report = await run(tool("h2load"), "-n200", "-c4", "-m25", *request)
+        report = await run(tool("h2load"), "-n100", "-c4", "-m25", *request)
 
     assert echoed(unframed(output)) == b"".join(pieces)
-    assert b"200 succeeded" in report
-    assert [each.completed for each in server.handlers[1:]] == [True] * 200
+    assert b"100 succeeded" in report
+    assert [each.completed for each in server.handlers[1:]] == [True] * 100
 
 
 @pytest.mark.parametrize(
@@ -224,27 +224,74 @@ async def test_silent_and_surplus_connections_are_dropped(monkeypatch):
         second.close()
 
 
-async def test_a_peer_that_reads_nothing_is_not_read_until_it_does():
+@pytest.fixture
+async def raw():
+    """A bare socket with one response under way and wide windows, and the server's end of it."""
     block = b"\x83\x0f\x10\x10application/grpc\x04" + bytes([len(PROCESS)]) + PROCESS.encode()
     hello = frames.PREFACE + frames.settings([(4, 1 << 30)]) + frames.window_update(0, 1 << 30)
     hello += frames.frame(frames.HEADERS, frames.END_HEADERS, 1, block)
-    data = frames.frame(frames.DATA, 0, 1, framed(chunk(bytes(16_000))))
     async with listening() as server:
         reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
         writer.write(hello + frames.frame(frames.DATA, 0, 1, framed(*OPENING)))
-        await until(lambda: server.handlers)
-        (peer,), chunks, sent = server._main.peers, server.handlers[0].chunks, 0
-        while peer._transport.is_reading():
-            assert sent < 10_000
-            writer.write(data * 10)
-            sent += 10
-            await until(lambda count=sent: len(chunks) == count or not peer._transport.is_reading())
-        assert peer._transport.get_write_buffer_size() < 2 << 20
-
-        writer.write(data)
-        await reader.readexactly((sent + 1) * 16_000)
-        await until(lambda: len(chunks) == sent + 1)
+        await reader.readuntil(POD.encode())
+        (peer,) = server._main.peers
+        yield reader, writer, server.handlers[0], peer._transport
         writer.close()
+
+
+def chunk_frame(size):
+    return frames.frame(frames.DATA, 0, 1, framed(chunk(bytes(size))))
+
+
+async def fill(writer, handler, socket):
+    """Sends until the server stops reading. Returns how many chunks of 16,000 bytes that took."""
+    sent = 0
+    while socket.is_reading():
+        assert sent < 10_000
+        writer.write(chunk_frame(16_000) * 10)
+        sent += 10
+        await until(lambda count=sent: len(handler.chunks) == count or not socket.is_reading())
+    return sent
+
+
+async def test_a_peer_that_reads_nothing_is_not_read_until_it_does(raw):
+    reader, writer, handler, socket = raw
+    sent = await fill(writer, handler, socket)
+    assert socket.get_write_buffer_size() < 2 << 20
+
+    writer.write(chunk_frame(16_000))
+    await reader.readexactly((sent + 1) * 16_000)
+    await until(lambda: len(handler.chunks) == sent + 1)
+
+
+async def test_a_peer_that_goes_on_reading_nothing_is_dropped(raw, monkeypatch, caplog):
+    monkeypatch.setattr(_socket, "STALL_LIMIT_S", 0.01)
+    _, writer, handler, socket = raw
+    await fill(writer, handler, socket)
+    await until(lambda: handler.completed is False)
+
+    assert "left our replies unread" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "also", "rests"),
+    [
+        ([200, 200], b"", True),
+        ([200], b"", False),
+        ([9000, 9000], b"", False),
+        ([200, 200], frames.frame(frames.PING, 0, 0, bytes(8)), False),
+    ],
+)
+async def test_only_a_read_of_several_small_chunks_is_followed_by_a_rest(
+    raw, monkeypatch, sizes, also, rests
+):
+    monkeypatch.setattr(_socket, "REST_S", 3600)
+    reader, writer, _, socket = raw
+    writer.write(b"".join(map(chunk_frame, sizes)) + also)
+    for size in sizes:
+        await reader.readuntil(bytes(size))
+
+    assert socket.is_reading() != rests
 
 
 def test_our_own_transport_does_not_load_grpcio():

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from picker.extproc.http2 import _frames as frames
+from picker.extproc.http2._floods import IdleFrames
 from picker.extproc.http2._frames import FRAME_BYTES, HEAD_BYTES, Code, Setting, Violation
 from picker.extproc.http2._headers import MAX_HEADER_BYTES, HeaderReader, Headers
 from picker.extproc.http2._stream import RECEIVE_WINDOW, Buffers, Output, Receiver, Stream
 
 MAX_STREAMS = 16_384  # A proxy that needs more opens another connection.
-# Pings, settings, empty frames, refused streams, and streams reset before their first byte.
-MAX_IDLE_FRAMES_PER_S = 10_000
+# Decoding is slow, so a longer header block counts as one idle frame for each 32 bytes more.
+_FREE_HEADER_BYTES = 2048
 
 # Renewed on arrival, so that a stalled stream cannot starve the others. `Buffers` is the bound.
 _CONNECTION_WINDOW = 1 << 30
@@ -30,6 +31,7 @@ class Connection:
     def __init__(self, accept: Accept, buffers: Buffers, wake: Callable[[], None]) -> None:
         self.output = Output(wake)
         self.established = False
+        self.plain_frames = 0  # In the last read, if it held nothing but data in mid-stream.
         self._accept = accept
         self._buffers = buffers
         self._streams: dict[int, Stream] = {}
@@ -43,8 +45,7 @@ class Connection:
         self._uncredited_bytes = 0
         self._draining = False
         self._final_stream_id: int | None = None
-        self._now_s = self._counting_since_s = 0.0
-        self._idle_frames = 0
+        self._idle_frames = IdleFrames()
 
     @property
     def finished(self) -> bool:
@@ -53,7 +54,7 @@ class Connection:
 
     def receive(self, data: bytes, now_s: float) -> None:
         """After a `Violation` the connection is finished, and its output ends with the reason."""
-        self._now_s = now_s
+        self._idle_frames.now_s = now_s
         if self._unread:
             data = self._unread + data
         try:
@@ -102,6 +103,7 @@ class Connection:
     def _read_frames(self, data: bytes) -> int:
         """Returns where the first incomplete frame starts."""
         streams, position, size = self._streams, 0, len(data)
+        plain_frames, only_plain = 0, True
         while (start := position + HEAD_BYTES) <= size:
             word, flags, stream_id = _unpack_head(data, position)
             length = word >> 8
@@ -112,14 +114,17 @@ class Connection:
             position = start + length
             stream = streams.get(stream_id)
             if word & 0xFF or flags or not length or stream is None or self._open_block:
+                only_plain = False
                 self._read_frame(word & 0xFF, flags, stream_id, data, start, position)
             elif stream.receiving and 0 < stream.uncredited_bytes < _CREDIT_DUE - length:
                 # Nearly every frame is plain data in mid-stream: `_on_data` with nothing to decide.
                 stream.uncredited_bytes += length
                 self._uncredited_bytes += length
+                plain_frames += 1
                 stream.receiver.data_received(data, start, position)
             else:
                 self._on_data(0, stream_id, data, start, position)
+        self.plain_frames = plain_frames if only_plain else 0
         return position
 
     def _read_frame(
@@ -152,7 +157,7 @@ class Connection:
                 raise Violation(Code.PROTOCOL_ERROR, "a client cannot push")
             case _:
                 # Priorities, extensions, and a GOAWAY, which is about streams that we never open.
-                self._count_idle_frame()
+                self._idle_frames.count()
 
     def _on_data(self, flags: int, stream_id: int, data: bytes, start: int, end: int) -> None:
         stream, length = self._stream(stream_id), end - start
@@ -160,14 +165,14 @@ class Connection:
         if flags & frames.PADDED:
             start, end = frames.without_padding(data, start, end)
         if start == end and not flags & frames.END_STREAM:
-            self._count_idle_frame()
+            self._idle_frames.count()
         if stream is None:
             return
         stream.uncredited_bytes += length
         if not stream.receiving:
-            stream.reset(Code.STREAM_CLOSED)
+            self._reset_broken(stream, Code.STREAM_CLOSED)
         elif stream.uncredited_bytes > RECEIVE_WINDOW:
-            stream.reset(Code.FLOW_CONTROL_ERROR)
+            self._reset_broken(stream, Code.FLOW_CONTROL_ERROR)
         else:
             if start < end:
                 self._unused.discard(stream_id)
@@ -188,18 +193,19 @@ class Connection:
 
     def _on_fragment(self, flags: int, fragment: bytes) -> None:
         assert self._open_block
-        self._headers.add(fragment)
+        block_bytes = self._headers.add(fragment)
         if not flags & frames.END_HEADERS:
             return
+        self._idle_frames.count(max(0, block_bytes - _FREE_HEADER_BYTES) // 32)
         (stream_id, first_flags), self._open_block = self._open_block, None
         # Decoded even for a stream that is gone, since later blocks build on this one.
         headers, ends = self._headers.finish(), first_flags & frames.END_STREAM
         if stream_id > self._last_stream_id:
             stream = self._open(stream_id, headers)
         elif (stream := self._streams.get(stream_id)) and not (ends and stream.receiving):
-            stream.reset(Code.PROTOCOL_ERROR)
+            self._reset_broken(stream, Code.PROTOCOL_ERROR)
         if stream is None:
-            self._count_idle_frame()
+            self._idle_frames.count()
         elif ends:
             self._end_input(stream)
 
@@ -230,7 +236,7 @@ class Connection:
         frames.require_size(payload, 4)
         # A proxy resets a stream whenever a client leaves, so those that did work are not counted.
         if stream_id in self._unused:
-            self._count_idle_frame()
+            self._idle_frames.count()
         if stream := self._stream(stream_id):
             stream.close()
 
@@ -245,13 +251,15 @@ class Connection:
                 raise Violation(Code.FLOW_CONTROL_ERROR, "a window is too large")
             self.output.serve_waiting()
         elif stream := self._stream(stream_id):
-            if increment:
-                stream.widen(increment)
+            if not increment:
+                self._reset_broken(stream, Code.PROTOCOL_ERROR)
+            elif stream.window + increment > frames.MAX_WINDOW:
+                self._reset_broken(stream, Code.FLOW_CONTROL_ERROR)
             else:
-                stream.reset(Code.PROTOCOL_ERROR)
+                stream.widen(increment)
 
     def _on_settings(self, flags: int, payload: bytes) -> None:
-        self._count_idle_frame()
+        self._idle_frames.count()
         if flags & frames.ACK:
             frames.require_size(payload, 0)
             return
@@ -262,13 +270,15 @@ class Connection:
         window = values.get(Setting.INITIAL_WINDOW_SIZE, self._initial_window)
         change, self._initial_window = window - self._initial_window, window
         if change:
-            self._count_idle_frame(len(self._streams) // 16)  # It costs a pass over them.
+            self._idle_frames.count(len(self._streams) // 16)  # It costs a pass over them.
+            if any(each.window + change > frames.MAX_WINDOW for each in self._streams.values()):
+                raise Violation(Code.FLOW_CONTROL_ERROR, "a window is too large")
             for stream in list(self._streams.values()):
                 stream.widen(change)
 
     def _on_ping(self, flags: int, payload: bytes) -> None:
         frames.require_size(payload, 8)
-        self._count_idle_frame()
+        self._idle_frames.count()
         if not flags & frames.ACK:
             self.output.add(frames.frame(frames.PING, frames.ACK, 0, payload))
         elif self._draining and payload == _DRAIN_PING:
@@ -280,9 +290,7 @@ class Connection:
             raise Violation(Code.PROTOCOL_ERROR, "a frame names a stream that was never opened")
         return self._streams.get(stream_id)
 
-    def _count_idle_frame(self, count: int = 1) -> None:
-        if self._now_s - self._counting_since_s >= 1:
-            self._counting_since_s, self._idle_frames = self._now_s, 0
-        self._idle_frames += count
-        if self._idle_frames > MAX_IDLE_FRAMES_PER_S:
-            raise Violation(Code.ENHANCE_YOUR_CALM, "too many frames that carry no work")
+    def _reset_broken(self, stream: Stream, code: Code) -> None:
+        """Counted, or making us reset streams would be a way around the limit on resets."""
+        stream.reset(code)
+        self._idle_frames.count()

@@ -6,6 +6,8 @@ from picker.extproc.http2._frames import Code, Violation
 
 MAX_HEADER_BYTES = 64 << 10  # Both as sent and as decoded.
 MAX_HEADER_FRAMES = 64
+_MAX_KEPT_BLOCKS = 128
+_MAX_KEPT_BLOCK_BYTES = 1024  # As sent and as decoded, together.
 
 Headers = dict[bytes, bytes]
 
@@ -14,20 +16,23 @@ class HeaderReader:
     def __init__(self) -> None:
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
         self._fragments: list[bytes] = []
-        # A proxy opens every stream with the same block, and decoding one is slow.
-        self._repeatable: tuple[bytes, Headers] | None = None
+        # A proxy opens its streams with a few blocks, and decoding one is slow. What a block
+        # means holds only until the table changes.
+        self._kept: dict[bytes, Headers] = {}
 
-    def add(self, fragment: bytes) -> None:
-        fragments = self._fragments
-        fragments.append(fragment)
-        if len(fragments) > MAX_HEADER_FRAMES or sum(map(len, fragments)) > MAX_HEADER_BYTES:
+    def add(self, fragment: bytes) -> int:
+        """Returns the block's size so far."""
+        self._fragments.append(fragment)
+        size = sum(map(len, self._fragments))
+        if len(self._fragments) > MAX_HEADER_FRAMES or size > MAX_HEADER_BYTES:
             raise Violation(Code.ENHANCE_YOUR_CALM, "the headers are too long")
+        return size
 
     def finish(self) -> Headers:
         block = b"".join(self._fragments)
         self._fragments.clear()
-        if self._repeatable and self._repeatable[0] == block:
-            return self._repeatable[1]
+        if block in self._kept:
+            return self._kept[block]
         table_before = self._table()
         try:
             fields = self._decoder.decode(block, raw=True)
@@ -36,7 +41,11 @@ class HeaderReader:
         except (hpack.HPACKError, ValueError):
             raise Violation(Code.COMPRESSION_ERROR, "the headers cannot be decoded") from None
         headers = {bytes(name): bytes(value) for name, value in fields}
-        self._repeatable = (block, headers) if self._table() == table_before else None
+        size = len(block) + sum(len(name) + len(value) + 32 for name, value in headers.items())
+        if self._table() != table_before or len(self._kept) >= _MAX_KEPT_BLOCKS:
+            self._kept.clear()
+        elif size <= _MAX_KEPT_BLOCK_BYTES:
+            self._kept[block] = headers
         return headers
 
     def _table(self) -> tuple[object, ...]:

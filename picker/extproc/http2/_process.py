@@ -43,8 +43,8 @@ class ProcessCall(Call):
             raise CallError(Status.INVALID_ARGUMENT, str(error)) from None
 
     async def _next_message(self) -> bytes | None:
-        self._echoes = getattr(self._exchange, "echoes_response", False) and self._headers_sent
-        self._shortcut = self._echoes or getattr(self._exchange, "watches_response", False)
+        self._echoes = self._exchange.echoes_response and self._headers_sent
+        self._shortcut = self._echoes or self._exchange.watches_response
         try:
             return await self.read()
         finally:

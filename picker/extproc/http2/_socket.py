@@ -21,6 +21,11 @@ _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096  # On each port.
 HANDSHAKE_LIMIT_S = 20.0
+STALL_LIMIT_S = 60.0  # For a peer that reads nothing.
+# Waking, TLS and the system calls cost ten times what a chunk does. So a connection whose read held
+# several small chunks and nothing else is left alone this long, and its next read holds many.
+REST_S = 0.002
+_SMALL_CHUNK_BYTES = 2048
 _LINGER_S = 20.0
 _KEEPALIVE_IDLE_S = 60
 _COMPLAINT_INTERVAL_S = 60.0
@@ -95,7 +100,7 @@ class Peer(asyncio.Protocol):
         self.connection = Connection(listener.accept, listener.buffers, self._flush_soon)
         self._cipher: Cipher | None = None
         self._flush_due = False
-        self._congested = False
+        self._stall: asyncio.TimerHandle | None = None  # While the socket takes no more.
         self._closing = False
 
     @property
@@ -136,20 +141,25 @@ class Peer(asyncio.Protocol):
             log_fault(error)
             self.connection.close(Code.INTERNAL_ERROR)
         self._flush()
+        chunks = self.connection.plain_frames
+        if chunks > 1 and len(data) < chunks * _SMALL_CHUNK_BYTES:
+            self._transport.pause_reading()
+            self._loop.call_later(REST_S, self._read_on)
 
     def pause_writing(self) -> None:
         """A peer that does not read is not read either, or its replies would pile up here."""
-        self._congested = True
         self._transport.pause_reading()
+        self._stall = self._loop.call_later(STALL_LIMIT_S, self._drop_stalled)
 
     def resume_writing(self) -> None:
-        self._congested = False
-        self._transport.resume_reading()
+        self._end_stall()
+        self._read_on()
         self._flush_soon()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closing = True
         self._deadline.cancel()
+        self._end_stall()
         self._listener.peers.discard(self)
         self.connection.close()
 
@@ -157,6 +167,19 @@ class Peer(asyncio.Protocol):
         self.connection.close()
         self._flush()
         self._transport.abort()
+
+    def _read_on(self) -> None:
+        if self._stall is None and not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _end_stall(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+        self._stall = None
+
+    def _drop_stalled(self) -> None:
+        self._listener.complain(f"it left our replies unread for {STALL_LIMIT_S:g} s")
+        self.cut()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -174,7 +197,7 @@ class Peer(asyncio.Protocol):
             self._transport.write(data)
         if connection.finished:
             self._hang_up()
-        elif not self._congested:
+        elif self._stall is None:
             connection.output.make_room()
 
     def _hang_up(self) -> None:

@@ -169,9 +169,7 @@ class Stream:
 
     def widen(self, increment: int) -> None:
         self.window += increment
-        if self.window > frames.MAX_WINDOW:
-            self.reset(Code.FLOW_CONTROL_ERROR)
-        elif self.queue:
+        if self.queue:
             self.send_queued()
 
     def give_credit(self) -> None:

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from loadgen._options import tokenizer_option
 from loadgen.bench._chaos import chaos
+from loadgen.bench._index import index
 from loadgen.bench._overhead import overhead
 from loadgen.bench._priorities_cli import priorities
 from loadgen.bench._replicas import replicas
@@ -57,7 +58,7 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, overhead, routing, priorities, replicas, report, forecast, chaos, soak],
+    commands=[cpu, overhead, index, routing, priorities, replicas, report, forecast, chaos, soak],
     invoke_without_command=True,
     params=cpu.params,
 )

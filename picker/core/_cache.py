@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from picker.core._handles import Stretch, pack_handles
 from picker.core._holdings import Holdings
-from picker.core._index import Place, Span, bitmap, cut
+from picker.core._index import CPU, MAIN, STORAGE, WINDOW, Place, Span, bitmap, cut
 from picker.core._keys import KEY_BYTES, block_keys, pack, unpack
 from picker.core._observations import (
     BlocksOffloaded,
@@ -19,8 +19,8 @@ from picker.core._observations import (
     Handle,
     Observation,
     PodMetrics,
-    Tier,
     TokensStored,
+    WindowStored,
 )
 from picker.core._prompt import (
     TEXT_BLOCK_SIZE,
@@ -30,9 +30,14 @@ from picker.core._prompt import (
     root_key,
 )
 from picker.core._roster import Roster
+from picker.core._window import Window, window_of
 
-TIERS: tuple[Tier, ...] = ("cpu", "storage")  # Fastest first.
-_TIER_NUMBERS: dict[Tier | None, int] = {None: 0, "cpu": 1, "storage": 2}
+_TIER_NUMBERS: dict[str | None, int] = {
+    None: MAIN,
+    "cpu": CPU,
+    "storage": STORAGE,
+    "window": WINDOW,
+}
 
 # Used until the pod's events or metrics say otherwise.
 _ASSUMED_BLOCK_SIZE = 16
@@ -85,7 +90,8 @@ class PodCache:
         self._caches_prefixes = True
         self.is_abandoned = False
         self.hears_events = False
-        self.is_estimate = False  # Whether the pod may reuse less than it holds.
+        self.is_hybrid = False  # Whether the pod may reuse less than its main cache holds.
+        self.window: Window | None = None
         self.block_size = _ASSUMED_BLOCK_SIZE
         self.capacity_tokens = _ASSUMED_CACHE_TOKENS
         self.orphan_blocks = 0
@@ -125,10 +131,15 @@ class PodCache:
                 self.holdings.evict(pack_handles(fact.handles[::-1]), _TIER_NUMBERS[fact.tier])
             case BlocksOffloaded():
                 self._offload(pack_handles(fact.handles), _TIER_NUMBERS[fact.tier])
+            case WindowStored():
+                window = window_of(fact.window_tokens, fact.block_size, self.block_size)
+                # A group whose hashes match none of the main cache's would veto every hit.
+                if window and self._offload(pack_handles(fact.handles), WINDOW):
+                    self.window = window
             case CacheIsHybrid():
-                self.is_estimate = True
+                self.is_hybrid = True
             case CacheCleared():
-                self.is_estimate = False
+                self.is_hybrid = False
                 self.clear()
             case EventsLost():
                 self.doubt()
@@ -207,8 +218,9 @@ class PodCache:
             self.block_size = block_size
             self._renew()
 
-    def start_offloading(self) -> None:
-        self.roster.offloading_lanes |= 1 << self.holdings.lane
+    def uses_tier(self, tier: int) -> None:
+        if tier in (CPU, STORAGE):
+            self.roster.offloading_lanes |= 1 << self.holdings.lane
 
     def trim(self) -> None:
         self.index.tidy()
@@ -217,8 +229,8 @@ class PodCache:
             share = min(share, self.blocks * 7 // 8)
         eighth = share // 8
         room = 6 * eighth
-        for tier, table in enumerate(held.handles):
-            if table.blocks:
+        for tier in (MAIN, WINDOW, CPU, STORAGE):
+            if (table := held.handles[tier]).blocks:
                 self.dropped_blocks += held.trim_handles(tier, max(0, room))
                 room -= table.weight
         if held.history.blocks:
@@ -253,7 +265,7 @@ class PodCache:
         spans = self.index.grow(place, keys)
         self.holdings.store(spans, handles, tier, after)
         if tier:
-            self.start_offloading()
+            self.uses_tier(tier)
             spans = []
         else:
             self._silent_prefills = 0
@@ -291,14 +303,17 @@ class PodCache:
         self.holdings.name((run, blocks - 1, 1), handle, 0)
         return tables[0].find(handle)
 
-    def _offload(self, handles: bytes, tier: int) -> None:
+    def _offload(self, handles: bytes, tier: int) -> bool:
+        """Returns whether the main cache knew any of them."""
         held = self.holdings
-        for stretch, bits in reversed(list(held.handles[0].locate(handles))):
+        known = list(held.handles[MAIN].locate(handles))
+        for stretch, bits in reversed(known):
             blocks = bits.bit_count()
             start = bits.bit_length() - blocks
             held.store([(stretch.run, start, blocks)], stretch.part(start, blocks), tier)
-            self.start_offloading()
+            self.uses_tier(tier)
         self.trim()
+        return bool(known)
 
     def _remember(self, claim: Claim) -> None:
         held, prompt = self.holdings, claim.prompt
@@ -323,6 +338,7 @@ class PodCache:
         if self.is_abandoned:
             return
         old, self.holdings = self.holdings, Holdings(self.index, self._clock)
+        self.window = None
         for claim in self._claims:
             self.holdings.claim(claim.claimed)
         self._enrol()
@@ -331,5 +347,6 @@ class PodCache:
     def _enrol(self) -> None:
         size = self.block_size if self._caches_prefixes else None
         self.roster.enter(self.slot, self.holdings.lane, size)
-        if any(table.blocks for table in self.holdings.handles[1:]):
-            self.start_offloading()
+        for tier, table in enumerate(self.holdings.handles):
+            if table.blocks:
+                self.uses_tier(tier)

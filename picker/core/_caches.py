@@ -2,25 +2,18 @@
 
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from picker.core._cache import TIERS, Claim, PodCache
-from picker.core._index import Span, depths
+from picker.core._cache import Claim, PodCache
+from picker.core._index import CPU, MAIN, STORAGE, Span, cut
 from picker.core._keys import pack
-from picker.core._observations import Tier as Tier
+from picker.core._observations import Tier
 from picker.core._prompt import TEXT_BLOCK_SIZE, Prompt
+from picker.core._reach import depths
 from picker.core._roster import BYTES_PER_BLOCK as BYTES_PER_BLOCK
 from picker.core._roster import Roster
-
-
-class Offloaded(NamedTuple):
-    """Tokens that follow those in the main cache, and the slowest tier that they come from."""
-
-    tokens: int
-    tier: Tier
 
 
 @dataclass(slots=True)
@@ -29,8 +22,25 @@ class Lookup:
 
     prompt: Prompt
     cached_tokens: NDArray[np.int64]  # One for each slot up to the highest in use.
-    offloaded: dict[int, Offloaded] = field(default_factory=dict)
+    # The tokens that follow those: in CPU memory, and then with storage too.
+    offloaded: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
     keys: dict[int, bytes] = field(default_factory=dict, repr=False)  # By block size.
+    paths: dict[int, list[Span]] = field(default_factory=dict, repr=False)
+
+    def slowest_tier(self, slot: int) -> Tier | None:
+        if self.offloaded is None:
+            return None
+        cpu, storage = self.offloaded
+        return "storage" if storage.item(slot) else "cpu" if cpu.item(slot) else None
+
+    def reusable_tokens(self, cache: PodCache) -> int:
+        """Its cached tokens, less those that its sliding-window group rules out."""
+        tokens = self.cached_tokens.item(cache.slot)
+        if not (tokens and cache.window and self.prompt.exact):
+            return tokens
+        size = cache.block_size
+        marked = cache.holdings.in_window(self.paths[size])
+        return size * cache.window.reusable(marked, tokens // size)
 
     def claim(self, cache: PodCache) -> Claim:
         size = cache.block_size_for(self.prompt)
@@ -63,36 +73,26 @@ class Caches:
         if not prompt.exact:
             groups = {TEXT_BLOCK_SIZE: sum(groups.values())}
         keys = {size: pack(prompt.keys(size)) for size in groups}
-        paths = [(size, self.index.find(keys[size]), lanes) for size, lanes in groups.items()]
-        found = Lookup(prompt, self._reach(prompt, paths, 0), keys=keys)
+        known = {size: self.index.find(keys[size]) for size in groups}
+        paths = [(size, known[size], lanes) for size, lanes in groups.items()]
+        found = Lookup(prompt, self._reach(prompt, paths, MAIN), keys=keys, paths=known)
         if prompt.exact and roster.offloading_lanes:
             paths = [(size, path, lanes & roster.offloading_lanes) for size, path, lanes in paths]
-            reached = found.cached_tokens
-            for tiers, tier in enumerate(TIERS, 1):
-                further = self._reach(prompt, paths, tiers)
-                slots = np.flatnonzero(further > reached)
-                gains = (further - found.cached_tokens)[slots].tolist()
-                kinds = {tokens: Offloaded(tokens, tier) for tokens in set(gains)}
-                found.offloaded.update(
-                    zip(slots.tolist(), map(kinds.__getitem__, gains), strict=True)
-                )
-                reached = further
+            main = found.cached_tokens
+            cpu = np.maximum(self._reach(prompt, paths, CPU), main)
+            storage = np.maximum(self._reach(prompt, paths, STORAGE), main)
+            found.offloaded = cpu - main, storage - cpu
         return found
 
     def _reach(
         self, prompt: Prompt, paths: list[tuple[int, list[Span], int]], tiers: int
     ) -> NDArray[np.int64]:
-        """The tokens that each slot could reuse, drawing on so many tiers."""
-        width = self.index.lanes
-        by_lane = np.zeros(width, np.int64)
+        """The tokens that each slot could reuse, drawing on the tiers up to this one."""
+        by_lane = np.zeros(self.index.lanes, np.int64)
         for size, path, among in paths:
-            # The engine always computes the last token, so the block that holds it is no hit.
-            most = max(0, prompt.tokens - 1) // size
-            for depth, lanes in depths(path, among, tiers).items():
-                if lanes & (lanes - 1):
-                    mask = np.frombuffer(lanes.to_bytes(width // 8 + 1, "little"), np.uint8)
-                    chosen = np.unpackbits(mask, count=width, bitorder="little").view(np.bool_)
-                    by_lane[chosen] = size * min(depth, most)
-                else:
-                    by_lane[lanes.bit_length() - 1] = size * min(depth, most)
+            if path and among:
+                blocks = np.zeros(len(by_lane), np.int64)
+                # The engine always computes the last token, so the block that holds it is no hit.
+                depths(cut(path, 0, (prompt.tokens - 1) // size), among, tiers, blocks)
+                by_lane += size * blocks
         return by_lane[self._roster.lane_by_slot]

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from picker.core._caches import Tier
 from picker.core._cost import CostTerms, PodInputs, RequestInputs
+from picker.core._observations import Tier
 from picker.core._prompt import Prompt
 
 Reason: TypeAlias = Literal["cache", "load", "spill", "baseline", "unreadable", "stored_response"]
@@ -31,11 +31,14 @@ class Candidate(Struct, frozen=True):
     last_turn: int  # Breaks ties, so that equal pods take turns.
     metrics_age_s: float | None
     tier: Tier | None = None  # Where its fetched tokens are, unless on a prefill pod.
+    is_hybrid: bool = False
+    unusable_tokens: int = 0  # Priced as cached, though only a later request could reuse them.
 
     @property
     def held_tokens(self) -> int:
         """In any of its tiers."""
-        return self.inputs.cached_tokens + (self.inputs.fetched_tokens if self.tier else 0)
+        cached_tokens = self.inputs.cached_tokens - self.unusable_tokens
+        return cached_tokens + (self.inputs.fetched_tokens if self.tier else 0)
 
 
 cost_order = attrgetter("cost_s", "last_turn")

@@ -2,29 +2,27 @@
 
 Handles are kept packed, in stretches. An engine extends a prompt at its end and evicts it from
 its end, so nearly every handle asked for is the last of a stretch, and only those are in a dict.
-The others are found through a sorted list that is made when it is needed.
+The others are found through their shelf.
 """
 
 import struct
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from itertools import islice
 
-import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from picker.core._index import BlockIndex, Run, bitmap
-from picker.core._keys import KEY_BYTES, pack, unpack
+from picker.core._keys import KEY_BYTES, pack
 from picker.core._observations import Handle
+from picker.core._shelves import Shelves
 
 # Scattered blocks take more room, so stretches are charged as at least this long on average.
 BLOCKS_PER_STRETCH = 16
 
-_SHELF_STRETCHES = 1024  # Bounds what is sorted at once.
-_SPREAD = 0x9E3779B97F4A7C15  # Moves a handle's low bits up, away from its stretch's place.
-_HIGH_BITS = (1 << 64) - _SHELF_STRETCHES
-_SCANS_PER_SORT = 2
+# After this many searches for one event's handles, the rest are searched for together.
+_SINGLE_SEARCHES = 4
+_MAX_FORKS = 64
 
 
 def pack_handles(handles: Sequence[Handle]) -> bytes:
@@ -57,46 +55,13 @@ class Stretch(Struct, gc=False, eq=False):
         return None
 
 
-class _Shelf:
-    def __init__(self) -> None:
-        self.stretches: dict[int, Stretch] = {}
-        self.unsorted: dict[int, Stretch] = {}  # Those that gained handles since the last sort.
-        self._sorted: Sequence[int] = ()  # A handle's high bits, and a place in `_numbers`.
-        self._numbers: Sequence[int] = ()
-        self._scanned = 0
-
-    def candidates(self, handle: bytes) -> Iterator[Stretch]:
-        self._scanned += len(self.unsorted)
-        if self._scanned > _SCANS_PER_SORT * len(self.stretches):
-            self._sort()
-        wanted = unpack(handle)[0] * _SPREAD & _HIGH_BITS
-        entries = self._sorted
-        at = bisect_left(entries, wanted)
-        while at < len(entries) and entries[at] & _HIGH_BITS == wanted:
-            if stretch := self.stretches.get(self._numbers[entries[at] - wanted]):
-                yield stretch
-            at += 1
-        yield from [each for each in self.unsorted.values() if handle in each.handles]
-
-    def _sort(self) -> None:
-        packed = [each.handles for each in self.stretches.values()]
-        entries = np.frombuffer(b"".join(packed), np.uint64) * np.uint64(_SPREAD)
-        entries &= np.uint64(_HIGH_BITS)
-        lengths = [len(each) // KEY_BYTES for each in packed]
-        entries |= np.arange(len(packed), dtype=np.uint64).repeat(lengths)
-        entries.sort()
-        self._sorted = unpack(entries.tobytes())
-        self._numbers = unpack(pack(list(self.stretches)))
-        self.unsorted = {}
-        self._scanned = 0
-
-
 class Handles:
     def __init__(self, index: BlockIndex) -> None:
         self._index = index
         self._ends: dict[bytes, Stretch] = {}
-        self._shelves: list[_Shelf] = []
-        self._numbers = count()
+        self._forks: dict[bytes, int] = {}  # Found lately, as prompts often part at one place.
+        self._shelves: Shelves[Stretch] = Shelves()
+        self._last_number = self._last_sealed = 0
         self.stretches: dict[int, Stretch] = {}  # Oldest first.
         self.blocks = 0
 
@@ -109,34 +74,53 @@ class Handles:
         """`after` is the stretch that these may continue."""
         blocks = len(handles) // KEY_BYTES
         self.blocks += blocks
-        if after and after.run is run and after.live and after.live.bit_length() == start:
+        if after and self._can_extend(after, run, start):
             stretch = after
             self._ends.pop(stretch.handles[-KEY_BYTES:], None)
             stretch.handles += handles
             stretch.live |= bitmap(start, blocks)
         else:
-            number, shelf = next(self._numbers), self._shelf_with_room()
+            number = self._last_number = self._last_number + 1
+            shelf = self._shelves.with_room()
             stretch = Stretch(number, shelf, run, start, handles, bitmap(start, blocks))
-            self.stretches[number] = self._shelves[shelf].stretches[number] = stretch
+            self.stretches[number] = stretch
             run.users += 1
         self._ends[handles[-KEY_BYTES:]] = stretch
-        self._shelves[stretch.shelf].unsorted[stretch.number] = stretch
+        self._shelves.grew(stretch, blocks)
 
-    def find(self, handle: bytes) -> tuple[Stretch, int] | None:
+    def seal(self) -> list[Stretch]:
+        """The stretches so far, which will only lose handles from now on."""
+        self._last_sealed = self._last_number
+        return list(self.stretches.values())
+
+    def find(
+        self, handle: bytes, shelves: Sequence[int] | None = None
+    ) -> tuple[Stretch, int] | None:
         """The handle's stretch, and its block in that stretch's run."""
         if stretch := self._ends.get(handle):
             return stretch, stretch.live.bit_length() - 1
-        for shelf in self._shelves:
-            for stretch in shelf.candidates(handle):
-                if (block := stretch.block_of(handle)) is not None:
-                    return stretch, block
+        stretch = self.stretches.get(self._forks.get(handle, 0))
+        if stretch and (block := stretch.block_of(handle)) is not None:
+            return stretch, block
+        for stretch in self._shelves.candidates(handle, shelves):
+            if (block := stretch.block_of(handle)) is not None:
+                if len(self._forks) >= _MAX_FORKS:
+                    self._forks.clear()
+                self._forks[handle] = stretch.number
+                return stretch, block
         return None
 
     def locate(self, handles: bytes) -> Iterator[tuple[Stretch, int]]:
         """The known ones among these handles, last first, as bitmaps. They may be dropped."""
-        end = len(handles)
+        end, searches = len(handles), 0
+        homes: dict[bytes, list[int]] | None = None
         while end:
-            found = self.find(handles[end - KEY_BYTES : end])
+            handle = handles[end - KEY_BYTES : end]
+            if homes is None and handle not in self._ends:
+                searches += 1
+                if searches > _SINGLE_SEARCHES:
+                    homes = self._shelves.survey(handles[:end])
+            found = self.find(handle, None if homes is None else homes.get(handle, ()))
             if found is None:
                 end -= KEY_BYTES
                 continue
@@ -157,24 +141,19 @@ class Handles:
         self.blocks -= bits.bit_count()
         self._ends.pop(stretch.handles[-KEY_BYTES:], None)
         stretch.live ^= bits
-        if stretch.live:
-            kept = stretch.live.bit_length() - stretch.start
-            stretch.handles = stretch.handles[: kept * KEY_BYTES]
+        before = len(stretch.handles) // KEY_BYTES
+        kept = max(0, stretch.live.bit_length() - stretch.start)
+        stretch.handles = stretch.handles[: kept * KEY_BYTES]
+        self._shelves.shrank(stretch, before - kept)
+        if kept:
             self._ends[stretch.handles[-KEY_BYTES:]] = stretch
-            return
-        shelf = self._shelves[stretch.shelf]
-        del self.stretches[stretch.number], shelf.stretches[stretch.number]
-        shelf.unsorted.pop(stretch.number, None)
-        if not shelf.stretches:
-            self._shelves[stretch.shelf] = _Shelf()
-        self._index.release(stretch.run)
+        else:
+            del self.stretches[stretch.number]
+            self._index.release(stretch.run)
 
     def oldest(self, stretches: int) -> list[Stretch]:
         return list(islice(self.stretches.values(), stretches))
 
-    def _shelf_with_room(self) -> int:
-        for number, shelf in enumerate(self._shelves):
-            if len(shelf.stretches) < _SHELF_STRETCHES:
-                return number
-        self._shelves.append(_Shelf())
-        return len(self._shelves) - 1
+    def _can_extend(self, stretch: Stretch, run: Run, start: int) -> bool:
+        follows = stretch.run is run and stretch.live and stretch.live.bit_length() == start
+        return bool(follows) and stretch.number > self._last_sealed and self._shelves.fits(stretch)

@@ -1,6 +1,6 @@
 """What one replica tells another: a pod's cache, and the prompt of a pick. Neither has token ids.
 
-A cache travels as runs, parents first, and then what the pod holds of each. The receiver's tree
+A cache travels as runs, parents first, each before what the pod holds of it. The receiver's tree
 may be cut into other runs, so it keeps where each of the sender's lies in its own.
 """
 
@@ -11,11 +11,13 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Struct
 from msgspec.msgpack import Decoder, decode, encode
 
-from picker.core._cache import TIERS, Claim, PodCache
-from picker.core._holdings import Counts
-from picker.core._index import RUN_BLOCKS, BlockIndex, Run, Span, bitmap, cut, leading
+from picker.core._cache import Claim, PodCache
+from picker.core._handles import Stretch
+from picker.core._holdings import Counts, History, Holdings
+from picker.core._index import RUN_BLOCKS, WINDOW, BlockIndex, Run, Span, bitmap, cut, leading
 from picker.core._keys import KEY_BYTES, pack
 from picker.core._prompt import MAX_KEYED_TOKENS, KeyedPrompt, Prompt
+from picker.core._window import Window
 
 MAX_PIECE_BYTES = 1 << 20
 
@@ -27,6 +29,7 @@ _Block = Annotated[int, Meta(ge=0, le=RUN_BLOCKS)]
 _Packed = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=RUN_BLOCKS * KEY_BYTES)]
 _Bitmap = Annotated[bytes, Meta(max_length=RUN_BLOCKS // 8)]
 _Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
+_Span = Annotated[int, Meta(ge=1, le=2 * MAX_KEYED_TOKENS)]
 _BlockSize = Annotated[int, Meta(ge=1, le=MAX_KEYED_TOKENS)]
 
 
@@ -37,7 +40,8 @@ class _Record(Struct, array_like=True, gc=False):
 class _Shape(_Record, tag=0):
     block_size: _BlockSize
     hears_events: bool
-    is_estimate: bool
+    is_hybrid: bool
+    window: tuple[_Span, _Span] | None
 
 
 class _Run(_Record, tag=1):
@@ -49,7 +53,7 @@ class _Run(_Record, tag=1):
 
 class _Named(_Record, tag=2):
     run: int
-    tier: Annotated[int, Meta(ge=0, le=len(TIERS))]
+    tier: Annotated[int, Meta(ge=0, le=WINDOW)]
     start: _Block
     handles: _Packed
     counts: Annotated[list[_Bitmap], Meta(min_length=1, max_length=_COUNT_DIGITS)]  # From `start`.
@@ -73,17 +77,6 @@ _Piece = Annotated[list[_Shape | _Run | _Named | _Remembered], Meta(max_length=_
 _decode_piece = Decoder(_Piece).decode
 
 
-class _View(Struct, gc=False):
-    """A stretch as it was at one moment."""
-
-    run: int
-    tier: int
-    start: int
-    handles: bytes
-    live: int
-    counts: Counts
-
-
 def pack_prompt(claim: Claim) -> bytes:
     prompt, size = claim.prompt, claim.block_size
     tail_start = prompt.tail_start if isinstance(prompt, KeyedPrompt) else None
@@ -101,53 +94,68 @@ def unpack_prompt(data: bytes) -> Prompt:
 
 
 def export_cache(cache: PodCache) -> Iterator[bytes]:
-    """Pieces of the cache as it is at this call, whatever happens while they are read."""
+    """Pieces of the cache as it is at this call, less what leaves it while they are read.
+
+    So the receiver can apply every later event, and counts no block twice.
+    """
     held = cache.holdings
-    runs: dict[int, _Run] = {}
-    for holding in held.by_run.values():
-        _list_run(cache.index, holding.run, runs)
-    stretches = []
-    for tier, table in enumerate(held.handles):
-        for each in table.stretches.values():
-            if found := held.by_run.get(each.run.number):
-                view = _View(
-                    each.run.number, tier, each.start, each.handles, each.live, found.announced
-                )
-                stretches.append(view)
-    visits = [
-        _Remembered(holding.run.number, _bytes(dict(holding.visits)[when]), holding.is_text)
-        for history in (held.history, held.text_history)
-        for when, holding in history.visits.items()
-    ]
-    shape = _Shape(cache.block_size, cache.hears_events, cache.is_estimate)
-    records = chain([shape], runs.values(), chain.from_iterable(map(_named, stretches)), visits)
-    return map(encode, iter(lambda: list(islice(records, _RECORDS_PER_PIECE)), []))
+    shape = _Shape(cache.block_size, cache.hears_events, cache.is_hybrid, cache.window)
+    stretches = [table.seal() for table in held.handles]
+    visits = [(history, history.times()) for history in (held.history, held.text_history)]
+    records = chain([shape], _records(cache.index, held, stretches, visits))
+    pieces = iter(lambda: list(islice(records, _RECORDS_PER_PIECE)), [])
+    return (encode([record for record in piece if record]) for piece in pieces)
 
 
-def _list_run(index: BlockIndex, run: Run, runs: dict[int, _Run]) -> None:
-    unlisted = []
+def _records(
+    index: BlockIndex,
+    held: Holdings,
+    stretches: list[list[Stretch]],
+    visits: list[tuple[History, list[int]]],
+) -> Iterator[_Record | None]:
+    """None for what has gone, so that skipping it counts towards a piece's work too."""
+    listed: dict[int, None] = {}
+    for tier, table in enumerate(stretches):
+        for stretch in table:
+            if stretch.live and (holding := held.by_run.get(stretch.run.number)):
+                named = list(_named(stretch, tier, holding.announced))
+                yield from _runs_up_to(index, stretch.run, listed)
+                yield from named
+            else:
+                yield None
+    for history, times in visits:
+        for when in times:
+            if holding := history.visits.get(when):
+                blocks = _bytes(dict(holding.visits)[when])
+                yield from _runs_up_to(index, holding.run, listed)
+                yield _Remembered(holding.run.number, blocks, holding.is_text)
+            else:
+                yield None
+
+
+def _runs_up_to(index: BlockIndex, run: Run, listed: dict[int, None]) -> list[_Run]:
+    """Those not listed yet, parents first."""
+    records = []
     root = index.start[0]
-    while run is not root and run.number not in runs:
+    while run is not root and run.number not in listed:
+        listed[run.number] = None
         parent = index.parent_of(run)
-        unlisted.append(
-            _Run(run.number, None if parent is root else parent.number, run.fork, run.keys)
-        )
+        after = None if parent is root else parent.number
+        records.append(_Run(run.number, after, run.fork, run.keys))
         run = parent
-    for record in reversed(unlisted):
-        runs[record.number] = record
+    return records[::-1]
 
 
-def _named(view: _View) -> Iterator[_Named]:
+def _named(stretch: Stretch, tier: int, counts: Counts) -> Iterator[_Named]:
     """One record for each unbroken part of a stretch."""
-    live = view.live
+    live = stretch.live
     while live:
         start = leading(~live)
         blocks = leading(live >> start)
         live ^= bitmap(start, blocks)
-        at, shift = (start - view.start) * KEY_BYTES, start + view.tier * RUN_BLOCKS
-        counts = [_bytes(digit >> shift & bitmap(0, blocks)) for digit in view.counts]
-        handles = view.handles[at : at + blocks * KEY_BYTES]
-        yield _Named(view.run, view.tier, start, handles, counts[:_COUNT_DIGITS])
+        shift = start + tier * RUN_BLOCKS
+        digits = [_bytes(digit >> shift & bitmap(0, blocks)) for digit in counts[:_COUNT_DIGITS]]
+        yield _Named(stretch.run.number, tier, start, stretch.part(start, blocks), digits)
 
 
 def _bytes(bits: int) -> bytes:
@@ -166,7 +174,7 @@ class CacheRestorer:
         cache.clear()
         self._cache = cache
         self._held = cache.holdings
-        self._spans: dict[int, list[Span]] = {}
+        self._spans: dict[int, tuple[Span, ...]] = {}
 
     def add(self, piece: bytes) -> None:
         """Raises ValueError if the piece is malformed or the cache can take no more of them."""
@@ -198,7 +206,8 @@ class CacheRestorer:
     def _take_shape(self, shape: _Shape) -> None:
         cache = self._cache
         (cache.hear if shape.hears_events else cache.resize)(shape.block_size)
-        cache.is_estimate = shape.is_estimate
+        cache.is_hybrid = shape.is_hybrid
+        cache.window = Window(*shape.window) if shape.window else None
         self._held = cache.holdings
 
     def _take_run(self, record: _Run) -> None:
@@ -209,7 +218,7 @@ class CacheRestorer:
         if record.parent is not None:
             [(run, block, _)] = self._part(record.parent, record.fork - 1, 1)
             place = run, block + 1
-        spans = self._spans[record.number] = index.grow(place, record.keys)
+        spans = self._spans[record.number] = tuple(index.grow(place, record.keys))
         spans[-1][0].users += 1
 
     def _take_named(self, record: _Named) -> None:
@@ -223,8 +232,7 @@ class CacheRestorer:
             pairs = zip_longest(holding.announced, digits, fillvalue=0)
             self._held.count(holding, tuple(old | (new & present) << shift for old, new in pairs))
             handles, digits = handles[blocks * KEY_BYTES :], [each >> blocks for each in digits]
-        if record.tier:
-            self._cache.start_offloading()
+        self._cache.uses_tier(record.tier)
 
     def _take_remembered(self, record: _Remembered) -> None:
         bits = int.from_bytes(record.blocks)
@@ -235,6 +243,6 @@ class CacheRestorer:
                 self._held.remember(run, part, is_text=record.is_text)
 
     def _part(self, run: int, start: int, blocks: int) -> list[Span]:
-        spans = cut(self._spans.get(run, []), start, start + blocks)
+        spans = cut(self._spans.get(run, ()), start, start + blocks)
         _check(sum(span[2] for span in spans) == blocks, "a record lies outside its run")
         return spans

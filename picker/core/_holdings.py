@@ -12,7 +12,18 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from picker.core._handles import BLOCKS_PER_STRETCH, Handles, Stretch
-from picker.core._index import MAIN_BITS, RUN_BLOCKS, BlockIndex, Run, Span, bitmap, leading
+from picker.core._index import (
+    CPU,
+    MAIN_BITS,
+    RUN_BLOCKS,
+    STORAGE,
+    WINDOW,
+    BlockIndex,
+    Run,
+    Span,
+    bitmap,
+    leading,
+)
 from picker.core._keys import KEY_BYTES
 
 # A count for each block: a bitmap of those with any, then the binary digits of their spares.
@@ -80,9 +91,13 @@ class History:
         self.visits: OrderedDict[int, Holding] = OrderedDict()
         self.blocks = 0
 
+    def times(self) -> list[int]:
+        # Visits are never moved, so the plain dict's order is right, and far quicker to read.
+        return list(dict.keys(self.visits))
+
 
 class Holdings:
-    """Tier 0 is the main cache."""
+    """A `tier` is the number of a bitmap's field, so 0 is the main cache."""
 
     def __init__(self, index: BlockIndex, clock: "count[int]") -> None:
         self._index = index
@@ -90,7 +105,7 @@ class Holdings:
         self._doubts = 0
         self.lane = index.take_lane()
         self.by_run: dict[int, Holding] = {}
-        self.handles = [Handles(index) for _ in range(3)]
+        self.handles = [Handles(index) for _ in range(WINDOW + 1)]
         # Events announce the same content under other keys, so text needs a history of its own.
         self.history, self.text_history = History(), History()
         self.copies = 0  # Announced in the main cache.
@@ -115,6 +130,17 @@ class Holdings:
         holding = self.by_run.get(run.number)
         return holding.announced[0] & MAIN_BITS if holding else 0
 
+    def in_window(self, path: list[Span]) -> int:
+        """A bitmap of the whole path. Blocks that no event has spoken of are given the benefit."""
+        marked = depth = 0
+        for run, _, blocks in path:
+            if holding := self.by_run.get(run.number):
+                bits = holding.announced[0] >> WINDOW * RUN_BLOCKS
+                bits |= holding.remembered | holding.claimed[0]
+                marked |= (bits & bitmap(0, blocks)) << depth
+            depth += blocks
+        return marked
+
     def name(self, span: Span, handles: bytes, tier: int, after: Stretch | None = None) -> Holding:
         """Files handles without saying that their blocks are there."""
         run, start, blocks = span
@@ -138,6 +164,8 @@ class Holdings:
             holding = self.name(span, handles[at : at + blocks * KEY_BYTES], tier, after)
             at += blocks * KEY_BYTES
             bits = bitmap(start + tier * RUN_BLOCKS, blocks)
+            if tier in (CPU, STORAGE):
+                bits &= ~holding.announced[0]  # An offload tier keeps one copy.
             holding.announced = _plus(holding.announced, bits)
             if not tier:
                 self.copies += blocks
@@ -267,7 +295,7 @@ class Holdings:
         while self.by_run:
             _, holding = self.by_run.popitem()
             self._forget(holding, holding.remembered)
-            holding.run.move(1 << self.lane, holding.shown, 0)
+            holding.run.move(self.lane, holding.shown, 0)
             self._index.release(holding.run)
             yield
         self._index.free_lane(self.lane)
@@ -294,7 +322,7 @@ class Holdings:
     def _show(self, holding: Holding) -> None:
         bits = holding.announced[0] | holding.remembered | holding.claimed[0]
         if bits != holding.shown:
-            holding.run.move(1 << self.lane, holding.shown, bits)
+            holding.run.move(self.lane, holding.shown, bits)
             holding.shown = bits
         if not (bits or holding.named):
             del self.by_run[holding.run.number]

@@ -6,18 +6,22 @@ blocks cost a look-up no more than one does.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count, islice
 from typing import TypeAlias
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from picker.core._keys import KEY_BYTES
 
 RUN_BLOCKS = 256
-# A bitmap has one field of RUN_BLOCKS bits for the main cache, and then one for each tier.
+# A bitmap has one field of RUN_BLOCKS bits for each place where a pod can hold a block.
+MAIN, CPU, STORAGE, WINDOW = range(4)
 MAIN_BITS = (1 << RUN_BLOCKS) - 1
+FEW_BITMAPS = 4
 
 _RUN_OVERHEAD_BYTES = 520
 _SHARDS = 61  # One large dict would stop the loop whenever it grew.
@@ -33,17 +37,24 @@ class Run(Struct, gc=False, eq=False):
     keys: bytes  # Only ever grows.
     holders: dict[int, int]
     users: int = 0  # Its children, and whatever else refers to it.
+    # Where pods hold a run in many ways, a look-up reads each lane's reach here, a row a tier.
+    reaches: NDArray[np.uint16] | None = None
 
     def move(self, lane: int, old: int, new: int) -> None:
         """Records that a lane holds other blocks of this run than it did."""
-        holders = self.holders
+        holders, mask = self.holders, 1 << lane
         if old:
-            if others := holders[old] ^ lane:
+            if others := holders[old] ^ mask:
                 holders[old] = others
             else:
                 del holders[old]
         if new:
-            holders[new] = holders.get(new, 0) | lane
+            holders[new] = holders.get(new, 0) | mask
+        if self.reaches is not None:
+            if len(holders) < FEW_BITMAPS or lane >= self.reaches.shape[1]:
+                self.reaches = None
+            else:
+                self.reaches[:, lane] = reach(new, MAIN), reach(new, CPU), reach(new, STORAGE)
 
 
 Place: TypeAlias = tuple[Run, int]  # The point after so many of a run's blocks.
@@ -59,7 +70,14 @@ def leading(bits: int) -> int:
     return (bits ^ (bits + 1)).bit_length() - 1
 
 
-def cut(spans: list[Span], first: int, end: int) -> list[Span]:
+def reach(bits: int, tiers: int) -> int:
+    """How many of a run's leading blocks are held in the tiers up to this one."""
+    if tiers:
+        bits |= bits >> RUN_BLOCKS | (bits >> 2 * RUN_BLOCKS if tiers > CPU else 0)
+    return leading(bits & MAIN_BITS)
+
+
+def cut(spans: Sequence[Span], first: int, end: int) -> list[Span]:
     """The blocks from `first` up to `end`, counting along the spans."""
     part = []
     for run, start, blocks in spans if first < end else ():
@@ -79,34 +97,6 @@ def _shared_blocks(ours: bytes, keys: bytes, at: int) -> int:
         return len(theirs) // KEY_BYTES
     differences = int.from_bytes(ours, "little") ^ int.from_bytes(theirs, "little")
     return ((differences & -differences).bit_length() - 1) // 64
-
-
-def depths(path: list[Span], lanes: int, tiers: int = 0) -> dict[int, int]:
-    """The lanes that hold each number of leading blocks, drawing on so many tiers."""
-    stops: dict[int, int] = {}
-    depth = 0
-    for run, _, blocks in path:
-        onward, ended = 0, lanes
-        for bits, holders in run.holders.items():
-            if holders := holders & lanes:
-                held = bits
-                if tiers:
-                    held |= bits >> RUN_BLOCKS | (bits >> 2 * RUN_BLOCKS if tiers > 1 else 0)
-                reach = leading(held & MAIN_BITS)
-                ended ^= holders
-                if reach >= blocks:
-                    onward |= holders
-                else:
-                    stops[depth + reach] = stops.get(depth + reach, 0) | holders
-        if ended:
-            stops[depth] = stops.get(depth, 0) | ended
-        depth += blocks
-        if not (lanes := onward):
-            break
-    if lanes:
-        stops[depth] = lanes
-    stops.pop(0, None)
-    return stops
 
 
 class BlockIndex:
@@ -129,6 +119,10 @@ class BlockIndex:
     @property
     def size_bytes(self) -> int:
         return self._blocks * KEY_BYTES + self._runs * _RUN_OVERHEAD_BYTES
+
+    @property
+    def has_chores(self) -> bool:
+        return bool(self._chores)
 
     def parent_of(self, run: Run) -> Run:
         return self._shards[run.parent % _SHARDS][run.parent]

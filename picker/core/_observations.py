@@ -110,11 +110,20 @@ class BlocksRemoved(Struct, frozen=True):
 
     pod: str
     handles: Sequence[Handle]
-    tier: Tier | None = None
+    tier: Tier | Literal["window"] | None = None
+
+
+class WindowStored(Struct, frozen=True):
+    """Blocks that the pod has announced already entered its sliding-window group."""
+
+    pod: str
+    handles: Sequence[Handle]
+    block_size: int
+    window_tokens: int
 
 
 class CacheIsHybrid(Struct, frozen=True):
-    """The pod has attention groups beside the one that we follow, and a hit needs them all."""
+    """The pod has attention groups beside the full one, and a hit needs them all."""
 
     pod: str
 
@@ -142,6 +151,7 @@ Observation: TypeAlias = (
     | BlocksStored
     | BlocksOffloaded
     | BlocksRemoved
+    | WindowStored
     | CacheIsHybrid
     | CacheCleared
     | EventsLost

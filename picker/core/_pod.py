@@ -49,8 +49,8 @@ class Flight:
 
 def work_of(priced: Candidate, prompt_tokens: int, streamed: bool) -> Work:
     inputs = priced.inputs
-    tokens = weighted_tokens(prompt_tokens, inputs.cached_tokens + inputs.fetched_tokens)
-    return Work(prompt_tokens, tokens, streamed)
+    spared = inputs.cached_tokens - priced.unusable_tokens + inputs.fetched_tokens
+    return Work(prompt_tokens, weighted_tokens(prompt_tokens, spared), streamed)
 
 
 class Pod:
@@ -112,6 +112,9 @@ class Pod:
         if not isinstance(fact, CacheCleared | EventsLost):  # These can be our own inference.
             self.health.progress_s = now_s
         self._evictions += isinstance(fact, BlocksRemoved)
+        if isinstance(fact, CacheCleared):
+            self.trust = 1.0  # The entries that lost it are gone.
+            self._changed.add(self)
         for claim in self.cache.observe(fact):
             flight = self._claimants[claim]
             self._release(flight, prefilled=True)
@@ -139,15 +142,19 @@ class Pod:
 
     def judge(self, flight: Flight, reported: int | None) -> None:
         """Holds the hit that it reported against the one that we believed in."""
-        claim, believed = flight.claim, flight.believed_tokens
+        claim = flight.claim
         if claim is None or reported is None:
             return
         self._changed.add(self)
+        # What follows an image is counted in estimated tokens, which no report can contradict.
+        believed = min(flight.believed_tokens, claim.announceable_depth * claim.block_size)
+        self.cache.correct(claim, believed, reported)
         if reported < believed:
-            self.cache.correct(claim, believed, reported)
             # The blocks can have been there, and gone while the request queued.
             if flight.priced.inputs.in_flight and flight.evictions != self._evictions:
                 return
+            if self.cache.is_hybrid and not self.cache.window:
+                return  # The prediction was only an upper bound.
         before, self.trust = self.trust, revised(self.trust, believed, reported)
         if self.trust < NO_TRUST <= before:
             self.cache.clear()

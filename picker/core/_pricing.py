@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from picker.core._board import Board
-from picker.core._caches import Lookup, Offloaded
+from picker.core._caches import Lookup
 from picker.core._cost import PodInputs, RequestInputs, cost_terms
 from picker.core._decision import Candidate
 from picker.core._fading import Fading
@@ -21,7 +21,9 @@ from picker.core._trust import credit
 MAX_PRICED_ONE_BY_ONE = 16
 _RIVALS = 3
 # Estimates of the time that a token takes to load, as a share of computing it.
-_FETCH_SHARE = {"cpu": 0.15, "storage": 0.6}
+_CPU_FETCH_SHARE = 0.15
+_STORAGE_FETCH_SHARE = 0.6
+_NEXT_HIT_SHARE = 0.5
 
 # Gives the inputs as they would be if the request were served another way. It must take arrays.
 Variation: TypeAlias = Callable[[PodInputs], PodInputs]
@@ -41,7 +43,7 @@ class Pricing:
     def believed_tokens(self, pod: Pod) -> int:
         if self.told_tokens is not None:
             return self.told_tokens
-        return self.found.cached_tokens.item(pod.cache.slot) if self.found else 0
+        return self.found.reusable_tokens(pod.cache) if self.found else 0
 
     def shortlist(self, group: Group, vary: Variation | None = None) -> list[Candidate]:
         scale = self._intake_scale(group)
@@ -59,19 +61,18 @@ class Pricing:
 
     def _candidate(self, pod: Pod, scale: float, vary: Variation | None) -> Candidate:
         slot, now_s = pod.cache.slot, self.now_s
-        cached_tokens = int(self.believed_tokens(pod) * credit(pod.trust))
+        found = self.found if self.told_tokens is None else None
+        believed, unusable = self.believed_tokens(pod), 0
+        if found and pod.cache.window:
+            # A pod keeps a window where it sees two prompts part, so the next one will hit there.
+            gap = found.cached_tokens.item(slot) - believed
+            unusable = int(gap * _NEXT_HIT_SHARE * credit(pod.trust))
+        cached_tokens = int(believed * credit(pod.trust)) + unusable
         turnover = scale * self.fading.intake_tokens.item(slot) / pod.cache.capacity_tokens
         inputs = pod.load.inputs(cached_tokens, turnover, self.typical, now_s)
         tier = None
-        if (
-            self.found
-            and self.told_tokens is None
-            and (offloaded := self.found.offloaded.get(slot))
-        ):
-            inputs = replace(
-                inputs, fetched_tokens=offloaded.tokens, fetch_s=self._fetch_s(offloaded)
-            )
-            tier = offloaded.tier
+        if found and found.offloaded and (tier := found.slowest_tier(slot)):
+            inputs = self._fetching(inputs, *(tokens.item(slot) for tokens in found.offloaded))
         if self.adapter:
             inputs = replace(inputs, adapter_s=pod.adapter_slots.cost_s(self.adapter))
         if vary:
@@ -79,7 +80,8 @@ class Pricing:
             tier = None if inputs.remote_prefill_s else tier
         terms = cost_terms(self.request, inputs)
         age_s = pod.load.metrics_age_s(now_s)
-        return Candidate(pod.name, inputs, terms, terms.total_s, pod.last_turn, age_s, tier)
+        of_cache = tier, pod.cache.is_hybrid, unusable
+        return Candidate(pod.name, inputs, terms, terms.total_s, pod.last_turn, age_s, *of_cache)
 
     def _screen(self, group: Group, scale: float, vary: Variation | None) -> list[int]:
         """The places of the cheapest few pods, and of the one that holds the most."""
@@ -89,12 +91,8 @@ class Pricing:
         inputs, turns = self.board.read(group, believed, scale, self.typical, self.now_s)
         held_tokens = inputs.cached_tokens
         if found and found.offloaded:
-            fetches = np.zeros((2, len(found.cached_tokens)))
-            for slot, offloaded in found.offloaded.items():
-                fetches[:, slot] = offloaded.tokens, self._fetch_s(offloaded)
-            tokens, fetch_s = fetches.take(group.slots, axis=1)
-            inputs = replace(inputs, fetched_tokens=tokens, fetch_s=fetch_s)
-            held_tokens = held_tokens + tokens
+            inputs = self._fetching(inputs, *(each.take(group.slots) for each in found.offloaded))
+            held_tokens = held_tokens + inputs.fetched_tokens
         if adapter := self.adapter:
             adapter_s = np.array([pod.adapter_slots.cost_s(adapter) for pod in group.pods])
             inputs = replace(inputs, adapter_s=adapter_s)
@@ -103,5 +101,7 @@ class Pricing:
         rivals = costs.argpartition(_RIVALS)[:_RIVALS].tolist()
         return sorted({int(cheapest), int(held_tokens.argmax()), *rivals})
 
-    def _fetch_s(self, offloaded: Offloaded) -> float:
-        return _FETCH_SHARE[offloaded.tier] * self.request.fleet_s_per_token * offloaded.tokens
+    def _fetching(self, inputs: PodInputs, cpu_tokens: Any, storage_tokens: Any) -> PodInputs:
+        work = _CPU_FETCH_SHARE * cpu_tokens + _STORAGE_FETCH_SHARE * storage_tokens
+        fetch_s = self.request.fleet_s_per_token * work
+        return replace(inputs, fetched_tokens=cpu_tokens + storage_tokens, fetch_s=fetch_s)

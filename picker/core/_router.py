@@ -94,10 +94,11 @@ class Router:
         model: str | None = None,
         salt: str | None = None,
         exact: bool = True,
+        tail: bytes = b"",
     ) -> TokenPrompt:
         root = root_key(self._key_seed, self._adapter(model), salt, exact=exact)
-        length = max(tokens or 0, len(content) // TOKEN_BYTES)
-        return TokenPrompt(content, root, tokens=length, exact=exact)
+        length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
+        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail)
 
     def observe(self, fact: Observation, now_s: float) -> None:
         pod = self._pods.get(fact.pod)

@@ -18,6 +18,7 @@ from picker.core._observations import (
     Observation,
     Tier,
     TokensStored,
+    WindowStored,
 )
 from picker.core._prompt import MAX_KEYED_TOKENS
 
@@ -67,6 +68,7 @@ class _Stored(Struct, tag="BlockStored", gc=False):
     extra_keys: Raw = _NO_KEYS
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
 
 
 class _Removed(Struct, tag="BlockRemoved", gc=False):
@@ -145,8 +147,9 @@ class EventReader:
     def __init__(self, pod: str) -> None:
         self._pod = pod
         # A hybrid model announces each block once per group, and removals do not say what kind
-        # of group theirs is. So we follow one: the first that stores whole prefixes.
+        # of group theirs is. We follow the first that stores whole prefixes, and the first window.
         self._group: int | None = None
+        self._window_group: int | None = None
         self._other_groups: set[int] = set()
 
     def read(self, batch: Batch | None) -> list[Observation]:
@@ -154,6 +157,8 @@ class EventReader:
         if batch is None:
             return [EventsLost(self._pod)]
         observations: list[Observation] = []
+        # A window's blocks are placed by the full group's, whose event may come after theirs.
+        of_window: list[Observation] = []
         removed: list[Handle] = []  # The handles of the last observation, if it is a removal.
         medium, group = None, None  # Where those left.
         damaged = 0
@@ -163,25 +168,28 @@ class EventReader:
                 if isinstance(event, _Removed):
                     if removed and event.medium == medium and event.group_idx == group:
                         removed += event.block_hashes
-                    elif event.block_hashes and self._is_followed(event):
-                        removed, medium, group = (
-                            [*event.block_hashes],
-                            event.medium,
-                            event.group_idx,
-                        )
+                        continue
+                    removed, medium, group = [*event.block_hashes], event.medium, event.group_idx
+                    if removed and self._is_followed(event):
                         observations.append(BlocksRemoved(self._pod, removed, _TIERS[medium]))
+                    elif removed and self._is_of_window(event):
+                        of_window.append(BlocksRemoved(self._pod, removed, "window"))
                 elif isinstance(event, _Stored):
+                    removed = []
                     if stored := self._read_stored(event):
-                        observations.append(stored)
-                        removed = []
+                        _append(observations, stored)
+                    if window := self._read_window(event):
+                        of_window.append(window)
                 elif isinstance(event, _Cleared):
                     observations.append(CacheCleared(self._pod))
                     self._other_groups.clear()
+                    of_window.clear()
                     removed = []
             except _UNREADABLE:
                 damaged += 1
                 if damaged == _MAX_DAMAGED_EVENTS:
                     break
+        observations += of_window
         if damaged:
             observations.append(EventsLost(self._pod))
         return observations
@@ -192,6 +200,22 @@ class EventReader:
             return event.medium in _TIERS and group not in self._other_groups
         return event.medium in _TIERS and group in (None, self._group)
 
+    def _is_of_window(self, event: _Stored | _Removed) -> bool:
+        is_main = _TIERS.get(event.medium, "unknown") is None
+        return is_main and event.group_idx is not None and event.group_idx == self._window_group
+
+    def _read_window(self, event: _Stored) -> WindowStored | None:
+        if event.kv_cache_spec_kind != "sliding_window":
+            return None
+        size, tokens = event.block_size or 0, event.kv_cache_spec_sliding_window or 0
+        if not (0 < size <= MAX_BLOCK_SIZE and 0 < tokens <= MAX_KEYED_TOKENS):
+            return None
+        if self._window_group is None:
+            self._window_group = event.group_idx
+        if not self._is_of_window(event):
+            return None
+        return WindowStored(self._pod, event.block_hashes, size, tokens)
+
     def _read_stored(self, event: _Stored) -> Observation | None:
         if event.medium not in _TIERS or not event.block_hashes:
             return None
@@ -201,7 +225,7 @@ class EventReader:
         handles, token_ids, size = event.block_hashes, event.token_ids, event.block_size or 0
         if not token_ids or len(token_ids) != len(handles) * size or size > MAX_BLOCK_SIZE:
             # Which tokens belong to which block cannot be told.
-            return BlocksOffloaded(self._pod, handles, tier) if tier else None
+            return BlocksOffloaded(self._pod, [*handles], tier) if tier else None
         if self._group is None and not tier:
             self._group = event.group_idx
         if event.lora_id and not event.lora_name:
@@ -220,6 +244,20 @@ class EventReader:
         if len(self._other_groups) < _MAX_GROUPS:
             self._other_groups.add(-1 if group is None else group)
         return CacheIsHybrid(self._pod) if is_news else None
+
+
+def _append(observations: list[Observation], stored: Observation) -> None:
+    """Offloads come as one event a block, and are far cheaper to file together."""
+    last = observations[-1] if observations else None
+    if (
+        isinstance(stored, BlocksOffloaded)
+        and isinstance(last, BlocksOffloaded)
+        and isinstance(last.handles, list)
+        and last.tier == stored.tier
+    ):
+        last.handles.extend(stored.handles)
+    else:
+        observations.append(stored)
 
 
 def _read_extra_keys(event: _Stored) -> tuple[str | None, int]:

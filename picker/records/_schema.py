@@ -71,6 +71,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     # Left out unless their feature played a part.
     rank: int | UnsetType | None = UNSET
     tier: str | UnsetType | None = UNSET
+    estimate: str | UnsetType | None = UNSET
     prefill: CandidateRecord | UnsetType | None = UNSET
     requested_model: str | UnsetType | None = UNSET
     priority: int | UnsetType | None = UNSET

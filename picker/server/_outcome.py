@@ -63,15 +63,25 @@ class Outcome:
         return (prefiller or self.priced).held_tokens
 
     @property
-    def comparable_hit(self) -> int | None:
+    def estimate(self) -> str | None:
+        """Why a prediction from the engine's own tokens may still be off."""
+        if self.priced is None or self.prompt is None:
+            return None
+        return "media" if self.reading.tail else "hybrid" if self.priced.is_hybrid else None
+
+    @property
+    def hit_on_tokens_read(self) -> int | None:
         """The reported hit, as far as it speaks of the tokens that we read."""
         reported, reading = self.usage.cached_tokens, self.reading
         if reported is None or reading.source in (None, "text") or reading.prompts > 1:
             return None
-        read_tokens = len(reading.content) // TOKEN_BYTES
-        if read_tokens < (reading.prompt_tokens or 0) and reported > read_tokens:
-            return None  # Past `--max-prefix-tokens`, where we predict nothing.
-        return reported
+        return min(reported, len(reading.content) // TOKEN_BYTES)
+
+    @property
+    def comparable_hit(self) -> int | None:
+        """None past `--max-prefix-tokens` or an image, where we predict no exact count."""
+        hit = self.hit_on_tokens_read
+        return hit if hit == self.usage.cached_tokens else None
 
 
 def _route(headers: dict[str, str]) -> str:

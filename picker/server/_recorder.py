@@ -124,6 +124,7 @@ class Recorder:
             prefix=self._fingerprinter.prefix(prompt) if prompt else None,
             rank=_given(outcome.rank),
             tier=_given(outcome.priced.tier if outcome.priced else None),
+            estimate=_given(outcome.estimate),
             prefill=candidate_record(prefiller) if prefiller else UNSET,
             requested_model=_given(_name(outcome.requested_model)),
             priority=_given(outcome.priority),

@@ -195,6 +195,7 @@ class RoutedRequest:
                 model=reading.model,
                 salt=reading.salt,
                 exact=reading.source != "text",
+                tail=reading.tail,
             )
         return Request(
             outcome.prompt,
@@ -283,7 +284,7 @@ class RoutedRequest:
             if served and flight.prompt:
                 flight.pod.health.progress_s = ended_s
             # Only a count of the very tokens that we read can contradict the index.
-            cached_tokens = outcome.comparable_hit
+            cached_tokens = outcome.hit_on_tokens_read
             with routing.surviving("releasing a request"):
                 routing.router.finish(flight, served=served, cached_tokens=cached_tokens)
         if outcome.headers:

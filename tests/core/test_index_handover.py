@@ -59,20 +59,20 @@ def test_offloaded_blocks_are_handed_over():
     assert new.pods["a"].cache.blocks == 5
 
 
-def test_an_export_is_small_pieces_of_one_moment_without_token_ids():
+def test_an_export_is_small_pieces_that_leave_later_events_to_the_receiver_and_hold_no_token_ids():
     old, new = router_with("a"), router_with("a")
     for seed in range(400):
-        store(old, "a", tokens(32, seed))
+        handles = store(old, "a", tokens(32, seed))
     export = export_cache(old.pods["a"].cache)
     pieces = [next(export)]
-    old.observe(CacheCleared("a"), 0)
+    old.observe(TokensStored("a", [1], handles[-1], tokens(48, 399)[4 * 32 :], 16), 0)
     store(old, "a", tokens(32, "later"))
     pieces += export
     restore(new, pieces)
 
     assert len(pieces) > 2
     assert all(len(piece) <= MAX_PIECE_BYTES and tokens(2) not in piece for piece in pieces)
-    assert {expected_hit(new, "a", tokens(33, seed)) for seed in range(400)} == {32}
+    assert {expected_hit(new, "a", tokens(49, seed)) for seed in range(400)} == {32}
     assert expected_hit(new, "a", tokens(33, "later")) == 0
 
 

@@ -20,6 +20,7 @@ from picker.core._observations import (
     ModelsListed,
     PodAdded,
     TokensStored,
+    WindowStored,
 )
 from picker.core._prompt import MAX_KEYED_TOKENS
 from picker.core._router import Router
@@ -93,7 +94,36 @@ def test_every_release_is_read_alike(shared_data):
         assert [(each.adapter, each.salt, each.handles[0]) for each in with_adapter] == named
 
 
-def test_hybrid_and_image_captures_give_only_text_of_the_full_group(shared_data):
+def test_predictions_for_a_hybrid_model_equal_the_captured_hits(shared_data):
+    router, reader = Router(Random(0)), EventReader(POD)
+    router.observe(PodAdded(POD), 0)
+    for line in lines(shared_data / "vllm" / "kv_events_hybrid_mm.jsonl")[:4]:
+        decision = router.preview(Request(router.prompt(packed(line["prompt"]))), 0)
+        assert decision.chosen.held_tokens == line["hit_tokens"]
+        for observation in reader.read(read_batch(b64decode(line["payload"]))):
+            router.observe(observation, 0)
+
+
+def test_a_window_group_is_read_after_the_full_group_and_apart_from_it():
+    window = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 8}
+    observations = read(
+        payload(
+            stored(1, group_idx=0, **window),
+            stored(1, group_idx=2, **window),
+            stored(1, group_idx=1, kv_cache_spec_kind="full_attention"),
+            *(removed(block, group_idx=group) for group in (0, 2, 1) for block in (1, 2)),
+        )
+    )
+    assert observations == [
+        CacheIsHybrid(POD),
+        TokensStored(POD, [1], None, packed(range(4)), 4),
+        BlocksRemoved(POD, [1, 2]),
+        WindowStored(POD, [1], 4, 8),
+        BlocksRemoved(POD, [1, 2], "window"),
+    ]
+
+
+def test_image_captures_give_only_the_text_before_the_image(shared_data):
     blocks = {
         line["step"]: [
             len(each.handles) if isinstance(each, TokensStored) else each
@@ -101,12 +131,10 @@ def test_hybrid_and_image_captures_give_only_text_of_the_full_group(shared_data)
         ]
         for line in lines(shared_data / "vllm" / "kv_events_hybrid_mm.jsonl")
     }
-    assert blocks["hybrid_cold"] == [8, CacheIsHybrid(POD)]
-    assert blocks["hybrid_shares_64_again"] == [2, CacheIsHybrid(POD)]
     assert (blocks["image_A"], blocks["image_B"]) == ([1], [])
 
 
-def test_only_the_full_attention_group_is_followed():
+def test_groups_that_cannot_be_followed_change_nothing():
     observations = read(
         payload(
             stored(1, group_idx=0, kv_cache_spec_kind="sliding_window"),
@@ -128,6 +156,7 @@ def test_offload_events_name_their_tier_with_or_without_tokens():
     observations = read(
         payload(
             stored(1, medium="CPU", tokens=[], block_size=0),
+            stored(3, medium="CPU", tokens=[], block_size=0),
             stored(2, medium="STORAGE"),
             removed(1),
             removed(1, medium="CPU"),
@@ -135,7 +164,7 @@ def test_offload_events_name_their_tier_with_or_without_tokens():
         )
     )
     assert observations == [
-        BlocksOffloaded(POD, [1], "cpu"),
+        BlocksOffloaded(POD, [1, 3], "cpu"),
         TokensStored(POD, [2], None, packed(range(4)), 4, tier="storage"),
         BlocksRemoved(POD, [1]),
         BlocksRemoved(POD, [1], "cpu"),

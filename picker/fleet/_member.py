@@ -76,6 +76,7 @@ class Member:
         self._silences: dict[str, Silence] = {}
         self._describing = Alarm()
         self._described_at = 0.0
+        self._refused_since: float | None = None
         self._sources_are_current = self._takes_adapters = False
         self._was_failing = self._was_refusing = False
         self._shown_engines: frozenset[int] = frozenset()
@@ -216,8 +217,7 @@ class Member:
                 retry_s = None
             else:
                 wait_s = retry_s = pace.backed_off_s(retry_s)
-            if self._described and "metrics" not in self.complaints:
-                self.complaints.set("event port", _why_unheard(self.events.refused_ports()))
+            self._check_event_ports()
             is_unheard = not self._described or (
                 self.events.refused_ports()
                 and (self.listed_sources or "event port" not in self.complaints)
@@ -226,6 +226,18 @@ class Member:
                 wait_s = min(wait_s, pace.unheard_s)
             self._described = True
             await self._describing.wait(pace.due(wait_s))
+
+    def _check_event_ports(self) -> None:
+        """A pod that has just started answers before its event socket is dialled again."""
+        ports, now = self.events.refused_ports(), time.monotonic()
+        if not ports:
+            self.complaints.set("event port", None)
+        if not ports or self.scraper.error is not None:
+            self._refused_since = None
+        elif self._refused_since is None:
+            self._refused_since = now
+        elif now - self._refused_since >= self._pace.unheard_s / 2:
+            self.complaints.set("event port", _why_unheard(ports[0]))
 
     async def _find_sources(self) -> None:
         known = self.answered, self.listed_sources
@@ -257,10 +269,8 @@ class Member:
         return True
 
 
-def _why_unheard(ports: list[int]) -> str | None:
-    if not ports:
-        return None
+def _why_unheard(port: int) -> str:
     return (
-        f"no KV events on port {ports[0]}, so routing history stands in: "
+        f"no KV events on port {port}, so routing history stands in: "
         "start vLLM with --kv-events-config '{\"enable_kv_cache_events\":true}'"
     )

@@ -195,6 +195,7 @@ async def test_lone_lost_batch_is_found_by_the_idle_poll(rig, monkeypatch):
 
 async def restart(pod, rig):
     """A pod that held G comes back as a new, empty process."""
+    await pod.events.subscribed()
     pod.events.publish(stored(1, tokens=G))
     pod.events.publish(removed(99))
     await rig.applied(pod, 2)

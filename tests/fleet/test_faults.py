@@ -301,6 +301,17 @@ async def test_page_past_a_limit_is_a_named_fault(rig, page):
     assert not rig.fleet.refusing()
 
 
+async def test_event_port_that_is_shut_for_a_moment_raises_no_warning(rig, monkeypatch, caplog):
+    monkeypatch.setattr(_pace.Pace, "unheard_s", 600)
+    pod = await rig.pod()
+    await rig.watch(pod)
+    pod.events.close()
+    await until(lambda: rig.status(pod).refused_event_ports)
+    asked = pod.asked("/v1/models")
+    await until(lambda: pod.asked("/v1/models") > asked + 2)
+    assert "no KV events on port" not in caplog.text
+
+
 async def test_events_that_are_off_are_named_though_a_neighbour_is_down(rig, closed_port):
     pod = await rig.pod(ranks=0)
     await rig.watch(pod, SimpleNamespace(name=f"127.0.0.1:{closed_port}"))

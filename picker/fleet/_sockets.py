@@ -17,6 +17,7 @@ _CONNECT_TIMEOUT_MS = 6000
 _KEEPALIVE_S = 3
 _KEEPALIVE_PROBES = 2
 _TURN_S = 0.002
+_LONGEST_TURN_S = 0.008
 # Plain numbers, as arithmetic on pyzmq's enums costs more than the calls that take them.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
@@ -33,6 +34,7 @@ class Sockets:
         # A socket's descriptor signals only once, so its step stays here until it is read dry.
         self._steps: dict[Step, None] = {}
         self._turn_is_due = False
+        self._asked_cpu_s = 0.0
 
     def open(self, kind: int, on_message: OnMessage, *, ipv6: bool = False) -> Socket:
         socket = self._context.socket(kind)
@@ -76,14 +78,17 @@ class Sockets:
 
     def _ask_for_turn(self) -> None:
         if self._steps and not self._turn_is_due:
-            self._turn_is_due = True
+            self._turn_is_due, self._asked_cpu_s = True, time.thread_time()
             asyncio.get_running_loop().call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
         steps = self._steps
-        deadline = time.monotonic() + _TURN_S
+        # Events get as much as other work has just had, or a busy picker would fall ever further
+        # behind its pods. In CPU time, so that a throttled process does not lose its turn.
+        now_cpu_s = time.thread_time()
+        deadline = now_cpu_s + min(max(_TURN_S, now_cpu_s - self._asked_cpu_s), _LONGEST_TURN_S)
         try:
-            while steps and time.monotonic() < deadline:
+            while steps and time.thread_time() < deadline:
                 step = next(iter(steps))
                 del steps[step]
                 steps[step] = None  # To the back first, so that a fault does not strand a socket.

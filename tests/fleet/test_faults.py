@@ -114,6 +114,20 @@ async def test_sockets_use_no_heartbeats_that_could_abort_the_process():
     assert options == (0, 1)
 
 
+@pytest.mark.parametrize(("other_work_ms", "steps_a_turn"), [(0, 3), (5, 7), (100, 11)])
+async def test_events_keep_their_share_of_a_busy_loop(monkeypatch, other_work_ms, steps_a_turn):
+    used = Counter()
+    clock = SimpleNamespace(thread_time=lambda: (0.75 * used["steps"] + used["other"]) / 1000)
+    monkeypatch.setattr(_sockets, "time", clock)
+    sockets = _sockets.Sockets()
+    sockets.work_in_turns(lambda: used.update(steps=1) or True)
+    for _ in range(10):
+        used.update(other=other_work_ms)
+        await asyncio.sleep(0)
+    sockets.close_all()
+    assert used["steps"] == 10 * steps_a_turn
+
+
 def show_prefills(pod, tokens, requests):
     pod.series = (
         f"vllm:prefix_cache_queries_total {tokens}\nvllm:prefix_cache_hits_total 0\n"

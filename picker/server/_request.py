@@ -9,6 +9,7 @@ from picker.core._decision import Request, cost_order
 from picker.core._names import address_of, rank_name
 from picker.core._pod import Flight, Pod
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
+from picker.extproc._fields import integer
 from picker.extproc._names import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
 from picker.extproc._verdicts import Refusal, Route
 from picker.records._usage import ResponseScanner, Usage
@@ -32,6 +33,8 @@ class RoutedRequest:
         self._flight: Flight | None = None
         self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
+        self._declared_bytes: int | None = None
+        self._response_bytes = 0
         self._closed = False
 
     async def pick(self, request: RequestRead) -> Route | Refusal:
@@ -62,6 +65,7 @@ class RoutedRequest:
     def response_started(self, response: ResponseStarted) -> None:
         outcome, headers = self._outcome, response.headers
         outcome.status, outcome.refusal = response.status, response.failure
+        self._declared_bytes = integer(headers.get("content-length"))
         with self._routing.surviving("following a response"):
             if response.served_by and response.served_by != address_of(outcome.pod or ""):
                 self._follow(response.served_by)
@@ -78,6 +82,7 @@ class RoutedRequest:
                 self._scanner = ResponseScanner(encoding, responses_api=responses_api)
 
     def response_data(self, data: bytes) -> None:
+        self._response_bytes += len(data)
         scanner, outcome = self._scanner, self._outcome
         if scanner is None or not data:
             return
@@ -98,7 +103,8 @@ class RoutedRequest:
         if self._closed:
             return
         self._closed = True
-        self._outcome.completed |= completed
+        # A client that has the declared length can hang up before the proxy reports the end.
+        self._outcome.completed |= completed or self._response_bytes == self._declared_bytes
         if self._scanner:
             # Some clients hang up on a stream's last event, just before the response ends.
             self._outcome.completed |= self._scanner.saw_end

@@ -120,3 +120,12 @@ async def test_hanging_up_after_the_last_event_is_completion(routing, log):
         await play(routing, [proxy.post("/a/v1/chat/completions?b"), prompt(0), *answer({}, tail)])
 
     assert [(each.route, each.completed) for each in log] == [("chat", False), ("chat", True)]
+
+
+@pytest.mark.parametrize(("sent", "completed"), [(b"abcd", True), (b"abc", False)])
+async def test_a_client_can_hang_up_once_it_has_the_declared_length(routing, log, sent, completed):
+    head = proxy.headers({":status": "200", "content-length": "4"}, phase="response_headers")
+    body = proxy.body(sent, phase="response_body", end=False)
+    await play(routing, [proxy.post(), prompt(0), head, body])
+
+    assert log[0].completed is completed

@@ -91,8 +91,9 @@ def _show(result: ChaosResult) -> None:
     table.add_column("Fault")
     for title in ("Times", "Failed", "Over 2 s", "Slowest recovery"):
         table.add_column(title, justify="right")
-    for name in dict.fromkeys(plan.faults):
-        times = [each for each in result.faults if each.fault == name]
+    for name in FAULTS:
+        if not (times := [each for each in result.faults if each.fault == name]):
+            continue
         recoveries = [each.recovery_s for each in times if each.recovery_s is not None]
         table.add_row(
             name,

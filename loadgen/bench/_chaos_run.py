@@ -119,6 +119,8 @@ async def _play(
             # After each fault, because the next can kill the replica that holds a leak.
             async with traffic.paused():
                 faults.append(Aftermath(harm, recovery_s, rate, await stack.leftovers(control)))
+            if faults[-1].leftovers:
+                break  # Every later fault would be blamed for them too.
             # Or the next fault would find nothing open.
             await asyncio.sleep(plan.chats / plan.rate_rps / 2)
     return calm, faults

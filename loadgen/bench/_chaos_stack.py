@@ -100,6 +100,9 @@ class Replica(Child):
     def wait_until_ready(self) -> None:
         self._slots.wait_until_ready(self.slot, self.process)
 
+    def last_words(self) -> str:
+        return self._slots.output(self.slot).read_text(errors="replace").strip().rpartition("\n")[2]
+
     def kill_envoy(self) -> None:
         for pid, name in family(self.process.pid).items():
             if name == "envoy":
@@ -130,7 +133,9 @@ class Stack:
                 running.enter_context(_running_sidecar(replica.slot, folder))
 
     async def leftovers(self, session: aiohttp.ClientSession) -> list[str]:
-        """The counts that do not come back to zero."""
+        """The counts that do not come back to zero, or else the replicas that have crashed."""
+        if crashed := [each for each in self.replicas if each.process.poll() is not None]:
+            return [f"a replica exited: {each.last_words()}" for each in crashed]
         pages = [(each.slot.metrics, _REPLICA_COUNTS) for each in self.replicas]
         deadline_s = time.monotonic() + _SETTLE_S
         while True:

@@ -80,13 +80,19 @@ class Traffic:
 
     @asynccontextmanager
     async def flowing(self) -> AsyncIterator[None]:
-        async with (
-            client_session(ClientSettings(timeout_s=_TIMEOUT_S)) as session,
-            asyncio.TaskGroup() as group,
-        ):
-            sending = group.create_task(self._keep_sending(session, group))
-            yield
-            sending.cancel()
+        try:
+            async with (
+                client_session(ClientSettings(timeout_s=_TIMEOUT_S)) as session,
+                asyncio.TaskGroup() as group,
+            ):
+                sending = group.create_task(self._keep_sending(session, group))
+                yield
+                sending.cancel()
+        except ExceptionGroup as errors:
+            first: Exception = errors
+            while isinstance(first, ExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None  # So that a process that does not start gets its one line.
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from loadgen.bench._chaos_faults import Harm
-from loadgen.bench._chaos_traffic import Door, Sent
+from loadgen.bench._chaos_traffic import Door, Sent, Traffic
 from loadgen.bench._chaos_verdicts import Aftermath, judge
 from loadgen.bench._soak_run import memory
+from picker._errors import InputError
 
 OURS, GATEWAY = Door(1), Door(2, "gateway")
 POD_KILLED = Harm("kill-pod", 10, 15, dead_s=10.1, killed_pod="a")
@@ -43,6 +44,12 @@ def test_a_tiny_soak_replaces_pods_and_fails_no_request():
     assert result["pods_replaced"] >= 1
     assert result["requests"] > result["failed"] == 0
     assert [len(each["resident_mib"]) for each in result["pickers"]] == [20, 20]
+
+
+async def test_an_error_under_traffic_comes_out_plain():
+    with pytest.raises(InputError):
+        async with Traffic([], 16, 10, seed=0).flowing():
+            raise InputError("a replica did not start")
 
 
 def broken(request, harm, records=("b",), recovery_s=5.0, leftovers=()):

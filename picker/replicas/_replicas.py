@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from picker._errors import InputError
 from picker._faults import FaultLog
 from picker.core._router import Router
+from picker.fleet._endpoints import host_of
 from picker.fleet._fleet import Fleet
 from picker.replicas import _messages as messages
 from picker.replicas._addresses import follow_peers, is_remote, parse_peers
@@ -68,6 +69,11 @@ class Replicas(Collector):
         if self._enabled:
             router.listener = self._announcer
             fleet.hold_events()
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """One for each replica in touch."""
+        return tuple(sorted(host_of(link.address) for link in self._mesh.speaking.values()))
 
     def start(self, bind: Callable[[], socket.socket]) -> None:
         """Once the pods have been probed, since a pick on an unknown pod or rank is dropped."""

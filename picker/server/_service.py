@@ -300,6 +300,7 @@ class Service:
             policy=self._config.policy,
             config_hash=self._config.hash,
             config_error=self._config.error,
+            peers=self._replicas.hosts,
             discovery_age_s=self._membership.age_s(),
             dropped_log_lines=self._log.dropped_lines if self._log else 0,
         )

@@ -66,6 +66,7 @@ def test_three_replicas_route_like_one_through_a_crash_and_make_one_report(
             running.enter_context(replica)
             assert replica.metric("picker_peer_inherited_pods") == len(pods)
         wait_until(lambda: [each.metric("picker_peers") for each in replicas] == [2, 2, 2])
+        assert json.loads(first.admin("/status.json")[1])["picker"]["peers"] == ["127.0.0.1"] * 2
         alive = list(replicas)
 
         def crash_half_way(turn):

@@ -1,0 +1,187 @@
+"""What our own Envoy does when a pod or the picker fails."""
+
+import collections
+import contextlib
+import http.client
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from picker.server._envoy_folder import private_folder
+from tests.support.background import MirrorPod, endpoints, in_background
+from tests.support.envoy import connection_manager, released_config, running_envoy
+from tests.support.http import routed, send
+from tests.support.picker_process import PickerProcess, free_ports, wait_until
+
+PATH = "/v1/completions"
+PROMPT = {"model": "m", "prompt": list(range(4000))}
+FIRST, LAST = b"data: first\n\n", b"data: [DONE]\n\n"
+SPOOFED = [
+    *("x-gateway-destination-endpoint", "x-envoy-original-dst-host", "x-prefiller-host-port"),
+    *("x-data-parallel-rank", "x-llm-d-inference-objective", "x-gateway-inference-objective"),
+    *("x-llm-d-inference-fairness-id", "x-llm-d-model-name-rewrite", "x-envoy-retry-on"),
+]
+
+
+@pytest.fixture
+def pods():
+    servers = [MirrorPod() for _ in range(4)]
+    with in_background(*servers) as run:
+        for server in servers:
+            server.die = lambda server=server: run(server.stop())
+        yield servers
+
+
+@pytest.fixture
+def shared():
+    with private_folder() as folder:
+        yield folder
+
+
+def printed_config(*flags):
+    command = [sys.executable, "-m", "picker", "envoy-config", *map(str, flags)]
+    return yaml.safe_load(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def new_picker(folder, *flags, listen=False):
+    return PickerProcess(folder, "--kv-events-port", free_ports(1)[0], *flags, listen=listen)
+
+
+def open_stream(port):
+    response = send(port, PATH, PROMPT, {"x-behave": "stream"})
+    assert response.read(len(FIRST)) == FIRST
+    return response
+
+
+def finishes(stream):
+    with stream, contextlib.suppress(http.client.IncompleteRead, ConnectionError):
+        return stream.read() == LAST
+    return False
+
+
+def served_by(port):
+    with send(port, PATH, PROMPT) as response:
+        assert (response.status, json.load(response)) == (200, PROMPT)
+        return response.headers["x-pod"]
+
+
+def wait_for_picks(picker, port):
+    wait_until(lambda: send(port, PATH, PROMPT).read() and picker.metric("picker_requests_total"))
+
+
+def assert_spoofing_fails(port, pool, outsider):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as client:
+        client.putrequest("POST", PATH)
+        for name in SPOOFED:
+            for spelling in (name, name.title(), name.upper()):
+                client.putheader(spelling, outsider.endpoint)
+        client.putheader("content-length", "2")
+        client.endheaders(b"{}")
+        response = client.getresponse()
+        assert (response.status, response.read()) == (200, b"{}")
+    assert outsider.requests == []
+    assert not any(name in seen for pod in pool for seen in pod.requests for name in SPOOFED)
+
+
+def test_a_refused_connection_is_retried_and_the_pod_that_served_is_charged(pods, tmp_path):
+    pool = {pod.endpoint: pod for pod in pods}
+    with new_picker(tmp_path, "--endpoints", endpoints(pods), listen=True) as picker:
+        _, reset = routed(picker, PATH, PROMPT, {"x-behave": "reset"})
+        _, failed = routed(picker, PATH, PROMPT, {"x-behave": "fail"})
+        assert sum(len(pod.requests) for pod in pods) == 2  # Neither was sent again.
+        assert (reset["status"], reset["refusal"]) == (503, "pod_reset")
+        assert (failed["status"], failed.get("refusal")) == (500, None)
+
+        # Stopped, the picker cannot notice the death before it picks the pod with the prompt.
+        for _ in range(3):
+            warm = routed(picker, PATH, PROMPT)[1]["endpoint"]
+        pool.pop(warm).die()
+        with open_stream(picker.port) as stream:
+            taker = stream.headers["x-pod"]
+            assert picker.metric("picker_requests_in_flight", endpoint=taker) == 1
+            assert picker.metric("picker_requests_in_flight") == 1
+        assert picker.decisions(at_least=6)[-1]["endpoint"] == taker
+
+        for pod in pool.values():
+            pod.die()
+        answer, record = routed(picker, PATH, PROMPT)
+        assert json.loads(answer)["error"]["type"] == record["refusal"] == "pod_unreachable"
+        assert picker.metric("picker_retries_total") >= 1
+        wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
+
+
+def test_while_the_picker_is_stuck_or_dead_requests_go_to_its_last_list(pods, shared, tmp_path):
+    first, second, prefiller, outsider = pods
+    pool = tmp_path / "pool.txt"
+    pool.write_text(first.endpoint)
+    flags = ["--endpoints-file", pool, "--envoy-dir", shared]
+    with running_envoy(printed_config(*flags)) as port:
+        with send(port, PATH, PROMPT) as early:
+            assert (early.status, json.load(early)["error"]["type"]) == (503, "no_endpoints")
+        with new_picker(tmp_path, *flags) as picker:
+            wait_for_picks(picker, port)
+            assert_spoofing_fails(port, pods, outsider)
+            streams = [open_stream(port) for _ in range(20)]
+            dead = f"127.0.0.1:{free_ports(1)[0]}"
+            pool.write_text(f"{endpoints(pods[:2])},{dead}".replace(",", "\n"))
+            with pool.open("a") as file:
+                file.write(f"\n{prefiller.endpoint} role=prefill\n")
+            wait_until(lambda: second.endpoint in picker.admin("/metrics")[1])
+
+            for harm in (signal.SIGSTOP, signal.SIGKILL):
+                picker.process.send_signal(harm)
+                assert {served_by(port) for _ in range(20)} <= {first.endpoint, second.endpoint}
+                assert_spoofing_fails(port, pods, outsider)
+            later = [open_stream(port) for _ in range(40)]
+            shares = collections.Counter(each.headers["x-pod"] for each in later)
+            assert min(shares[first.endpoint], shares[second.endpoint]) >= 10
+
+        for pod in pods:
+            pod.release.set()
+        assert all(map(finishes, streams + later))
+        with new_picker(tmp_path, *flags) as restarted:
+            wait_for_picks(restarted, port)
+
+
+def test_in_shadow_mode_no_header_steers(pods):
+    config = printed_config("--shadow", "--endpoints", endpoints(pods[:3]), *unused_picker())
+    with running_envoy(config) as port:
+        assert_spoofing_fails(port, pods, pods[3])
+
+
+def test_without_a_folder_the_printed_pods_are_the_fallback(pods):
+    with running_envoy(printed_config("--endpoints", pods[0].endpoint, *unused_picker())) as port:
+        assert served_by(port) == pods[0].endpoint
+
+
+def unused_picker():
+    return "--grpc-port", free_ports(1)[0]
+
+
+@pytest.mark.parametrize("harm", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "crash"])
+def test_what_a_stop_and_a_crash_lose_in_each_body_mode(pods, shared, tmp_path, harm):
+    flags = ["--endpoints", pods[0].endpoint, "--envoy-dir", shared]
+    with contextlib.ExitStack() as stack:
+        picker = stack.enter_context(new_picker(tmp_path, *flags))
+        configs = {"our own": printed_config(*flags)}
+        for mode in ("FULL_DUPLEX_STREAMED", "STREAMED"):
+            configs[mode] = config = released_config(picker.grpc_port)
+            gateway = connection_manager(config)["http_filters"][0]["typed_config"]
+            gateway["failure_mode_allow"] = True
+            gateway["processing_mode"]["response_body_mode"] = mode
+        ports = {name: stack.enter_context(running_envoy(each)) for name, each in configs.items()}
+        streams = {name: [open_stream(port) for _ in range(100)] for name, port in ports.items()}
+        assert picker.metric("picker_requests_in_flight") == 300
+
+        picker.process.send_signal(harm)
+        wait_until(lambda: not picker.ready())
+        assert served_by(ports["our own"]) == pods[0].endpoint
+        pods[0].release.set()
+        finished = {name: sum(map(finishes, each)) for name, each in streams.items()}
+
+    duplex = 100 if harm == signal.SIGTERM else 0
+    assert finished == {"our own": 100, "STREAMED": 100, "FULL_DUPLEX_STREAMED": duplex}

@@ -247,7 +247,7 @@ class Exchange:
         show_response, wanted = False, None
         if self._own_envoy and not ended and status != HTTPStatus.SWITCHING_PROTOCOLS:
             # Envoy's script can neither inflate nor edit.
-            show_response = compressed or self._edit is not None
+            show_response = compressed or self._edit is not None or own_envoy.is_small(headers)
             if not show_response:
                 promise, wanted = own_envoy.ask_for_notes(self._headers, headers)
                 events.append(promise)

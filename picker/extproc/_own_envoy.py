@@ -3,14 +3,23 @@
 import secrets
 
 from picker.extproc._events import Failure, NotesPromised
+from picker.extproc._fields import integer
 from picker.extproc._names import ATTEMPTS
 from picker.extproc._verdicts import Route
+
+_SMALL_RESPONSE_BYTES = 32 << 10
 
 
 def attempts(route: Route) -> dict[str, str]:
     """With too few runners-up, the pods are tried again in turn."""
     pods = (route.endpoint, *route.runners_up)
     return {name: pods[number % len(pods)] for number, name in enumerate(ATTEMPTS)}
+
+
+def is_small(response: dict[str, str]) -> bool:
+    """Such a body costs less as one more message than as a note, which takes a stream."""
+    length = integer(response.get("content-length"))
+    return length is not None and length <= _SMALL_RESPONSE_BYTES
 
 
 def ask_for_notes(

@@ -1,6 +1,5 @@
 """The config of the Envoy that we run in front of the picker."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,9 @@ import yaml
 from picker.extproc import _names as names
 from picker.server._envoy_clusters import clusters
 from picker.server._envoy_folder import EnvoyFolder
-from picker.server._envoy_parts import MAX_OPEN_REQUESTS, Config, address, extension, typed
+from picker.server._envoy_overload import overload_manager
+from picker.server._envoy_parts import Config, address, extension, typed
+from picker.server._envoy_replies import error_body, local_replies
 from picker.server._settings import Settings
 
 # Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
@@ -68,15 +69,7 @@ def _envoy_config(settings: Settings, listen: tuple[str, int]) -> Config:
         **({"layered_runtime": _NO_BACK_PRESSURE} if settings.shadow else {}),
         "node": {"id": "picker", "cluster": "picker"},
         "static_resources": {"listeners": [listener]},
-        "overload_manager": {
-            "resource_monitors": [
-                extension(
-                    "envoy.resource_monitors.global_downstream_max_connections",
-                    "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
-                    max_active_downstream_connections=MAX_OPEN_REQUESTS,
-                )
-            ]
-        },
+        "overload_manager": overload_manager(settings),
     }
 
 
@@ -114,14 +107,15 @@ def _connection_manager(settings: Settings) -> Config:
         request_headers_timeout="60s",
         # An unstreamed answer is silent until it is whole.
         stream_idle_timeout="3600s",
-        # After the default of 1 s, a client that paused and asked to close would lose the rest.
-        delayed_close_timeout="60s",
+        # With a short delay, a client that paused and asked to close would lose the rest. With a
+        # long one, a client that is still uploading would wait that long to read its 413.
+        delayed_close_timeout="0s",
         upgrade_configs=[{"upgrade_type": "websocket", "filters": upgraded}],
         early_header_mutation_extensions=[_header_removal(settings)],
         route_config={
             "virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes(settings)}]
         },
-        local_reply_config={} if settings.shadow else _local_replies(settings),
+        local_reply_config={} if settings.shadow else local_replies(settings),
         http_filters=filters,
     )
 
@@ -157,7 +151,7 @@ def _routes(settings: Settings) -> list[Config]:
     inference = [
         route(names.OWN_ROUTE, {"safe_regex": {"regex": path}}, "pods") for path in _INFERENCE_PATHS
     ]
-    not_found = _error(404, "not_found", "Not an inference route.")
+    not_found = error_body(404, "not_found", "Not an inference route.")
     anything_else = {
         "match": {"prefix": "/"},
         "direct_response": {"status": 404, "body": {"inline_string": not_found}},
@@ -184,41 +178,6 @@ def _retries(cluster: str) -> Config:
         "retry.host.previous_hosts.v3.PreviousHostsPredicate",
     )
     return policy | {"retry_host_predicate": [not_again], "host_selection_retry_max_attempts": 50}
-
-
-def _local_replies(settings: Settings) -> Config:
-    """Envoy's own answers, in OpenAI's shape and each with a type that no pod gives."""
-
-    def flagged(*flags: str) -> Config:
-        return {"response_flag_filter": {"flags": list(flags)}}
-
-    is_413 = {"op": "EQ", "value": {"default_value": 413, "runtime_key": "picker.too_large"}}
-    too_large = f"The request body is over the limit of {settings.max_body_mb} MiB."
-    answers = [
-        # A body that declares no length meets Envoy's limit before the picker sees it.
-        ({"status_code_filter": {"comparison": is_413}}, 413, "request_too_large", too_large),
-        (flagged("UF"), 503, "pod_unreachable", "No pod that was tried took the connection."),
-        (flagged("UC", "UR"), 503, "pod_reset", "The pod closed the connection with no answer."),
-        (flagged("UH"), 503, "no_endpoints", "The picker is away, and no pod is known."),
-    ]
-    as_json = {
-        "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
-        "content_type": "application/json",
-    }
-    mappers = [
-        {
-            "filter": when,
-            "body": {"inline_string": _error(status, kind, text)},
-            "body_format_override": as_json,
-        }
-        for when, status, kind, text in answers
-    ]
-    return {"mappers": mappers}
-
-
-def _error(status: int, kind: str, message: str) -> str:
-    error = {"message": message, "type": kind, "code": status}
-    return json.dumps({"error": error}, separators=(",", ":"))
 
 
 def _notes_filter() -> Config:

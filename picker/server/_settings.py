@@ -61,6 +61,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     envoy_dir: Annotated[
         Path | None, _about("DIR", "Shared with an Envoy that runs `picker envoy-config`'s output.")
     ] = None
+    envoy_memory_mb: Annotated[
+        int, _about("MIB", "Past this, our Envoy answers 503.", min=64, max=1 << 20)
+    ] = 4096
     shadow: Annotated[
         bool, _about("[BOOL]", "Only watch and log; your own balancer still chooses.")
     ] = False

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import signal
+import socket
 import subprocess
 import sys
 
@@ -52,7 +53,7 @@ def new_picker(folder, *flags, listen=False):
 
 
 def open_stream(port):
-    response = send(port, PATH, PROMPT, {"x-behave": "stream"})
+    response = send(port, PATH, b"{}", {"x-behave": "stream"})
     assert response.read(len(FIRST)) == FIRST
     return response
 
@@ -96,21 +97,21 @@ def test_a_refused_connection_is_retried_and_the_pod_that_served_is_charged(pods
         assert (reset["status"], reset["refusal"]) == (503, "pod_reset")
         assert (failed["status"], failed.get("refusal")) == (500, None)
 
-        # Stopped, the picker cannot notice the death before it picks the pod with the prompt.
-        for _ in range(3):
-            warm = routed(picker, PATH, PROMPT)[1]["endpoint"]
-        pool.pop(warm).die()
-        with open_stream(picker.port) as stream:
-            taker = stream.headers["x-pod"]
-            assert picker.metric("picker_requests_in_flight", endpoint=taker) == 1
-            assert picker.metric("picker_requests_in_flight") == 1
-        assert picker.decisions(at_least=6)[-1]["endpoint"] == taker
+        # A scrape can notice a death before the next pick does, and then nothing is retried.
+        while len(pool) > 1 and not picker.metric("picker_retries_total"):
+            pool.pop(routed(picker, PATH, PROMPT)[1]["endpoint"]).die()
+            headers = {"x-behave": "stream", "x-request-id": f"left {len(pool)}"}
+            with send(picker.port, PATH, PROMPT, headers) as stream:
+                taker = stream.headers["x-pod"]
+                assert picker.metric("picker_requests_in_flight", endpoint=taker) == 1
+                assert picker.metric("picker_requests_in_flight") == 1
+            assert picker.decision(headers["x-request-id"])["endpoint"] == taker
+        assert picker.metric("picker_retries_total") == 1
 
         for pod in pool.values():
             pod.die()
         answer, record = routed(picker, PATH, PROMPT)
         assert json.loads(answer)["error"]["type"] == record["refusal"] == "pod_unreachable"
-        assert picker.metric("picker_retries_total") >= 1
         wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
 
 
@@ -127,9 +128,8 @@ def test_while_the_picker_is_stuck_or_dead_requests_go_to_its_last_list(pods, sh
             assert_spoofing_fails(port, pods, outsider)
             streams = [open_stream(port) for _ in range(20)]
             dead = f"127.0.0.1:{free_ports(1)[0]}"
-            pool.write_text(f"{endpoints(pods[:2])},{dead}".replace(",", "\n"))
-            with pool.open("a") as file:
-                file.write(f"\n{prefiller.endpoint} role=prefill\n")
+            lines = [first.endpoint, second.endpoint, dead, f"{prefiller.endpoint} role=prefill"]
+            pool.write_text("\n".join(lines))
             wait_until(lambda: second.endpoint in picker.admin("/metrics")[1])
 
             for harm in (signal.SIGSTOP, signal.SIGKILL):
@@ -147,19 +147,24 @@ def test_while_the_picker_is_stuck_or_dead_requests_go_to_its_last_list(pods, sh
             wait_for_picks(restarted, port)
 
 
-def test_in_shadow_mode_no_header_steers(pods):
-    config = printed_config("--shadow", "--endpoints", endpoints(pods[:3]), *unused_picker())
-    with running_envoy(config) as port:
+@pytest.mark.parametrize("shadow", ["true", "false"])
+def test_with_no_picker_the_printed_pods_serve_and_no_header_steers(pods, shadow):
+    flags = ["--endpoints", endpoints(pods[:3]), "--grpc-port", free_ports(1)[0]]
+    with running_envoy(printed_config(f"--shadow={shadow}", *flags)) as port:
         assert_spoofing_fails(port, pods, pods[3])
 
 
-def test_without_a_folder_the_printed_pods_are_the_fallback(pods):
-    with running_envoy(printed_config("--endpoints", pods[0].endpoint, *unused_picker())) as port:
-        assert served_by(port) == pods[0].endpoint
-
-
-def unused_picker():
-    return "--grpc-port", free_ports(1)[0]
+def test_envoys_memory_is_capped_whatever_uploads_declare(pods, shared, tmp_path):
+    flags = ["--endpoints", pods[0].endpoint, "--envoy-memory-mb", 128, "--envoy-dir", shared]
+    with new_picker(tmp_path, *flags) as picker, running_envoy(printed_config(*flags)) as port:
+        wait_for_picks(picker, port)
+        with contextlib.ExitStack() as uploads:
+            for _ in range(3):
+                client = uploads.enter_context(socket.create_connection(("127.0.0.1", port), 60))
+                client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n")
+                client.sendall(b"transfer-encoding: chunked\r\n\r\n3000000\r\n" + bytes(42 << 20))
+            wait_until(lambda: b"buffers_full" in send(port, "/v1/models").read())
+        wait_until(lambda: send(port, "/v1/models").status == 200)
 
 
 @pytest.mark.parametrize("harm", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "crash"])
@@ -168,11 +173,11 @@ def test_what_a_stop_and_a_crash_lose_in_each_body_mode(pods, shared, tmp_path, 
     with contextlib.ExitStack() as stack:
         picker = stack.enter_context(new_picker(tmp_path, *flags))
         configs = {"our own": printed_config(*flags)}
-        for mode in ("FULL_DUPLEX_STREAMED", "STREAMED"):
+        for upload, mode in [("FULL_DUPLEX_STREAMED",) * 2, ("BUFFERED", "STREAMED")]:
             configs[mode] = config = released_config(picker.grpc_port)
             gateway = connection_manager(config)["http_filters"][0]["typed_config"]
             gateway["failure_mode_allow"] = True
-            gateway["processing_mode"]["response_body_mode"] = mode
+            gateway["processing_mode"] |= {"request_body_mode": upload, "response_body_mode": mode}
         ports = {name: stack.enter_context(running_envoy(each)) for name, each in configs.items()}
         streams = {name: [open_stream(port) for _ in range(100)] for name, port in ports.items()}
         assert picker.metric("picker_requests_in_flight") == 300

@@ -1,6 +1,7 @@
 """What the picker learns from, and does to, responses that never leave our own Envoy."""
 
 import asyncio
+import contextlib
 import gzip
 import json
 import socket
@@ -16,7 +17,11 @@ from tests.support.picker_process import PickerProcess, free_ports, wait_until
 from tests.support.scripted_pod import ScriptedPod, script
 
 PATH = "/v1/completions"
-USAGE = {"prompt_tokens": 70, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 64}}
+USAGE = {
+    "prompt_tokens": 70,
+    "completion_tokens": 3,
+    "prompt_tokens_details": {"cached_tokens": 64},
+}
 RESPONSES_USAGE = {
     "input_tokens": 70,
     "output_tokens": 3,
@@ -122,6 +127,14 @@ def test_the_events_before_a_prefill_are_no_first_token(picker, pod):
     assert (record["ttft_s"], record["completed"]) == (None, False)
 
 
+@pytest.mark.parametrize("padding", [0, 40_000])
+def test_a_plain_response_of_known_length_gives_its_usage(picker, padding):
+    body = encode({"padding": "x" * padding, "usage": USAGE})
+    answer, record = routed(picker, PATH, body)
+
+    assert (answer, counts(record), record["completed"]) == (body, (70, 3, 64), True)
+
+
 def test_a_usage_past_the_bound_is_unknown_and_passes(picker):
     body = encode(TEXT | {"usage": USAGE | {"more": "x" * 5000}})
     answer, record = routed(picker, PATH, body, script(cuts=range(0, len(body), 1000)))
@@ -179,13 +192,17 @@ def test_a_large_upload_cut_inside_characters_passes(picker, size):
 
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_body_over_the_limit_is_told_the_limit(picker, declared):
-    size = (40 << 20) + 1
+    """Like most libraries, this client reads only once it has sent all or failed to."""
+    size = 60 << 20
     with socket.create_connection(("127.0.0.1", picker.port), timeout=60) as client:
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n")
-        if declared:
-            client.sendall(b"content-length: %d\r\n\r\n" % size)
-        else:
-            client.sendall(b"transfer-encoding: chunked\r\n\r\n%x\r\n" % size + bytes(size))
+        head = (
+            b"content-length: %d\r\n\r\n"
+            if declared
+            else b"transfer-encoding: chunked\r\n\r\n%x\r\n"
+        )
+        with contextlib.suppress(ConnectionError):
+            client.sendall(head % size + bytes(size))
         answer = client.recv(4096)
 
     assert answer.startswith(b"HTTP/1.1 413")
@@ -208,8 +225,8 @@ def test_buffered_bytes_are_capped_and_ordinary_requests_go_on(picker):
 
 async def test_2500_held_streams_all_finish(picker, pod):
     request = (
-        b"POST /v1/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-behave: stream\r\n"
-        b"content-length: 2\r\n\r\n{}"
+        b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 27\r\nx-script: %s\r\n\r\n"
+        b"data: first\n\ndata: [DONE]\n\n" % script(hold_at=13, streamed=True)["x-script"].encode()
     )
 
     async def hold():

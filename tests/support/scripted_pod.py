@@ -19,6 +19,19 @@ def script(*, cuts=(), hold_at=None, status=200, streamed=False, **headers):
 class ScriptedPod(MirrorPod):
     """At `hold_at` it waits for `release`."""
 
+    _waiting = None
+
+    async def _released(self):
+        """Thousands of streams share one poll."""
+
+        async def poll():
+            while not self.release.is_set():
+                await asyncio.sleep(0.02)
+
+        if self._waiting is None or self._waiting.done():
+            self._waiting = asyncio.create_task(poll())
+        await asyncio.shield(self._waiting)
+
     async def _handle(self, request):
         if "x-script" not in request.headers:
             return await super()._handle(request)
@@ -27,8 +40,8 @@ class ScriptedPod(MirrorPod):
         response = web.StreamResponse(status=plan["status"], headers=plan["headers"])
         await response.prepare(request)
         for start, end in zip(plan["cuts"], [*plan["cuts"][1:], len(body)], strict=True):
-            while start == plan["hold_at"] and not self.release.is_set():
-                await asyncio.sleep(0.02)
+            if start == plan["hold_at"]:
+                await self._released()
             await response.write(body[start:end])
             await asyncio.sleep(0.002)  # Or Envoy would read two pieces as one.
         return response

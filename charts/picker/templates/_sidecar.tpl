@@ -7,11 +7,15 @@
     - |
       any=`python3 -c 'import socket; print("[::]" if socket.has_dualstack_ipv6() else "0.0.0.0")'`
       picker envoy-config --config /etc/picker/config/picker.yaml \
+        --envoy-memory-mb `expr "${ENVOY_LIMIT_MB:-1024}" \* 3 / 4` \
         --listen "$any:8080" > /run/envoy/envoy.yaml
-  {{- with .Values.env }}
   env:
+    - name: ENVOY_LIMIT_MB
+      valueFrom:
+        resourceFieldRef: {containerName: envoy, resource: limits.memory, divisor: 1Mi}
+    {{- with .Values.env }}
     {{- toYaml . | nindent 4 }}
-  {{- end }}
+    {{- end }}
   resources:
     {{- toYaml .Values.resources | nindent 4 }}
   securityContext:

@@ -67,7 +67,10 @@ class EnvoyProcess:
                 return
             await asyncio.sleep(_POLL_S)
         await self.stop()
-        raise InputError(f"Envoy did not start (exit status {process.returncode}): see its output")
+        raise InputError(
+            f"Envoy did not start (exit status {process.returncode}): see its output. "
+            "The config is made for Envoy 1.40"
+        )
 
     async def supervise(self, on_exit: Callable[[], None]) -> None:
         backoff_s = _POLL_S

@@ -2,7 +2,7 @@
 
 import json
 
-from picker.server._envoy_parts import Config
+from picker.server._envoy_parts import Config, extension
 from picker.server._settings import Settings
 
 
@@ -13,13 +13,23 @@ def local_replies(settings: Settings) -> Config:
         return {"response_flag_filter": {"flags": list(flags)}}
 
     is_413 = {"op": "EQ", "value": {"default_value": 413, "runtime_key": "picker.too_large"}}
+    overloaded = extension(
+        "envoy.access_loggers.extension_filters.cel",
+        "access_loggers.filters.cel.v3.ExpressionFilter",
+        expression="response.code_details == 'overload'",
+    )
     too_large = f"The request body is over the limit of {settings.max_body_mb} MiB."
     answers = [
         # A body that declares no length meets Envoy's limit before the picker sees it.
         ({"status_code_filter": {"comparison": is_413}}, 413, "request_too_large", too_large),
         (flagged("UF"), 503, "pod_unreachable", "No pod that was tried took the connection."),
         (flagged("UC", "UR"), 503, "pod_reset", "The pod closed the connection with no answer."),
-        (flagged("OM"), 503, "buffers_full", "The proxy holds too many bytes. Try again."),
+        (
+            {"extension_filter": overloaded},
+            503,
+            "buffers_full",
+            "The proxy holds too many bytes. Try again.",
+        ),
         (flagged("UH"), 503, "no_endpoints", "The picker is away, and no pod is known."),
     ]
     as_json = {

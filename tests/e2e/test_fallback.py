@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import yaml
@@ -154,16 +155,21 @@ def test_with_no_picker_the_printed_pods_serve_and_no_header_steers(pods, shadow
         assert_spoofing_fails(port, pods, pods[3])
 
 
-def test_envoys_memory_is_capped_whatever_uploads_declare(pods, shared, tmp_path):
-    flags = ["--endpoints", pods[0].endpoint, "--envoy-memory-mb", 128, "--envoy-dir", shared]
-    with new_picker(tmp_path, *flags) as picker, running_envoy(printed_config(*flags)) as port:
-        wait_for_picks(picker, port)
+def test_envoys_memory_is_capped_though_uploads_declare_no_length(pods):
+    flags = ["--endpoints", pods[0].endpoint, "--grpc-port", free_ports(1)[0]]
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\nffffff\r\n"
+    )
+    with running_envoy(printed_config("--envoy-memory-mb", 64, *flags)) as port:
         with contextlib.ExitStack() as uploads:
-            for _ in range(3):
+            for _ in range(100):
+                if (answer := send(port, "/v1/models")).status != 200:
+                    break
                 client = uploads.enter_context(socket.create_connection(("127.0.0.1", port), 60))
-                client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n")
-                client.sendall(b"transfer-encoding: chunked\r\n\r\n3000000\r\n" + bytes(42 << 20))
-            wait_until(lambda: b"buffers_full" in send(port, "/v1/models").read())
+                with contextlib.suppress(ConnectionError):
+                    client.sendall(head + bytes(1 << 20))
+                time.sleep(0.02)  # Envoy checks its heap ten times a second.
+            assert (answer.status, json.load(answer)["error"]["type"]) == (503, "buffers_full")
         wait_until(lambda: send(port, "/v1/models").status == 200)
 
 

@@ -98,7 +98,8 @@ def simulate(
             raise InputError("--prefill-pods leaves no pod to decode: raise --pods")
         scenario.notes.extend(notes + delivery_notes(scenario.workload, scenario.rate_rps))
         target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
-        result = _header(scenario, target) | {"prefill_pods": prefill_pods}
+        result = _header(scenario, target)
+        result["prefill_pods"] = prefill_pods
         for setup in setups:
             step(setup.policy)
             setup = replace(setup, profile=scenario.profile)

@@ -10,6 +10,8 @@ from picker.core._prompt import TokenPrompt
 _HASH_CHARACTERS = 7
 # Most of a long prompt's checkpoints were in an earlier one. These take about 7 MiB.
 _REMEMBERED_HASHES = 1 << 15
+# Shorter prompts would gain little, and take hours to fill that memory, like a leak.
+_MIN_REMEMBERED_CHECKPOINTS = 32
 
 
 class Fingerprinter:
@@ -23,7 +25,9 @@ class Fingerprinter:
         self._hidden = lru_cache(_REMEMBERED_HASHES)(self._hide)
 
     def prefix(self, prompt: TokenPrompt) -> list[str]:
-        return list(map(self._hidden, prompt.checkpoints()))
+        checkpoints = prompt.checkpoints()
+        is_long = len(checkpoints) >= _MIN_REMEMBERED_CHECKPOINTS
+        return list(map(self._hidden if is_long else self._hide, checkpoints))
 
     def _hide(self, key: int) -> str:
         # xxh3 condenses each prefix quickly, but it is no MAC: keyed BLAKE2 is what hides it.

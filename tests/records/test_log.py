@@ -114,3 +114,11 @@ def test_prefixes_depend_on_secret_and_salt():
 
     assert plain.isdisjoint(prefix(tokens(3000), b"another") + prefix(tokens(3000), salt="s"))
     assert Fingerprinter(b"secret").key_id != Fingerprinter(b"another").key_id
+
+
+def test_short_prompts_leave_nothing_behind_and_hash_as_long_ones_do():
+    fingerprinter = Fingerprinter(b"secret")
+    router = router_with(key_seed=fingerprinter.key_seed)
+    short = fingerprinter.prefix(router.prompt(tokens(1000)))
+    assert fingerprinter._hidden.cache_info().currsize == 0
+    assert fingerprinter.prefix(router.prompt(tokens(8000)))[: len(short)] == short

@@ -4,6 +4,7 @@ zmq.asyncio makes a future for every message and gives a busy socket no reason t
 """
 
 import asyncio
+import selectors
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +17,12 @@ MAX_QUEUED_MESSAGES = 32  # Per connection. Beyond it, batches wait in the pod's
 _CONNECT_TIMEOUT_MS = 6000
 _KEEPALIVE_S = 3
 _KEEPALIVE_PROBES = 2
+# A stream stores a block at a time, and waking for each costs more than applying it. The router
+# remembers its own picks, so it can hear of them this much later.
+GATHER_S = 0.025
 _TURN_S = 0.002
 _LONGEST_TURN_S = 0.008
-# Plain numbers, as arithmetic on pyzmq's enums costs more than the calls that take them.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_NOBLOCK = int(zmq.NOBLOCK)  # Converting pyzmq's enum costs more than the call that takes it.
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 OnMessage: TypeAlias = Callable[[list[bytes]], None]
@@ -35,6 +38,8 @@ class Sockets:
         self._steps: dict[Step, None] = {}
         self._turn_is_due = False
         self._asked_cpu_s = 0.0
+        self._subscribers = selectors.DefaultSelector()
+        self._gathering: asyncio.TimerHandle | None = None
 
     def open(self, kind: int, on_message: OnMessage, *, ipv6: bool = False) -> Socket:
         socket = self._context.socket(kind)
@@ -53,28 +58,54 @@ class Sockets:
             socket.set(zmq.RECONNECT_IVL_MAX, 1000)
             socket.subscribe(b"")
         step = self._readers[socket] = partial(_receive, socket, on_message)
-        asyncio.get_running_loop().add_reader(socket.fileno(), self.work_in_turns, step)
+        if kind == zmq.SUB:
+            self._subscribers.register(socket.fileno(), selectors.EVENT_READ, step)
+            if self._gathering is None:
+                self._gather()
+        else:
+            asyncio.get_running_loop().add_reader(socket.fileno(), self.work_in_turns, step)
         # Connecting or sending can swallow the signal, so look once the caller has done that.
         self.work_in_turns(step)
         return socket
 
     def has_unread(self, socket: Socket) -> bool:
-        return self._readers.get(socket) in self._steps
+        self.work_in_turns(self._readers[socket])  # Asking can swallow the signal.
+        return bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN)
 
     def close(self, socket: Socket) -> None:
         if self._readers.pop(socket, None) is not None:
-            asyncio.get_running_loop().remove_reader(socket.fileno())
+            if socket.fileno() in self._subscribers.get_map():
+                self._subscribers.unregister(socket.fileno())
+            else:
+                asyncio.get_running_loop().remove_reader(socket.fileno())
             socket.close()
 
     def close_all(self) -> None:
         for socket in list(self._readers):
             self.close(socket)
         self._steps.clear()
+        if self._gathering is not None:
+            self._gathering.cancel()
+        asyncio.get_running_loop().remove_reader(self._subscribers.fileno())
+        self._subscribers.close()
         self._context.term()
 
     def work_in_turns(self, step: Step) -> None:
         self._steps[step] = None
         self._ask_for_turn()
+
+    def _gather(self) -> None:
+        """Subscribers are read at once after a quiet spell, and then on a timer until the next."""
+        loop, ready = asyncio.get_running_loop(), self._subscribers.select(0)
+        for key, _ in ready:
+            self.work_in_turns(key.data)
+        if not ready:
+            self._gathering = None
+            loop.add_reader(self._subscribers.fileno(), self._gather)
+            return
+        if self._gathering is None:
+            loop.remove_reader(self._subscribers.fileno())
+        self._gathering = loop.call_later(GATHER_S, self._gather)
 
     def _ask_for_turn(self) -> None:
         if self._steps and not self._turn_is_due:
@@ -100,9 +131,12 @@ class Sockets:
 
 
 def _receive(socket: Socket, on_message: OnMessage) -> bool:
-    if socket.closed or not cast(int, socket.get(_EVENTS)) & _POLLIN:
+    if socket.closed:
         return False
-    frames = [socket.recv(_NOBLOCK, copy=False)]
+    try:
+        frames = [socket.recv(_NOBLOCK, copy=False)]
+    except zmq.Again:
+        return False
     while frames[-1].more:
         frames.append(socket.recv(_NOBLOCK, copy=False))
     on_message([frame.bytes for frame in frames])

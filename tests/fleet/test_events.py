@@ -71,7 +71,9 @@ async def test_long_replay_lets_other_work_run(rig):
 
     def observe_slowly(observation):
         nonlocal backlog, longest_run
-        time.sleep(0.001)
+        busy_until = time.thread_time() + 0.001  # Turns are measured in CPU time.
+        while time.thread_time() < busy_until:
+            pass
         backlog += 1
         longest_run = max(longest_run, backlog)
         asyncio.get_running_loop().call_soon(loop_turned)

@@ -201,6 +201,20 @@ async def test_flood_from_one_pod_leaves_turns_for_another(rig):
     assert [each.pod for each in rig.seen(TokensStored)].index(calm.name) < 9000
 
 
+async def test_batches_gathered_when_a_pod_hangs_up_are_not_lost(rig, monkeypatch):
+    pod = await rig.pod(replay=False)
+    await rig.watch(pod)
+    await pod.events.subscribed()
+    monkeypatch.setattr(_sockets, "GATHER_S", 600)
+    for handle in (1, 2):  # The first starts the wait, if nothing else has.
+        pod.events.publish(stored(handle))
+        for _ in range(3):
+            await pod.scraped_again()
+    assert 2 not in rig.handles()
+    pod.events.close()
+    await until(lambda: rig.handles() == [1, 2])
+
+
 async def test_flood_behind_a_gap_is_bounded_and_its_loss_counted(rig, monkeypatch):
     monkeypatch.setattr(_sequence, "MAX_HELD_BATCHES", 10)
     monkeypatch.setattr(_backlog, "MAX_HELD_BATCHES", 2)

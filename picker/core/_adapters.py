@@ -27,11 +27,11 @@ class AdapterSlots:
         self._scraped = in_use
         self._slots = slots or _SLOTS_IF_UNKNOWN
         for adapter in sorted(in_use):
-            self._touch(adapter)
+            self.touch(adapter)
 
     def start(self, adapter: str) -> None:
         self._open[adapter] += 1
-        self._touch(adapter)
+        self.touch(adapter)
 
     def finish(self, adapter: str) -> None:
         self._open[adapter] -= 1
@@ -41,7 +41,8 @@ class AdapterSlots:
     def keep_only(self, listed: frozenset[str]) -> None:
         self._resident = OrderedDict.fromkeys(name for name in self._resident if name in listed)
 
-    def _touch(self, adapter: str) -> None:
+    def touch(self, adapter: str) -> None:
+        """It has just been used, so it is on the GPU."""
         self._resident[adapter] = None
         self._resident.move_to_end(adapter)
         while len(self._resident) > self._slots:

@@ -21,7 +21,7 @@ from picker._limits import raise_open_file_limit
 from picker.calculators._assumptions import Assumptions
 from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._names import address_of
-from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved
+from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved, TokensStored
 from picker.core._policies import POLICIES
 from picker.core._router import Router
 from picker.core._split import Split
@@ -242,6 +242,9 @@ class Service:
         match fact:
             case ModelsListed() if fact.pod == address_of(fact.pod):
                 self._reader.set_pod(fact.pod, fact.models)
+            case TokensStored(adapter=str(adapter), tier=None):
+                # Scrapes miss short requests that others sent.
+                self._router.pods[fact.pod].adapter_slots.touch(adapter)
             case PodAdded():
                 self._metrics.pod_added(fact.pod)
             case PodRemoved():

@@ -145,6 +145,7 @@ def test_an_adapter_returns_to_its_own_cache_and_earns_nothing_from_another(pool
 
         credited = [c["endpoint"] for c in record["candidates"] if c["inputs"]["cached_tokens"]]
         assert credited == [record["endpoint"]] == [homes[model].endpoint]
+        assert "adapter_s" not in record["candidates"][0]["terms"]  # Its events showed it loaded.
         assert record["predicted_cached_tokens"] == record["cached_tokens"] > 350
 
 

@@ -3,13 +3,14 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from loadgen._stack import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 32
@@ -88,7 +89,7 @@ def real_vllm(count=1, *, blocks=64, max_tokens=1024, events=True, flags=(), env
 
 
 def _start(stack, arguments, env):
-    port = _free_port()
+    port, inner_port = free_ports(2)
     log = stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
     process = subprocess.Popen(
         [_VENV / "bin/vllm", "serve", MODEL, "--port", str(port), *arguments],
@@ -100,7 +101,7 @@ def _start(stack, arguments, env):
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_PORT": str(_free_port()),
+            "VLLM_PORT": str(inner_port),
             "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
             **env,
         },
@@ -112,11 +113,6 @@ def _start(stack, arguments, env):
     server = RealVllm(process, port, log)
     stack.callback(server.stop)
     return server
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open

@@ -1,13 +1,12 @@
 """What we believe one pod's prefix cache holds."""
 
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 
-from picker.core._handles import Stretch, pack_handles
+from picker.core._claim import Claim
+from picker.core._handles import BLOCKS_PER_STRETCH, Stretch, pack_handles
 from picker.core._holdings import Holdings
-from picker.core._index import CPU, MAIN, STORAGE, WINDOW, Place, Span, bitmap, cut
+from picker.core._index import CPU, MAIN, STORAGE, WINDOW, Place, bitmap, cut
 from picker.core._keys import KEY_BYTES, block_keys, pack, unpack
 from picker.core._observations import (
     BlocksOffloaded,
@@ -22,10 +21,10 @@ from picker.core._observations import (
     TokensStored,
     WindowStored,
 )
+from picker.core._orphans import Orphans
 from picker.core._prompt import (
     TEXT_BLOCK_SIZE,
     Prompt,
-    TokenPrompt,
     announceable_blocks,
     root_key,
 )
@@ -42,36 +41,9 @@ _TIER_NUMBERS: dict[str | None, int] = {
 # Used until the pod's events or metrics say otherwise.
 _ASSUMED_BLOCK_SIZE = 16
 _ASSUMED_CACHE_TOKENS = 400_000
-# An event can trail the response, so a few served prompts are kept to place an orphan in.
-_RECENT_PROMPTS = 4
-_PROMPTS_SEARCHED = 16
 # After this many prefills in a row with no event, the stream is taken for dead.
 _SILENT_PREFILLS = 32
-
-
-@dataclass(slots=True, eq=False)
-class Claim:
-    """A prompt on its way into a pod's cache. Depths are in blocks."""
-
-    prompt: Prompt
-    block_size: int
-    made_at: int
-    announced_depth: int
-    settled_depth: int  # Announced or remembered.
-    announceable_depth: int
-    path: list[Span] = field(repr=False)
-    claimed: list[Span] = field(repr=False)
-    was_silent: bool = False
-
-    @property
-    def awaits_event(self) -> bool:
-        return self.settled_depth < self.announceable_depth
-
-    @property
-    def shows_first_token(self) -> bool:
-        """Whether the event for its last block marks the end of its prefill."""
-        whole = self.announceable_depth >= self.prompt.tokens // self.block_size
-        return whole and self.awaits_event
+_UNCHECKED_BLOCKS = 256
 
 
 class PodCache:
@@ -84,8 +56,8 @@ class PodCache:
         self.holdings = Holdings(self.index, self._clock)
         self._claims: dict[Claim, None] = {}
         self._awaiting: dict[int, list[Claim]] = {}  # By the run that they end in.
-        self._recent: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
-        self._silent_prefills = 0
+        self._orphans = Orphans()
+        self._silent_prefills = self._unchecked_blocks = 0
         self._size_is_from_events = False
         self._caches_prefixes = True
         self.is_abandoned = False
@@ -125,7 +97,9 @@ class PodCache:
     def observe(self, fact: Observation) -> Sequence[Claim]:
         """Returns the claims whose last block this announces."""
         match fact:
-            case BlocksStored() | TokensStored():
+            case TokensStored() if len(fact.handles) == 1 and self._append(fact):
+                self._stored(1)
+            case TokensStored() | BlocksStored():
                 return self._store(fact)
             case BlocksRemoved():
                 self.holdings.evict(pack_handles(fact.handles[::-1]), _TIER_NUMBERS[fact.tier])
@@ -224,6 +198,7 @@ class PodCache:
 
     def trim(self) -> None:
         self.index.tidy()
+        self._unchecked_blocks = 0
         held, share = self.holdings, self.roster.blocks_per_pod
         if self.roster.tree_is_full:
             share = min(share, self.blocks * 7 // 8)
@@ -234,13 +209,15 @@ class PodCache:
                 self.dropped_blocks += held.trim_handles(tier, max(0, room))
                 room -= table.weight
         if held.history.blocks:
-            # History stands for the part of the cache that events do not account for. It keeps a
-            # little room regardless, for blocks whose event is still on its way.
-            capacity = self.capacity_tokens // self.block_size
-            unaccounted = max(capacity - held.copies, capacity // 8)
-            held.trim_history(held.history, unaccounted, max(0, room) + eighth)
+            held.trim_history(held.history, self._unaccounted_blocks(), max(0, room) + eighth)
         if held.text_history.blocks:
             held.trim_history(held.text_history, self.capacity_tokens // TEXT_BLOCK_SIZE, eighth)
+
+    def _unaccounted_blocks(self) -> int:
+        """History stands for the part of the cache that events do not account for."""
+        capacity = self.capacity_tokens // self.block_size
+        # It keeps a little room regardless, for blocks whose event is still on its way.
+        return max(capacity - self.holdings.copies, capacity // 8)
 
     def _store(self, event: TokensStored | BlocksStored) -> Sequence[Claim]:
         tier = _TIER_NUMBERS[event.tier] if isinstance(event, TokensStored) else 0
@@ -266,16 +243,33 @@ class PodCache:
         self.holdings.store(spans, handles, tier, after)
         if tier:
             self.uses_tier(tier)
-            spans = []
-        else:
-            self._silent_prefills = 0
-        self.trim()
+            self.trim()
+            return ()
+        self._stored(len(handles) // KEY_BYTES + BLOCKS_PER_STRETCH)
         return [
             claim
             for run, start, blocks in spans
             for claim in self._awaiting.get(run.number, ())
             if start < claim.path[-1][2] <= start + blocks
         ]
+
+    def _append(self, event: TokensStored) -> bool:
+        """The short way, for the commonest event by far."""
+        if event.tier or event.parent is None or event.block_size != self.block_size:
+            return False
+        self._size_is_from_events = self.hears_events = True
+        parent, handle = pack_handles((event.parent,)), pack_handles(event.handles)
+        return self.holdings.append(parent, handle, event.tokens)
+
+    def _stored(self, weight: int) -> None:
+        self._silent_prefills = 0
+        # A look at the budget costs as much as storing a block.
+        self._unchecked_blocks += weight
+        history = self.holdings.history
+        if self._unchecked_blocks >= _UNCHECKED_BLOCKS:
+            self.trim()
+        elif history.blocks and history.blocks > (room := self._unaccounted_blocks()):
+            self.holdings.trim_history(history, room)
 
     def _keys(self, event: TokensStored, place: Place) -> bytes:
         if event.parent is None:
@@ -292,14 +286,10 @@ class PodCache:
         known = tables[0].find(handle) or (tables[tier].find(handle) if tier else None)
         if known or tier or isinstance(event, BlocksStored):
             return known
-        prompts = [claim.prompt for claim in islice(self._claims, _PROMPTS_SEARCHED)]
-        found: set[bytes] = set()
-        for prompt in (*prompts, *self._recent):
-            if isinstance(prompt, TokenPrompt) and prompt.exact:
-                found |= prompt.prefixes_before(event.tokens, event.block_size)
-        if len(found) != 1:
+        prefix = self._orphans.prefix_of(event, (claim.prompt for claim in self._claims))
+        if prefix is None:
             return None
-        run, _, blocks = self.index.grow(self.index.start, found.pop())[-1]
+        run, _, blocks = self.index.grow(self.index.start, prefix)[-1]
         self.holdings.name((run, blocks - 1, 1), handle, 0)
         return tables[0].find(handle)
 
@@ -324,7 +314,7 @@ class PodCache:
                 held.remember(run, bits, is_text=not prompt.exact)
                 is_new = True
         if is_new and prompt.exact:
-            self._recent.append(prompt)
+            self._orphans.served.append(prompt)
             owed = cut(claim.path, claim.settled_depth, claim.announceable_depth)
             claim.was_silent = any(bitmap(at, n) & ~held.announced(run) for run, at, n in owed)
             self._silent_prefills += claim.was_silent

@@ -6,7 +6,8 @@ from heapq import heappop, heappush
 import numpy as np
 from numpy.typing import NDArray
 
-from picker.core._cache import Claim, PodCache
+from picker.core._cache import PodCache
+from picker.core._claim import Claim
 from picker.core._index import CPU, MAIN, STORAGE, Span, cut
 from picker.core._keys import pack
 from picker.core._observations import Tier

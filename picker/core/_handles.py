@@ -6,14 +6,14 @@ The others are found through their shelf.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from picker.core._index import BlockIndex, Run, bitmap
-from picker.core._keys import KEY_BYTES, pack
+from picker.core._keys import KEY_BYTES, pack, pack_one
 from picker.core._observations import Handle
 from picker.core._shelves import Shelves
 
@@ -28,7 +28,9 @@ _MAX_FORKS = 64
 def pack_handles(handles: Sequence[Handle]) -> bytes:
     """Any that does not fit in eight bytes is hashed."""
     try:
-        return struct.pack(f"{len(handles)}Q", *handles)
+        return (
+            pack_one(handles[0]) if len(handles) == 1 else struct.pack(f"{len(handles)}Q", *handles)
+        )
     except struct.error:
         return pack([xxh3_64_intdigest(h) if isinstance(h, bytes) else h % 2**64 for h in handles])
 
@@ -58,7 +60,7 @@ class Stretch(Struct, gc=False, eq=False):
 class Handles:
     def __init__(self, index: BlockIndex) -> None:
         self._index = index
-        self._ends: dict[bytes, Stretch] = {}
+        self.ends: dict[bytes, Stretch] = {}
         self._forks: dict[bytes, int] = {}  # Found lately, as prompts often part at one place.
         self._shelves: Shelves[Stretch] = Shelves()
         self._last_number = self._last_sealed = 0
@@ -76,16 +78,16 @@ class Handles:
         self.blocks += blocks
         if after and self._can_extend(after, run, start):
             stretch = after
-            self._ends.pop(stretch.handles[-KEY_BYTES:], None)
+            self.ends.pop(stretch.handles[-KEY_BYTES:], None)
             stretch.handles += handles
-            stretch.live |= bitmap(start, blocks)
+            stretch.live |= (1 << blocks) - 1 << start
         else:
             number = self._last_number = self._last_number + 1
             shelf = self._shelves.with_room()
             stretch = Stretch(number, shelf, run, start, handles, bitmap(start, blocks))
             self.stretches[number] = stretch
             run.users += 1
-        self._ends[handles[-KEY_BYTES:]] = stretch
+        self.ends[handles[-KEY_BYTES:]] = stretch
         self._shelves.grew(stretch, blocks)
 
     def seal(self) -> list[Stretch]:
@@ -97,7 +99,7 @@ class Handles:
         self, handle: bytes, shelves: Sequence[int] | None = None
     ) -> tuple[Stretch, int] | None:
         """The handle's stretch, and its block in that stretch's run."""
-        if stretch := self._ends.get(handle):
+        if stretch := self.ends.get(handle):
             return stretch, stretch.live.bit_length() - 1
         stretch = self.stretches.get(self._forks.get(handle, 0))
         if stretch and (block := stretch.block_of(handle)) is not None:
@@ -110,13 +112,18 @@ class Handles:
                 return stretch, block
         return None
 
-    def locate(self, handles: bytes) -> Iterator[tuple[Stretch, int]]:
+    def locate(self, handles: bytes) -> Iterable[tuple[Stretch, int]]:
         """The known ones among these handles, last first, as bitmaps. They may be dropped."""
+        if len(handles) == KEY_BYTES and (stretch := self.ends.get(handles)):
+            return ((stretch, 1 << stretch.live.bit_length() - 1),)
+        return self._locate(handles)
+
+    def _locate(self, handles: bytes) -> Iterator[tuple[Stretch, int]]:
         end, searches = len(handles), 0
         homes: dict[bytes, list[int]] | None = None
         while end:
             handle = handles[end - KEY_BYTES : end]
-            if homes is None and handle not in self._ends:
+            if homes is None and handle not in self.ends:
                 searches += 1
                 if searches > _SINGLE_SEARCHES:
                     homes = self._shelves.survey(handles[:end])
@@ -139,14 +146,14 @@ class Handles:
 
     def drop(self, stretch: Stretch, bits: int) -> None:
         self.blocks -= bits.bit_count()
-        self._ends.pop(stretch.handles[-KEY_BYTES:], None)
+        self.ends.pop(stretch.handles[-KEY_BYTES:], None)
         stretch.live ^= bits
         before = len(stretch.handles) // KEY_BYTES
         kept = max(0, stretch.live.bit_length() - stretch.start)
         stretch.handles = stretch.handles[: kept * KEY_BYTES]
         self._shelves.shrank(stretch, before - kept)
         if kept:
-            self._ends[stretch.handles[-KEY_BYTES:]] = stretch
+            self.ends[stretch.handles[-KEY_BYTES:]] = stretch
         else:
             del self.stretches[stretch.number]
             self._index.release(stretch.run)
@@ -155,5 +162,5 @@ class Handles:
         return list(islice(self.stretches.values(), stretches))
 
     def _can_extend(self, stretch: Stretch, run: Run, start: int) -> bool:
-        follows = stretch.run is run and stretch.live and stretch.live.bit_length() == start
-        return bool(follows) and stretch.number > self._last_sealed and self._shelves.fits(stretch)
+        follows = stretch.run is run and stretch.live.bit_length() == start > 0
+        return follows and stretch.number > self._last_sealed and self._shelves.fits(stretch)

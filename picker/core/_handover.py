@@ -11,9 +11,11 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Struct
 from msgspec.msgpack import Decoder, decode, encode
 
-from picker.core._cache import Claim, PodCache
+from picker.core._cache import PodCache
+from picker.core._claim import Claim
+from picker.core._counts import Counts
 from picker.core._handles import Stretch
-from picker.core._holdings import Counts, History, Holdings
+from picker.core._holdings import History, Holdings
 from picker.core._index import RUN_BLOCKS, WINDOW, BlockIndex, Run, Span, bitmap, cut, leading
 from picker.core._keys import KEY_BYTES, pack
 from picker.core._prompt import MAX_KEYED_TOKENS, KeyedPrompt, Prompt

@@ -7,10 +7,10 @@ claimed by a prompt that awaits prefill. The index sees only their union.
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import count
-from typing import TypeAlias
 
 from msgspec import Struct
 
+from picker.core._counts import NONE, Counts, main_copies, minus, plus, spared
 from picker.core._handles import BLOCKS_PER_STRETCH, Handles, Stretch
 from picker.core._index import (
     CPU,
@@ -24,48 +24,10 @@ from picker.core._index import (
     bitmap,
     leading,
 )
-from picker.core._keys import KEY_BYTES
-
-# A count for each block: a bitmap of those with any, then the binary digits of their spares.
-Counts: TypeAlias = tuple[int, ...]
+from picker.core._keys import KEY_BYTES, next_key
 
 _SPARE_STRETCHES = 8
 _TRIM_STEPS = 1024
-_NONE: Counts = (0,)
-
-
-def _spared(counts: Counts) -> int:
-    bits = 0
-    for digit in counts[1:]:
-        bits |= digit
-    return bits
-
-
-def _plus(counts: Counts, bits: int) -> Counts:
-    digits = [counts[0] | bits]
-    carry = counts[0] & bits
-    for digit in counts[1:]:
-        digits.append(digit ^ carry)
-        carry &= digit
-    return (*digits, carry) if carry else tuple(digits)
-
-
-def _minus(counts: Counts, bits: int) -> Counts:
-    if len(counts) == 1:
-        return (counts[0] & ~bits,)
-    borrow = _spared(counts) & bits
-    digits = [counts[0] & ~(bits ^ borrow)]
-    for digit in counts[1:]:
-        digits.append(digit ^ borrow)
-        borrow &= ~digit
-    return tuple(digits) if digits[-1] else tuple(digits[:-1])
-
-
-def _main_copies(counts: Counts) -> int:
-    copies = (counts[0] & MAIN_BITS).bit_count()
-    for power, digit in enumerate(counts[1:]):
-        copies += (digit & MAIN_BITS).bit_count() << power
-    return copies
 
 
 def _stretch_limit(blocks: int) -> int:
@@ -74,8 +36,8 @@ def _stretch_limit(blocks: int) -> int:
 
 class Holding(Struct, gc=False, eq=False):
     run: Run
-    announced: Counts = _NONE
-    claimed: Counts = _NONE
+    announced: Counts = NONE
+    claimed: Counts = NONE
     remembered: int = 0
     visits: tuple[tuple[int, int], ...] = ()  # The remembered blocks, by when they were last used.
     is_text: bool = False
@@ -166,7 +128,7 @@ class Holdings:
             bits = bitmap(start + tier * RUN_BLOCKS, blocks)
             if tier in (CPU, STORAGE):
                 bits &= ~holding.announced[0]  # An offload tier keeps one copy.
-            holding.announced = _plus(holding.announced, bits)
+            holding.announced = plus(holding.announced, bits)
             if not tier:
                 self.copies += blocks
                 holding.stored_at = next(self._clock)
@@ -174,15 +136,37 @@ class Holdings:
                     self._forget(holding, bits)
             self._show(holding)
 
+    def append(self, parent: bytes, handle: bytes, tokens: bytes) -> bool:
+        """Stores one block if it lengthens its parent's run, as each block of an answer does."""
+        table = self.handles[0]
+        stretch = table.ends.get(parent)
+        if stretch is None:
+            return False
+        run, block = stretch.run, stretch.live.bit_length()
+        if block * KEY_BYTES != len(run.keys) or block == RUN_BLOCKS:
+            return False
+        self._index.append(run, next_key(run.keys, tokens))
+        table.add(run, block, handle, stretch)
+        # The block is new to the index, so nothing else can know of it.
+        holding, bit = self._holding(run), 1 << block
+        holding.named |= bit
+        holding.announced = (holding.announced[0] | bit, *holding.announced[1:])
+        holding.stored_at = next(self._clock)
+        self.copies += 1
+        self._show(holding)
+        return True
+
     def evict(self, handles: bytes, tier: int) -> None:
         """Takes one copy of each, starting from the last."""
         table, shift = self.handles[tier], tier * RUN_BLOCKS
         for stretch, found in table.locate(handles):
             holding = self._holding(stretch.run)
             bits = found << shift
-            gone = bits & ~_spared(holding.announced)
-            self.copies -= (bits & holding.announced[0] & MAIN_BITS).bit_count()
-            holding.announced = _minus(holding.announced, bits)
+            counts = holding.announced
+            gone = bits & ~spared(counts) if len(counts) > 1 else bits
+            if not tier:
+                self.copies -= (bits & counts[0]).bit_count()
+            holding.announced = minus(counts, bits)
             holding.named &= ~gone
             if holding.remembered & gone:
                 self._forget(holding, gone)
@@ -190,7 +174,7 @@ class Holdings:
             self._show(holding)
 
     def count(self, holding: Holding, announced: Counts) -> None:
-        self.copies += _main_copies(announced) - _main_copies(holding.announced)
+        self.copies += main_copies(announced) - main_copies(holding.announced)
         holding.announced = announced
         self._show(holding)
 
@@ -207,13 +191,13 @@ class Holdings:
     def claim(self, spans: list[Span]) -> None:
         for run, start, blocks in spans:
             holding = self._holding(run)
-            holding.claimed = _plus(holding.claimed, bitmap(start, blocks))
+            holding.claimed = plus(holding.claimed, bitmap(start, blocks))
             self._show(holding)
 
     def unclaim(self, spans: list[Span]) -> None:
         for run, start, blocks in spans:
             holding = self.by_run[run.number]
-            holding.claimed = _minus(holding.claimed, bitmap(start, blocks))
+            holding.claimed = minus(holding.claimed, bitmap(start, blocks))
             self._show(holding)
 
     def remember(self, run: Run, bits: int, *, is_text: bool = False) -> None:
@@ -231,7 +215,7 @@ class Holdings:
         holding.remembered |= bits
         self._show(holding)
 
-    def trim_history(self, history: History, blocks: int, budget: int) -> None:
+    def trim_history(self, history: History, blocks: int, budget: int = 1 << 62) -> None:
         """Keeps at most `blocks`, in no more room than `budget` blocks are given."""
         blocks, visits = max(0, min(blocks, budget)), _stretch_limit(budget)
         for _ in range(_TRIM_STEPS):
@@ -283,7 +267,7 @@ class Holdings:
                 if holding := self.by_run.get(number):
                     if bits := holding.announced[0] & MAIN_BITS:
                         self.remember(holding.run, bits)
-                    self.count(holding, _NONE)
+                    self.count(holding, NONE)
                 yield
             self._doubts -= 1
 

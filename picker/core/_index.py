@@ -163,6 +163,11 @@ class BlockIndex:
                 return spans
             run, start = self._child(run, start + blocks, keys[at : at + KEY_BYTES]), 0
 
+    def append(self, run: Run, key: bytes) -> None:
+        """The run must have room."""
+        run.keys += key
+        self._blocks += 1
+
     def release(self, run: Run) -> None:
         """Takes away one user. A run goes with its last."""
         run.users -= 1

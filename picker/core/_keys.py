@@ -5,6 +5,7 @@ the whole prefix, and a prompt's keys are one running sum that numpy takes in a 
 """
 
 import struct
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import shake_128
@@ -20,9 +21,9 @@ _MASK = (1 << 64) - 1
 _STEP = 0x9E3779B97F4A7C15
 _MIX = 0xD6E8FEB86659FD93
 # Up to here, plain integers are quicker than numpy's calls.
-_FEW_TOKENS = 64
-# Longer prompts are keyed in slices, which stay in the processor's cache.
-_SLICE_TOKENS = 1 << 15
+_FEW_WORDS = 32
+# Longer prompts are keyed in slices, which bounds the tables of powers.
+_SLICE_TOKENS = 1 << 17
 
 
 def _powers(base: int) -> NDArray[np.uint64]:
@@ -33,12 +34,13 @@ _FORWARD, _BACKWARD = _powers(_STEP), _powers(pow(_STEP, -1, 1 << 64))
 
 
 @lru_cache(maxsize=8)
-def _weights(block_size: int) -> NDArray[np.uint64]:
-    noise = shake_128(b"picker block").digest(8 * block_size)
+def _weights(words: int) -> NDArray[np.uint64]:
+    noise = shake_128(b"picker block").digest(8 * words)
     return np.frombuffer(noise, np.uint64) | np.uint64(1)
 
 
-_FEW_WEIGHTS: list[int] = _weights(_FEW_TOKENS).tolist()
+_FEW_WEIGHTS: list[int] = _weights(_FEW_WORDS).tolist()
+pack_one = struct.Struct("Q").pack
 
 
 def pack(numbers: Sequence[int]) -> bytes:
@@ -51,22 +53,31 @@ def unpack(packed: bytes) -> Sequence[int]:
     return memoryview(packed).cast("Q")
 
 
+def next_key(keys: bytes, block: bytes) -> bytes:
+    """The key of the one block that follows these."""
+    words = memoryview(block).cast("I" if len(block) % 8 else "Q")
+    parent = int.from_bytes(keys[-KEY_BYTES:], sys.byteorder)
+    if len(words) > _FEW_WORDS:
+        return block_keys(parent, block, len(block) // TOKEN_BYTES)
+    digest = sum(map(mul, words, _FEW_WEIGHTS)) & _MASK
+    return pack_one((parent * _STEP + (digest ^ digest >> 32) * _MIX) & _MASK)
+
+
 def block_keys(parent: int, content: bytes, block_size: int) -> bytes:
     """One key for each full block of uint32 tokens."""
-    tokens = len(content) // TOKEN_BYTES // block_size * block_size
-    if tokens <= _FEW_TOKENS:
-        ids = struct.unpack_from(f"{tokens}I", content)
-        keys = []
-        for start in range(0, tokens, block_size):
-            digest = sum(map(mul, ids[start : start + block_size], _FEW_WEIGHTS)) & _MASK
-            parent = (parent * _STEP + (digest ^ digest >> 32) * _MIX) & _MASK
-            keys.append(parent)
-        return pack(keys)
-    blocks = np.frombuffer(content, np.uint32, tokens).reshape(-1, block_size)
+    count = len(content) // TOKEN_BYTES // block_size
+    # Two tokens to a word halves the work.
+    word, words = ("I", block_size) if block_size % 2 else ("Q", block_size // 2)
+    if count * words <= _FEW_WORDS:
+        keys, size = pack_one(parent), block_size * TOKEN_BYTES
+        for start in range(0, count * size, size):
+            keys += next_key(keys, content[start : start + size])
+        return keys[KEY_BYTES:]
+    blocks = np.frombuffer(content, word, count * words).reshape(count, words)
     step = max(1, _SLICE_TOKENS // block_size)
     slices = []
-    for start in range(0, len(blocks), step):
-        sums = blocks[start : start + step].astype(np.uint64) @ _weights(block_size)
+    for start in range(0, count, step):
+        sums = blocks[start : start + step] @ _weights(words)
         sums ^= sums >> np.uint64(32)
         sums *= np.uint64(_MIX)
         sums *= _BACKWARD[: len(sums)]

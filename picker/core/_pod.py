@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from picker.core._adapters import AdapterSlots
-from picker.core._cache import Claim, PodCache
+from picker.core._cache import PodCache
+from picker.core._claim import Claim
 from picker.core._cost import weighted_tokens
 from picker.core._decision import Candidate, Decision
 from picker.core._health import Health
@@ -109,12 +110,12 @@ class Pod:
         self._changed.add(self)
 
     def observe_cache(self, fact: Observation, now_s: float) -> None:
-        if not isinstance(fact, CacheCleared | EventsLost):  # These can be our own inference.
-            self.health.progress_s = now_s
-        self._evictions += isinstance(fact, BlocksRemoved)
         if isinstance(fact, CacheCleared):
             self.trust = 1.0  # The entries that lost it are gone.
             self._changed.add(self)
+        elif not isinstance(fact, EventsLost):  # Both can be our own inference.
+            self.health.progress_s = now_s
+            self._evictions += isinstance(fact, BlocksRemoved)
         for claim in self.cache.observe(fact):
             flight = self._claimants[claim]
             self._release(flight, prefilled=True)

@@ -16,12 +16,14 @@ from picker.core._groups import Group, Groups
 from picker.core._load import PodLoad, Work
 from picker.core._observations import (
     AdaptersLoaded,
+    BlocksRemoved,
     MetricsScraped,
     ModelsListed,
     Observation,
     PodAdded,
     PodPlaced,
     PodRemoved,
+    TokensStored,
 )
 from picker.core._pod import Flight, Pod, work_of
 from picker.core._policies import Policy, cheapest
@@ -107,6 +109,8 @@ class Router:
                 self._add(fact.pod)
             return
         match fact:
+            case TokensStored() | BlocksRemoved():  # By far the commonest, so they come first.
+                pod.observe_cache(fact, now_s)
             case MetricsScraped():
                 capacity_tokens = pod.cache.capacity_tokens
                 pod.scraped(fact.metrics, now_s)

@@ -39,30 +39,31 @@ class _Shelf(Generic[_Stretch]):
         self.stretches: dict[int, _Stretch] = {}
         self.unsorted: dict[int, _Stretch] = {}  # Those that gained handles since the last sort.
         self.blocks = 0
-        self._sorted = b""  # A handle's high bits, and a place in `_numbers`.
-        self._numbers = b""
+        self._sorted: Sequence[int] = ()  # A handle's high bits, and a place in `_numbers`.
+        self._numbers: Sequence[int] = ()
         self._scanned = 0
 
     @property
     def fullness(self) -> float:
         return max(len(self.stretches) / _MAX_STRETCHES, self.blocks / _FULL_BLOCKS)
 
-    def candidates(self, handle: bytes) -> Iterator[_Stretch]:
+    def candidates(self, handle: bytes, wanted: int) -> list[_Stretch]:
+        found = []
         if self.unsorted:
             self._count_scan()
-        wanted = unpack(handle)[0] * _SPREAD & _HIGH_BITS
-        entries = unpack(self._sorted)
+            found = [each for each in self.unsorted.values() if handle in each.handles]
+        entries = self._sorted
         at = bisect_left(entries, wanted)
         while at < len(entries) and entries[at] & _HIGH_BITS == wanted:
-            if stretch := self.stretches.get(unpack(self._numbers)[entries[at] - wanted]):
-                yield stretch
+            if stretch := self.stretches.get(self._numbers[entries[at] - wanted]):
+                found.append(stretch)
             at += 1
-        yield from [each for each in self.unsorted.values() if handle in each.handles]
+        return found
 
     def matches(self, wanted: NDArray[np.uint64]) -> NDArray[np.bool_]:
         """Which of these spread handles may be here. They must be in order."""
         self._count_scan()
-        entries = np.frombuffer(self._sorted, np.uint64)
+        entries = np.asarray(self._sorted, np.uint64)
         found = np.zeros(len(wanted), np.bool_)
         if len(entries):
             nearest = entries.take(entries.searchsorted(wanted), mode="clip")
@@ -79,7 +80,7 @@ class _Shelf(Generic[_Stretch]):
         lengths = [len(each) // KEY_BYTES for each in packed]
         entries |= np.arange(len(packed), dtype=np.uint64).repeat(lengths)
         entries.sort()
-        self._sorted, self._numbers = entries.tobytes(), pack(list(self.stretches))
+        self._sorted, self._numbers = unpack(entries.tobytes()), unpack(pack(list(self.stretches)))
         self.unsorted = {}
         self._scanned = 0
 
@@ -127,8 +128,11 @@ class Shelves(Generic[_Stretch]):
 
     def candidates(self, handle: bytes, shelves: Sequence[int] | None) -> Iterator[_Stretch]:
         """Stretches that may hold the handle, on these shelves or on any."""
-        for number in range(len(self._shelves)) if shelves is None else shelves:
-            yield from self._shelves[number].candidates(handle)
+        wanted = unpack(handle)[0] * _SPREAD & _HIGH_BITS
+        if shelves is None:  # Newest first, roughly.
+            shelves = range(self._filling, self._filling - len(self._shelves), -1)
+        for number in shelves:
+            yield from self._shelves[number].candidates(handle, wanted)
 
     def survey(self, handles: bytes) -> dict[bytes, list[int]]:
         """The shelves that each of these handles may be on."""

@@ -60,7 +60,7 @@ class Batch(Struct, array_like=True, gc=False):
 class _Stored(Struct, tag="BlockStored", gc=False):
     block_hashes: _Hashes
     parent_block_hash: int | bytes | None = None
-    token_ids: Annotated[list[int], Meta(max_length=MAX_KEYED_TOKENS)] | None = None
+    token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_KEYED_TOKENS)] | None = None
     block_size: int | None = None
     lora_id: int | None = None
     medium: str | None = None
@@ -178,7 +178,7 @@ class EventReader:
                     removed = []
                     if stored := self._read_stored(event):
                         _append(observations, stored)
-                    if window := self._read_window(event):
+                    if event.kv_cache_spec_sliding_window and (window := self._read_window(event)):
                         of_window.append(window)
                 elif isinstance(event, _Cleared):
                     observations.append(CacheCleared(self._pod))

@@ -5,10 +5,13 @@ from random import Random
 import pytest
 
 from picker.core._decision import Request
+from picker.core._keys import block_keys, unpack
 from picker.core._observations import (
+    BlocksOffloaded,
     BlocksRemoved,
     BlocksStored,
     CacheCleared,
+    CacheIsHybrid,
     EventsLost,
     MetricsScraped,
     ModelsListed,
@@ -17,7 +20,10 @@ from picker.core._observations import (
     PodRemoved,
     ServedModel,
     TokensStored,
+    WindowStored,
 )
+from picker.core._prompt import TokenPrompt
+from picker.core._trust import LOW_TRUST
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
 
@@ -225,3 +231,83 @@ def test_facts_about_strangers_are_ignored():
     router.observe(BlocksStored("stranger", [1, 2], 16), 0)
 
     assert (list(router.pods), len(router.index)) == (["a"], 0)
+
+
+def test_an_answer_that_cannot_be_placed_is_searched_for_only_once(monkeypatch):
+    router, searches = router_with("a"), []
+    monkeypatch.setattr(TokenPrompt, "prefixes_before", lambda *_: searches.append(1) or set())
+    router.route(Request(router.prompt(tokens(100))), 0)
+    for block in range(50):
+        router.observe(TokensStored("a", [block + 1], block, tokens(16, block), 16), 0)
+
+    assert (router.pods["a"].cache.orphan_blocks, len(searches)) == (50, 1)
+
+
+@pytest.mark.parametrize("block_size", [1, 3, 16, 128])
+def test_a_prompts_keys_are_the_same_whole_or_block_by_block(block_size):
+    content, step = tokens(140_000), 4 * block_size
+    whole = unpack(block_keys(7, content, block_size))
+    for block in (0, 1, len(whole) // 2, len(whole) - 1):
+        part = content[block * step : (block + 1) * step]
+        parent = whole[block - 1] if block else 7
+        assert list(unpack(block_keys(parent, part, block_size))) == [whole[block]]
+
+
+def test_any_one_token_changes_every_later_key():
+    content = bytearray(4 * 64)
+    seen = set(unpack(block_keys(7, bytes(content), 16)))
+    for at in range(16):
+        changed = content[: 4 * at] + (1 << 16).to_bytes(4, "little") + content[4 * at + 4 :]
+        seen.update(unpack(block_keys(7, bytes(changed), 16)))
+
+    assert len(seen) == 4 * 17
+
+
+def miss(router, content):
+    flight = router.route(Request(router.prompt(content), allowed=["a"]), 0)
+    router.finish(flight, served=True, cached_tokens=0)
+
+
+def test_a_hybrid_pod_whose_other_groups_we_cannot_follow_keeps_its_trust():
+    router = router_with("a")
+    router.observe(CacheIsHybrid("a"), 0)
+    router.observe(WindowStored("a", [404], 16, 64), 0)
+    store(router, "a", tokens(1000))
+    assert expected_hit(router, "a", tokens(1000)) == 992
+    for _ in range(5):
+        miss(router, tokens(1000))
+
+    assert router.pods["a"].trust == 1
+
+
+def test_a_prefix_with_no_window_draws_the_request_that_will_make_one():
+    router = router_with("cold", "a")
+    handles = store(router, "a", tokens(1600))
+    router.observe(WindowStored("a", handles[-2:], 16, 32), 0)
+
+    chosen = serve(router, tokens(800) + tokens(100, seed=1)).chosen
+
+    assert (chosen.pod, chosen.held_tokens) == ("a", 0)
+
+
+def test_an_announced_reset_restores_trust():
+    router = router_with("a")
+    for seed in range(2):
+        store(router, "a", tokens(1000, seed))
+        miss(router, tokens(1000, seed))
+    assert router.pods["a"].trust < LOW_TRUST
+    router.observe(CacheCleared("a"), 0)
+
+    assert router.pods["a"].trust == 1
+
+
+def test_storage_beats_a_cold_pod_and_loses_to_cpu_memory_in_a_pool_of_any_size():
+    for cold in (1, 40):
+        router = router_with(*map(str, range(cold)), "storage", "cpu")
+        for tier in ("storage", "cpu"):
+            handles = store(router, tier, tokens(1600))
+            router.observe(BlocksOffloaded(tier, handles, tier), 0)
+            router.observe(BlocksRemoved(tier, handles), 0)
+            chosen = router.preview(Request(router.prompt(tokens(1601))), 0).chosen
+
+            assert (chosen.pod, chosen.tier, chosen.held_tokens) == (tier, tier, 1600)

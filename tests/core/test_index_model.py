@@ -47,8 +47,8 @@ class PlainPod:
             self.__init__(rng, self.prompts)
             return CacheCleared("")
         if kind == "store":
-            first = rng.randint(0, min(reach, len(handles) - 1))
-            end = rng.choice([len(handles), rng.randint(first + 1, len(handles))])
+            first = min(rng.choice([reach, rng.randint(0, reach)]), len(handles) - 1)
+            end = rng.choice([first + 1, len(handles), rng.randint(first + 1, len(handles))])
             self.copies[None].update(handles[first:end])
             parent, run = handles[first - 1] if first else None, content[first * STEP : end * STEP]
             return TokensStored("", handles[first:end], parent, run, SIZE)

@@ -1,0 +1,35 @@
+"""Places an event whose parent was announced before we listened, by a prompt sent to its pod."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain, islice
+
+from picker.core._observations import TokensStored
+from picker.core._prompt import Prompt, TokenPrompt
+
+# An event can trail the response, so a few served prompts are kept.
+_RECENT_PROMPTS = 4
+_PROMPTS_SEARCHED = 16
+_MAX_LOST = 256
+
+
+class Orphans:
+    def __init__(self) -> None:
+        self.served: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
+        self._lost: set[int] = set()  # Where chains that could not be placed end.
+
+    def prefix_of(self, event: TokensStored, in_flight: Iterable[Prompt]) -> bytes | None:
+        """The packed keys up to its parent, if only one place fits."""
+        found: set[bytes] = set()
+        # An answer grows a block at a time, and no prompt holds it. One search is enough.
+        if len(event.handles) > 1 or hash(event.parent) not in self._lost:
+            for prompt in chain(islice(in_flight, _PROMPTS_SEARCHED), self.served):
+                if isinstance(prompt, TokenPrompt) and prompt.exact:
+                    found |= prompt.prefixes_before(event.tokens, event.block_size)
+        if len(found) == 1:
+            return found.pop()
+        self._lost.discard(hash(event.parent))
+        if len(self._lost) >= _MAX_LOST:
+            self._lost.clear()
+        self._lost.update(map(hash, event.handles[-1:]))
+        return None

@@ -103,7 +103,7 @@ def export_cache(cache: PodCache) -> Iterator[bytes]:
     held = cache.holdings
     shape = _Shape(cache.block_size, cache.hears_events, cache.is_hybrid, cache.window)
     stretches = [table.seal() for table in held.handles]
-    visits = [(history, history.times()) for history in (held.history, held.text_history)]
+    visits = [(history, list(history.visits)) for history in (held.history, held.text_history)]
     records = chain([shape], _records(cache.index, held, stretches, visits))
     pieces = iter(lambda: list(islice(records, _RECORDS_PER_PIECE)), [])
     return (encode([record for record in piece if record]) for piece in pieces)

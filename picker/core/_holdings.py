@@ -4,9 +4,8 @@ A block is announced by the pod's events, remembered from a prompt that no event
 claimed by a prompt that awaits prefill. The index sees only their union.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 
 from msgspec import Struct
 
@@ -28,6 +27,7 @@ from picker.core._keys import KEY_BYTES, next_key
 
 _SPARE_STRETCHES = 8
 _TRIM_STEPS = 1024
+_OLDEST_KEPT = 64
 
 
 def _stretch_limit(blocks: int) -> int:
@@ -50,12 +50,18 @@ class History:
     """Least recently used out first, like the cache that it stands for."""
 
     def __init__(self) -> None:
-        self.visits: OrderedDict[int, Holding] = OrderedDict()
+        # Oldest first. The collector would walk an OrderedDict, and leaves this one alone.
+        self.visits: dict[int, Holding] = {}
+        self._oldest: list[int] = []  # A dict is slow to find its first after many deletions.
         self.blocks = 0
 
-    def times(self) -> list[int]:
-        # Visits are never moved, so the plain dict's order is right, and far quicker to read.
-        return list(dict.keys(self.visits))
+    def oldest(self) -> int:
+        """When its oldest visit was. It must have one."""
+        while self._oldest and self._oldest[-1] not in self.visits:
+            self._oldest.pop()
+        if not self._oldest:
+            self._oldest = list(islice(self.visits, _OLDEST_KEPT))[::-1]
+        return self._oldest[-1]
 
 
 class Holdings:
@@ -222,7 +228,8 @@ class Holdings:
             excess = RUN_BLOCKS if len(history.visits) > visits else history.blocks - blocks
             if excess <= 0:
                 return
-            when, holding = next(iter(history.visits.items()))
+            when = history.oldest()
+            holding = history.visits[when]
             bits = dict(holding.visits)[when]
             if bits.bit_count() > excess:
                 # The engine evicts a prompt's tail before its head.

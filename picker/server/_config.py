@@ -42,6 +42,10 @@ class LiveConfig(Collector):
         self.on_change: Callable[[Settings], None] = lambda _: None
 
     @property
+    def has_file(self) -> bool:
+        return self._file is not None
+
+    @property
     def hash(self) -> str:
         return sha256(msgspec.json.encode(self.settings, enc_hook=str)).hexdigest()[:12]
 

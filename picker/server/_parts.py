@@ -1,0 +1,207 @@
+"""Builds the parts of the live service, and wires them together."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from functools import partial
+from random import Random
+from typing import cast
+
+import aiohttp
+
+from picker._files import read_api_key
+from picker.calculators._assumptions import Assumptions
+from picker.core._caches import BYTES_PER_BLOCK
+from picker.core._names import address_of
+from picker.core._observations import ModelsListed, Observation, PodAdded, PodRemoved, TokensStored
+from picker.core._policies import POLICIES
+from picker.core._router import Router
+from picker.core._split import Split
+from picker.doctor._facts import PickerFacts
+from picker.doctor._monitor import Monitor
+from picker.extproc._budget import BodyBudget
+from picker.extproc._exchange import Exchange
+from picker.extproc._transport import new_transport
+from picker.extproc._watching import WatchingExchange
+from picker.fleet._fleet import Fleet
+from picker.fleet._pool import PoolMember
+from picker.prompts._reader import PromptReader
+from picker.records._fingerprint import Fingerprinter
+from picker.records._writer import LogWriter
+from picker.replicas._replicas import PeerSettings, Replicas
+from picker.server._config import LiveConfig
+from picker.server._edits import BodyEditor
+from picker.server._eligibility import Eligibility
+from picker.server._envoy import EnvoyProcess
+from picker.server._envoy_config import render_envoy_config
+from picker.server._envoy_folder import EnvoyFolder, private_folder, takers
+from picker.server._gate import Gate
+from picker.server._live_savings import LiveSavings
+from picker.server._llm_d_metrics import LlmdCollector
+from picker.server._membership import Membership
+from picker.server._metrics import Metrics, StateCollector
+from picker.server._ports import check_ports
+from picker.server._recorder import Recorder
+from picker.server._request import RoutedRequest
+from picker.server._routing import Routing
+from picker.server._secrets import load_secret
+from picker.server._settings import Settings
+from picker.server._shadow import ShadowRequest
+from picker.server._sick_pods import SickPods, generates
+from picker.server._tracing import Tracer
+
+
+class Parts:
+    def __init__(
+        self,
+        config: LiveConfig,
+        assumptions: Assumptions,
+        session: aiohttp.ClientSession,
+        cleanup: contextlib.AsyncExitStack,
+    ) -> None:
+        self.config = config
+        settings = config.settings
+        self.membership = membership = Membership(settings)
+        check_ports(settings)
+        self.envoy = None
+        self.envoy_folder = EnvoyFolder(settings.envoy_dir) if settings.envoy_dir else None
+        if listen := settings.listen_address:
+            private = cleanup.enter_context(private_folder())
+            self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private)
+            envoy_config = render_envoy_config(
+                settings, listen, takers(membership.written or {}), shared
+            )
+            self.envoy = EnvoyProcess(envoy_config, private)
+        api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
+        secret = load_secret(settings.secret_file, settings.decision_log)
+        fingerprinter = Fingerprinter(secret)
+        log = None
+        if settings.decision_log:
+            log = LogWriter(settings.decision_log, settings.decision_log_max_mb << 20)
+            cleanup.callback(log.close)
+        self.router = Router(
+            Random(),
+            max_index_blocks=(settings.index_memory_mb << 20) // BYTES_PER_BLOCK,
+            key_seed=fingerprinter.key_seed,
+        )
+        self._apply(settings)
+        config.on_change = self._apply
+        self.reader = PromptReader(
+            session,
+            tokenizer=settings.tokenizer,
+            max_prefix_tokens=settings.max_prefix_tokens,
+            api_key=api_key,
+        )
+        cleanup.push_async_callback(self.reader.close)
+        self.fleet = Fleet(
+            session,
+            self._observe,
+            api_key=api_key,
+            kv_events_port=settings.kv_events_port,
+            kv_events_bind=settings.kv_events_bind,
+        )
+        cleanup.push_async_callback(self.fleet.close)
+        cleanup.push_async_callback(membership.close)
+        self.replicas = Replicas(_peer_settings(settings), secret, self.router, self.fleet)
+        cleanup.push_async_callback(self.replicas.close)
+        self.metrics = metrics = Metrics()
+        router, reader = self.router, self.reader
+        savings = LiveSavings(router, config, assumptions)
+        metrics.registry.register(StateCollector(router, self.fleet, membership, reader, log))
+        metrics.registry.register(savings)
+        gate = Gate(config)
+        self.sick_pods = sick_pods = SickPods(
+            router, partial(generates, session, api_key), self.fleet.scrape_now
+        )
+        for collector in (config, gate, sick_pods, self.replicas):
+            metrics.registry.register(collector)
+        if settings.llm_d_metrics:
+            names = (settings.pool_name or "", settings.pool_namespace or "")
+            metrics.registry.register(LlmdCollector(router, *names, lambda: gate.size))
+        self._log = log
+        self.monitor = Monitor(router, self.fleet, reader, self._describe)
+        metrics.registry.register(self.monitor)
+        self.recorder = recorder = Recorder(config, fingerprinter, metrics, log)
+        recorder.listeners += [lambda record, _: self.monitor.count(record), savings.count]
+        if settings.otlp_endpoint:
+            tracer = Tracer(settings.otlp_endpoint)
+            cleanup.callback(tracer.close)
+            recorder.listeners.append(tracer.add)
+        routing = Routing(
+            config=config,
+            router=router,
+            eligibility=Eligibility(
+                router,
+                lambda: membership.cordoned,
+                lambda: self.fleet.refusing() | sick_pods.set_aside,
+            ),
+            sick_pods=sick_pods,
+            gate=gate,
+            editor=BodyEditor(secret, Random()),
+            rules=membership.rules,
+            reader=reader,
+            recorder=recorder,
+            metrics=metrics,
+        )
+        self.backlog = routing.backlog
+        budget = BodyBudget(settings.max_buffered_mb << 20)
+        metrics.registry.register(budget)
+        exchange = WatchingExchange if settings.shadow else Exchange
+        self.transport = new_transport(
+            settings.transport,
+            partial(
+                exchange,
+                settings.max_body_mb << 20,
+                test_headers=settings.conformance_headers,
+                budget=budget,
+            ),
+            partial(ShadowRequest if settings.shadow else RoutedRequest, routing),
+            settings.max_body_mb << 20,
+        )
+
+    def _apply(self, settings: Settings) -> None:
+        chooser = self.router.chooser
+        chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
+        chooser.overload_threshold = settings.overload_threshold
+        self.membership.follow(settings)
+
+    def set_members(self, pool: Mapping[str, PoolMember]) -> None:
+        self.fleet.set_members(pool)
+        if self.envoy_folder:
+            self.envoy_folder.supply(pool)
+
+    def _observe(self, fact: Observation) -> None:
+        self.router.observe(fact, time.monotonic())
+        match fact:
+            case ModelsListed() if fact.pod == address_of(fact.pod):
+                self.reader.set_pod(fact.pod, fact.models)
+            case TokensStored(adapter=str(adapter), tier=None):
+                # Scrapes miss short requests that others sent.
+                self.router.pods[fact.pod].adapter_slots.touch(adapter)
+            case PodAdded():
+                self.metrics.pod_added(fact.pod)
+            case PodRemoved():
+                self.reader.remove_pod(fact.pod)
+                self.metrics.pod_removed(fact.pod)
+                self.sick_pods.forget(fact.pod)
+
+    def _describe(self) -> PickerFacts:
+        return PickerFacts(
+            policy=self.config.policy,
+            config_hash=self.config.hash,
+            config_error=self.config.error,
+            peers=self.replicas.hosts,
+            discovery_age_s=self.membership.age_s(),
+            dropped_log_lines=self._log.dropped_lines if self._log else 0,
+        )
+
+
+def _peer_settings(settings: Settings) -> PeerSettings:
+    return PeerSettings(
+        listed=settings.peers,
+        bind_host=settings.bind_host,
+        port=settings.peer_port,
+        on_kubernetes=settings.on_kubernetes,
+        kubeconfig=settings.kubeconfig,
+        namespace=settings.pool_namespace,
+    )

@@ -1,14 +1,18 @@
 """A disk that takes no more costs log lines, and nothing else."""
 
+import asyncio
 import errno
 import os
 import resource
+from pathlib import Path
 
 import pytest
 
 from picker._errors import InputError
+from picker.fleet._pool import PoolMember
 from picker.records._schema import FleetSnapshot
 from picker.records._writer import LogWriter
+from picker.server import _envoy_folder
 from picker.server._secrets import load_secret
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
@@ -61,3 +65,28 @@ def test_a_folder_that_is_not_ours_stops_start_up(tmp_path, monkeypatch):
 
     with pytest.raises(InputError, match="Permission denied"):
         LogWriter(tmp_path / "log", 1 << 20)
+
+
+async def test_envoys_list_of_pods_catches_up_once_there_is_room(monkeypatch, caplog):
+    monkeypatch.setattr(_envoy_folder, "_RETRY_S", 0.001)
+    with _envoy_folder.private_folder() as path:
+        folder = _envoy_folder.EnvoyFolder(path)
+        with monkeypatch.context() as full:
+            full.setattr(Path, "write_text", failing_with(errno.ENOSPC))
+            folder.supply({"10.0.0.1:8000": PoolMember()})
+            folder.supply({"10.0.0.2:8000": PoolMember()})
+        await asyncio.to_thread(wait_until, lambda: "10.0.0.2" in folder.pods_file.read_text(), 20)
+
+    assert caplog.text.count("old list") == 1
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="no folder in memory")
+def test_envoys_files_go_to_memory_when_no_disk_takes_them(monkeypatch):
+    mkdir, fail = os.mkdir, failing_with(errno.EROFS)
+    monkeypatch.setattr(os, "mkdir", lambda p, m: mkdir(p, m) if "/dev/shm/" in p else fail())
+    with _envoy_folder.private_folder() as path:
+        assert path.parent == Path("/dev/shm")
+
+    monkeypatch.setattr(os, "mkdir", fail)
+    with pytest.raises(InputError, match="TMPDIR"), _envoy_folder.private_folder():
+        pass

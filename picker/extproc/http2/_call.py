@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import struct
-import traceback
 from collections import deque
 from enum import IntEnum
 from urllib.parse import quote
 
+from picker._faults import FaultLog
 from picker.extproc.http2._frames import Code
 from picker.extproc.http2._headers import encode
 from picker.extproc.http2._stream import PIECE_OVERHEAD_BYTES, Stream
@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 
 _OK_TRAILERS = encode(("grpc-status", "0"))
-_logged_faults: set[type] = set()
+_faults = FaultLog(_log)
 
 
 class Status(IntEnum):
@@ -39,11 +39,7 @@ class CallError(Exception):
 
 
 def log_fault(error: Exception) -> None:
-    """Once for each kind, and without its message, which could quote a prompt."""
-    if type(error) not in _logged_faults:
-        _logged_faults.add(type(error))
-        where = "".join(traceback.format_tb(error.__traceback__))
-        _log.error("%s while serving a gRPC call\n%s", type(error).__name__, where)
+    _faults.note(error, "serving a gRPC call")
 
 
 class Call:

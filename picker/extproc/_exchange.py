@@ -129,11 +129,14 @@ class Exchange:
         """Lets go of the request's body. The driver calls this too, however the stream ends."""
         self._chunks.clear()
         if self._budget:
-            self._budget.give_back(self._reserved_bytes)
+            self._budget.give_back(self._reserved_bytes + self._budget.redeem(self))
         self._reserved_bytes = 0
 
     def _reserve(self, body_bytes: int) -> bool:
-        if self._budget and body_bytes > self._reserved_bytes:
+        if self._budget is None:
+            return True
+        self._reserved_bytes += self._budget.redeem(self)
+        if body_bytes > self._reserved_bytes:
             if not self._budget.grow(self._reserved_bytes, body_bytes):
                 return False
             self._reserved_bytes = body_bytes
@@ -164,7 +167,8 @@ class Exchange:
             return []
         # The body will come as one message. An ordinary one counts only once it is here, so that
         # uploads that stall cannot take its room.
-        if declared_bytes > ORDINARY_BODY_BYTES and not self._reserve(declared_bytes):
+        is_large = declared_bytes > ORDINARY_BODY_BYTES
+        if is_large and self._budget and not self._budget.promise(self, declared_bytes):
             return self._too_large(for_now=True)
         added, self._added_headers = self._added_headers, {}
         return [self._headers_reply(None, added)]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from picker.extproc import _budget
 from picker.extproc import _messages_pb2 as wire
 from picker.extproc._events import (
     ProtocolError,
@@ -228,3 +229,19 @@ def test_the_generated_messages_match_the_proto(tmp_path):
     subprocess.run([sys.executable, *command, f"proto/{stem}.proto"], cwd=root, check=True)
 
     assert (tmp_path / f"{stem}_pb2.py").read_text() == (root / f"{stem}_pb2.py").read_text()
+
+
+@pytest.mark.parametrize(("promise_s", "admitted"), [(60, False), (0, True)])
+def test_an_upload_that_stalls_keeps_its_room_only_for_a_while(monkeypatch, promise_s, admitted):
+    monkeypatch.setattr(_budget, "PROMISE_S", promise_s)
+    budget, size = _budget.BodyBudget(4 << 20), 2 << 20
+    stalled, other = (Exchange(size, budget=budget) for _ in range(2))
+    head = proxy.post(extra={"content-length": str(size)}, mode=wire.BUFFERED)
+    stalled.receive(head)
+
+    assert isinstance(other.receive(head)[0], bytes) is admitted
+    assert isinstance(stalled.receive(proxy.body(bytes(size)))[0], RequestRead)
+    assert budget.held_bytes == size
+    stalled.release()
+    other.release()
+    assert budget.held_bytes == 0

@@ -9,11 +9,29 @@ import msgspec
 from msgspec import Raw, Struct
 
 from picker.core._traffic_rules import Rewrites
+from picker.extproc._verdicts import Refusal
+from picker.prompts._request import MAX_JSON_VALUES, count_bytes
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.encode
 _NULL = Raw(b"null")
 _MAX_NAME_CHARS = 256
+_MAX_NAME_BYTES = 16 * _MAX_NAME_CHARS  # With every character escaped.
+# White space, byte order marks, and the zeros of UTF-16 and UTF-32.
+_LEADING_BYTES = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+# Any other route may reach a cache: the engine has aliases, and unescapes the path.
+_UNSALTED_PATHS = ("/tokenize", "/detokenize", "/count_tokens")
+_CANNOT_SALT = Refusal(
+    400, "request_too_complex", "The body's JSON is nested too deeply, or has too many values."
+)
+
+
+class _TooComplexError(Exception):
+    pass
+
+
+def takes_salt(path: str) -> bool:
+    return not path.partition("?")[0].endswith(_UNSALTED_PATHS)
 
 
 class Edited(Struct, frozen=True):
@@ -31,12 +49,16 @@ class BodyEditor:
 
     def edit(
         self, body: bytes, rewrites: Rewrites, forced_model: str | None, tenant: str | None
-    ) -> Edited | None:
+    ) -> Edited | Refusal | None:
         """None if there is nothing to change, or if it is no JSON object: the engine judges it."""
         try:
             fields = _fields_of(body)
-            model = json.loads(bytes(fields.get("model", _NULL)))
-        except (ValueError, RecursionError):
+            name = fields.get("model", _NULL)
+            model = json.loads(bytes(name)) if len(name) <= _MAX_NAME_BYTES else None
+        except (_TooComplexError, RecursionError):
+            # The engine might still take it, and it would then be outside its tenant's cache.
+            return _CANNOT_SALT if tenant else None
+        except ValueError:
             return None
         renamed = None
         if isinstance(model, str) and model.isprintable() and 0 < len(model) <= _MAX_NAME_CHARS:
@@ -53,15 +75,25 @@ class BodyEditor:
 
 
 def _fields_of(body: bytes) -> dict[str, Raw]:
+    if body[:64].lstrip(_LEADING_BYTES)[:1] not in b"{":
+        raise ValueError("not an object")
+    _require_few(body, b":")
     try:
         return _decode_fields(body)
     except (msgspec.DecodeError, UnicodeError):
         # The engine also takes NaN, half an emoji and UTF-16, and those must not escape their salt.
+        _require_few(body, b",[{")
         fields = json.loads(body)
     if not isinstance(fields, dict):
         raise ValueError("not an object")
     # No field that the engine knows has a name that cannot be printed.
     return {name: Raw(json.dumps(value)) for name, value in fields.items() if name.isprintable()}
+
+
+def _require_few(body: bytes, marks: bytes) -> None:
+    """Each of these bytes can become an object, made while the event loop waits."""
+    if len(body) > MAX_JSON_VALUES and count_bytes(body, marks) > MAX_JSON_VALUES:
+        raise _TooComplexError
 
 
 class NameRestorer:

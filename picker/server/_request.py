@@ -3,26 +3,23 @@
 import time
 from functools import partial
 
-from msgspec.structs import replace
-
 from picker.core._decision import Request, cost_order
 from picker.core._names import address_of, rank_name
-from picker.core._pod import Flight, Pod
+from picker.core._pod import Flight
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._fields import integer
 from picker.extproc._names import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
 from picker.extproc._verdicts import Refusal, Route
-from picker.records._usage import ResponseScanner, Usage
-from picker.server._edits import Edited, NameRestorer
+from picker.records._usage import ResponseScanner
+from picker.server._answers import judge_health, true_usage
+from picker.server._edits import Edited, NameRestorer, takes_salt
 from picker.server._eligibility import Subset
 from picker.server._gate import refusal
 from picker.server._outcome import Outcome
 from picker.server._routing import Routing
-from picker.server._sick_pods import is_server_fault
 
 _RUNNERS_UP = 2
 _SPLIT_ROUTES = ("chat", "completions")
-_SALTED_ROUTES = ("chat", "completions", "responses", "messages", "embeddings")
 
 
 class RoutedRequest:
@@ -44,6 +41,8 @@ class RoutedRequest:
         edited = None
         with routing.surviving("editing a request"):
             edited = self._edit(request.body)
+        if isinstance(edited, Refusal):
+            return self._refuse(edited)
         await self._read(edited.body if edited else request.body)
         send = partial(self._send, request.subset, edited)
         verdict = await self._admit(request.subset, send) if routing.gate.is_on else send()
@@ -108,21 +107,24 @@ class RoutedRequest:
         if self._scanner:
             # Some clients hang up on a stream's last event, just before the response ends.
             self._outcome.completed |= self._scanner.saw_end
-            self._outcome.usage = self._with_full_miss(self._scanner.usage)
+            pod = self._routing.router.pods.get(self._outcome.pod or "")
+            self._outcome.usage = true_usage(self._scanner.usage, pod, self._flight, self._outcome)
         self._finish(time.monotonic())
 
     def _arrived(self, headers: dict[str, str]) -> None:
         self._outcome.arrived(headers, self._routing.config)
 
-    def _edit(self, body: bytes) -> Edited | None:
+    def _edit(self, body: bytes) -> Edited | Refusal | None:
         routing, outcome = self._routing, self._outcome
         rewrites, forced = routing.rules().rewrites, first_of(outcome.headers, REWRITE_HEADERS)
-        isolates = routing.config.settings.isolate_tenants and outcome.route in _SALTED_ROUTES
-        tenant = outcome.tenant if isolates else None
+        isolates = routing.config.settings.isolate_tenants
+        tenant = (
+            outcome.tenant if isolates and takes_salt(outcome.headers.get(":path", "")) else None
+        )
         if not (rewrites or forced or tenant):
             return None
         edited = routing.editor.edit(body, rewrites, forced, tenant)
-        if edited and edited.renamed:
+        if isinstance(edited, Edited) and edited.renamed:
             outcome.requested_model = edited.renamed[0]
         return edited
 
@@ -238,49 +240,13 @@ class RoutedRequest:
             routing.metrics.retries.inc()
 
     def _judge_health(self, response: ResponseStarted) -> None:
-        flight = self._flight
-        if flight is None or flight.pod.name != self._outcome.pod or response.status is None:
-            return
-        # A sidecar passes on its prefill pod's failure as its own.
-        suspect = (flight.prefill or flight).pod
-        if response.failure == "pod_unreachable":
-            self._routing.sick_pods.unreachable(flight.pod)
-        elif response.failure:
-            self._routing.sick_pods.erred(flight.pod)
-        elif is_server_fault(response.status):
-            self._routing.sick_pods.erred(suspect)
-            if flight.prefill:
-                self._routing.sick_pods.may_have_erred(flight.pod)
-        elif response.status == 404:
-            self._routing.sick_pods.not_found(flight.pod, self._outcome.reading.model)
-        elif response.status == 200 and self._outcome.route != "no_body":
-            flight.pod.health.answered()
-            suspect.health.answered()
+        if self._flight and self._flight.pod.name == self._outcome.pod:
+            judge_health(self._routing.sick_pods, self._flight, self._outcome, response)
 
     def _on_first_token(self, now_s: float) -> None:
         self._outcome.first_token_s = now_s
         if self._flight:
             self._routing.router.first_token(self._flight, now_s)
-
-    def _with_full_miss(self, usage: Usage) -> Usage:
-        """Older vLLM leaves the cached count out when it is zero, even if set to report it."""
-        pod = self._routing.router.pods.get(self._outcome.pod or "")
-        if pod is None or self._outcome.prompt is None or usage.prompt_tokens is None:
-            return usage
-        if self._flight and self._flight.prefill:
-            return self._from_prefiller(usage, self._flight.prefill.pod)
-        if usage.cached_tokens is not None:
-            pod.reports_hits.add(self._outcome.route)
-        elif self._outcome.route in pod.reports_hits:
-            return replace(usage, cached_tokens=0)
-        return usage
-
-    def _from_prefiller(self, usage: Usage, pod: Pod) -> Usage:
-        """A sidecar writes in the prefill pod's count, and zero if that pod gives none."""
-        if usage.cached_tokens:
-            pod.reports_hits.add(self._outcome.route)
-        is_known = self._outcome.route in pod.reports_hits
-        return usage if is_known else replace(usage, cached_tokens=None)
 
     def _finish(self, ended_s: float) -> None:
         routing, outcome = self._routing, self._outcome

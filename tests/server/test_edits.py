@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core._traffic_rules import RewriteRule, Rewrites
+from picker.prompts._request import MAX_JSON_VALUES
 from picker.server._edits import BodyEditor, NameRestorer
 
 CANARY = Rewrites.of([RewriteRule(("chat",), ("v1", "v2", "off"), (9, 1, 0))])
@@ -97,3 +98,22 @@ def test_the_clients_name_comes_back_however_the_response_is_cut(cuts, separator
 
 def test_a_whole_event_is_never_held_back():
     assert NameRestorer("a", "b")(b'data: {"model":"b"}\n\n', False) == b'data: {"model":"a"}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "end"),
+    [(b'{"a":', b"[", b"]"), (b'{"a":[NaN', b",[]", b""), (b'{"a":0', b',"b":0', b"")],
+    ids=["deep", "dense", "wide"],
+)
+def test_a_body_too_complex_to_edit_cannot_escape_its_salt(start, item, end):
+    body = start + item * (MAX_JSON_VALUES + 1) + end * (MAX_JSON_VALUES + 1) + b"}"
+
+    assert edit(body, tenant="a").status == 400
+    assert edit(body, forced="v3") is None
+
+
+def test_millions_of_token_ids_get_a_salt_and_an_upload_that_is_no_json_passes():
+    items = b"1," * (MAX_JSON_VALUES + 1)
+
+    assert salt("a").encode() in edit(b'{"prompt":[%s1]}' % items, tenant="a").body
+    assert edit(b"--boundary\r\n" + items, tenant="a") is None

@@ -129,3 +129,20 @@ async def test_a_client_can_hang_up_once_it_has_the_declared_length(routing, log
     await play(routing, [proxy.post(), prompt(0), head, body])
 
     assert log[0].completed is completed
+
+
+@pytest.mark.parametrize(
+    ("path", "salted"),
+    [
+        ("/invocations", True),
+        ("/v1/chat/%63ompletions", True),
+        ("/v1/completions?/tokenize", True),
+        ("/tokenize", False),
+    ],
+)
+async def test_no_other_name_for_a_route_escapes_the_tenants_salt(log, path, salted):
+    routing = routing_for(router_with(*PODS), log, isolate_tenants=True)
+    head = proxy.post(path, {"x-llm-d-inference-fairness-id": "a"})
+    [_, body] = await play(routing, [head, proxy.body(b'{"model": "m"}')])
+
+    assert ("cache_salt" in json.loads(proxy.echoed(body).body)) is salted

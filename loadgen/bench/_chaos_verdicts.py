@@ -94,6 +94,8 @@ def fault_result(sent: Sequence[Sent], aftermath: Aftermath) -> FaultResult:
 
 def _was_on_killed(request: Sent, harm: Harm, logged: Logged) -> bool:
     """A stall excuses nothing: it ends before any client gives up."""
+    if request.error == TimeoutError.__name__:
+        return False  # Its client should have been told, and not left waiting.
     if request.door is harm.cut_door:
         return _was_open(request, harm.began_s, harm.dead_s)
     pod = request.pod or next(iter(logged.get(request.id, ())), None)

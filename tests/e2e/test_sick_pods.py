@@ -1,6 +1,9 @@
 """Pods that fail fast or hang, through real Envoy."""
 
+import http.client
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -57,6 +60,22 @@ def test_a_pod_that_hangs_is_set_aside_and_probed_back_in(stack):
             switch("ok")
         assert held.result() == 200
     wait_until(lambda: not picker.metric("picker_pod_sick"))
+
+
+def test_a_client_hears_at_once_that_its_pod_died_in_mid_stream(tmp_path):
+    slow, body = pod(time_scale=1), chat("hello", stream=True, max_tokens=50_000, ignore_eos=True)
+    with (
+        in_background(slow) as run,
+        PickerProcess(tmp_path, "--endpoints", slow.endpoint) as picker,
+        # Kept alive, so the client waits for Envoy to close it.
+        closing(http.client.HTTPConnection("127.0.0.1", picker.port, timeout=30)) as connection,
+    ):
+        connection.request("POST", CHAT, json.dumps(body), {"content-type": "application/json"})
+        response = connection.getresponse()
+        assert response.read(5) == b"data:"
+        run(slow.stop())
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            response.read()
 
 
 def test_with_every_pod_sick_requests_still_reach_the_pods(stack):

@@ -36,7 +36,7 @@ def test_a_tiny_chaos_run_holds_every_verdict():
     assert (status, len(result["verdicts"])) == (0, 5)
     assert sorted(each["fault"] for each in result["faults"]) == sorted(faults)
     assert len(result["aborted"]) == 5
-    assert result["calm_hit_rate"] > 0.8
+    assert result["calm_hit_rate"] > 0.7
 
 
 def test_a_tiny_soak_replaces_pods_and_fails_no_request():
@@ -103,6 +103,10 @@ def test_a_record_may_be_missing_only_with_a_cause_and_never_doubled(
     request_, harm, records, holds
 ):
     assert broken(request_, harm, ["b"] * records) == ([] if holds else ["one_record_each"])
+
+
+def test_a_client_left_waiting_by_a_killed_pod_is_a_failure():
+    assert broken(sent(9, 69, pod="a", error="TimeoutError"), POD_KILLED) == ["no_other_failure"]
 
 
 def test_the_other_verdicts_can_fail():

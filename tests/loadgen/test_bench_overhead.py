@@ -60,7 +60,11 @@ def test_picker_is_measured_doing_its_whole_job_under_both_envoys():
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--shapes=huge", "unknown shape 'huge'"), ("--routers=llm-d", "give --llm-d PATH")],
+    [
+        ("--shapes=huge", "unknown shape 'huge'"),
+        ("--routers=llm-d", "give --llm-d PATH"),
+        ("--baseline=/", "not a checkout of the picker"),
+    ],
 )
 def test_what_cannot_be_measured_is_named(flag, message):
     done = bench(flag)
@@ -86,6 +90,18 @@ def test_standalone_is_held_to_the_cheapest_proxy_that_failed_nothing():
 def test_a_peers_idle_cpu_cannot_win_us_a_target():
     (target,) = targets(long_shape(gateway=measured(4), llm_d=measured(8, net_ms=2)), None)
     assert (target.value, target.net_value, target.met) == (0.5, 2, False)
+
+
+def test_grpcio_stands_in_only_where_llm_d_was_not_run():
+    ours = {"gateway": measured(4), "grpcio": measured(8)}
+    (target,) = targets(long_shape(**ours), None)
+    assert (target.name, target.value) == ("long: gateway picker ÷ grpcio", 0.5)
+    assert targets(long_shape(**ours, llm_d=measured(2, errors={"HTTP 500": 1})), None) == []
+
+
+def test_another_checkout_is_compared_on_the_same_transport():
+    (target,) = targets(long_shape(grpcio=measured(11), baseline=measured(10)), None)
+    assert (target.value, target.met) == (1.1, False)
 
 
 def test_router_that_is_cheap_by_missing_the_cache_is_named():

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from picker.cli._settings import read_settings, settings_options
+from picker.server._envoy import envoy_is_older
 from picker.server._envoy_config import render_envoy_config
 from picker.server._envoy_folder import EnvoyFolder, takers
 from picker.server._membership import written_pool
@@ -20,4 +21,5 @@ def envoy_config(**options: Any) -> None:
     listen = settings.listen_address or ("127.0.0.1", 8080)
     pods = takers(written_pool(settings) or {})
     folder = EnvoyFolder(settings.envoy_dir) if settings.envoy_dir else None
-    click.echo(render_envoy_config(settings, listen, pods, folder), nl=False)
+    config = render_envoy_config(settings, listen, pods, folder, older=envoy_is_older())
+    click.echo(config, nl=False)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
+_FIRST_WITH_COMPOSITE_CLUSTERS = (1, 37)
 _STARTED_STAT = r"^listener_manager\.workers_started$"
 _DELIVERY_STATS = r"^http\.clients\.downstream_(rq_active|cx_tx_bytes_buffered)$"
 
@@ -39,6 +41,23 @@ def find_envoy() -> str:
             '(pip install ".[envoy]")'
         ) from None
     return str(Path(envoy.__file__).parent / "_bin" / "envoy")
+
+
+def envoy_is_older() -> bool:
+    """Whether the Envoy on PATH has no composite clusters, and would refuse the usual config."""
+    if not (program := shutil.which("envoy")):
+        return False
+    try:
+        said = subprocess.check_output(
+            [program, "--version"], stdin=subprocess.DEVNULL, timeout=_START_TIMEOUT_S
+        )
+    except (OSError, subprocess.SubprocessError):
+        return False  # Starting it will say what is wrong.
+    version = re.search(rb"/(\d+)\.(\d+)\.\d", said)
+    if version and (int(version[1]), int(version[2])) < _FIRST_WITH_COMPOSITE_CLUSTERS:
+        _log.warning("%s is older than 1.37, so it cannot retry on another pod", program)
+        return True
+    return False
 
 
 class EnvoyProcess:

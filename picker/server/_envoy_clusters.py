@@ -19,11 +19,14 @@ from picker.server._settings import Settings, dialable
 _STUCK_AFTER = "3s"
 
 
-def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> list[Config]:
+def clusters(
+    settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None, *, older: bool
+) -> list[Config]:
     picker = _picker(settings, folder)
     if not settings.shadow:
         attempts = [_attempt(settings, name) for name in ATTEMPTS]
-        return [picker, _fallback(settings, pods, folder), *attempts, _picked()]
+        picked = [attempts[0] | {"name": "picked"}] if older else [*attempts, _picked()]
+        return [picker, _fallback(settings, pods, folder), *picked]
     if not pods:
         raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
     balanced = {

@@ -45,23 +45,26 @@ def render_envoy_config(
     listen: tuple[str, int],
     pods: Sequence[str] = (),
     folder: EnvoyFolder | None = None,
+    *,
+    older: bool = False,
 ) -> str:
     """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
 
     Given a folder that it shares with the picker, it finds the picker and those pods there.
+    `older` is for an Envoy before 1.37, where every try goes to the picked pod.
     """
-    config = _envoy_config(settings, listen)
-    config["static_resources"]["clusters"] = clusters(settings, pods, folder)
+    config = _envoy_config(settings, listen, older)
+    config["static_resources"]["clusters"] = clusters(settings, pods, folder, older=older)
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=200)
 
 
-def _envoy_config(settings: Settings, listen: tuple[str, int]) -> Config:
+def _envoy_config(settings: Settings, listen: tuple[str, int], older: bool) -> Config:
     listener: Config = {
         "name": "clients",
         "address": address(*listen),
         # With reuse, a second Envoy would start without complaint and take half the clients.
         "enable_reuse_port": False,
-        "filter_chains": [{"filters": [_connection_manager(settings)]}],
+        "filter_chains": [{"filters": [_connection_manager(settings, older)]}],
     }
     if listen[0] == "::":
         listener["address"]["socket_address"]["ipv4_compat"] = True
@@ -73,7 +76,7 @@ def _envoy_config(settings: Settings, listen: tuple[str, int]) -> Config:
     }
 
 
-def _connection_manager(settings: Settings) -> Config:
+def _connection_manager(settings: Settings, older: bool) -> Config:
     router = extension(
         "envoy.filters.http.router",
         "filters.http.router.v3.Router",
@@ -85,6 +88,8 @@ def _connection_manager(settings: Settings) -> Config:
     else:
         # A response passes the filters backwards, so the picker can wake the script.
         filters = [_notes_filter(), _picker_filter("BUFFERED"), router]
+        if older:
+            filters.insert(0, _buffer_filter(settings))
         upgraded = [_picker_filter("NONE"), router]  # A WebSocket's body has no end to wait for.
     return extension(
         "envoy.filters.network.http_connection_manager",
@@ -178,6 +183,15 @@ def _retries(cluster: str) -> Config:
         "retry.host.previous_hosts.v3.PreviousHostsPredicate",
     )
     return policy | {"retry_host_predicate": [not_again], "host_selection_retry_max_attempts": 50}
+
+
+def _buffer_filter(settings: Settings) -> Config:
+    """Before 1.37 a route's limit does not reach the filters, which would refuse over 1 MiB."""
+    return extension(
+        "envoy.filters.http.buffer",
+        "filters.http.buffer.v3.Buffer",
+        max_request_bytes=settings.max_body_mb << 20,
+    )
 
 
 def _notes_filter() -> Config:

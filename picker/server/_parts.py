@@ -32,7 +32,7 @@ from picker.replicas._replicas import PeerSettings, Replicas
 from picker.server._config import LiveConfig
 from picker.server._edits import BodyEditor
 from picker.server._eligibility import Eligibility
-from picker.server._envoy import EnvoyProcess
+from picker.server._envoy import EnvoyProcess, envoy_is_older
 from picker.server._envoy_config import render_envoy_config
 from picker.server._envoy_folder import EnvoyFolder, private_folder, takers
 from picker.server._gate import Gate
@@ -69,7 +69,11 @@ class Parts:
             private = cleanup.enter_context(private_folder())
             self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private)
             envoy_config = render_envoy_config(
-                settings, listen, takers(membership.written or {}), shared
+                settings,
+                listen,
+                takers(membership.written or {}),
+                shared,
+                older=envoy_is_older(),
             )
             self.envoy = EnvoyProcess(envoy_config, private)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None

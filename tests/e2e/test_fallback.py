@@ -4,6 +4,7 @@ import collections
 import contextlib
 import http.client
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 import pytest
 import yaml
 
+from picker.server._envoy import find_envoy
 from picker.server._envoy_folder import private_folder
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.envoy import connection_manager, released_config, running_envoy
@@ -114,6 +116,23 @@ def test_a_refused_connection_is_retried_and_the_pod_that_served_is_charged(pods
         answer, record = routed(picker, PATH, PROMPT)
         assert json.loads(answer)["error"]["type"] == record["refusal"] == "pod_unreachable"
         wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
+
+
+def test_an_older_envoy_on_path_gets_a_config_that_it_can_load(pods, tmp_path, monkeypatch):
+    older = tmp_path / "envoy"
+    older.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exec echo "envoy  version: 0a1/1.36.4/Clean/RELEASE"\n'
+        f'exec "{find_envoy()}" "$@"\n'
+    )
+    older.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    flags = ["--endpoints", endpoints(pods)]
+    config = json.dumps(printed_config(*flags))
+
+    assert ("clusters.composite" in config, "http.buffer" in config) == (False, True)
+    with new_picker(tmp_path, *flags, listen=True) as picker:
+        assert served_by(picker.port) == picker.decisions(1)[0]["endpoint"]
+        assert "cannot retry on another pod" in picker.output()
 
 
 def test_while_the_picker_is_stuck_or_dead_requests_go_to_its_last_list(pods, shared, tmp_path):

@@ -203,7 +203,7 @@ class CacheRestorer:
     def close(self) -> None:
         index, spans = self._cache.index, self._spans
         self._spans = {}
-        index.begin(index.release(each[-1][0]) for each in spans.values())
+        index.begin(map(index.release, (each[-1][0] for each in spans.values())))
 
     def _take_shape(self, shape: _Shape) -> None:
         cache = self._cache

@@ -128,7 +128,9 @@ class LimitedTemplate:
     def __init__(self, source: str) -> None:
         tree = parse(source)
         # Only loops and macros repeat, so each turn of one is charged.
-        for node in (*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)):
+        repeated: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For)]
+        repeated += tree.find_all(nodes.Macro)
+        for node in repeated:
             charge = nodes.Filter(nodes.Const(None), _BUDGET, [], [], None, None)
             node.body.insert(0, nodes.ExprStmt(charge).set_lineno(node.lineno))
         tree.set_environment(_ENVIRONMENT)

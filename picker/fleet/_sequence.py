@@ -47,6 +47,12 @@ class Sequencer:
         for number, digest in enumerate(recent_digests, next_number - len(recent_digests)):
             self._remember(number, digest)
 
+    def may_be_overtaken(self, number: int) -> bool:
+        """Whether a live batch can just be late, from further back than we have digests for."""
+        if number >= self.next or (self._last_live is not None and number <= self._last_live):
+            return False
+        return number < self.next - _REMEMBERED or not self._digest(number)
+
     def is_from_new_process(self, number: int, payload: bytes) -> bool:
         """For a live batch, whose number only rises within one process."""
         if self._last_live is not None and self.next <= number <= self._last_live:

@@ -114,7 +114,9 @@ class EventStream:
         if was_quiet and self._replay_endpoint is not None:
             self._alarm.ring_by(self._heard_at + self._quiet_s)
         order = self._order
-        if order.is_from_new_process(number, payload):
+        if order.may_be_overtaken(number) and self.can_replay:
+            self.catch_up()  # A replay tells a late batch from a new process's.
+        elif order.is_from_new_process(number, payload):
             self._on_restart()
         had_gap = order.has_gap
         order.add_live(number, payload)

@@ -5,6 +5,7 @@ import pytest
 from picker.core._observations import CacheCleared, EventsLost
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
+from picker.fleet._position import RECENT_BATCHES
 from tests.fleet.conftest import Rig
 from tests.fleet.scripted_pod import stored, until
 
@@ -67,3 +68,21 @@ async def test_released_pod_is_replayed_from_its_start(rig, newcomer):
     assert not pod.events.requests
     newcomer.fleet.release_events()
     await until(lambda: newcomer.handles() == [1])
+
+
+async def test_batches_that_arrive_long_after_the_donors_position_are_no_restart(rig, newcomer):
+    pod = await rig.pod()
+    for handle in range(RECENT_BATCHES + 10):
+        pod.events.publish(stored(handle), lost=True)
+    await rig.watch(pod)
+    await rig.applied(pod, RECENT_BATCHES + 10)
+    position = rig.fleet.event_position(pod.name)
+    await pod.events.subscribed()
+    await join(newcomer, pod)
+    await pod.events.subscribed()
+    assert newcomer.fleet.resume_events(pod.name, position)
+    pod.events.send(1)
+    pod.events.publish(stored(1000))
+    await until(lambda: 1000 in newcomer.handles())
+    assert newcomer.handles() == [1000]
+    assert not newcomer.seen(CacheCleared)

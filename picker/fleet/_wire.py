@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.msgpack import Decoder, decode
@@ -109,6 +109,14 @@ class _RawBatch(Batch):
     events: Annotated[list[Raw], _FEW_ENOUGH]
 
 
+class _BlockKeys(Struct, array_like=True, gc=False):
+    """Left undecoded, since they can nest. An adapter and a salt take at most two."""
+
+    first: Raw = Raw()
+    second: Raw = Raw()
+    third: Raw = Raw()
+
+
 class _Typed(Struct):
     type: str
 
@@ -119,11 +127,12 @@ class _TypedArray(_Typed, array_like=True):
 
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_TEXT_MARKERS = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])
 
 _BATCH_DECODERS = (Decoder(_MapBatch), Decoder(_ArrayBatch), Decoder(_RawBatch))
 _decode_map = Decoder(_Stored | _Removed | _Cleared).decode
 _decode_array = Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
-_decode_extra_keys = Decoder(list[list[Any] | None] | None).decode
+_decode_extra_keys = Decoder(Annotated[list[_BlockKeys | None], _FEW_ENOUGH] | None).decode
 
 
 def read_batch(payload: bytes) -> Batch | None:
@@ -181,7 +190,8 @@ class EventReader:
                     if event.kv_cache_spec_sliding_window and (window := self._read_window(event)):
                         of_window.append(window)
                 elif isinstance(event, _Cleared):
-                    observations.append(CacheCleared(self._pod))
+                    if observations[-1:] != [cleared := CacheCleared(self._pod)]:
+                        observations.append(cleared)
                     self._other_groups.clear()
                     of_window.clear()
                     removed = []
@@ -268,13 +278,15 @@ def _read_extra_keys(event: _Stored) -> tuple[str | None, int]:
     if len(event.extra_keys) > _MAX_EXTRA_KEY_BYTES:
         raise DecodeError("too many extra keys")
     salt = None
-    adapter_keys = 1 if event.lora_name else 0
     extra_keys = _decode_extra_keys(event.extra_keys) or ()
-    for index, keys in enumerate(extra_keys if any(extra_keys) else ()):
-        if keys is None or len(keys) <= adapter_keys:
+    for index, keys in enumerate(extra_keys[: len(event.block_hashes)] if any(extra_keys) else ()):
+        if keys is None:
+            continue
+        key, more = (keys.second, keys.third) if event.lora_name else (keys.first, keys.second)
+        if not key:
             continue
         starts_prompt = index == 0 and event.parent_block_hash is None
-        if not (starts_prompt and len(keys) == adapter_keys + 1 and isinstance(keys[-1], str)):
+        if not starts_prompt or more or memoryview(key)[0] not in _TEXT_MARKERS:
             return salt, index
-        salt = keys[-1]
+        salt = decode(key, type=str)
     return salt, len(event.block_hashes)

@@ -1,6 +1,7 @@
 """Decoding KV-event payloads, and predicting real servers' hits from them."""
 
 import json
+import tracemalloc
 from base64 import b64decode
 from pathlib import Path
 from random import Random
@@ -179,6 +180,7 @@ def test_offload_events_name_their_tier_with_or_without_tokens():
         lambda: [removed(*[1] * (MAX_EVENTS + 1))],
         lambda: [stored(1, tokens=[0] * (MAX_KEYED_TOKENS + 1))],
         lambda: [stored(1, extra_keys=[["x" * (5 << 20)]])],
+        lambda: [stored(1, extra_keys=[[]] * (MAX_EVENTS + 1))],
         lambda: [*[7] * 100, removed(1)],
     ],
 )
@@ -206,11 +208,29 @@ def test_event_that_says_nothing_usable_is_passed_over(event):
 
 @pytest.mark.parametrize(
     ("adapter", "keys", "salt"),
-    [(None, ["s"], "s"), ("a", ["a"], None), ("a", ["a", "s"], "s"), ("a", ["a", "a"], "a")],
+    [(None, ["s"], "s"), ("a", ["a"], None), ("a", ["a", "s"], "s"), ("a", ["a", "a"], "a")]
+    + [(None, ["s" * length], "s" * length) for length in (31, 32, 300, 70_000)],
+    ids=lambda value: repr(value)[:12],
 )
 def test_adapter_is_not_taken_for_the_salt(adapter, keys, salt):
     [observation] = read(payload(stored(1, lora_name=adapter, extra_keys=[keys])))
     assert (observation.adapter, observation.salt) == (adapter, salt)
+
+
+@pytest.mark.parametrize("nested", [[[[[]]]] * 200_000, [[{"a": [[]] * 500_000}]]])
+def test_nested_extra_keys_are_never_built(nested):
+    data = payload(stored(1, extra_keys=[nested]))
+    tracemalloc.start()
+    try:
+        observations, (_, peak) = read(data), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert observations == []
+    assert peak < len(data)
+
+
+def test_resets_in_a_row_are_one():
+    assert read(payload(*[{"type": "AllBlocksCleared"}] * 3)) == [CacheCleared(POD)]
 
 
 def test_removals_merge_but_never_across_a_store():

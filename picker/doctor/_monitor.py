@@ -49,6 +49,7 @@ class Monitor(Collector):
         describe: Callable[[], PickerFacts],
     ) -> None:
         self._router = router
+        self._fleet = fleet
         self._survey = Survey(router, fleet, reader)
         self._describe = describe
         self._traffic: dict[str, tuple[object, PodTraffic]] = {}
@@ -82,6 +83,7 @@ class Monitor(Collector):
         findings += check_picker(
             picker,
             pods=len(self._pods),
+            events_behind_s=self._fleet.events_behind_s(),
             fallback=self._fallbacks.commonest_cause(now_s),
             drops_lines=self._dropped_lines.update(picker.dropped_log_lines, now_s) > 0,
         )
@@ -108,6 +110,10 @@ class Monitor(Collector):
             for severity in get_args(Severity):
                 by_pod.add_metric([pod, severity], pods[pod, severity])
         yield by_pod
+        text = "Time since the busiest event stream had nothing left to apply."
+        yield GaugeMetricFamily(
+            "picker_kv_events_behind_seconds", text, self._fleet.events_behind_s()
+        )
 
     def _findings(self) -> list[Finding]:
         members = self._router.pods

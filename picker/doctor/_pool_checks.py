@@ -8,6 +8,7 @@ from picker.doctor._findings import Finding
 
 # A healthy watch is renewed every 10 s.
 _STALE_POOL_S: Final = 60.0
+_BEHIND_S: Final = 5.0
 _LOCAL_TOKENIZER: Final = "Give the picker --tokenizer, so that it need not ask the pods."
 
 # Media and other routes are left out: no repair would give those token ids.
@@ -51,13 +52,25 @@ def routed_by_load() -> Finding:
 
 
 def check_picker(
-    picker: PickerFacts, *, pods: int, fallback: str | None, drops_lines: bool
+    picker: PickerFacts,
+    *,
+    pods: int,
+    events_behind_s: float,
+    fallback: str | None,
+    drops_lines: bool,
 ) -> Iterator[Finding]:
     """`fallback` is the commonest cause, if many recent requests got no token ids."""
     if picker.discovery_age_s is not None and picker.discovery_age_s > _STALE_POOL_S:
         yield unknown_pool()
     elif not pods:
         yield empty_pool()
+    if events_behind_s > _BEHIND_S:
+        yield Finding(
+            None,
+            "behind_on_events",
+            "KV events arrive faster than they are applied, so the index is out of date.",
+            "Give the picker a whole core, or split the pool: every replica reads every event.",
+        )
     if fallback:
         yield Finding(
             None,

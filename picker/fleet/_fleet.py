@@ -118,6 +118,9 @@ class Fleet:
             for pod in member.ranks.names
         }
 
+    def events_behind_s(self) -> float:
+        return self._sockets.behind_s()
+
     def hold_events(self) -> None:
         """Pods added from now on are heard, but nothing is applied until each is resumed."""
         self._holding_events = True

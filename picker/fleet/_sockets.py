@@ -35,7 +35,7 @@ class Sockets:
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._readers: dict[Socket, Step] = {}
         # A socket's descriptor signals only once, so its step stays here until it is read dry.
-        self._steps: dict[Step, None] = {}
+        self._steps: dict[Step, float] = {}  # Since when each has had work.
         self._turn_is_due = False
         self._asked_cpu_s = 0.0
         self._subscribers = selectors.DefaultSelector()
@@ -91,8 +91,12 @@ class Sockets:
         self._context.term()
 
     def work_in_turns(self, step: Step) -> None:
-        self._steps[step] = None
+        self._steps.setdefault(step, time.monotonic())
         self._ask_for_turn()
+
+    def behind_s(self) -> float:
+        """How long the busiest socket has gone without being read dry."""
+        return time.monotonic() - min(self._steps.values()) if self._steps else 0.0
 
     def _gather(self) -> None:
         """Subscribers are read at once after a quiet spell, and then on a timer until the next."""
@@ -121,8 +125,8 @@ class Sockets:
         try:
             while steps and time.thread_time() < deadline:
                 step = next(iter(steps))
-                del steps[step]
-                steps[step] = None  # To the back first, so that a fault does not strand a socket.
+                # To the back first, so that a fault does not strand a socket.
+                steps[step] = steps.pop(step)
                 if not step():
                     del steps[step]
         finally:

@@ -81,7 +81,8 @@ def test_fallbacks_count_only_while_many_and_recent():
 def test_the_pickers_own_troubles_are_findings():
     picker = PickerFacts(policy="cost", config_error="unknown key 'polcy'", discovery_age_s=61)
 
-    found = {f.check: f for f in check_picker(picker, pods=1, fallback=None, drops_lines=True)}
+    findings = check_picker(picker, pods=1, events_behind_s=6, fallback=None, drops_lines=True)
+    found = {f.check: f for f in findings}
 
-    assert list(found) == ["stale_pool", "bad_config", "dropped_log_lines"]
+    assert list(found) == ["stale_pool", "behind_on_events", "bad_config", "dropped_log_lines"]
     assert "polcy" in found["bad_config"].problem

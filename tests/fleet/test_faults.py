@@ -118,6 +118,7 @@ async def test_sockets_use_no_heartbeats_that_could_abort_the_process():
 async def test_events_keep_their_share_of_a_busy_loop(monkeypatch, other_work_ms, steps_a_turn):
     used = Counter()
     clock = SimpleNamespace(thread_time=lambda: (0.75 * used["steps"] + used["other"]) / 1000)
+    clock.monotonic = clock.thread_time
     monkeypatch.setattr(_sockets, "time", clock)
     sockets = _sockets.Sockets()
     sockets.work_in_turns(lambda: used.update(steps=1) or True)
@@ -226,6 +227,48 @@ async def test_flood_behind_a_gap_is_bounded_and_its_loss_counted(rig, monkeypat
     await rig.applied(pod, 99)
     assert rig.handles() == [0, *range(2, 100)]
     assert rig.status(pod).lost_batches == len(rig.seen(EventsLost)) == 1
+
+
+async def overtake_live_batches(rig):
+    """A replay brings batches 20 to 29 while those from 1 on are still on their way."""
+    pod = await rig.pod()
+    await rig.watch(pod)
+    await pod.events.subscribed()
+    pod.events.publish(stored(0))
+    await rig.applied(pod, 1)
+    for number in range(1, 30):
+        pod.events.publish(stored(number), lost=True)
+    late = {number: pod.events.buffer.pop(number) for number in range(20)}
+    await until(lambda: 29 in rig.handles())
+    return pod, late
+
+
+async def test_live_batches_that_a_replay_has_overtaken_are_no_restart(rig):
+    pod, late = await overtake_live_batches(rig)
+    for number in range(1, 20):
+        pod.events.send_frames([b"", number.to_bytes(8), late[number]])
+    pod.events.publish(stored(30))
+    await until(lambda: 30 in rig.handles())
+    assert rig.status(pod).restarts == 0
+    assert rig.handles() == [0, *range(20, 31)]
+
+
+async def test_restart_that_looks_like_overtaken_batches_is_found_by_replay(rig):
+    pod, _ = await overtake_live_batches(rig)
+    pod.events.forget_everything()
+    for number in range(3):
+        pod.events.publish(stored(100 + number), lost=number < 2)
+    await until(lambda: rig.handles()[-3:] == [100, 101, 102])
+    assert rig.status(pod).restarts == 1
+
+
+async def test_time_behind_on_events_is_known_and_ends_when_all_are_read():
+    sockets, left = _sockets.Sockets(), [True]
+    sockets.work_in_turns(lambda: left[0])
+    await until(lambda: sockets.behind_s() > 0.03)
+    left[0] = False
+    await until(lambda: sockets.behind_s() == 0)
+    sockets.close_all()
 
 
 async def test_batches_set_free_by_a_replay_let_other_work_run(rig, monkeypatch):

@@ -158,6 +158,7 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("pool.targetPorts={70000}", "targetPorts"),
         ("gateway.provider=istio", "set mode=gateway"),
         ("settings.drain_timeout=5", "use drainSeconds"),
+        ("settings.envoy-memory-mb=99", "use envoy.resources"),
         ("settings.overload-treshold=5", "overload-treshold"),
         ("settings.shadow=true", "shadow mode"),
         ("mode=gateway,settings.shadow=Yes", "shadow mode"),

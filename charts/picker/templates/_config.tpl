@@ -41,7 +41,7 @@
   "secret-file" "existingSecret" "pod-api-key-file" "pool.apiKeySecret"
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
   "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "peer-port" ""
-  "envoy-dir" "" -}}
+  "envoy-dir" "" "envoy-memory-mb" "envoy.resources" -}}
 {{- range $spelling, $value := $values.settings -}}
 {{- $key := $spelling | replace "_" "-" -}}
 {{- if hasKey $taken $key -}}

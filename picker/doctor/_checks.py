@@ -161,8 +161,8 @@ def _events(pod: PodFacts) -> _Found:
         yield (
             "no_events",
             f"Nothing publishes KV events on its port {pod.refused_event_ports[0]}, {_GUESSING}",
-            f"{_START_EVENTS}. If it runs so already, open that port to the picker, or name the right one "
-            "with --kv-events-port.",
+            f"{_START_EVENTS}. If it runs so already, open that port to the picker, or name the "
+            "right one with --kv-events-port.",
         )
     elif pod.events == "silent":
         yield (

@@ -314,7 +314,7 @@ class PodCache:
                 held.remember(run, bits, is_text=not prompt.exact)
                 is_new = True
         if is_new and prompt.exact:
-            self._orphans.served.append(prompt)
+            self._orphans.note_served(prompt)
             owed = cut(claim.path, claim.settled_depth, claim.announceable_depth)
             claim.was_silent = any(bitmap(at, n) & ~held.announced(run) for run, at, n in owed)
             self._silent_prefills += claim.was_silent

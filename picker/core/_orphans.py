@@ -9,21 +9,29 @@ from picker.core._prompt import Prompt, TokenPrompt
 
 # An event can trail the response, so a few served prompts are kept.
 _RECENT_PROMPTS = 4
+_RECENT_TOKENS = 1 << 17  # Of them all, though the latest is kept whatever its length.
 _PROMPTS_SEARCHED = 16
 _MAX_LOST = 256
 
 
 class Orphans:
     def __init__(self) -> None:
-        self.served: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
+        self._served: deque[Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._lost: set[int] = set()  # Where chains that could not be placed end.
+
+    def note_served(self, prompt: Prompt) -> None:
+        if isinstance(prompt, TokenPrompt):  # A peer's has no tokens to search.
+            served = self._served
+            served.append(prompt)
+            while len(served) > 1 and sum(each.tokens for each in served) > _RECENT_TOKENS:
+                served.popleft()
 
     def prefix_of(self, event: TokensStored, in_flight: Iterable[Prompt]) -> bytes | None:
         """The packed keys up to its parent, if only one place fits."""
         found: set[bytes] = set()
         # An answer grows a block at a time, and no prompt holds it. One search is enough.
         if len(event.handles) > 1 or hash(event.parent) not in self._lost:
-            for prompt in chain(islice(in_flight, _PROMPTS_SEARCHED), self.served):
+            for prompt in chain(islice(in_flight, _PROMPTS_SEARCHED), self._served):
                 if isinstance(prompt, TokenPrompt) and prompt.exact:
                     found |= prompt.prefixes_before(event.tokens, event.block_size)
         if len(found) == 1:

@@ -21,6 +21,8 @@ FINE_STEP_TOKENS = 64
 FINE_LIMIT_TOKENS = 2048
 COARSE_STEP_TOKENS = 512
 _FINE_CHECKPOINTS = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
+# A prompt that repeats itself can hold a run thousands of times, each off the blocks' edges.
+_MAX_SEARCHES = 8
 
 
 class Prompt(Protocol):
@@ -109,14 +111,15 @@ class TokenPrompt(KeyedPrompt):
         """The packed keys of each prefix after which this prompt goes on with `run`."""
         step = block_size * TOKEN_BYTES
         found: set[bytes] = set()
-        start = self._content.find(run, step)
-        # Two places already make the answer ambiguous.
-        while start >= 0 and len(found) < 2:
+        blocks = 0
+        for _ in range(_MAX_SEARCHES):
+            # Two places already make the answer ambiguous.
+            if len(found) > 1 or (start := self._content.find(run, (blocks + 1) * step)) < 0:
+                return found
             blocks, remainder = divmod(start, step)
             if not remainder:
                 found.add(pack(self.keys(block_size)[:blocks]))
-            start = self._content.find(run, (blocks + 1) * step)
-        return found
+        return set()
 
 
 def announceable_blocks(prompt: Prompt, block_size: int) -> int:

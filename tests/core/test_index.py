@@ -22,7 +22,7 @@ from picker.core._observations import (
     TokensStored,
     WindowStored,
 )
-from picker.core._prompt import TokenPrompt
+from picker.core._prompt import KeyedPrompt, TokenPrompt
 from picker.core._trust import LOW_TRUST
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
@@ -311,3 +311,39 @@ def test_storage_beats_a_cold_pod_and_loses_to_cpu_memory_in_a_pool_of_any_size(
             chosen = router.preview(Request(router.prompt(tokens(1601))), 0).chosen
 
             assert (chosen.pod, chosen.tier, chosen.held_tokens) == (tier, tier, 1600)
+
+
+def test_a_repetitive_prompt_is_not_searched_to_its_end_for_an_orphan():
+    class Counted(bytes):
+        searches = 0
+
+        def find(self, *where):
+            Counted.searches += 1
+            return super().find(*where)
+
+    pair = tokens(2)
+    prompt = router_with("a").prompt(pair * 50_000)
+    prompt._content = Counted(prompt._content)
+
+    assert prompt.prefixes_before((pair * 4097)[4:-4], 16) == set()
+    assert Counted.searches < 20
+
+
+def test_served_prompts_are_kept_only_while_short_or_the_latest():
+    router = router_with("a")
+    for seed in range(4):
+        serve(router, tokens(100_000, seed))
+
+    assert len(router.pods["a"].cache._orphans._served) == 1
+
+
+def test_peers_prompts_do_not_push_out_the_one_that_places_a_late_event():
+    router, prompt = router_with("a"), tokens(100)
+    serve(router, prompt)
+    for seed in range(1, 9):
+        keys = {16: block_keys(seed, tokens(64, seed), 16)}
+        theirs = KeyedPrompt(keys, tokens=64, exact=True, tail_start=None)
+        router.finish(router.adopt("a", theirs, False, 0), served=True)
+    router.observe(TokensStored("a", [5, 6], 4, prompt[64 * 4 : 96 * 4], 16), 0)
+
+    assert router.pods["a"].cache.orphan_blocks == 0

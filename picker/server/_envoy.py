@@ -121,18 +121,27 @@ class EnvoyProcess:
     async def is_delivering(self) -> bool:
         return await self._any_above_zero(_DELIVERY_STATS)
 
+    async def refuse_new_clients(self) -> None:
+        """Its port closes, and each open connection closes after its next answer."""
+        for path in ("/healthcheck/fail", "/drain_listeners"):
+            await self._ask("POST", path)
+
     async def _any_above_zero(self, stats: str) -> bool:
+        lines = (await self._ask("GET", "/stats", filter=stats)).splitlines()
+        return any(line.split()[-1] != "0" for line in lines)
+
+    async def _ask(self, method: str, path: str, **query: str) -> str:
+        """Empty if its admin socket gives no answer."""
         connector = aiohttp.UnixConnector(self._admin_socket)
         timeout = aiohttp.ClientTimeout(total=_STOP_TIMEOUT_S)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-                session.get("http://envoy/stats", params={"filter": stats}) as response,
+                session.request(method, f"http://envoy{path}", params=query) as response,
             ):
-                lines = (await response.text()).splitlines() if response.ok else []
-                return any(line.split()[-1] != "0" for line in lines)
+                return await response.text() if response.ok else ""
         except (aiohttp.ClientError, OSError):
-            return False
+            return ""
 
     def _command(self) -> list[str]:
         workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))

@@ -172,6 +172,8 @@ class Service:
                 break
             if closing is None and waited_s >= timeout_s / 2:
                 closing = asyncio.create_task(parts.transport.refuse_new_streams(timeout_s))
+                if parts.envoy:
+                    await parts.envoy.refuse_new_clients()
             await asyncio.sleep(_TICK_S)
         await parts.transport.stop()
         if closing:

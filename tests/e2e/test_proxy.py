@@ -1,7 +1,9 @@
 """What real Envoy and the picker together do to traffic: as little as they can."""
 
+import contextlib
 import gzip
 import hashlib
+import http.client
 import json
 import os
 import signal
@@ -229,6 +231,22 @@ def test_sigterm_lets_open_streams_finish_and_then_stops_envoy(own_picker, trans
         assert picker.process.wait(60) == 0
         assert refuses(picker.port)
         assert [each["completed"] for each in picker.decisions()] == [True, True]
+
+
+def test_the_second_half_of_a_drain_is_for_open_streams_alone(own_picker):
+    make, pod = own_picker
+    with make("--drain-timeout", "10s") as picker:
+        stream = open_stream(picker)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", picker.port)) as kept:
+            kept.connect()
+            picker.process.terminate()
+            wait_until(lambda: refuses(picker.port))
+            kept.request("POST", PATH, b"{}")
+            last = kept.getresponse()
+            assert (last.read(), last.headers["connection"]) == (b"{}", "close")
+        pod.release.set()
+
+        assert stream.read() == b"data: [DONE]\n\n"
 
 
 def test_a_stream_that_only_a_close_can_end_is_closed(own_picker):

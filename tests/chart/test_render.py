@@ -87,6 +87,11 @@ def test_only_the_picker_and_the_pool_reach_a_pods_other_ports():
     ]
 
 
+def test_envoys_folder_needs_no_room_on_the_nodes_disk():
+    volumes = pod_template(rendered())["spec"]["volumes"]
+    assert {"name": "envoy", "emptyDir": {"medium": "Memory"}} in volumes
+
+
 def test_two_replicas_spread_and_only_they_reach_the_peer_port():
     manifests = rendered()
     deployment = manifests["Deployment", "picker"]["spec"]

@@ -142,8 +142,9 @@ spec:
         - name: tmp
           emptyDir: {}
         {{- if $standalone }}
+        # In memory, so that Envoy still gets its pod list when the node's disk is full.
         - name: envoy
-          emptyDir: {}
+          emptyDir: {medium: Memory}
         {{- end }}
         {{- if eq .Values.log.storage "claim" }}
         - name: log

@@ -16,9 +16,9 @@ from picker.fleet._pool import ROLES, PoolMember
 
 FILE_POLL_S = 0.25
 
-_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
+HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^\s:/\[\]]+)):(?P<port>\d{1,9})")
 # A last label that starts with a digit is a mistyped address, which resolvers would complete.
-_HOST_NAME = re.compile(r"(?:[\w-]+\.)*[a-zA-Z][\w-]*\.?", re.ASCII)
+HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*[a-zA-Z][\w-]{0,62}\.?", re.ASCII)
 _MARK = re.compile(
     r"(?<=[\s,])(?:cordoned|role\s*+=\s*+(?P<role>[^\s,]*+))(?![^\s,])", re.IGNORECASE
 )
@@ -43,14 +43,14 @@ def parse_endpoint(text: str) -> str:
     if text.lower().startswith("https://"):
         raise InputError(f"endpoint {shown}: pods are reached over plain HTTP; write ip:port")
     bare = re.sub(r"(?i)^http://|(/v1)?/?$", "", text)
-    match = _HOST_AND_PORT.fullmatch(bare)
+    match = HOST_AND_PORT.fullmatch(bare)
     if match is None:
         raise InputError(f"endpoint {shown} is not ip:port, such as 10.0.0.4:8000 or [::1]:8000")
     port = int(match["port"])
     if not 0 < port < 65536:
         raise InputError(f"endpoint {shown}: the port must be from 1 to 65535")
     host = match["ipv6"] or match["host"]
-    if match["host"] and _HOST_NAME.fullmatch(host):
+    if match["host"] and HOST_NAME.fullmatch(host):
         host = _resolve(host, shown)
     try:
         address = ipaddress.ip_address(host)

@@ -3,18 +3,14 @@
 import asyncio
 import ipaddress
 import logging
-import re
 import socket
 from collections.abc import Callable
 
 from picker._errors import InputError
-from picker.fleet._endpoints import join_endpoint
+from picker.fleet._endpoints import HOST_AND_PORT, HOST_NAME, join_endpoint
 from picker.replicas._mesh import MAX_PEERS
 
 _RESOLVE_S = 5.0
-_PEER = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]+)):(?P<port>[0-9]{1,5})")
-# A last label that starts with a digit is a mistyped address, which resolvers would complete.
-_HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*[a-zA-Z][\w-]{0,62}\.?", re.ASCII)
 
 _log = logging.getLogger(__name__)
 
@@ -27,10 +23,10 @@ def parse_peers(text: str) -> list[tuple[str, int]]:
 
 
 def _parse_peer(text: str) -> tuple[str, int]:
-    match = _PEER.fullmatch(text)
+    match = HOST_AND_PORT.fullmatch(text)
     if match and 0 < int(match["port"]) < 65536:
         host = match["ipv6"] or match["host"]
-        if _is_address(host) or (match["host"] and _HOST_NAME.fullmatch(host)):
+        if _is_address(host) or (match["host"] and HOST_NAME.fullmatch(host)):
             return host, int(match["port"])
     raise InputError(f"--peers: {text[:80]!r} is not ip:port, such as 10.0.0.4:9004 or [::1]:9004")
 

@@ -10,7 +10,7 @@ demo: .venv/.envoy
 
 test: lint
 	tests/support/install-tools.sh
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -27,6 +27,11 @@ def settings(*flags):
     return read.main(list(map(str, flags)), standalone_mode=False)
 
 
+@pytest.fixture(autouse=True)
+def _usual_transport(monkeypatch):
+    monkeypatch.delenv("PICKER_TRANSPORT", raising=False)
+
+
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(*arguments):

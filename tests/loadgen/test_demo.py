@@ -37,6 +37,8 @@ def test_cost_rule_hits_more_than_round_robin_through_real_envoy(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_demo_leaves_no_process_and_no_file(tmp_path, number):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
+    # A background job would hand it down ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(DEMO, env=environment, stderr=subprocess.PIPE, text=True) as demo:
         assert demo.stderr.readline().startswith("round-robin")
         assert len(processes_given(tmp_path)) >= 4

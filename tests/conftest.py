@@ -27,6 +27,4 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def tokenizer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    write_tokenizer(folder, None)
-    return folder
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))

@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from picker.fleet.kubernetes._rules import RuleWatcher
-from tests.replicas.nodes import until
 from tests.support.control_plane import (
     CHART,
     POOL_GROUP,
@@ -17,6 +16,7 @@ from tests.support.control_plane import (
     helm_offline,
     render_chart,
 )
+from tests.support.waiting import until
 
 GATEWAYS = ("istio", "kgateway", "agentgateway", "envoy-ai-gateway", "gke", "other")
 EVERY_OPTION = (

@@ -10,7 +10,7 @@ import yaml
 
 from loadgen.pod._chat import write_tokenizer
 from tests.support.control_plane import CHART, ROOT, Cluster, bare_crd
-from tests.support.picker_process import wait_until
+from tests.support.waiting import wait_until
 
 POOL_CRD = "inferencepools.inference.networking.k8s.io"
 

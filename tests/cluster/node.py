@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from tests.support.control_plane import ROOT, ControlPlane, run
-from tests.support.picker_process import wait_until
+from tests.support.waiting import wait_until
 
 CACHE = ROOT / ".tools" / "node"
 STATE = Path("/var/lib/node")  # On a tmpfs that only this node sees.

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.picker_process import wait_until
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
 

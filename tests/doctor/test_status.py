@@ -10,8 +10,9 @@ from playwright.async_api import async_playwright
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
 from tests.support.programs import tool
+from tests.support.waiting import wait_until
 
 MARKUP = '"></td></style><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}'
 MARKER = "marker7f3a"

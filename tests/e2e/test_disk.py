@@ -17,7 +17,8 @@ from picker.server._secrets import load_secret
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 
 def test_lines_are_dropped_and_counted_until_there_is_room(tmp_path, tokenizer):

@@ -14,8 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support import extproc
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.http2 import PROCESS, chunk, echoed, until
+from tests.support.http2 import PROCESS, chunk, echoed
 from tests.support.picker_process import PickerProcess
+from tests.support.waiting import until
 
 STREAMS, LONG_PROMPTS = 200, 4
 LAG = "picker_event_loop_lag_seconds_sum"

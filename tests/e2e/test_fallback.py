@@ -19,7 +19,8 @@ from picker.server._envoy_folder import private_folder
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.envoy import connection_manager, released_config, running_envoy
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
 PROMPT = {"model": "m", "prompt": list(range(4000))}

@@ -9,7 +9,8 @@ import pytest
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 REASON = "x-llm-d-request-dropped-reason"
 QUEUE_SIZE = 4

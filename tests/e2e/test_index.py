@@ -8,7 +8,8 @@ import pytest
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

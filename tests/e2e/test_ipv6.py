@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 
 def fetch(port, path, body=None):

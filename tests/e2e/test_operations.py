@@ -4,7 +4,8 @@ from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.envoy import connection_manager, released_config, running_envoy
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 LLM_D_CONFIG = """
 apiVersion: llm-d.ai/v1alpha1

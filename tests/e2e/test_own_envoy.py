@@ -13,8 +13,9 @@ import pytest
 from picker._limits import raise_open_file_limit
 from tests.support.background import in_background
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.scripted_pod import ScriptedPod, script
+from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
 USAGE = {

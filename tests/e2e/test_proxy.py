@@ -17,7 +17,8 @@ import pytest
 
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
 PROMPT = {"model": "m", "prompt": list(range(4000))}

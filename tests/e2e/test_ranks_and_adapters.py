@@ -14,7 +14,8 @@ from tests.support import chats
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 RANK = "x-data-parallel-rank"
 # In real time, or a queue would cost less than loading an adapter.

@@ -5,7 +5,8 @@ import re
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 
 def test_a_reload_switches_the_policy_and_a_bad_file_changes_nothing(tmp_path, tokenizer):

@@ -12,7 +12,8 @@ from picker.records._reader import LogReader
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 
 def test_pods_whose_metrics_hang_are_balanced_by_our_own_counts(tokenizer, tmp_path):

@@ -13,7 +13,8 @@ from picker.server._settings import Settings
 from tests.support.background import MirrorPod, in_background
 from tests.support.envoy import running_envoy
 from tests.support.http import send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 
 def certificate(folder, name, signer=None):

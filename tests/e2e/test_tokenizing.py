@@ -6,7 +6,8 @@ import time
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 KEY = "key-marker"
 

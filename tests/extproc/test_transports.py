@@ -25,9 +25,9 @@ from tests.support.http2 import (
     framed,
     listening,
     unframed,
-    until,
 )
 from tests.support.programs import tool
+from tests.support.waiting import until
 
 STATUS = health_pb2.HealthCheckResponse
 GRPC_HEADERS = ["-H", "content-type: application/grpc", "-H", "te: trailers"]

@@ -12,7 +12,8 @@ from picker.core._router import Router
 from picker.fleet import _pace, _replay, _sources, _stream
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
-from tests.fleet.scripted_pod import Publisher, ScriptedPod, packed, until
+from tests.fleet.scripted_pod import Publisher, ScriptedPod, packed
+from tests.support.waiting import until
 
 
 class Rig:

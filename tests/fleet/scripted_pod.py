@@ -11,6 +11,8 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
+from tests.support.waiting import until
+
 BLOCK_SIZE = 4
 END = b"\xff" * 8
 
@@ -46,13 +48,6 @@ def payload(*events, rank=0):
 
 def packed(tokens):
     return array("I", tokens).tobytes()
-
-
-async def until(condition, timeout_s=20):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        await asyncio.sleep(0.01)
 
 
 class Publisher:

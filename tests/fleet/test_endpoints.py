@@ -15,7 +15,7 @@ from picker.fleet._endpoints import (
     watch_endpoints_file,
 )
 from picker.fleet._pool import PoolMember
-from tests.fleet.scripted_pod import until
+from tests.support.waiting import until
 
 A, B = "10.0.0.4:8000", "[fd00::4]:8000"
 

@@ -10,7 +10,8 @@ from picker._errors import InputError
 from picker.core._observations import CacheCleared, EventsLost, ModelsListed
 from picker.fleet import _sockets, _sources, _stream
 from picker.fleet._fleet import Fleet
-from tests.fleet.scripted_pod import END, as_array, payload, removed, stored, until
+from tests.fleet.scripted_pod import END, as_array, payload, removed, stored
+from tests.support.waiting import until
 
 G, H = [1, 2, 3, 4], [5, 6, 7, 8]
 

@@ -25,7 +25,8 @@ from picker.fleet._pod_api import PodApi
 from picker.fleet._pool import PoolMember
 from picker.server._pod_session import pod_session
 from tests.e2e.test_tls import certificate
-from tests.fleet.scripted_pod import ScriptedPod, removed, stored, until
+from tests.fleet.scripted_pod import ScriptedPod, removed, stored
+from tests.support.waiting import until
 
 
 class Relay:

@@ -15,7 +15,8 @@ from picker.core._observations import (
 )
 from picker.fleet import _member, _pod_api
 from picker.fleet._fleet import Fleet
-from tests.fleet.scripted_pod import stored, until
+from tests.fleet.scripted_pod import stored
+from tests.support.waiting import until
 
 
 async def test_probed_pod_has_been_added_listed_and_scraped(rig):

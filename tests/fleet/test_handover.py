@@ -7,7 +7,8 @@ from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
 from picker.fleet._position import RECENT_BATCHES
 from tests.fleet.conftest import Rig
-from tests.fleet.scripted_pod import stored, until
+from tests.fleet.scripted_pod import stored
+from tests.support.waiting import until
 
 
 @pytest.fixture

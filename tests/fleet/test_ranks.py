@@ -13,8 +13,9 @@ from picker.core._observations import (
 from picker.fleet import _pace, _sources
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
-from tests.fleet.scripted_pod import stored, until
+from tests.fleet.scripted_pod import stored
 from tests.fleet.test_events import free_ports
+from tests.support.waiting import until
 
 
 def show_engines(pod, waiting_by_engine):

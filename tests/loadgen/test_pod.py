@@ -14,15 +14,10 @@ from tokenizers import Tokenizer
 
 from loadgen._vocabulary import load_vocabulary
 from loadgen.pod._chat import write_tokenizer
+from tests.support.waiting import until
 
 LONG = "Größe 42, in ten words or more. " * 10
 CHAT = [{"role": "user", "content": LONG}]
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def post(http, pod, path, **body):

@@ -10,9 +10,10 @@ import zmq
 import zmq.asyncio
 
 from loadgen.pod._digests import unaltered
-from tests.loadgen.test_pod import LONG, cached, post, until
+from tests.loadgen.test_pod import LONG, cached, post
 from tests.loadgen.test_pod_against_vllm import replay
 from tests.loadgen.test_pod_shapes import complete, events, samples
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize(

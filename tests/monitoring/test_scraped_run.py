@@ -17,7 +17,7 @@ from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.control_plane import ControlPlane
 from tests.support.http import send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.prometheus import (
     ROOT,
     Prometheus,
@@ -26,6 +26,7 @@ from tests.support.prometheus import (
     dashboards,
     promtool,
 )
+from tests.support.waiting import wait_until
 
 OVERLOAD_THRESHOLD = 3
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}

@@ -30,6 +30,7 @@ from tests.prompts.cases import (
     says,
     text,
 )
+from tests.support.waiting import until
 
 ON_THE_HUB = (ServedModel(MODEL, MODEL),)
 # No hub name, so no local tokenizer unless the operator gives one.
@@ -47,12 +48,6 @@ def quick_retries(monkeypatch):
 def patient(monkeypatch):
     """For tests of something other than the time budget, on a machine that may be busy."""
     monkeypatch.setattr(_model, "_BUDGET_S", 5)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def join(reader, pod, models=ON_THE_HUB):

@@ -13,8 +13,8 @@ from picker.records._fingerprint import Fingerprinter
 from picker.records._reader import LogReader
 from picker.records._schema import DecisionRecord, FleetSnapshot
 from picker.records._writer import LogWriter
-from tests.support.picker_process import wait_until
 from tests.support.routing import router_with, tokens
+from tests.support.waiting import wait_until
 
 
 def record(number, **fields):

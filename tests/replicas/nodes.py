@@ -13,16 +13,10 @@ from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
 from picker.replicas._replicas import PeerSettings, Replicas
+from tests.support.waiting import until
 
 SECRET = b"a secret that all of the replicas share"
 PODS = ("10.0.0.1:8000", "10.0.0.2:8000")  # Only ever names: nothing dials them.
-
-
-async def until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline, "the condition did not come true in time"
-        await asyncio.sleep(0.01)
 
 
 class Node:

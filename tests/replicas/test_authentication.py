@@ -9,8 +9,9 @@ import pytest
 from picker.replicas import _mesh
 from picker.replicas._messages import PROTOCOL, Hello, Picked, frame
 from picker.replicas._tls import tls_contexts
-from tests.replicas.nodes import PODS, SECRET, Relay, until
+from tests.replicas.nodes import PODS, SECRET, Relay
 from tests.support.routing import tokens
+from tests.support.waiting import until
 
 PROMPT = tokens(4097)
 GREETING = frame(Hello(PROTOCOL, 0, "stranger", 0))

@@ -9,9 +9,10 @@ import aiohttp
 import pytest
 
 from picker.replicas import _handover, _replicas
-from tests.replicas.nodes import PODS, until
+from tests.replicas.nodes import PODS
 from tests.support.chats import BASE, pod
 from tests.support.routing import tokens
+from tests.support.waiting import until
 
 CACHE_TOKENS = 4096
 

@@ -8,11 +8,11 @@ import pytest
 from loadgen.pod._chat import write_tokenizer
 from picker.replicas import _replicas
 from picker.replicas._kubernetes import Siblings
-from tests.replicas.nodes import until
 from tests.support.background import in_background
 from tests.support.chats import pod
 from tests.support.control_plane import CHART, ControlPlane
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import until, wait_until
 
 OURS = {"app.kubernetes.io/name": "picker", "app.kubernetes.io/instance": "picker"}
 

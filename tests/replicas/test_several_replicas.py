@@ -9,20 +9,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from loadgen.pod._chat import write_tokenizer
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words
 from tests.support.http import send
-from tests.support.picker_process import PickerProcess, free_ports, wait_until
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 CHATS, TURNS = 8, 6
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    write_tokenizer(folder, None)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,9 @@ from picker._errors import InputError
 from picker.core._decision import Request
 from picker.replicas import _addresses, _link, _mesh, _turns
 from picker.replicas._addresses import parse_peers
-from tests.replicas.nodes import PODS, Relay, until
+from tests.replicas.nodes import PODS, Relay
 from tests.support.routing import tokens
+from tests.support.waiting import until
 
 PROMPT = tokens(4097)
 

@@ -10,7 +10,8 @@ from loadgen.pod._settings import DEFAULT_MODEL
 from picker.report._build import build_report
 from picker.report._options import Options
 from tests.report.logs import causes, traffic
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
+from tests.support.waiting import wait_until
 
 REQUESTS = traffic(prefixes=4, shared=600, tail=40, output=4, requests=40, rps=20).requests
 

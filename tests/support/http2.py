@@ -86,12 +86,6 @@ async def listening(name="builtin", certificates=None):
         await transport.stop()
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
 def chunk(data, end=False):
     return extproc.body(data, phase="response_body", end=end)
 

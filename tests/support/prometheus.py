@@ -10,8 +10,9 @@ from string import Template
 
 import yaml
 
-from tests.support.picker_process import free_ports, wait_until
+from tests.support.picker_process import free_ports
 from tests.support.programs import tool
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yaml"

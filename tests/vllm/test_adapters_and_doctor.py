@@ -8,8 +8,9 @@ import pytest
 from tests.doctor.test_command import about, checks, diagnose
 from tests.support.background import endpoints
 from tests.support.http import routed, send
-from tests.support.picker_process import PickerProcess, wait_until
+from tests.support.picker_process import PickerProcess
 from tests.support.real_vllm import BLOCK_SIZE, MODEL, real_vllm
+from tests.support.waiting import wait_until
 from tests.vllm.adapters import write_adapter
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ssl
-import time
 import urllib.error
 import urllib.parse
 
@@ -17,16 +16,10 @@ from picker.fleet.kubernetes._discovery import Discovery
 from picker.fleet.kubernetes._mirror import Timing
 from picker.fleet.kubernetes._objects import check_selector
 from tests.support.control_plane import POOL_GROUP, bare_crd, render_chart
+from tests.support.waiting import until
 
 QUICK = Timing(watch_s=1, overdue_s=2, list_timeout_s=3, relist_s=3600, max_backoff_s=0.2)
 A, B, C = (f"127.0.0.{number}:8000" for number in (11, 12, 13))
-
-
-async def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition did not come true in time"
-        await asyncio.sleep(0.02)
 
 
 def pool(labels=None, ports=(8000,)):
@@ -59,7 +52,7 @@ class View:
         return self.history[-1] if self.history else None
 
     async def becomes(self, *endpoints):
-        await eventually(lambda: self.history and set(self.members) == set(endpoints))
+        await until(lambda: self.history and set(self.members) == set(endpoints))
 
 
 @pytest.fixture
@@ -148,7 +141,7 @@ async def test_members_are_the_ready_pods_that_match_and_are_not_terminating(nam
     await view.becomes(B, C)
     namespace.edit_pod("b", labels={"app": "other"})
     namespace.edit_pod("c", annotations={"picker/cordoned": "true"})
-    await eventually(lambda: view.members[C].cordoned)
+    await until(lambda: view.members[C].cordoned)
     assert [len(members) for members in view.history] == [1, 2, 3, 2, 1, 1]
 
 
@@ -157,7 +150,7 @@ async def test_selector_reads_every_page(namespace, discover, monkeypatch):
     for number in range(5):
         namespace.add_pod(f"pod-{number}", f"127.0.0.{20 + number}")
     view = await discover(pool_name=None, selector="app in (vllm, x),!y", target_ports=(80, 81))
-    await eventually(lambda: view.history)
+    await until(lambda: view.history)
     assert len(view.history[0]) == 10
 
 
@@ -176,7 +169,7 @@ async def test_pool_is_followed_as_it_is_made_edited_and_deleted(
     namespace.add_pod("b", "127.0.0.12", labels={"app": "next"})
     plane.call("DELETE", f"{namespace.pools}/picker")
     view = await discover()
-    await eventually(lambda: "does not exist" in caplog.text)
+    await until(lambda: "does not exist" in caplog.text)
     assert not view.discovery.synced
     assert view.discovery.age_s() is None
 
@@ -193,7 +186,7 @@ async def test_former_pool_group_is_read_once_its_crd_is_there(plane, namespace,
     group = "inference.networking.x-k8s.io"
     namespace.add_pod("a", "127.0.0.11")
     view = await discover({"token": plane.token}, pool_group=group)
-    await eventually(lambda: "CRD, or use --endpoint-selector" in caplog.text)
+    await until(lambda: "CRD, or use --endpoint-selector" in caplog.text)
 
     plane.install_crds([bare_crd(group, "v1alpha2", "InferencePool", "inferencepools")])
     former = pool() | {"apiVersion": f"{group}/v1alpha2"}
@@ -204,7 +197,7 @@ async def test_former_pool_group_is_read_once_its_crd_is_there(plane, namespace,
 
 async def test_missing_permission_is_explained_once(namespace, discover, relay, caplog):
     view = await discover({"token": namespace.token("default")}, relay.url)
-    await eventually(lambda: relay.lists >= 3)
+    await until(lambda: relay.lists >= 3)
     assert caplog.text.count("grant list and watch on inferencepools") == 1
     assert not view.discovery.synced
 
@@ -240,7 +233,7 @@ async def test_ghost_pods_leave_after_a_410_a_blank_address_and_silence(namespac
 
     relay.silent = True
     namespace.delete_pod("c")
-    await eventually(lambda: view.discovery.age_s() > QUICK.watch_s + QUICK.overdue_s)
+    await until(lambda: view.discovery.age_s() > QUICK.watch_s + QUICK.overdue_s)
     assert set(view.members) == {C}
     relay.silent = False
     await view.becomes()
@@ -264,7 +257,7 @@ async def test_rotated_token_is_taken_up(plane, namespace, discover, tmp_path, c
 
     revoked = token_file.read_text().strip()
     plane.call("DELETE", f"{namespace.path}/secrets/first")
-    await eventually(lambda: caplog.text.count("answered 401") == 2)
+    await until(lambda: caplog.text.count("answered 401") == 2)
     namespace.add_pod("a", "127.0.0.11")
     token_file.write_text(namespace.token("picker"))
     await view.becomes(A)
@@ -277,7 +270,7 @@ async def test_pool_stands_while_the_api_server_restarts(plane, namespace, disco
     await view.becomes(A)
 
     plane.kill("kube-apiserver")
-    await eventually(lambda: view.discovery.age_s() > 2)
+    await until(lambda: view.discovery.age_s() > 2)
     await asyncio.to_thread(plane.start_api_server)
     assert len(view.history) == 1
     namespace.add_pod("b", "127.0.0.12")

@@ -11,14 +11,19 @@ from rich.console import Console
 
 from loadgen import _options as options
 from loadgen._client import ClientSettings
-from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
+from loadgen._playing import (
+    EVEN_FLEETS,
+    choose_traffic,
+    play_and_summarise,
+    timing_notes,
+    traffic_options,
+)
 from loadgen._stack import running_stack
 from loadgen._summary import summary_table, workload_ceilings
 from loadgen.pod._settings import DEFAULT_MODEL
 from picker._errors import InputError
 from picker.cli._output import json_option
 from picker.server._envoy import find_envoy
-from picker.sim._workloads import WORKLOADS
 
 POLICIES = ("round-robin", "cost")
 
@@ -26,11 +31,10 @@ _CHUNK_TOKENS = 32  # two cores carry the client, Envoy, the picker and every po
 _TTFT_SLO_S, _TPOT_SLO_S = 2.0, 0.06
 # The shortest run that fills the caches, which the report needs before it will name a saving.
 _DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
-_EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
 
 
 @click.command()
-@traffic_options(_EVEN_FLEETS)
+@traffic_options(EVEN_FLEETS)
 @click.option(
     "--time-scale", type=options.POSITIVE, default=10.0, help="Times faster than real time."
 )

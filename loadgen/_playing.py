@@ -16,10 +16,12 @@ from picker._errors import InputError
 from picker.cli._output import progress_bar
 from picker.sim._mooncake import read_mooncake
 from picker.sim._traffic import Workload
-from picker.sim._workloads import WARM_UP_SHARE, generate
+from picker.sim._workloads import WARM_UP_SHARE, WORKLOADS, generate
 
 DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0
+# The workloads whose pods are all alike, and all there from the start.
+EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
 _TRACE_PODS = 8
 _NOTICEABLY_LATE_S = 0.1
 

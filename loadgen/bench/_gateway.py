@@ -5,17 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from loadgen._stack import HOST, free_ports
 from loadgen.bench._peer_process import running_program
 from picker.extproc._names import DESTINATION
 from picker.server._envoy import find_envoy
+from picker.server._envoy_parts import Config, address, assignment, extension, typed
 
 _ALIVE_PATH = "/gateway-alive"
 _MAX_OPEN_REQUESTS = 40_000
-
-_Config = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,15 +38,14 @@ def running_gateway(grpc_ports: Sequence[int], folder: Path) -> Iterator[Gateway
         yield Gateway(pid, port)
 
 
-def _config(port: int, grpc_ports: Sequence[int]) -> _Config:
-    listener = {"address": _address(port), "filter_chains": [{"filters": [_connection_manager()]}]}
-    members = [{"endpoint": {"address": _address(each)}} for each in grpc_ports]
-    pickers = _cluster("pickers", "STATIC", explicit_http_config={"http2_protocol_options": {}})
-    pickers["load_assignment"] = {
-        "cluster_name": "pickers",
-        "endpoints": [{"lb_endpoints": members}],
+def _config(port: int, grpc_ports: Sequence[int]) -> Config:
+    listener = {
+        "address": address(HOST, port),
+        "filter_chains": [{"filters": [_connection_manager()]}],
     }
-    pickers["transport_socket"] = _extension(
+    pickers = _cluster("pickers", "STATIC", explicit_http_config={"http2_protocol_options": {}})
+    pickers["load_assignment"] = assignment("pickers", [address(HOST, each) for each in grpc_ports])
+    pickers["transport_socket"] = extension(
         "envoy.transport_sockets.tls",
         "transport_sockets.tls.v3.UpstreamTlsContext",
         common_tls_context={"alpn_protocols": ["h2"]},
@@ -60,26 +57,26 @@ def _config(port: int, grpc_ports: Sequence[int]) -> _Config:
     return {"static_resources": {"listeners": [listener], "clusters": [pickers, pods]}}
 
 
-def _connection_manager() -> _Config:
+def _connection_manager() -> Config:
     ext_proc = "envoy.filters.http.ext_proc"
     routes = [
         {
             "match": {"path": _ALIVE_PATH},
             "direct_response": {"status": 200},
             "typed_per_filter_config": {
-                ext_proc: _typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+                ext_proc: typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
             },
         },
         {"match": {"prefix": "/"}, "route": {"cluster": "pods", "timeout": "0s"}},
     ]
     modes = {"header": "SEND", "body": "FULL_DUPLEX_STREAMED", "trailer": "SEND"}
-    return _extension(
+    return extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="clients",
         route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": routes}]},
         http_filters=[
-            _extension(
+            extension(
                 ext_proc,
                 "filters.http.ext_proc.v3.ExternalProcessor",
                 grpc_service={"envoy_grpc": {"cluster_name": "pickers"}},
@@ -90,12 +87,12 @@ def _connection_manager() -> _Config:
                 },
                 message_timeout="1000s",
             ),
-            _extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
+            extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
         ],
     )
 
 
-def _cluster(name: str, kind: str, **http_options: object) -> _Config:
+def _cluster(name: str, kind: str, **http_options: object) -> Config:
     options = "upstreams.http.v3.HttpProtocolOptions"
     limits = ("max_connections", "max_pending_requests", "max_requests")
     return {
@@ -103,18 +100,6 @@ def _cluster(name: str, kind: str, **http_options: object) -> _Config:
         "type": kind,
         "circuit_breakers": {"thresholds": [dict.fromkeys(limits, _MAX_OPEN_REQUESTS)]},
         "typed_extension_protocol_options": {
-            f"envoy.extensions.{options}": _typed(options, **http_options)
+            f"envoy.extensions.{options}": typed(options, **http_options)
         },
     }
-
-
-def _extension(name: str, kind: str, **fields: object) -> _Config:
-    return {"name": name, "typed_config": _typed(kind, **fields)}
-
-
-def _typed(kind: str, **fields: object) -> _Config:
-    return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
-
-
-def _address(port: int) -> _Config:
-    return {"socket_address": {"address": HOST, "port_value": port}}

@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen import _options as options
-from loadgen._playing import DEFAULT_WORKLOAD, choose_traffic, traffic_options
+from loadgen._playing import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
 from loadgen.bench._replicas_handover import OPEN_REQUESTS, PODS, Handover, measure_handover
 from loadgen.bench._replicas_trial import Arrangement, Trial, run_trial
 from loadgen.bench._routing_trial import Plan
 from picker._errors import InputError
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
-from picker.sim._workloads import WORKLOADS, default_rate_rps
+from picker.sim._workloads import default_rate_rps
 
 _ARRANGEMENTS = {
     "one": Arrangement("One", 1),
@@ -40,7 +40,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
 
 @click.command()
-@traffic_options([name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)])
+@traffic_options(EVEN_FLEETS)
 @click.option(
     "--time-scale", type=options.POSITIVE, default=2.5, help="Times faster than real time."
 )

@@ -10,10 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen import _options as options
+from loadgen._playing import EVEN_FLEETS
 from picker.cli._output import json_option, progress_bar
-from picker.sim._workloads import DEFAULT_DURATION_S, WORKLOADS, generate
-
-_EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
+from picker.sim._workloads import DEFAULT_DURATION_S, generate
 
 
 @click.command()
@@ -43,7 +42,7 @@ def report(decisions: int, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--workload", type=click.Choice(_EVEN_FLEETS), default="long-prefix", help="Traffic.")
+@click.option("--workload", type=click.Choice(EVEN_FLEETS), default="long-prefix", help="Traffic.")
 @click.option("--duration", type=options.POSITIVE, default=DEFAULT_DURATION_S, help="Seconds.")
 @click.option("--time-scale", type=options.POSITIVE, default=4.0, help="Times faster than real.")
 @click.option("--seed", type=int, default=0, help="Seeds the traffic.")

@@ -8,7 +8,7 @@ import msgspec
 from rich.console import Console
 
 from loadgen import _options as options
-from loadgen._playing import choose_traffic, traffic_options
+from loadgen._playing import EVEN_FLEETS, choose_traffic, traffic_options
 from loadgen.bench._peer_llm_d import SETUPS
 from loadgen.bench._peer_network import isolate
 from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers, peer_options
@@ -17,13 +17,10 @@ from loadgen.bench._routing_trial import Plan, Trial, run_trial
 from picker._errors import InputError
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
-from picker.sim._workloads import WORKLOADS
-
-_EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
 
 
 @click.command()
-@traffic_options(_EVEN_FLEETS)
+@traffic_options(EVEN_FLEETS)
 @click.option(
     "--routers",
     metavar="A,B",

@@ -115,7 +115,9 @@ class Stack:
     ) -> None:
         """The replicas take the kinds of Envoy in turn."""
         ports = free_ports(2 * pods)
-        self.pods = [Pod(folder, *ports[i : i + 2], cache_tokens) for i in range(0, 2 * pods, 2)]
+        self.pods = [
+            Pod(folder, ports[i], ports[i + 1], cache_tokens) for i in range(0, 2 * pods, 2)
+        ]
         _start_all(self.pods, running)
         flags = [
             f"--endpoints={','.join(pod.endpoint for pod in self.pods)}",

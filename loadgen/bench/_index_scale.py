@@ -23,6 +23,7 @@ from picker.core._observations import (
     PodRemoved,
 )
 from picker.core._router import Router
+from picker.fleet._slices import in_slices
 from picker.fleet._wire import EventReader, read_batch
 
 _CHURN = 0.02  # The share of a full index that is then replaced.
@@ -68,8 +69,13 @@ def fill(layout: Layout, blocks: int) -> Filled:
 
     def hear(kind: str, reader: EventReader, payload: bytes) -> None:
         with watch.timing(kind):
-            for fact in reader.read(read_batch(payload)):
+            first, *later = in_slices(reader.read(read_batch(payload)))
+            for fact in first:
                 router.observe(fact, 0)
+        for facts in later:  # As in the server, the loop is handed back between slices.
+            with watch.timing(kind):
+                for fact in facts:
+                    router.observe(fact, 0)
 
     for name, (publisher, reader) in zip(names, sources, strict=True):
         router.observe(PodAdded(name), 0)

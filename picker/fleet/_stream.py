@@ -36,11 +36,10 @@ class EventStream:
         self.pod = pod
         self._sockets = sockets
         self.tally: Tally = Counter()
-        self._observe = observe
         self._on_restart = on_restart
         self._reader = EventReader(pod)
         self._order = Sequencer(self._take, self._lose)
-        self._backlog = Backlog(sockets, self._apply)
+        self._backlog = Backlog(sockets, self._read, observe)
         self._is_resuming = False
         self._rewinds = 0
         self._replay_endpoint: str | None = None
@@ -206,18 +205,17 @@ class EventStream:
     def _take(self, payload: bytes) -> None:
         self._backlog.add(payload, more_follow=self._order.has_gap or self._is_resuming)
 
-    def _apply(self, payload: bytes | None) -> None:
+    def _read(self, payload: bytes | None) -> list[Observation]:
         if payload is None:
-            self._observe(EventsLost(self.pod))
-            return
+            return [EventsLost(self.pod)]
         batch = read_batch(payload)
         if self.first_batch_time is None and batch is not None:
             self.first_batch_time = batch.time
         self.tally["event_batches"] += 1
-        for observation in self._reader.read(batch):
-            if isinstance(observation, EventsLost):
-                self.tally["bad_frames"] += 1
-            self._observe(observation)
+        observations = self._reader.read(batch)
+        if observations and isinstance(observations[-1], EventsLost):
+            self.tally["bad_frames"] += 1
+        return observations
 
     def _lose(self, batches: int) -> None:
         self.tally["lost_batches"] += batches

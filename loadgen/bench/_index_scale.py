@@ -129,8 +129,11 @@ def _disturb(router: Router, names: list[str], watch: _Stopwatch) -> None:
             pieces = export_cache(router.pods[name].cache)
             restorer = CacheRestorer(router.pods[names[1]].cache)
         while True:
+            # The two ends run on the loops of two replicas.
             with watch.timing("hand-over"):
-                if (piece := next(pieces, None)) is None:
+                piece = next(pieces, None)
+            with watch.timing("hand-over"):
+                if piece is None:
                     restorer.close()
                     break
                 restorer.add(piece)

@@ -36,10 +36,12 @@ def peak_memory_mib(pids: Iterable[int]) -> float:
     return sum(int(peak[1]) for peak in peaks_kib if peak) / 1024
 
 
-def resident_mib(pid: int) -> float:
+def heap_mib(pid: int) -> float:
+    """Without mapped files, whose pages the kernel can drop at any time and so hide a leak."""
     with suppress(OSError):
-        if found := re.search(r"VmRSS:\s*(\d+)", (_PROC / str(pid) / "status").read_text()):
-            return int(found[1]) / 1024
+        status = (_PROC / str(pid) / "status").read_text()
+        if found := re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", status):
+            return sum(map(int, found)) / 1024
     raise InputError("a process that was being measured has exited")
 
 

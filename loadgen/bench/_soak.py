@@ -43,13 +43,13 @@ def soak(minutes: float, rate: int, churn_seconds: float, as_json: bool) -> None
 def _show(result: SoakResult) -> None:
     table = Table(
         title=f"{result.requests:,} requests, {result.pods_replaced:,} simulated pods replaced",
-        caption=f"Resident memory. Hit rate {result.hit_rate:.1%}; {result.failed:,} failed.",
+        caption=f"Heap memory. Hit rate {result.hit_rate:.1%}; {result.failed:,} failed.",
     )
     table.add_column("Process")
     for title in ("Start, MiB", "Half time", "End", "Last half"):
         table.add_column(title, justify="right")
     for each in (*result.pickers, *result.envoys):
-        levels = each.resident_mib
+        levels = each.heap_mib
         shown = (f"{mib:.1f}" for mib in (levels[0], levels[len(levels) // 2 - 1], levels[-1]))
         table.add_row(each.process, *shown, f"{each.growth:+.2%}")
     console = Console(highlight=False)

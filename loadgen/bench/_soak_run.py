@@ -12,7 +12,7 @@ import msgspec
 
 from loadgen.bench._chaos_stack import CHUNK_TOKENS, TIME_SCALE, Replica
 from loadgen.bench._chaos_traffic import Door, Traffic, hit_rate
-from loadgen.bench._processes import family, resident_mib
+from loadgen.bench._processes import family, heap_mib
 from loadgen.bench._replica_slots import ReplicaSlots
 from loadgen.pod._chat import write_tokenizer
 from loadgen.pod._server import SimulatedPod
@@ -34,7 +34,7 @@ _GRACE_S = 10.0
 
 class Memory(msgspec.Struct, frozen=True):
     process: str
-    resident_mib: list[float]  # The median of each twentieth of the run.
+    heap_mib: list[float]  # The median of each twentieth of the run.
     growth: float  # From the twentieth that ends at half time to the last.
 
 
@@ -103,7 +103,7 @@ async def run_soak(
             churning, start_s = group.create_task(pool.churn(churn_s)), time.monotonic()
             for number in range(1, _SAMPLES + 1):
                 await asyncio.sleep(start_s + duration_s * number / _SAMPLES - time.monotonic())
-                samples.append([resident_mib(pid) for pid in pids])
+                samples.append([heap_mib(pid) for pid in pids])
                 advance(1 / _SAMPLES)
             churning.cancel()
     series = list(zip(*samples, strict=True))

@@ -43,7 +43,7 @@ def test_a_tiny_soak_replaces_pods_and_fails_no_request():
     _, result = bench("soak", "--minutes=0.05", "--churn-seconds=1")
     assert result["pods_replaced"] >= 1
     assert result["requests"] > result["failed"] == 0
-    assert [len(each["resident_mib"]) for each in result["pickers"]] == [20, 20]
+    assert [len(each["heap_mib"]) for each in result["pickers"]] == [20, 20]
 
 
 async def test_an_error_under_traffic_comes_out_plain():

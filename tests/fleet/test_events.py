@@ -143,7 +143,7 @@ async def test_oversized_frame_costs_only_that_batch(rig, monkeypatch):
     assert rig.status(pod).lost_batches == 1
 
 
-@pytest.mark.parametrize("dropped", [set(), {20, 21}, {END}, {30, END}], ids=str)
+@pytest.mark.parametrize("dropped", [set(), {20, 21}, {END}, {30, END}])
 async def test_gap_is_filled_even_by_a_replay_with_holes(rig, dropped):
     pod = await rig.pod()
     await rig.watch(pod)

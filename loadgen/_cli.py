@@ -1,5 +1,6 @@
 """`picker-loadgen`."""
 
+import asyncio
 import signal
 import sys
 
@@ -22,8 +23,16 @@ _MODULES = {
 def loadgen() -> None:
     """Simulated vLLM servers, and traffic to play at them or at real ones."""
     raise_open_file_limit()
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Leave by the path that stops the children.
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _leave)
+
+
+def _leave(number: int, _: object) -> None:
+    """By the path that stops the children. Raised inside a task, the exit would be logged."""
+    try:
+        asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + number)
+    except RuntimeError:
+        sys.exit(128 + number)
 
 
 def main() -> None:

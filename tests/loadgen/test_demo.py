@@ -55,3 +55,25 @@ def test_missing_envoy_is_one_line():
     done = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "Envoy was not found" in done.stderr
+
+
+SIGNALLED_IN_A_TASK = """
+import asyncio, signal, uvloop
+from loadgen._cli import loadgen
+
+async def work():
+    signal.raise_signal(signal.SIGTERM)
+
+async def main():
+    asyncio.create_task(work())
+    await asyncio.sleep(60)
+
+loadgen.callback()
+uvloop.run(main())
+"""
+
+
+def test_a_signal_that_lands_inside_a_task_ends_the_run_quietly():
+    done = subprocess.run([sys.executable, "-c", SIGNALLED_IN_A_TASK], capture_output=True)
+
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, b"")

@@ -43,6 +43,7 @@ class ServedModel(Struct, frozen=True):
     name: str
     root: str | None = None  # Where the weights came from: a hub name, or a path on the pod.
     parent: str | None = None  # Set for an adapter: the base model's name.
+    max_model_len: int | None = None  # The most tokens that the pod accepts in one request.
 
 
 class ModelsListed(Struct, frozen=True):

@@ -35,6 +35,12 @@ class _Model(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
+    max_model_len: object = None  # An odd value here must not cost us the list of models.
+
+    def served(self) -> ServedModel:
+        length = self.max_model_len
+        known = length if type(length) is int and length > 0 else None
+        return ServedModel(self.id, self.root, self.parent, known)
 
 
 class _ModelList(msgspec.Struct):
@@ -46,7 +52,7 @@ def parse_models(page: bytes) -> tuple[ServedModel, ...] | None:
         models = msgspec.json.decode(page, type=_ModelList).data
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    return tuple(ServedModel(model.id, model.root, model.parent) for model in models[:MAX_MODELS])
+    return tuple(model.served() for model in models[:MAX_MODELS])
 
 
 class PodApi:

@@ -14,13 +14,12 @@ import numpy as np
 import xxhash
 from tokenizers import CompiledTokenizer
 
+from picker.prompts._effort import FULL, Effort, TooMuchWorkError
 from picker.prompts._template import RenderError
 
 _MIN_REUSE_CHARS: Final = 16 << 10
 _PIECE_CHARS: Final = 8 << 10
 _MAX_KEPT_BYTES: Final = 32 << 20
-# About a millisecond of tokenising.
-_MAX_QUICK_CHARS: Final = 64 << 10
 
 # Text is cut only before a lone space between two letters, where most pipelines start a word.
 _WORD_GAP = re.compile(r"[a-z] [a-z]")
@@ -28,10 +27,6 @@ _CUT_PROBE: Final = (
     "This is one of the ways in which it is to be done, as well as by the way: don't you "
     "think it's 42 or so?\n\n    for name in names: return not x\nnaïve and 東京 go on \n"
 )
-
-
-class NotQuickError(Exception):
-    """This prompt is more work than the event loop should do."""
 
 
 class Encoder:
@@ -49,12 +44,12 @@ class Encoder:
         self.reuses = bool(bare) and self._cuts_are_safe(bare)
 
     def encode(
-        self, text: str, add_special_tokens: bool, salt: str | None = None, *, quickly: bool = False
+        self, text: str, add_special_tokens: bool, salt: str | None = None, effort: Effort = FULL
     ) -> bytes:
         """Nothing is reused across salts, which exist so that tenants cannot time each other."""
         if len(text) < _MIN_REUSE_CHARS or not self.reuses:
-            if quickly and len(text) > _MAX_QUICK_CHARS:
-                raise NotQuickError
+            if len(text) > effort.new_chars:
+                raise TooMuchWorkError
             return self._encode(text, add_special_tokens)
         seed = xxhash.xxh3_64_intdigest((salt or "").encode(), self._seed)
         pieces = _pieces(text, _PIECE_CHARS)
@@ -62,8 +57,8 @@ class Encoder:
         # The last piece ends wherever this prompt does, so it is not worth keeping.
         ids = [*self._recall(keys), b""]
         unknown = [place for place, known in enumerate(ids) if not known]
-        if quickly and sum(len(pieces[place]) for place in unknown) > _MAX_QUICK_CHARS:
-            raise NotQuickError
+        if sum(len(pieces[place]) for place in unknown) > effort.new_chars:
+            raise TooMuchWorkError
         for place in unknown:
             ids[place] = self._encode(pieces[place], False)
         self._keep([(keys[place], ids[place]) for place in unknown[:-1]])

@@ -8,20 +8,23 @@ import jinja2
 import tokenizers
 
 from picker._errors import InputError
-from picker.prompts._encoder import Encoder, NotQuickError
+from picker.prompts._effort import FULL, Effort, TooMuchWorkError
+from picker.prompts._encoder import Encoder
 from picker.prompts._files import TokenizerFiles
 from picker.prompts._media import split_at_marks
 from picker.prompts._pipelines import build_pipelines
 from picker.prompts._prompt import ChatPrompt, TextPrompt
 from picker.prompts._reading import Reading
-from picker.prompts._request import TOKEN_BYTES, Request
-from picker.prompts._sandbox import MAX_RENDER_S, parse
+from picker.prompts._request import MAX_TOKENS, TOKEN_BYTES, Request
+from picker.prompts._sandbox import parse
 from picker.prompts._template import ChatTemplate, RenderError, RenderLimitError
 
 # Cutting text can change the last few tokens before the cut, so read this many past the limit.
 _CUT_MARGIN_TOKENS: Final = 64
-_TYPICAL_CHARS_PER_TOKEN: Final = 5
-_QUICK_RENDER_S: Final = 0.003
+_TYPICAL_BYTES_PER_TOKEN: Final = 5
+_MAX_BYTES_PER_CHAR: Final = 4
+# About a million tokens of prose. Text with no spaces takes the tokenizer 50 times its size.
+MAX_TOKENIZED_BYTES: Final = 4 << 20
 
 _LazyEncoder = Callable[[], Encoder]
 
@@ -42,45 +45,81 @@ class LocalTokenizer:
         self._other_format = other_format
 
     def read(
-        self, request: Request, max_tokens: int | None = None, *, quickly: bool = False
+        self, request: Request, max_tokens: int = MAX_TOKENS, effort: Effort = FULL
     ) -> Reading:
-        """Raises `RenderError` for a prompt that the template or the tokenizer refuses.
+        """The prompt's leading `max_tokens`. Little more than that is tokenised.
 
-        `quickly` raises `NotQuickError` for one that would take more than a moment.
+        Raises `RenderError` for a prompt that the template or the tokenizer refuses, and
+        `TooMuchWorkError` for one that takes more than `effort`.
         """
         prompt = request.prompt
         assert isinstance(prompt, TextPrompt | ChatPrompt)
         text, tail = (
-            (prompt.text, b"") if isinstance(prompt, TextPrompt) else self._render(prompt, quickly)
+            (prompt.text, b"") if isinstance(prompt, TextPrompt) else self._render(prompt, effort)
         )
         encode = partial(
             self._encoder().encode,
             add_special_tokens=prompt.add_special_tokens,
             salt=request.facts.salt,
-            quickly=quickly,
+            effort=effort,
         )
-        if max_tokens is not None and request.keep_tokens is None:
-            wanted = max_tokens + _CUT_MARGIN_TOKENS
-            chars = wanted * _TYPICAL_CHARS_PER_TOKEN
-            while chars < len(text):
-                ids = encode(text[:chars])
-                if (tokens := len(ids) // TOKEN_BYTES) >= wanted:
-                    estimate = tokens * len(text) // chars + len(tail) // TOKEN_BYTES
-                    return request.reading("local", ids, max_tokens, prompt_tokens=estimate)
-                chars *= 2
-        return request.reading("local", encode(text), max_tokens, tail=tail)
+        keep = request.keep_tokens
+        from_end = keep is not None and request.keep_tail
+        ids, chars = _encode_enough(encode, text, keep or max_tokens, from_end)
+        if chars == len(text):
+            return request.reading("local", ids, max_tokens, tail=tail)
+        estimate = (len(ids) * len(text) // chars + len(tail)) // TOKEN_BYTES
+        margin = _CUT_MARGIN_TOKENS * TOKEN_BYTES
+        ids = ids[margin:] if from_end else ids[:-margin]
+        return request.reading(
+            "local", ids, max_tokens, prompt_tokens=min(estimate, keep or estimate)
+        )
 
-    def _render(self, prompt: ChatPrompt, quickly: bool) -> tuple[str, bytes]:
+    def _render(self, prompt: ChatPrompt, effort: Effort) -> tuple[str, bytes]:
         if self.template is None:
             raise RenderError
-        max_s = _QUICK_RENDER_S if quickly else MAX_RENDER_S
         try:
-            text = self.template.render(prompt, other_format=self._other_format, max_s=max_s)
+            text = self.template.render(
+                prompt, other_format=self._other_format, max_s=effort.render_s
+            )
         except RenderLimitError:
-            if quickly:
-                raise NotQuickError from None
+            if effort is not FULL:
+                raise TooMuchWorkError from None
             raise
         return split_at_marks(text) if prompt.has_media() else (text, b"")
+
+
+def _encode_enough(
+    encode: Callable[[str], bytes], text: str, tokens: int, from_end: bool
+) -> tuple[bytes, int]:
+    """The ids of one end of the text, and how many characters they cover.
+
+    The stretch doubles until it holds `tokens` and a margin, or is `MAX_TOKENIZED_BYTES` long.
+    """
+    tokens += _CUT_MARGIN_TOKENS
+    size = tokens * _TYPICAL_BYTES_PER_TOKEN
+    while True:
+        part = _cut(text, min(size, MAX_TOKENIZED_BYTES), from_end)
+        ids = encode(part)
+        if (
+            len(part) == len(text)
+            or len(ids) >= tokens * TOKEN_BYTES
+            or size >= MAX_TOKENIZED_BYTES
+        ):
+            return ids, len(part)
+        size *= 2
+
+
+def _cut(text: str, size: int, from_end: bool) -> str:
+    """The whole characters in the first or last `size` bytes of the text's UTF-8."""
+    if len(text) * _MAX_BYTES_PER_CHAR <= size:
+        return text
+    end = slice(-size, None) if from_end else slice(size)
+    if text.isascii():
+        return text[end]
+    # A lone surrogate becomes one byte, so the count of characters stays right.
+    chars = len(text[end].encode(errors="replace")[end].decode(errors="ignore"))
+    return text[-chars:] if from_end else text[:chars]
 
 
 def build_tokenizers(name: str, files: TokenizerFiles) -> tuple[LocalTokenizer, ...]:

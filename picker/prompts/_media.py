@@ -1,5 +1,6 @@
 """Images, sound and video. A digest stands for each item; nothing is fetched or decoded."""
 
+import re
 import secrets
 from typing import Any, Final
 
@@ -17,6 +18,9 @@ _MAX_PLAIN_CHARS: Final = 1024
 # Passes through any template unchanged, and no client can know it.
 _MARK: Final = secrets.token_hex(16)
 _DIGEST_CHARS: Final = 32
+# `without_media_data` looks at the body this often, so it finds every string that is longer.
+_DATA_STEP_BYTES: Final = 16 << 10
+_DATA_START = re.compile(rb'(?<!\\)"[A-Za-z0-9+/]')
 
 
 def digest(value: Any) -> bytes:
@@ -61,6 +65,29 @@ def split_at_marks(text: str) -> tuple[str, bytes]:
     return head, b"".join(rest)
 
 
+def without_media_data(body: bytes, max_bytes: int) -> bytes | None:
+    """A JSON body with a hash in place of each long string that has no space or escape.
+
+    Base64 is such a string. `digest` hashes it likewise, so an item's digest stays the same.
+    None if more than `max_bytes` would be left.
+    """
+    view = memoryview(body)
+    pieces: list[bytes | memoryview] = []
+    copied_to = at = 0
+    while (at := at + _DATA_STEP_BYTES) < len(body) and (end := body.find(b'"', at)) >= 0:
+        quote, at = body.rfind(b'"', 0, at), end
+        if (
+            end - quote > _DATA_STEP_BYTES
+            and _DATA_START.match(body, quote)
+            and all(body.find(byte, quote, end) < 0 for byte in (b" ", b"\\"))
+        ):
+            hashed = xxhash.xxh3_128_hexdigest(view[quote + 1 : end]).encode()
+            pieces += [view[copied_to : quote + 1], hashed]
+            copied_to = end
+    pieces.append(view[copied_to:])
+    return b"".join(pieces) if sum(map(len, pieces)) <= max_bytes else None
+
+
 def _mark(part: Part) -> Part:
     return {"type": "text", "text": _MARK + item_digest(part).hex()}
 
@@ -70,5 +97,5 @@ def _shortened(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _shortened(item) for key, item in value.items()}
     if isinstance(value, str) and len(value) > _MAX_PLAIN_CHARS:
-        return [xxhash.xxh3_128_hexdigest(value.encode())]
+        return xxhash.xxh3_128_hexdigest(value.encode())
     return value

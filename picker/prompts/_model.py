@@ -10,17 +10,21 @@ from picker.prompts._breaker import Breaker
 from picker.prompts._loader import TokenizerLoader, backoff_s
 from picker.prompts._pod import PodError, PodTokenizer, RefusedError
 from picker.prompts._probes import build_probes
+from picker.prompts._prompt import TextPrompt
 from picker.prompts._proof import Answer, Proof, prove
 from picker.prompts._reading import TokenSource
-from picker.prompts._request import Request
+from picker.prompts._request import MAX_TOKENS, Request
 
 _log = logging.getLogger(__name__)
 
 # vLLM takes some 1 µs a byte to tokenise, and several times that while it is busy.
 _BUDGET_S: Final = 0.25
 _BUDGET_S_PER_BYTE: Final = 8e-6
-_MAX_BUDGET_S: Final = 10.0
-_MAX_POD_BODY_BYTES: Final = 8 << 20
+# A pod is sent no prompt that is plainly too long for it. Prose takes 4 or 5 bytes a token, and
+# text in JSON escapes 6 to 12.
+_MAX_BYTES_PER_TOKEN: Final = 16
+_SLACK_BYTES: Final = 64 << 10
+_MAX_POD_BODY_BYTES: Final = 4 << 20
 _MAX_CALLS_PER_POD: Final = 32
 # Across pods, so that a large pool whose pods all hang is not tried pod by pod.
 _MAX_FAILURES: Final = 5
@@ -39,6 +43,7 @@ class Model:
         # Replaced whole, never changed: worker threads read it.
         self.proof: Proof | None = None
         self.pods: dict[str, PodTokenizer] = {}
+        self.max_tokens = MAX_TOKENS  # The longest context of any of the pods.
         self.loaders: dict[str, TokenizerLoader] = {}
         self.pending: set[str] = set()
         # By pod, for the doctor: its answers to the probes, or the word for why it gave none.
@@ -73,6 +78,7 @@ class Model:
             self.pending.add(pod.address)
         self._stop_probing(pod.address)
         self.pods[pod.address] = pod
+        self._update_max_tokens()
         if loader is None:
             self.pending.discard(pod.address)
             self._proofs.pop(pod.address, None)
@@ -85,19 +91,23 @@ class Model:
     def remove_pod(self, address: str) -> None:
         self._stop_probing(address)
         self.pods.pop(address, None)
+        self._update_max_tokens()
         self.pending.discard(address)
         if self._proofs.pop(address, None):
             self._adopt_commonest_proof()
 
-    async def ask_pod(self, request: Request) -> bytes:
-        """Raises `PodError`, within the time budget."""
-        if len(request.json) > _MAX_POD_BODY_BYTES:
+    async def ask_pod(self, request: Request, max_s: float) -> bytes:
+        """Raises `PodError`, within `max_s`."""
+        prompt = request.prompt
+        # Of a batch, only the first prompt is sent.
+        size = len(prompt.text.encode() if isinstance(prompt, TextPrompt) else request.json)
+        if size > min(_SLACK_BYTES + _MAX_BYTES_PER_TOKEN * self.max_tokens, _MAX_POD_BODY_BYTES):
             raise PodError("too_large")
         now_s = monotonic()
         pod = self._choose_pod(request.facts.model or self.name, now_s)
         self._breaker.begin(now_s)
         pod.breaker.begin(now_s)
-        budget_s = min(_BUDGET_S + _BUDGET_S_PER_BYTE * len(request.json), _MAX_BUDGET_S)
+        budget_s = min(_BUDGET_S + _BUDGET_S_PER_BYTE * size, max_s)
         try:
             ids = await pod.tokenize(request, budget_s)
         except RefusedError:
@@ -107,6 +117,9 @@ class Model:
             self._fail(pod, error)
         self._succeed(pod)
         return ids
+
+    def _update_max_tokens(self) -> None:
+        self.max_tokens = max((pod.max_tokens for pod in self.pods.values()), default=MAX_TOKENS)
 
     def _choose_pod(self, name: str, now_s: float) -> PodTokenizer:
         ready = [p for p in self.pods.values() if name in p.names and p.breaker.allows(now_s)]

@@ -20,7 +20,7 @@ def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Re
     if request.prompt is None:
         return request.facts
     if isinstance(request.prompt, IdPrompt):
-        return request.reading("client", request.prompt.ids, None)
+        return request.reading("client", request.prompt.ids)
     cause = request.text_only_cause()
     if cause is None and tokenizer is not None:
         try:
@@ -30,4 +30,4 @@ def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Re
         except RenderError:
             cause = "template_error"
     cause = cause or ("media" if request.has_media() else "no_tokenizer")
-    return read_as_text(request, cause, None)
+    return read_as_text(request, cause)

@@ -9,7 +9,7 @@ import msgspec
 from picker.prompts._breaker import Breaker
 from picker.prompts._openai_api import UnreadableError, pack_ids
 from picker.prompts._prompt import ChatPrompt, TextPrompt
-from picker.prompts._request import Request
+from picker.prompts._request import MAX_TOKENS, Request
 
 _RENDER_ROUTES: Final = {
     "chat": "/v1/chat/completions/render",
@@ -46,9 +46,11 @@ class PodTokenizer:
         api_key: str | None,
         base_model: str,
         names: frozenset[str],
+        max_model_len: int | None = None,
     ) -> None:
         self.address = address
         self.names = names  # The base model and its adapters on this pod.
+        self.max_tokens = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
         self.breaker = Breaker(_MAX_FAILURES)
         self.in_flight = 0
         self._session = session
@@ -87,7 +89,7 @@ class PodTokenizer:
         return await self._post("/tokenize", msgspec.json.encode(body))
 
     async def _post(self, route: str, body: bytes) -> tuple[int, bytes]:
-        max_bytes = _REPLY_SLACK_BYTES + _REPLY_BYTES_PER_BYTE * len(body)
+        max_bytes = _REPLY_SLACK_BYTES + _REPLY_BYTES_PER_BYTE * min(len(body), MAX_TOKENS)
         async with self._session.post(
             f"http://{self.address}{route}",
             data=body,
@@ -100,7 +102,8 @@ class PodTokenizer:
             async for chunk in response.content.iter_any():
                 reply += chunk
                 if len(reply) > max_bytes:
-                    raise PodError("pod_error")
+                    # A well pod can give this many tokens, but only for a body this long.
+                    raise RefusedError if len(body) > MAX_TOKENS else PodError("pod_error")
             return response.status, bytes(reply)
 
 

@@ -3,40 +3,48 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Final, TypeVar
+from functools import partial
+from typing import Final
 
 import aiohttp
 from msgspec import Struct
+from msgspec.structs import replace
 
 from picker.core._observations import ServedModel
-from picker.prompts._encoder import NotQuickError
+from picker.prompts._effort import FULL, ORDINARY, QUICK, Effort, TooMuchWorkError
 from picker.prompts._files import TokenizerFiles, hub_names, names_a_folder, read_folder
+from picker.prompts._lane import Lane
 from picker.prompts._loader import TokenizerLoader
 from picker.prompts._local import check_files
 from picker.prompts._model import Model
+from picker.prompts._openai_api import UnreadableError
 from picker.prompts._pod import PodError, PodTokenizer
 from picker.prompts._probes import kinds_of
 from picker.prompts._prompt import ChatPrompt, IdPrompt
 from picker.prompts._reading import Reading
-from picker.prompts._request import Request, count_bytes, parse_request
+from picker.prompts._request import (
+    CONTAINER_STARTS,
+    MAX_TOKENS,
+    ORDINARY_BODY_BYTES,
+    Request,
+    count_bytes,
+    decompress,
+    parse_request,
+    skim_request,
+)
 from picker.prompts._template import RenderError, RenderLimitError
 from picker.prompts._text import read_as_text
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
-# A hop to a thread costs more than reading a long prompt whose start was seen before. So the
-# event loop begins any body up to these bounds, and gives up if much of the work is still to do.
-_MAX_INLINE_BYTES: Final = 1 << 20
-_MAX_INLINE_ITEMS: Final = 256  # Messages, parts, calls and tools, each a few µs of Python.
-# Converting a body to chat is Python too, and comes before its items can be counted.
-_MAX_INLINE_OBJECTS: Final = 4096
-_FEW_OBJECTS: Final = 32
+# The longest that a request spends in each lane, the queue and any call to a pod included.
+_ORDINARY_WAIT_S: Final = 1.0
+_LARGE_WAIT_S: Final = 5.0
+# A pod's share of that time. The rest is for reading the prompt as text if the pod fails.
+_POD_SHARE: Final = 0.8
+_FEW_CONTAINERS: Final = 32
 _MIN_COUNTED_BYTES: Final = 64 << 10
-_THREADS: Final = 2
-_MAX_QUEUED: Final = 1024
 _MAX_MODELS: Final = 64
 _MAX_TOKENIZERS: Final = 8
 
@@ -64,7 +72,7 @@ class PromptReader:
     ) -> None:
         self._session = session
         self._tokenizer = tokenizer
-        self._max_tokens = max_prefix_tokens
+        self._max_prefix_tokens = max_prefix_tokens or MAX_TOKENS
         self._api_key = api_key
         self._files: TokenizerFiles | None = None
         if tokenizer is not None and names_a_folder(tokenizer):
@@ -75,8 +83,9 @@ class PromptReader:
         self._by_name: dict[str | None, Model] = {}
         self._loaders: dict[tuple[str, ...], TokenizerLoader] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prompts")
-        self._queued = 0
+        self._ordinary = Lane("ordinary", threads=2)
+        # One thread, as a large prompt takes hundreds of megabytes while it is read.
+        self._large = Lane("large", threads=1, at_once=8)
         self._logged: set[tuple[str | None, str]] = set()
 
     def set_pod(self, pod: str, models: tuple[ServedModel, ...]) -> None:
@@ -93,7 +102,9 @@ class PromptReader:
             # Some releases give an adapter's parent as the weights' location.
             adapters = [m.name for m in models if m.parent and m.parent in (name, base.root)]
             names = frozenset([name, *adapters])
-            client = PodTokenizer(self._session, pod, self._api_key, name, names)
+            client = PodTokenizer(
+                self._session, pod, self._api_key, name, names, base.max_model_len
+            )
             if task := self._models[name].set_pod(client, self._loader_for(base)):
                 self._watch(task)
         self._tidy()
@@ -106,7 +117,11 @@ class PromptReader:
     async def read(
         self, method: str, path: str, content_encoding: str | None, body: bytes
     ) -> Reading:
-        """Raises nothing but cancellation."""
+        """Raises nothing but cancellation.
+
+        Waits at most 1 s for an ordinary prompt, and 5 s more for one that proves large. When the
+        time is up, the request is skimmed and its fallback is `busy`.
+        """
         try:
             reading = await self._read(method, path, content_encoding, body)
         except Exception as error:
@@ -114,6 +129,13 @@ class PromptReader:
             if self._is_first(None, type(error).__name__):
                 _log.error("reading a request failed with %s", type(error).__name__)
             return Reading(fallback="internal_error")
+        return self._noted(reading)
+
+    def skim(self, method: str, path: str, content_encoding: str | None, body: bytes) -> Reading:
+        """The cheapest reading, for a picker that is behind: no prompt, so it is routed by load."""
+        return self._noted(skim_request(method, path, content_encoding, body, "behind"))
+
+    def _noted(self, reading: Reading) -> Reading:
         if reading.fallback and self._is_first(reading.source, reading.fallback):
             _log.log(
                 logging.WARNING if reading.fallback.startswith("pod_") else logging.INFO,
@@ -136,69 +158,78 @@ class PromptReader:
         return {name: model.source for name, model in self._models.items()}
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False)
+        self._ordinary.close()
+        self._large.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _read(self, method: str, path: str, encoding: str | None, body: bytes) -> Reading:
-        request = parse_request(method, path, None, body) if _is_light(encoding, body) else None
-        step = None
-        if request and _count_items(request) <= _MAX_INLINE_ITEMS:
-            with suppress(NotQuickError):
-                step = self._read_here(request, quickly=True)
-        is_long = step is None
-        if step is None:
-            if self._queued >= _MAX_QUEUED:
-                return Reading(fallback="busy")
-            step = await self._run(
-                is_long,
-                lambda: self._read_here(request or parse_request(method, path, encoding, body)),
-            )
-        if isinstance(step, Reading):
-            return step
-        not_local = step.cause or step.model.cause_without_proof()
-        try:
-            ids = await step.model.ask_pod(step.request)
-        except PodError as error:
-            cause = error.args[0]
-            return await self._run(
-                is_long, lambda: read_as_text(step.request, cause, self._max_tokens)
-            )
-        return step.request.reading("pod", ids, self._max_tokens, fallback=not_local)
+        def attempt(effort: Effort) -> Reading | _ForPod:
+            return self._read_here(_parse_within(effort, method, path, encoding, body), effort)
 
-    def _read_here(self, request: Request, *, quickly: bool = False) -> Reading | _ForPod:
+        try:
+            if len(body) <= ORDINARY_BODY_BYTES:
+                with suppress(TooMuchWorkError):
+                    step = attempt(QUICK)
+                    if isinstance(step, Reading):
+                        return step
+                    return await self._ask_pod(step, _ORDINARY_WAIT_S, None)
+                with suppress(TooMuchWorkError):
+                    work = partial(attempt, ORDINARY)
+                    return await self._read_in(self._ordinary, _ORDINARY_WAIT_S, work)
+            return await self._read_in(self._large, _LARGE_WAIT_S, partial(attempt, FULL))
+        except TimeoutError:
+            return skim_request(method, path, encoding, body, "busy")
+
+    async def _read_in(
+        self, lane: Lane, wait_s: float, attempt: Callable[[], Reading | _ForPod]
+    ) -> Reading:
+        async with lane.turn(wait_s):
+            step = await lane.run(attempt)
+            return step if isinstance(step, Reading) else await self._ask_pod(step, wait_s, lane)
+
+    async def _ask_pod(self, step: _ForPod, wait_s: float, lane: Lane | None) -> Reading:
+        """Without a lane, the prompt is small enough for the event loop to read as text."""
+        not_local = step.cause or step.model.cause_without_proof()
+        limit = min(step.model.max_tokens, self._max_prefix_tokens)
+        try:
+            ids = await step.model.ask_pod(step.request, _POD_SHARE * wait_s)
+        except PodError as error:
+            as_text = partial(read_as_text, step.request, error.args[0], limit)
+        else:
+            return step.request.reading("pod", ids, limit, fallback=not_local)
+        return await lane.run(as_text) if lane else as_text()
+
+    def _read_here(self, request: Request, effort: Effort) -> Reading | _ForPod:
         prompt = request.prompt
         if prompt is None:
             return request.facts
-        if isinstance(prompt, IdPrompt):
-            return request.reading("client", prompt.ids, self._max_tokens)
         model = self._by_name.get(request.facts.model)
+        context = model.max_tokens if model else MAX_TOKENS
+        limit = min(context, self._max_prefix_tokens)
+        if request.keep_tokens is not None and request.keep_tokens > context:
+            request = replace(request, keep_tokens=context)
+        if isinstance(prompt, IdPrompt):
+            return request.reading("client", prompt.ids, limit)
         cause = request.text_only_cause()
         if cause is not None or model is None:
-            return read_as_text(request, cause or "unknown_model", self._max_tokens)
+            return read_as_text(request, cause or "unknown_model", limit)
         proof = model.proof
         if proof and kinds_of(prompt) <= proof.proven:
             try:
-                return proof.tokenizer.read(request, self._max_tokens, quickly=quickly)
+                return proof.tokenizer.read(request, limit, effort)
             except RenderLimitError:  # A pod would be as slow.
-                return read_as_text(request, "template_limit", self._max_tokens)
+                return read_as_text(request, "template_limit", limit)
             except RenderError:
                 cause = "template_error"
         elif proof:
             cause = "unproven"
         if request.has_media():  # A pod would fetch it.
-            return read_as_text(request, "media", self._max_tokens)
+            return read_as_text(request, "media", limit)
+        if len(request.json) > effort.pod_bytes:
+            raise TooMuchWorkError
         return _ForPod(request, model, cause)
-
-    async def _run(self, is_long: bool, work: Callable[[], _T]) -> _T:
-        if not is_long:
-            return work()
-        self._queued += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        finally:
-            self._queued -= 1
 
     def _loader_for(self, base: ServedModel) -> TokenizerLoader | None:
         names = (self._tokenizer,) if self._tokenizer else hub_names(base)
@@ -245,25 +276,48 @@ class PromptReader:
         return is_new
 
 
-def _is_light(encoding: str | None, body: bytes) -> bool:
-    if encoding or len(body) > _MAX_INLINE_BYTES:
+def _parse_within(
+    effort: Effort, method: str, path: str, encoding: str | None, body: bytes
+) -> Request:
+    """Raises `TooMuchWorkError`."""
+    if effort is FULL:
+        return parse_request(method, path, encoding, body)
+    if encoding and effort is QUICK:
+        raise TooMuchWorkError
+    try:
+        body = decompress(encoding, body, ORDINARY_BODY_BYTES)
+    except UnreadableError as error:
+        if error.args[0] == "too_large":
+            raise TooMuchWorkError from None
+        return parse_request(method, path, encoding, body)
+    # Converting a body to chat is Python too, and comes before its items can be counted.
+    if _has_more_containers(body, effort.containers):
+        raise TooMuchWorkError
+    request = parse_request(method, path, None, body)
+    if _has_more_items(request, effort.items):
+        raise TooMuchWorkError
+    return request
+
+
+def _has_more_containers(body: bytes, limit: int) -> bool:
+    """False for any short body, as that is quick to decode whatever it holds."""
+    if len(body) <= _MIN_COUNTED_BYTES or all(_has_few(body, byte) for byte in CONTAINER_STARTS):
         return False
-    if len(body) <= _MIN_COUNTED_BYTES:
-        return True
-    # Skipping from one object to the next is quicker still than counting, while they are few.
+    return count_bytes(body, CONTAINER_STARTS) > limit
+
+
+def _has_few(body: bytes, byte: int) -> bool:
+    # Skipping from one to the next is quicker still than counting, while they are few.
     at = 0
-    for _ in range(_FEW_OBJECTS):
-        if not (at := body.find(b"{", at) + 1):
-            return True
-    return count_bytes(body, b"{") <= _MAX_INLINE_OBJECTS
+    return any(not (at := body.find(byte, at) + 1) for _ in range(_FEW_CONTAINERS))
 
 
-def _count_items(request: Request) -> int:
+def _has_more_items(request: Request, limit: int) -> bool:
     prompt = request.prompt
     if not isinstance(prompt, ChatPrompt):
-        return 0
+        return False
     items = len(prompt.messages) + len(prompt.tools or ())
-    for message in prompt.messages[:_MAX_INLINE_ITEMS]:
+    for message in prompt.messages[:limit]:
         items += len(message.tool_calls or ())
         items += len(message.content) if isinstance(message.content, list) else 0
-    return items
+    return items > limit

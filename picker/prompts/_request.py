@@ -2,28 +2,41 @@
 
 import re
 import zlib
-from typing import Final
+from typing import Final, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from picker.prompts._media import without_media_data
 from picker.prompts._messages_api import MessagesBody
 from picker.prompts._openai_api import Body, ChatBody, CompletionBody, UnreadableError
 from picker.prompts._prompt import ChatPrompt, Prompt
 from picker.prompts._reading import Reading, TokenSource
 from picker.prompts._responses_api import ResponsesBody
 
+_T = TypeVar("_T")
+
 TOKEN_BYTES: Final = 4
+# The most that is read of any prompt, and the context length of a model whose pods state none.
+MAX_TOKENS: Final = 1 << 20
+ORDINARY_BODY_BYTES: Final = 1 << 20
+# Room for `MAX_TOKENS`, as text or as ids. One emoji makes a Python string take four bytes a
+# character, and a template copies it several times.
+MAX_DECODED_BYTES: Final = 8 << 20
 MAX_UNZIPPED_BYTES: Final = 16 << 20
 # Decoding holds up the whole process, and takes up to 30 times the bytes of a dense body. Every
 # value follows one of these bytes; those inside strings are counted too, as that is quick.
 MAX_JSON_VALUES: Final = 1 << 21
 _VALUE_STARTS: Final = b",[{"
+# Objects and arrays cost the most to decode, and each may be a message to convert and render.
+MAX_JSON_CONTAINERS: Final = 1 << 18
+CONTAINER_STARTS: Final = b"[{"
 _SCAN_BYTES: Final = 1 << 20
 # Model names and response ids end up in logs and tables.
 _MAX_NAME_CHARS: Final = 256
+_MAX_FIELD_BYTES: Final = 4096
 
 # By how the path ends, since a gateway may put its own prefix in front.
 _BODIES: Final[dict[str, type[Body]]] = {
@@ -37,8 +50,12 @@ _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
 _DECODE_ERRORS = (msgspec.MsgspecError, RecursionError, UnicodeError)
 
 
-class _Named(Struct):
-    model: str | None = None
+class _Skimmed(Struct):
+    """Fields are left undecoded, so that one that is huge or of the wrong type costs no other."""
+
+    model: Raw = Raw()
+    stream: Raw = Raw()
+    previous_response_id: Raw = Raw()
 
 
 class Request(Struct, frozen=True):
@@ -66,7 +83,7 @@ class Request(Struct, frozen=True):
         self,
         source: TokenSource,
         content: bytes,
-        max_tokens: int | None,
+        max_tokens: int = MAX_TOKENS,
         *,
         tail: bytes = b"",
         prompt_tokens: int | None = None,
@@ -77,7 +94,7 @@ class Request(Struct, frozen=True):
             size = self.keep_tokens * TOKEN_BYTES
             content = content[-size:] if self.keep_tail else content[:size]
         tokens = (len(content) + len(tail)) // TOKEN_BYTES
-        kept_bytes = TOKEN_BYTES * (tokens if max_tokens is None else min(tokens, max_tokens))
+        kept_bytes = TOKEN_BYTES * min(tokens, max_tokens)
         return replace(
             self.facts,
             source=source,
@@ -95,26 +112,67 @@ def count_bytes(body: bytes, wanted: bytes) -> int:
     return sum(int(np.count_nonzero(piece == byte)) for piece in slices for byte in wanted)
 
 
+def skim_request(
+    method: str, path: str, content_encoding: str | None, body: bytes, cause: str
+) -> Reading:
+    """Only what decides which pods can serve the request. The prompt is skipped, not decoded."""
+    if response_id := _response_id_in(path):
+        return Reading(response_id=response_id, fallback=cause)
+    if method != "POST":
+        return Reading(fallback=cause)
+    try:
+        fields = msgspec.json.decode(decompress(content_encoding, body), type=_Skimmed)
+    except (UnreadableError, *_DECODE_ERRORS):
+        return Reading(fallback=cause)
+    can_follow = _shape_of(path) is ResponsesBody
+    return Reading(
+        model=_bounded(_field(fields.model, str)),
+        streamed=bool(_field(fields.stream, bool)),
+        response_id=_bounded(_field(fields.previous_response_id, str)) if can_follow else None,
+        fallback=cause,
+    )
+
+
 def parse_request(method: str, path: str, content_encoding: str | None, body: bytes) -> Request:
-    path = path.partition("?")[0].rstrip("/")
-    stored = _STORED_RESPONSE.search(path)
-    if stored and stored[1] not in _NOT_RESPONSE_IDS:
-        return Request(Reading(response_id=stored[1], fallback="stored_response"))
+    if response_id := _response_id_in(path):
+        return Request(Reading(response_id=response_id, fallback="stored_response"))
     if method != "POST" or not body:
         return Request(Reading(fallback="no_prompt"))
-    shape = next((shape for end, shape in _BODIES.items() if path.endswith(end)), Body)
     try:
-        body = _decompress(content_encoding, body)
-        if len(body) > MAX_JSON_VALUES and count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES:
-            raise UnreadableError("too_large")
-        fields = msgspec.json.decode(body, type=shape, strict=False)
+        body = decompress(content_encoding, body)
     except UnreadableError as error:
         return Request(Reading(fallback=error.args[0]))
+    shape = _shape_of(path)
+    try:
+        return _parse_body(shape, body)
+    except UnreadableError as error:
+        cause = error.args[0]
     except RecursionError:
-        return Request(Reading(fallback="too_deep"))
+        cause = "too_deep"
     except _DECODE_ERRORS:
         cause = "other_route" if shape is Body else "malformed"
-        return Request(Reading(model=_model_alone(body), fallback=cause))
+    return Request(skim_request(method, path, None, body, cause))
+
+
+def _parse_body(shape: type[Body], body: bytes) -> Request:
+    if len(body) <= MAX_DECODED_BYTES:
+        return _decode(shape, body)
+    # Only media can make a prompt that fits a pod this large.
+    if shortened := without_media_data(body, MAX_DECODED_BYTES):
+        request = _decode(shape, shortened)
+        if request.prompt is None or request.has_media():
+            return request
+        return Request(replace(request.facts, fallback="too_large"))
+    raise UnreadableError("too_large")
+
+
+def _decode(shape: type[Body], body: bytes) -> Request:
+    if len(body) > ORDINARY_BODY_BYTES and (
+        count_bytes(body, CONTAINER_STARTS) > MAX_JSON_CONTAINERS
+        or count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES
+    ):
+        raise UnreadableError("too_large")
+    fields = msgspec.json.decode(body, type=shape, strict=False)
     follows = fields.previous_response_id if isinstance(fields, ResponsesBody) else None
     facts = Reading(
         model=_bounded(fields.model),
@@ -136,7 +194,10 @@ def parse_request(method: str, path: str, content_encoding: str | None, body: by
     return Request(facts, prompt, body, keep_tokens, fields.truncation_side != "right")
 
 
-def _decompress(content_encoding: str | None, body: bytes) -> bytes:
+def decompress(
+    content_encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED_BYTES
+) -> bytes:
+    """Raises `UnreadableError`."""
     encoding = (content_encoding or "").strip().lower()
     if encoding in ("", "identity"):
         return body
@@ -144,19 +205,35 @@ def _decompress(content_encoding: str | None, body: bytes) -> bytes:
         raise UnreadableError("encoding")
     stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
     try:
-        plain = stream.decompress(body, MAX_UNZIPPED_BYTES + 1)
+        plain = stream.decompress(body, max_bytes + 1)
     except zlib.error:
         raise UnreadableError("encoding") from None
-    if len(plain) > MAX_UNZIPPED_BYTES:
+    if len(plain) > max_bytes:
         raise UnreadableError("too_large")
     if not stream.eof:
         raise UnreadableError("encoding")
     return plain
 
 
-def _model_alone(body: bytes) -> str | None:
+def _route(path: str) -> str:
+    return path.partition("?")[0].rstrip("/")
+
+
+def _shape_of(path: str) -> type[Body]:
+    route = _route(path)
+    return next((shape for end, shape in _BODIES.items() if route.endswith(end)), Body)
+
+
+def _response_id_in(path: str) -> str | None:
+    stored = _STORED_RESPONSE.search(_route(path))
+    return stored[1] if stored and stored[1] not in _NOT_RESPONSE_IDS else None
+
+
+def _field(raw: Raw, kind: type[_T]) -> _T | None:
+    if not 0 < len(raw) <= _MAX_FIELD_BYTES:
+        return None
     try:
-        return _bounded(msgspec.json.decode(body, type=_Named).model)
+        return msgspec.json.decode(raw, type=kind, strict=False)
     except _DECODE_ERRORS:
         return None
 

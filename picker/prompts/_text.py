@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from picker.prompts._media import digest, item_digest, weighted
 from picker.prompts._prompt import ChatPrompt, Message, TextPrompt, part_text, parts_of
 from picker.prompts._reading import Reading
-from picker.prompts._request import TOKEN_BYTES, Request
+from picker.prompts._request import MAX_TOKENS, TOKEN_BYTES, Request
 
 
-def read_as_text(request: Request, cause: str, max_tokens: int | None) -> Reading:
+def read_as_text(request: Request, cause: str, max_tokens: int = MAX_TOKENS) -> Reading:
     prompt = request.prompt
     assert isinstance(prompt, TextPrompt | ChatPrompt)
     try:

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
+from picker.prompts import _model, _reader
 from picker.prompts._offline import load_tokenizer
 from picker.prompts._reader import PromptReader
 from tests.prompts.cases import MODEL, write_tokenizer
@@ -25,6 +26,19 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizers(folders):
     return {template: load_tokenizer(folder) for template, folder in folders.items()}
+
+
+@pytest.fixture(autouse=True)
+def long_waits(monkeypatch):
+    """A busy machine must not change how a prompt is read."""
+    monkeypatch.setattr(_reader, "_ORDINARY_WAIT_S", 120)
+    monkeypatch.setattr(_reader, "_LARGE_WAIT_S", 120)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """For tests of something other than the time budget, on a machine that may be busy."""
+    monkeypatch.setattr(_model, "_BUDGET_S", 5)
 
 
 @pytest.fixture

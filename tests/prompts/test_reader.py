@@ -44,12 +44,6 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(_model, "_FIRST_PROBE_RETRY_S", 0.05)
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """For tests of something other than the time budget, on a machine that may be busy."""
-    monkeypatch.setattr(_model, "_BUDGET_S", 5)
-
-
 async def join(reader, pod, models=ON_THE_HUB):
     reader.set_pod(pod.address, models)
     await until(lambda: reader.settled)

@@ -162,7 +162,6 @@ def _parse_body(shape: type[Body], body: bytes) -> Request:
         request = _decode(shape, shortened)
         if request.prompt is None or request.has_media():
             return request
-        return Request(replace(request.facts, fallback="too_large"))
     raise UnreadableError("too_large")
 
 

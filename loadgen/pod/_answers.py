@@ -47,6 +47,11 @@ class Answer(ABC):
     @abstractmethod
     def stream(self) -> AsyncIterator[bytes]: ...
 
+    async def failed_stream(self, error: Json) -> AsyncIterator[bytes]:
+        """The stream of a request that the engine fails. `error` is an error response's body."""
+        yield _data(error)
+        yield b"data: [DONE]\n\n"
+
 
 class Completion(Answer):
     id_prefix = "cmpl-"
@@ -241,6 +246,10 @@ class Message(Answer):
             + _event("message_delta", delta=stop, usage=self._usage())
             + _event("message_stop")
         )
+
+    async def failed_stream(self, error: Json) -> AsyncIterator[bytes]:
+        message = error["error"]["message"]
+        yield _event("error", error={"type": "internal_error", "message": message})
 
     @property
     def _stop_reason(self) -> str:

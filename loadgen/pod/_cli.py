@@ -35,6 +35,12 @@ _SIZE = click.IntRange(0, 65536)
     default=[_DEFAULTS.model],
     help="Name of the served model. Given several times, pods take the names in turn.",
 )
+@click.option("--api-key", help="Guards /v1, /v2, /inference and /cohere, as in vLLM.")
+@click.option(
+    "--max-num-queued-reqs",
+    type=click.IntRange(0),
+    help="Answer 503 past this many unfinished requests.",
+)
 @click.option("--ranks", type=click.IntRange(1, 64), default=1, help="Engines behind each port.")
 @click.option("--port-per-rank", is_flag=True, help="Number the pods as one server's ranks.")
 @click.option("--adapter", "adapters", multiple=True, help="A LoRA adapter's name. Repeatable.")

@@ -19,6 +19,8 @@ class Switches(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     health: RouteFault = "ok"
     events: EventFault = "ok"
     cached_tokens: Literal["ok", "omit"] = "ok"
+    streams: Literal["ok", "error"] = "ok"  # error: status 200, and then an error event
+    queue: Literal["ok", "full"] = "ok"  # full: 503, as past `max_num_queued_reqs`
 
 
 _SWITCH_OF_PATH = {

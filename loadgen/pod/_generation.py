@@ -24,6 +24,7 @@ class Sampling:
     salt: str | None = None
     reads_cache: bool = True
     reports_hits: bool = False  # vLLM's full report mode
+    fails: bool = False  # in the engine, before its first token
     hands_over: bool = False  # to a decode pod
     prefilled_elsewhere: bool = False
 

@@ -95,6 +95,7 @@ class Inference:
         body, options = await self._read(request)
         prompts = self._text_prompts(body, "input")
         generations = self._generations(Options(options.model, max_tokens=1), prompts)
+        self._state.check_admission(len(generations))
         async with self._running(request, generations):
             for generation in generations:
                 await generation.wait()
@@ -213,20 +214,30 @@ class Inference:
                 runner.abort(generation)  # a client that hangs up cancels its handler
 
     async def _send(self, request: web.Request, answer: Answer) -> web.StreamResponse:
-        async with self._running(request, answer.generations):
-            sampling = answer.generations[0].sampling
+        self._state.check_admission(len(answer.generations))
+        sampling = answer.generations[0].sampling
+        if sampling.fails or (sampling.streamed and self._state.faults.switches.streams == "error"):
+            failure = RefusalError(500, "Internal server error")
             if not sampling.streamed:
-                for generation in answer.generations:
-                    await generation.wait()
-                return json_reply(answer.body() | (self._handover() if sampling.hands_over else {}))
-            kind = {"content-type": "text/event-stream; charset=utf-8"}
-            response = web.StreamResponse(headers=request[EXTRA_HEADERS] | kind)
-            stream = with_digest(answer.stream()) if self._settings.digests else answer.stream()
-            with suppress(ConnectionError):
-                await response.prepare(request)
-                async for data in stream:
-                    await response.write(data)
-            return response
+                raise failure
+            return await self._stream(request, answer.failed_stream(failure.body))
+        async with self._running(request, answer.generations):
+            if sampling.streamed:
+                return await self._stream(request, answer.stream())
+            for generation in answer.generations:
+                await generation.wait()
+            return json_reply(answer.body() | (self._handover() if sampling.hands_over else {}))
+
+    async def _stream(
+        self, request: web.Request, events: AsyncIterator[bytes]
+    ) -> web.StreamResponse:
+        kind = {"content-type": "text/event-stream; charset=utf-8"}
+        response = web.StreamResponse(headers=request[EXTRA_HEADERS] | kind)
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            async for data in with_digest(events) if self._settings.digests else events:
+                await response.write(data)
+        return response
 
     def _handover(self) -> Json:
         """What a prefill pod tells the decode pod. Ours takes it on trust, and dials nothing."""

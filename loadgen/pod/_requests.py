@@ -15,11 +15,18 @@ from loadgen.pod._settings import PodSettings
 DEFAULT_OUTPUT_TOKENS = 16
 MAX_PROMPTS = 1024
 RANK_HEADER = "x-data-parallel-rank"
+# A request that sets this in `vllm_xargs` fails in the engine of any pod.
+ERROR_ARGUMENT = "simulated_error"
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 _Limit = Annotated[int, msgspec.Meta(ge=1)] | None
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
-_ERROR_TYPES = {400: "BadRequestError", 403: "PermissionDeniedError", 404: "NotFoundError"}
+_ERROR_TYPES = {
+    400: "BadRequestError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    503: "Service Unavailable",
+}
 
 
 class RefusalError(Exception):
@@ -112,6 +119,7 @@ def sampling_for(
         salt=options.cache_salt,
         reads_cache=options.prompt_logprobs is None,
         reports_hits=(options.vllm_xargs or {}).get("kv_cache_report_mode") == "full",
+        fails=bool((options.vllm_xargs or {}).get(ERROR_ARGUMENT)),
         hands_over=bool(transfer.get("do_remote_decode")),
         prefilled_elsewhere=bool(transfer.get("do_remote_prefill")),
     )

@@ -15,6 +15,7 @@ from loadgen.pod._state import PodState
 MAX_BODY_BYTES = 64 << 20
 POD_HEADER = "x-simulated-pod"
 
+_GUARDED_PREFIXES = ("/v1", "/v2", "/inference", "/cohere")
 _GARBLED = b'<html>\xff\x00\nvllm:num_requests_running{engine="0 many\n'
 
 
@@ -59,10 +60,8 @@ class Routes:
         return app
 
     async def _guarded(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key = self._settings.api_key
-        allowed = not key or request.headers.get("authorization") == f"Bearer {key}"
         fault = await self._state.faults.meet(request.path)
-        if fault == "refuse" or (not allowed and request.path.startswith("/v1")):
+        if fault == "refuse" or not self._is_authorized(request):
             return json_reply({"error": "Unauthorized"}, 401)
         if fault == "garble":
             return web.Response(body=_GARBLED, content_type="text/plain")
@@ -74,6 +73,14 @@ class Routes:
             return json_reply(refusal.body, refusal.status)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             return json_reply({"detail": error.reason}, error.status)
+
+    def _is_authorized(self, request: web.Request) -> bool:
+        """vLLM's rule, which leaves /tokenize and every other route outside these prefixes open."""
+        key = self._settings.api_key
+        if not key or request.method == "OPTIONS" or not request.path.startswith(_GUARDED_PREFIXES):
+            return True
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and token == key
 
     async def _models(self, request: web.Request) -> web.Response:
         settings = self._settings

@@ -19,6 +19,7 @@ class PodSettings:
     adapters: tuple[str, ...] = ()
     tokenizer: str | None = None  # the built-in one
     api_key: str | None = None
+    max_num_queued_reqs: int | None = None  # waiting and running, over all ranks
     ranks: int = 1  # data-parallel engines behind the one port
     first_rank: int = 0
     max_loras: int | None = None  # adapters on the GPU at once; by default, all of `adapters`

@@ -10,6 +10,10 @@ from loadgen.pod._runner import Runner
 from loadgen.pod._settings import PodSettings
 from loadgen.pod._sidecar import Sidecar
 
+_BUSY = (
+    "The engine is currently busy and cannot accept new requests. "
+    "Please try again later or on a different instance."
+)
 _WAITING_WEIGHT = 4  # vLLM's, against one for a running request
 
 
@@ -41,6 +45,12 @@ class PodState:
             message = f"data_parallel_rank {index} is out of range [0, {len(runners)})."
             raise RefusalError(400, message)
         return runners[index]
+
+    def check_admission(self, requests: int) -> None:
+        """Refuses these new requests if the pod is full. As in vLLM, running ones count too."""
+        limit = 0 if self.faults.switches.queue == "full" else self.settings.max_num_queued_reqs
+        if limit is not None and sum(len(each.live) for each in self.runners) + requests > limit:
+            raise RefusalError(503, _BUSY)
 
     def switch(self, changes: dict[str, object]) -> None:
         self.faults.switch(changes)

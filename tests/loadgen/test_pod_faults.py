@@ -120,3 +120,56 @@ async def test_digests_show_any_change_to_either_body_on_ipv6(start_pod, http, s
     assert not unaltered(sent + b" ", response.headers, received)
     assert not unaltered(sent, response.headers, received.replace(b"cmpl", b"cmpI"))
     assert not unaltered(sent, response.headers, received[:-1])
+
+
+async def test_pod_past_its_queue_limit_answers_503_until_a_request_ends(start_pod, http):
+    pod = await start_pod(events=False, max_num_queued_reqs=1, time_scale=1)
+    endless = {"prompt": "a", "stream": True, "max_tokens": 10_000}
+    running = await http.post(pod.url + "/v1/completions", json=endless)
+    refused = await complete(http, pod, stream=True)
+    assert (refused.status, (await refused.json())["error"]["type"]) == (503, "Service Unavailable")
+    running.close()
+    await until(lambda: not pod.runner.live)
+    assert (await complete(http, pod, max_tokens=1)).status == 200
+    pod.switch(queue="full")
+    assert (await complete(http, pod)).status == 503
+
+
+@pytest.mark.parametrize(
+    ("switches", "fields", "plain_status"),
+    [({"streams": "error"}, {}, 200), ({}, {"vllm_xargs": {"simulated_error": 1}}, 500)],
+)
+async def test_engine_error_comes_inside_a_200_stream(
+    start_pod, http, switches, fields, plain_status
+):
+    pod = await start_pod(events=False)
+    pod.switch(**switches)
+    response = await complete(http, pod, stream=True, **fields)
+    error, done = (await response.text()).removeprefix("data: ").split("\n\n", 1)
+    assert (response.status, done) == (200, "data: [DONE]\n\n")
+    assert json.loads(error)["error"]["type"] == "InternalServerError"
+    assert (await complete(http, pod, **fields)).status == plain_status
+
+
+@pytest.mark.parametrize(
+    ("route", "authorization", "status"),
+    [
+        ("GET /v1/models", "", 401),
+        ("GET /v1/models", "Bearer other", 401),
+        ("GET /v1/models", "bearer key", 200),
+        ("OPTIONS /v1/models", "", 405),
+        ("POST /v2/rerank", "", 401),
+        ("POST /inference/v1/generate", "", 401),
+        ("POST /cohere/v2/chat", "", 401),
+        ("POST /tokenize", "", 200),
+        ("GET /metrics", "", 200),
+    ],
+)
+async def test_key_guards_only_the_routes_that_vllm_guards(
+    start_pod, http, route, authorization, status
+):
+    pod = await start_pod(events=False, api_key="key")
+    method, path = route.split()
+    headers = {"authorization": authorization}
+    response = await http.request(method, pod.url + path, json={"prompt": "a"}, headers=headers)
+    assert response.status == status

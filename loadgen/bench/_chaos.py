@@ -14,19 +14,24 @@ from rich.table import Table
 from loadgen import _options as options
 from loadgen.bench._chaos_faults import FAULTS
 from loadgen.bench._chaos_run import ChaosResult, Plan, run_chaos
-from loadgen.bench._chaos_verdicts import MAX_POINTS_LOST, MAX_RECOVERY_S
+from loadgen.bench._chaos_verdicts import MAX_FIRST_BYTE_S, MAX_POINTS_LOST, MAX_RECOVERY_S
 from loadgen.bench._processes import require_linux
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 _CLAIMS = {
-    "no_other_failure": "No failure but on a killed process",
+    "no_other_failure": "No failure that a router could prevent",
     "no_body_altered": "No body altered",
     "counts_at_zero": "Every count back at zero",
     "one_record_each": "One record for each request that a surviving replica handled",
     "hit_rate_recovers": (
         f"Hit rate back within {100 * MAX_POINTS_LOST:g} points in {MAX_RECOVERY_S:g} s"
     ),
+    "no_healthy_pod_ejected": "No pod ejected for a bad client, or for being full",
+    "no_wait_for_slow_picker": (
+        f"Behind our Envoy, no first byte over {MAX_FIRST_BYTE_S:g} s under a slow picker"
+    ),
+    "none_logged_as_cut": "No finished request logged as cut by a slow picker",
 }
 
 
@@ -103,7 +108,7 @@ def _show(result: ChaosResult) -> None:
             f"{max(recoveries):.1f} s" if len(recoveries) == len(times) else "none",
         )
     console.print(table)
-    for name, verdict in result.verdicts.items():
+    for name, verdict in (result.verdicts | result.checks).items():
         console.print(f"{_CLAIMS[name]}: {'holds' if verdict.holds else 'FAILS'}")
         for example in verdict.examples:
             console.print(f"  {example}")

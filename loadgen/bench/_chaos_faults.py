@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from subprocess import TimeoutExpired
 
@@ -13,6 +13,7 @@ import aiohttp
 from loadgen._stack import http_status
 from loadgen.bench._chaos_stack import Pod, Replica, Stack
 from loadgen.bench._chaos_traffic import Door, Envoy, Traffic
+from loadgen.bench._processes import throttled
 
 # Our Envoy goes on without the picker until its next health check has passed.
 REJOINED_WITHIN_S = 2.0
@@ -22,6 +23,9 @@ _ROUTE_LAG_S = 0.3
 _DRAIN_S = 60
 _ENVOY_NOTICED_S = 10
 _POLL_S = 0.02
+_BURST_GAP_S = 0.1
+_EJECTION_POLL_S = 0.1  # Under the shortest ejection.
+_LATE_EJECTION_S = 0.5  # One that follows a probe comes a little after its cause.
 
 
 @dataclass(slots=True)
@@ -37,6 +41,10 @@ class Harm:
     killed_picker: Door | None = None
     cut_door: Door | None = None  # Its open requests needed the killed process.
     bypassed_door: Door | None = None  # Its Envoy went on without the picker.
+    throttled_door: Door | None = None
+    erring_pod: str | None = None  # Its streams held errors.
+    full_pod: str | None = None
+    wrong_ejections: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -62,6 +70,19 @@ class Scene:
     async def tell(self, pod: Pod, path: str, **body: object) -> bool:
         async with self.session.post(f"http://{pod.endpoint}{path}", json=body) as response:
             return bool((await response.json()).get("success"))
+
+    @asynccontextmanager
+    async def expecting_no_ejection(self) -> AsyncIterator[None]:
+        async def watch() -> None:
+            while True:
+                self.harm.wrong_ejections |= await self.stack.ejections(self.session)
+                await asyncio.sleep(_EJECTION_POLL_S)
+
+        async with asyncio.TaskGroup() as group:
+            watching = group.create_task(watch())
+            yield
+            await asyncio.sleep(_LATE_EJECTION_S)
+            watching.cancel()
 
 
 async def _kill_pod(scene: Scene) -> None:
@@ -103,6 +124,26 @@ async def _switch(switch: str, to: str, scene: Scene, *, everywhere: bool = Fals
         await scene.tell(pod, "/simulated/faults", **{switch: "ok"})
 
 
+async def _err_in_streams(scene: Scene) -> None:
+    scene.harm.erring_pod = scene.pod().endpoint
+    await _switch("streams", "error", scene)
+
+
+async def _fill_pod(scene: Scene) -> None:
+    scene.harm.full_pod = scene.pod().endpoint
+    async with scene.expecting_no_ejection():
+        await _switch("queue", "full", scene)
+
+
+async def _send_bad_requests(scene: Scene) -> None:
+    until_s = time.monotonic() + scene.lasts_s
+    async with scene.expecting_no_ejection():
+        while time.monotonic() < until_s:
+            for replica in scene.stack.replicas:
+                await scene.traffic.draw_errors(scene.session, replica.door)
+            await asyncio.sleep(_BURST_GAP_S)
+
+
 async def _kill_replica(scene: Scene) -> None:
     replica, harm = scene.replica(), scene.harm
     if replica.door.envoy == "sidecar":
@@ -139,6 +180,15 @@ async def _stall_replica(scene: Scene) -> None:
         await asyncio.sleep(scene.lasts_s)
 
 
+async def _throttle_replica(scene: Scene) -> None:
+    replica = scene.replica()
+    scene.harm.throttled_door = replica.door
+    if replica.door.envoy != "gateway":
+        scene.harm.bypassed_door = replica.door
+    with throttled(replica.process):
+        await asyncio.sleep(scene.lasts_s)
+
+
 async def _kill_envoy(scene: Scene) -> None:
     replica = scene.replica("child")
     replica.door.open = False
@@ -170,8 +220,12 @@ FAULTS: dict[str, Callable[[Scene], Awaitable[None]]] = {
     "hang-scrape": partial(_switch, "metrics", "hang"),
     "hang-all-scrapes": partial(_switch, "metrics", "hang", everywhere=True),
     "garble-scrape": partial(_switch, "metrics", "garble"),
+    "stream-errors": _err_in_streams,
+    "full-pod": _fill_pod,
+    "bad-client": _send_bad_requests,
     "kill-replica": _kill_replica,
     "restart-replica": _restart_replica,
     "stall-replica": _stall_replica,
+    "slow-picker": _throttle_replica,
     "kill-envoy": _kill_envoy,
 }

@@ -22,7 +22,9 @@ from loadgen.bench._chaos_verdicts import (
     MAX_RECOVERY_S,
     Aftermath,
     FaultResult,
+    Record,
     Verdict,
+    check,
     fault_result,
     judge,
 )
@@ -59,6 +61,7 @@ class ChaosResult(msgspec.Struct, frozen=True, kw_only=True):
     duration_s: float
     cores_used: float
     verdicts: dict[str, Verdict]
+    checks: dict[str, Verdict]
     faults: list[FaultResult]
 
 
@@ -76,11 +79,12 @@ def run_chaos(plan: Plan, folder: Path, on_fault: Callable[[int], None]) -> Chao
 
     logged = defaultdict(list)
     for record in LogReader(stack.log_dir).decisions():
-        logged[record.request_id or ""].append(record.endpoint)
-    sent = traffic.turns + traffic.aborts
-    verdicts = judge(sent, faults, logged)
+        has_error = isinstance(getattr(record, "error", None), str)
+        logged[record.request_id or ""].append(Record(record.endpoint, record.completed, has_error))
+    sent = traffic.sent
+    verdicts, checks = judge(sent, faults, logged), check(sent, faults, logged)
     return ChaosResult(
-        ok=all(verdict.holds for verdict in verdicts.values()),
+        ok=all(verdict.holds for verdict in (verdicts | checks).values()),
         plan=plan,
         requests=len(sent),
         failed=sum(each.error is not None for each in sent),
@@ -91,6 +95,7 @@ def run_chaos(plan: Plan, folder: Path, on_fault: Callable[[int], None]) -> Chao
         duration_s=round(duration_s, 1),
         cores_used=round(cpu_s / duration_s, 2),
         verdicts=verdicts,
+        checks=checks,
         faults=[fault_result(sent, each) for each in faults],
     )
 
@@ -108,7 +113,7 @@ async def _play(
         await anext(rounds)  # It finds the caches cold.
         calm = [turn for _ in range(_CALM_ROUNDS) for turn in await anext(rounds)]
         for name, turn in _schedule(plan.faults, rng):
-            on_fault(sent := len(traffic.turns) + len(traffic.aborts))
+            on_fault(sent := len(traffic.sent))
             if sent >= plan.requests and len(faults) >= len(plan.faults):
                 break
             harm = Harm(name, time.monotonic())

@@ -39,6 +39,7 @@ _REPLICA_COUNTS = (
     "picker_faults_total",
     "picker_log_dropped_lines_total",
 )
+_EJECTED = ("picker_pod_sick",)
 _POD_COUNTS = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 _SETTLE_S = 30
 _POLL_S = 0.25
@@ -133,6 +134,15 @@ class Stack:
         for replica in self.replicas:
             if replica.door.envoy == "sidecar":
                 running.enter_context(_running_sidecar(replica.slot, folder))
+
+    async def ejections(self, session: aiohttp.ClientSession) -> set[str]:
+        """A line for each replica that has a pod ejected now, or does not say."""
+        return {
+            f"{name} is {value:g} behind the {replica.door.envoy} Envoy"
+            for replica in self.replicas
+            for name, value in (await read_counts(session, replica.slot.metrics, _EJECTED)).items()
+            if value
+        }
 
     async def leftovers(self, session: aiohttp.ClientSession) -> list[str]:
         """The counts that do not come back to zero, or else the replicas that have crashed."""

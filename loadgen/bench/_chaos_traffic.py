@@ -17,6 +17,7 @@ from loadgen._client import ClientSettings, client_session
 from loadgen._stack import HOST
 from loadgen._vocabulary import load_vocabulary
 from loadgen.pod._digests import unaltered
+from loadgen.pod._requests import ERROR_ARGUMENT
 from loadgen.pod._routes import POD_HEADER
 from loadgen.pod._settings import DEFAULT_MODEL
 from picker.extproc._names import REQUEST_ID, TENANT_HEADERS
@@ -26,18 +27,21 @@ Envoy = Literal["child", "sidecar", "gateway"]
 Phase = Literal["headers", "upload", "picking", "waiting", "streaming"]
 
 TURNS = 16
+STREAM_ERROR = "error in a 200 stream"
 _FIRST_TOKENS = 256
 _TURN_TOKENS = 16
 _SHORT_ANSWER_TOKENS = 2
 _LONG_ANSWER_TOKENS = 256
 _LONG_ANSWER_SHARE = 0.04
 _ABORT_SHARE = 0.03
+_BAD_BURST = 8
 _MAX_IN_FLIGHT = 500
 _MAX_LATE_S = 0.1
 _TIMEOUT_S = 60
 _POLL_S = 0.1
 # For how long a client stays after its last byte.
 _LINGER_S: dict[Phase, float] = {"headers": 0.01, "upload": 0.02, "picking": 0.002, "waiting": 0.2}
+_ERROR_EVENT = re.compile(rb'^data: ?\{"error"', re.MULTILINE)
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d+)')
 _CACHED_TOKENS = re.compile(rb'"cached_tokens": ?(\d+)')
 
@@ -57,6 +61,9 @@ class Sent:
     door: Door
     sent_s: float
     abort: Phase | None = None
+    is_bad: bool = False  # It asks for an error, which any pod gives it.
+    is_long_plain: bool = False  # Its first byte comes only when a long answer is whole.
+    first_byte_s: float | None = None
     ended_s: float | None = None
     pod: str | None = None
     error: str | None = None
@@ -72,11 +79,16 @@ class Traffic:
     def __init__(self, doors: list[Door], chats: int, rate_rps: float, seed: int) -> None:
         self.turns: list[Sent] = []
         self.aborts: list[Sent] = []
+        self.bad: list[Sent] = []
         self._doors, self._chats, self._gap_s, self._seed = doors, chats, 1 / rate_rps, seed
         self._rng = Random(seed)
         self._vocabulary = load_vocabulary(None)
         self._in_flight: set[asyncio.Task[None]] = set()
         self._may_send = asyncio.Lock()
+
+    @property
+    def sent(self) -> list[Sent]:
+        return self.turns + self.aborts + self.bad
 
     @asynccontextmanager
     async def flowing(self) -> AsyncIterator[None]:
@@ -113,6 +125,15 @@ class Traffic:
             else:
                 await asyncio.sleep(_POLL_S)
 
+    async def draw_errors(self, session: aiohttp.ClientSession, door: Door) -> None:
+        """A burst from the bad client. It has one prompt, so that one pod fails many in a row."""
+        asking = []
+        for number in range(_BAD_BURST):
+            self.bad.append(Sent(f"bad-{len(self.bad)}", door, time.monotonic(), is_bad=True))
+            body = self._body("chat", "bad", _FIRST_TOKENS, 1, number % 2 == 0, is_bad=True)
+            asking.append(self._ask(session, self.bad[-1], "chat", body))
+        await asyncio.gather(*asking)
+
     async def _keep_sending(self, session: aiohttp.ClientSession, group: asyncio.TaskGroup) -> None:
         rng, due_s = self._rng, time.monotonic()
         while True:
@@ -141,6 +162,7 @@ class Traffic:
         api: Api = "chat" if chat % 3 else "completions"
         is_long, streamed = self._rng.random() < _LONG_ANSWER_SHARE, self._rng.random() < 0.5
         output_tokens = _LONG_ANSWER_TOKENS if is_long else _SHORT_ANSWER_TOKENS
+        sent.is_long_plain = is_long and not streamed
         return api, self._body(api, f"{chat} {life}", tokens, output_tokens, streamed)
 
     def _doomed(self, sent: Sent) -> bytes:
@@ -157,28 +179,45 @@ class Traffic:
             return head[: len(head) // 2]
         return head + body[: len(body) // 2 if sent.abort == "upload" else None]
 
-    def _body(self, api: Api, name: str, tokens: int, output_tokens: int, streamed: bool) -> bytes:
+    def _body(
+        self,
+        api: Api,
+        name: str,
+        tokens: int,
+        output_tokens: int,
+        streamed: bool,
+        *,
+        is_bad: bool = False,
+    ) -> bytes:
         text = self._vocabulary.text(self._vocabulary.draw(f"{self._seed} {name}", tokens))
         body: dict[str, object] = {"model": DEFAULT_MODEL, "max_tokens": output_tokens}
         if streamed:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"messages": [{"role": "user", "content": text}]} if api == "chat" else {}
         body |= {"prompt": text} if api == "completions" else {}
+        body |= {"vllm_xargs": {ERROR_ARGUMENT: 1}} if is_bad else {}
         return msgspec.json.encode(body | {"ignore_eos": True})
 
     async def _ask(self, session: aiohttp.ClientSession, sent: Sent, api: Api, body: bytes) -> None:
         url = f"http://{HOST}:{sent.door.port}{PATHS[api]}"
-        headers = {REQUEST_ID: sent.id, TENANT_HEADERS[0]: sent.id}
+        headers = {
+            REQUEST_ID: sent.id,
+            TENANT_HEADERS[0]: sent.id,
+            "content-type": "application/json",
+        }
         try:
             async with session.post(url, data=body, headers=headers) as response:
                 sent.pod = response.headers.get(POD_HEADER)
-                answer = await response.read()
+                answer = await response.content.readany()
+                sent.first_byte_s = time.monotonic()
+                answer += await response.content.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             sent.error = type(error).__name__
         else:
             if response.status != 200:
                 sent.error = f"HTTP {response.status} {answer[:160].decode(errors='replace')}"
             else:
+                sent.error = STREAM_ERROR if _ERROR_EVENT.search(answer) else None
                 sent.altered = not unaltered(body, response.headers, answer)
                 sent.prompt_tokens = _count(_PROMPT_TOKENS, answer)
                 sent.cached_tokens = _count(_CACHED_TOKENS, answer)

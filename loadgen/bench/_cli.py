@@ -14,6 +14,7 @@ from loadgen.bench._replicas import replicas
 from loadgen.bench._report_cli import forecast, report
 from loadgen.bench._routing import routing
 from loadgen.bench._soak import soak
+from loadgen.bench._throttle import throttle
 from picker.cli._output import json_option, progress_bar
 
 
@@ -58,7 +59,19 @@ def cpu(scale: float, tokenizer: str | None, as_json: bool) -> None:
 
 
 @click.group(
-    commands=[cpu, overhead, index, routing, priorities, replicas, report, forecast, chaos, soak],
+    commands=[
+        cpu,
+        overhead,
+        index,
+        routing,
+        priorities,
+        replicas,
+        report,
+        forecast,
+        chaos,
+        throttle,
+        soak,
+    ],
     invoke_without_command=True,
     params=cpu.params,
 )

@@ -1,15 +1,22 @@
-"""What other processes have used, as Linux reports it."""
+"""What other processes have used, as Linux reports it, and a limit on their CPU."""
 
 import re
+import signal
+import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from picker._errors import InputError
 
+THROTTLED_CORES = 0.05
+
 _PROC = Path("/proc")
+_PERIOD_S = 0.1  # Kubernetes' default for a CPU limit.
+_POLL_S = 0.001
 
 
 def require_linux() -> None:
@@ -27,6 +34,36 @@ def cpu_s(pids: Iterable[int]) -> float:
         return sum(map(process_cpu_s, pids))
     except OSError:
         raise InputError("a process that was being measured has exited") from None
+
+
+@contextmanager
+def throttled(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Stops a child whenever it has used its share of a period, as a CPU limit does.
+
+    Its own children run freely. What it overdraws comes out of the next periods.
+    """
+    ended, quota_s = threading.Event(), THROTTLED_CORES * _PERIOD_S
+
+    def enforce() -> None:
+        with suppress(OSError):  # It has exited.
+            limit_s = process_cpu_s(process.pid)
+            while not ended.is_set():
+                period_end_s = time.monotonic() + _PERIOD_S
+                limit_s = min(limit_s, process_cpu_s(process.pid)) + quota_s
+                while process_cpu_s(process.pid) < limit_s and time.monotonic() < period_end_s:
+                    process.send_signal(signal.SIGCONT)
+                    time.sleep(_POLL_S)
+                process.send_signal(signal.SIGSTOP)
+                ended.wait(period_end_s - time.monotonic())
+
+    thread = threading.Thread(target=enforce, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        process.send_signal(signal.SIGCONT)
 
 
 def peak_memory_mib(pids: Iterable[int]) -> float:

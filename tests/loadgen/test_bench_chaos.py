@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from loadgen.bench._chaos_faults import Harm
-from loadgen.bench._chaos_traffic import Door, Sent, Traffic
-from loadgen.bench._chaos_verdicts import Aftermath, judge
+from loadgen.bench._chaos_traffic import STREAM_ERROR, Door, Sent, Traffic
+from loadgen.bench._chaos_verdicts import Aftermath, Record, check, judge
 from loadgen.bench._soak_run import memory
+from loadgen.bench._throttle import Timing, waits
 from picker._errors import InputError
 
 OURS, GATEWAY = Door(1), Door(2, "gateway")
@@ -17,6 +18,11 @@ POD_KILLED = Harm("kill-pod", 10, 15, dead_s=10.1, killed_pod="a")
 REPLICA_KILLED = Harm("kill-replica", 10, 15, dead_s=10.1, killed_picker=OURS, cut_door=OURS)
 PICKER_KILLED = Harm("kill-replica", 10, 15, dead_s=10.1, killed_picker=OURS, bypassed_door=OURS)
 REPLICA_STALLED = Harm("stall-replica", 10, 15, bypassed_door=OURS)
+STREAMS_ERRED = Harm("stream-errors", 10, 15, erring_pod="a")
+POD_FULL = Harm("full-pod", 10, 15, full_pod="a")
+BAD_CLIENT = Harm("bad-client", 10, 15)
+THROTTLED = Harm("slow-picker", 10, 15, bypassed_door=OURS, throttled_door=OURS)
+RECORD = Record("b")
 
 
 def bench(*flags):
@@ -52,9 +58,10 @@ async def test_an_error_under_traffic_comes_out_plain():
             raise InputError("a replica did not start")
 
 
-def broken(request, harm, records=("b",), recovery_s=5.0, leftovers=()):
+def broken(request, harm, records=(RECORD,), recovery_s=5.0, leftovers=()):
     faults = [Aftermath(harm, recovery_s, 0.9, list(leftovers))]
-    verdicts = judge([request], faults, {"id": records})
+    logged = {"id": records}
+    verdicts = judge([request], faults, logged) | check([request], faults, logged)
     return [name for name, verdict in verdicts.items() if not verdict.holds]
 
 
@@ -102,11 +109,65 @@ def test_only_a_request_on_a_killed_process_may_fail(request_, harm, is_excused)
 def test_a_record_may_be_missing_only_with_a_cause_and_never_doubled(
     request_, harm, records, holds
 ):
-    assert broken(request_, harm, ["b"] * records) == ([] if holds else ["one_record_each"])
+    assert broken(request_, harm, [RECORD] * records) == ([] if holds else ["one_record_each"])
 
 
 def test_a_client_left_waiting_by_a_killed_pod_is_a_failure():
     assert broken(sent(9, 69, pod="a", error="TimeoutError"), POD_KILLED) == ["no_other_failure"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "harm", "is_excused"),
+    [
+        (sent(11, 11.1, pod="a", error=STREAM_ERROR), STREAMS_ERRED, True),
+        (sent(12.5, 12.6, pod="a", error=STREAM_ERROR), STREAMS_ERRED, False),
+        (sent(11, 11.1, pod="b", error=STREAM_ERROR), STREAMS_ERRED, False),
+        (sent(11, 11.1, pod="a", error="HTTP 503"), STREAMS_ERRED, False),
+        (sent(11, 11.1, GATEWAY, pod="a", error="HTTP 503"), POD_FULL, True),
+        (sent(11, 11.1, GATEWAY, pod="b", error="HTTP 503"), POD_FULL, False),
+        (sent(11, 11.1, pod="a", error="HTTP 503"), POD_FULL, False),
+        (sent(11, 11.1, pod="a", error="HTTP 500", is_bad=True), BAD_CLIENT, True),
+        (sent(11, 11.1, pod="a", error=STREAM_ERROR, is_bad=True), BAD_CLIENT, True),
+        (sent(11, 11.1, error="HTTP 500", is_bad=True), BAD_CLIENT, False),  # not from a pod
+        (sent(11, 11.1, pod="a", error="HTTP 500"), BAD_CLIENT, False),
+        (sent(11, 11.1, pod="a", error="HTTP 503"), THROTTLED, False),
+    ],
+)
+def test_a_pods_error_is_excused_only_if_no_router_could_prevent_it(request_, harm, is_excused):
+    records = [Record("b", has_error=True)]
+    assert broken(request_, harm, records) == ([] if is_excused else ["no_other_failure"])
+
+
+def test_an_error_in_a_stream_must_be_logged():
+    request = sent(11, 11.1, pod="a", error=STREAM_ERROR)
+    assert broken(request, STREAMS_ERRED) == ["one_record_each"]
+
+
+def test_a_full_pod_may_turn_away_only_a_tenth_of_the_gateways_requests():
+    requests = [sent(11, 12, GATEWAY, pod="a", error="HTTP 503") for _ in range(25)]
+    requests += [sent(11, 12, GATEWAY, pod="b") for _ in range(75)]
+    verdicts = judge(requests, [Aftermath(POD_FULL, 5.0, 0.9, [])], {"id": [RECORD]})
+    assert verdicts["no_other_failure"].breaches == 15
+
+
+def test_each_check_can_fail():
+    ejected = Harm("bad-client", 10, 15, wrong_ejections={"picker_pod_sick is 1"})
+    assert broken(sent(1, 2), ejected) == ["no_healthy_pod_ejected"]
+    assert broken(sent(11, 14, first_byte_s=12), THROTTLED, records=()) == []
+    assert broken(sent(11, 14, first_byte_s=13.5), THROTTLED) == ["no_wait_for_slow_picker"]
+    cut = [Record("b", completed=False)]
+    assert broken(sent(11, 12), THROTTLED, cut) == ["none_logged_as_cut"]
+    assert broken(sent(11, 12, abort="streaming"), THROTTLED, cut) == []
+
+
+def test_a_backlog_grows_only_if_later_requests_wait_longer():
+    assert waits([Timing(n / 10, 0, False) for n in range(30)], 0.05).backlog_grows
+    assert not waits([Timing(3, 0, False)] * 30, 0.05).backlog_grows
+
+
+def test_a_tiny_throttle_run_answers_every_request():
+    _, result = bench("throttle", "--requests=6")
+    assert [result[each]["failed"] for each in ("our_envoy", "gateway")] == [0, 0]
 
 
 def test_the_other_verdicts_can_fail():

@@ -14,7 +14,7 @@ spec:
       # A Service named vllm would set VLLM_PORT, which vLLM reads as its own.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 70
+      terminationGracePeriodSeconds: 3615
       containers:
         - name: vllm
           image: vllm/vllm-openai-cpu:v0.33.0
@@ -49,11 +49,21 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
-          # The picker stops choosing a terminating pod at once. This is for its open answers.
+          # The picker stops choosing a terminating pod at once. This waits for its open answers.
           lifecycle:
             preStop:
               exec:
-                command: [sleep, "60"]
+                command:
+                  - python3
+                  - -c
+                  - |
+                    import re, time, urllib.request
+                    busy = re.compile(rb"(?m)^vllm:num_requests_(running|waiting)\{.*\} [1-9]")
+                    idle_s = 0
+                    while idle_s < 5:
+                        time.sleep(1)
+                        page = urllib.request.urlopen("http://127.0.0.1:8000/metrics").read()
+                        idle_s = 0 if busy.search(page) else idle_s + 1
           resources:
             requests: {cpu: "2", memory: 4Gi}
           volumeMounts:

@@ -10,6 +10,13 @@ pool:
   targetPorts: [8000]
   apiKeySecret: ""
 
+# For clients in standalone mode.
+listen:
+  # A Secret whose key `api-keys` has lines of `KEY [tenant=NAME] [objective=NAME]`.
+  apiKeysSecret: ""
+  # A kubernetes.io/tls Secret.
+  tlsSecret: ""
+
 gateway:
   # istio, kgateway, agentgateway, envoy-ai-gateway, gke or other.
   provider: other
@@ -17,7 +24,8 @@ gateway:
   name: ""
   namespace: ""
   hostnames: []
-  failureMode: FailOpen
+  # Empty means FailOpen, or FailClose with isolate-tenants.
+  failureMode: ""
   tlsSecret: ""
 
 # Any other flag of `picker serve`, such as `overload-threshold: 128`.
@@ -38,7 +46,8 @@ autoscaling:
   enabled: false
   maxReplicas: 6
   cpuPercent: 60
-drainSeconds: 120
+# As long as the route lets an answer run. A pod stops as soon as its open requests end.
+drainSeconds: 3600
 resources:
   requests: {cpu: "1", memory: 1Gi}
   limits: {memory: 4Gi}
@@ -52,8 +61,8 @@ envoy:
 existingSecret: ""
 
 log:
-  # emptyDir, claim or none.
-  storage: emptyDir
+  # claimPerReplica, claim (one that all replicas share), emptyDir or none.
+  storage: claimPerReplica
   sizeGi: 5
   storageClass: ""
   accessMode: ReadWriteOnce
@@ -65,7 +74,12 @@ tokenizer:
 
 networkPolicy:
   enabled: true
+  # Peers that may send requests through the sidecar, and reach nothing else.
+  clients: []
+  # Peers that may also reach the metrics and the vLLM pods: Prometheus, or a gateway.
   from: []
+  # False leaves access to the vLLM pods as it is.
+  pool: true
 
 serviceMonitor:
   enabled: false

@@ -1,7 +1,9 @@
 """The chart and the examples against a real API server."""
 
 import asyncio
+import io
 import json
+import re
 
 import pytest
 import yaml
@@ -9,9 +11,7 @@ import yaml
 from picker.fleet.kubernetes._rules import RuleWatcher
 from tests.support.control_plane import (
     CHART,
-    POOL_GROUP,
     ROOT,
-    ControlPlane,
     bare_crd,
     helm_offline,
     render_chart,
@@ -37,46 +37,24 @@ MODES = {
         "networkPolicy.enabled=false",
         "podSecurityContext=null",
     ),
-    "standalone-full": EVERY_OPTION,
+    "standalone-full": (
+        *EVERY_OPTION,
+        *("listen.apiKeysSecret=keys", "listen.tlsSecret=tls", "settings.isolate-tenants=true"),
+        "networkPolicy.clients[0].podSelector.matchLabels.app=chat",
+    ),
+    "standalone-autoscaled": ("autoscaling.enabled=true", "listen.tlsSecret=tls"),
     **{name: (*ROUTED, f"gateway.provider={name}") for name in GATEWAYS},
     "gateway-full": (
         *(*ROUTED, *EVERY_OPTION, "gateway.provider=gke"),
         *("gateway.tlsSecret=tls", "gateway.hostnames={llm.example.com}"),
     ),
 }
-VENDORS = [
-    bare_crd("gateway.envoyproxy.io", "v1alpha1", "ClientTrafficPolicy", "clienttrafficpolicies"),
-    bare_crd("networking.istio.io", "v1", "DestinationRule", "destinationrules"),
-    bare_crd("networking.gke.io", "v1", "HealthCheckPolicy", "healthcheckpolicies"),
-    bare_crd("networking.gke.io", "v1", "GCPBackendPolicy", "gcpbackendpolicies"),
-    bare_crd("monitoring.coreos.com", "v1", "ServiceMonitor", "servicemonitors"),
-]
-GATEWAY_API = [
-    (POOL_GROUP, "v1", "InferencePool", "inferencepools"),
-    ("gateway.networking.k8s.io", "v1", "HTTPRoute", "httproutes"),
-    ("gateway.networking.k8s.io", "v1", "Gateway", "gateways"),
-]
 RULES_API = "llm-d.ai/v1alpha2"
 RULES = [
     ("InferenceObjective", "inferenceobjectives"),
     ("InferenceModelRewrite", "inferencemodelrewrites"),
 ]
 STRICT = ("--validate=strict", "--warnings-as-errors")
-
-
-@pytest.fixture(scope="module")
-def plane(tmp_path_factory):
-    """With Gateway API's real definitions where the outside data is present."""
-    real = ROOT.parent / "shared" / "data" / "crds"
-    definitions = [
-        yaml.load((real / f"{names[-1]}.yaml").read_text(), yaml.CSafeLoader)
-        if real.is_dir()
-        else bare_crd(*names)
-        for names in GATEWAY_API
-    ]
-    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
-        plane.install_crds(definitions + VENDORS)
-        yield plane
 
 
 def restricted_namespace(plane):
@@ -97,20 +75,6 @@ def test_awkward_release_name_applies(plane):
     name = restricted_namespace(plane).name
     manifests = render_chart(namespace=name, release="llama-3.1-" + "x" * 43)
     assert "service/llama-3-1-" in plane.apply(name, manifests, *STRICT).stdout
-
-
-def test_secret_survives_an_upgrade_and_a_reinstall(plane):
-    namespace = restricted_namespace(plane)
-
-    def secret_after(*command):
-        plane.helm("-n", namespace.name, *command)
-        return plane.call("GET", f"{namespace.path}/secrets/picker")["data"]["secret"]
-
-    first = secret_after("install", "picker", CHART)
-    assert len(first) >= 32
-    assert secret_after("upgrade", "picker", CHART, "--set", "settings.policy=random") == first
-    assert secret_after("uninstall", "picker") == first
-    assert secret_after("install", "picker", CHART) == first
 
 
 async def test_charts_account_follows_the_objectives_and_rewrites_of_its_pool(plane, tmp_path):
@@ -156,3 +120,19 @@ def test_vllm_example_applies_and_turns_on_events_and_usage(plane, example):
     assert events["enable_kv_cache_events"]
     assert events["endpoint"] == "tcp://*:5557"
     assert {"--enable-prompt-tokens-details", "--enable-force-include-usage"} <= set(arguments)
+
+
+@pytest.mark.parametrize("example", ["gpu", "cpu"])
+def test_vllm_example_stops_only_once_its_answers_have_ended(example, monkeypatch):
+    deployment = yaml.safe_load((ROOT / "deploy" / "vllm" / f"{example}.yaml").read_text())
+    spec = deployment["spec"]["template"]["spec"]
+    idle = (ROOT / "tests/fixtures/vllm/metrics.txt").read_bytes()
+    busy = re.sub(rb"(num_requests_running\{.*\}) 0", rb"\1 10", idle)
+    pages = [idle, *[busy] * 300, *[idle] * 5]
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr("urllib.request.urlopen", lambda _: io.BytesIO(pages.pop(0)))
+
+    exec(spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][-1], {})
+
+    assert pages == []
+    assert spec["terminationGracePeriodSeconds"] > 3600

@@ -20,8 +20,12 @@ def rendered(*values):
     return {(each["kind"], each["metadata"]["name"]): each for each in render_chart(*values)}
 
 
+def workload(manifests):
+    return manifests.get(("StatefulSet", "picker")) or manifests["Deployment", "picker"]
+
+
 def pod_template(manifests):
-    return manifests["Deployment", "picker"]["spec"]["template"]
+    return workload(manifests)["spec"]["template"]
 
 
 def config_text(manifests):
@@ -50,7 +54,7 @@ def test_only_a_changed_setting_changes_the_pod():
 
 
 def test_envoy_accepts_the_sidecars_config_and_arguments(tmp_path):
-    manifests = rendered("tokenizer.volume.emptyDir.medium=Memory", "pool.apiKeySecret=key")
+    manifests = rendered("tokenizer.volume.emptyDir.medium=Memory", "existingSecret=mine")
     (tmp_path / "picker.yaml").write_text(
         config_text(manifests).replace("/run/envoy", str(tmp_path))
     )
@@ -77,14 +81,75 @@ def test_every_path_in_the_config_is_mounted():
     assert {"name": "HF_HUB_OFFLINE", "value": "1"} in container["env"]
 
 
-def test_only_the_picker_and_the_pool_reach_a_pods_other_ports():
-    manifests = rendered("pool.targetPorts={8000,8001}")
-    serving, everything = manifests["NetworkPolicy", "picker-pool"]["spec"]["ingress"]
-    assert serving == {"ports": [{"port": 8000}, {"port": 8001}]}
-    assert [peer["podSelector"]["matchLabels"] for peer in everything["from"]] == [
-        manifests["Deployment", "picker"]["spec"]["selector"]["matchLabels"],
-        {"app": "vllm"},
-    ]
+def test_each_container_has_the_keys_and_certificate_that_it_reads():
+    manifests = rendered("listen.apiKeysSecret=a", "listen.tlsSecret=b", "pool.apiKeySecret=c")
+    config, spec = yaml.safe_load(config_text(manifests)), pod_template(manifests)["spec"]
+    secrets = {each["name"]: each.get("secret", {}).get("secretName") for each in spec["volumes"]}
+    found = {
+        container["name"]: {
+            setting: secrets[mount["name"]]
+            for setting in ("api-keys-file", "listen-cert-path", "pod-api-key-file")
+            for mount in container["volumeMounts"]
+            if Path(config[setting]).is_relative_to(mount["mountPath"])
+        }
+        for container in spec["initContainers"] + spec["containers"]
+    }
+    every = {"api-keys-file": "a", "listen-cert-path": "b", "pod-api-key-file": "c"}
+    assert found["picker"] == found["envoy-config"] == every
+    assert found["envoy"] == {"listen-cert-path": "b"}
+    assert manifests["Service", "picker"]["spec"]["ports"][0] == {"name": "https", "port": 8080}
+
+
+@pytest.mark.parametrize("mode", ["standalone", "gateway"])
+def test_two_renders_are_the_same(mode):
+    assert render_chart(f"mode={mode}") == render_chart(f"mode={mode}")
+
+
+def test_a_stopping_pod_waits_for_the_longest_answer_of_its_route():
+    manifests = rendered("mode=gateway", "gateway.name=edge")
+    (rule,) = manifests["HTTPRoute", "picker"]["spec"]["rules"]
+    drain_s = yaml.safe_load(config_text(manifests))["drain-timeout"]
+    assert f"{drain_s}s" == rule["timeouts"]["request"]
+    assert pod_template(manifests)["spec"]["terminationGracePeriodSeconds"] > drain_s + 5
+
+
+ISOLATE_BY_VARIABLE = "env[0].name=PICKER_ISOLATE_TENANTS"
+
+
+@pytest.mark.parametrize(
+    ("values", "mode"),
+    [
+        ("settings.isolate-tenants=false", "FailOpen"),
+        ("gateway.failureMode=FailClose", "FailClose"),
+        ("settings.isolate_tenants=true", "FailClose"),
+        (f"{ISOLATE_BY_VARIABLE},env[0].value=Yes", "FailClose"),
+        (f"{ISOLATE_BY_VARIABLE},env[0].valueFrom.configMapKeyRef.key=a", "FailClose"),
+        (f"{ISOLATE_BY_VARIABLE},env[0].value=off,settings.isolate-tenants=true", "FailOpen"),
+        (f"{ISOLATE_BY_VARIABLE},env[0].value=,settings.isolate-tenants=true", "FailClose"),
+    ],
+)
+def test_pool_fails_closed_when_tenants_are_isolated(values, mode):
+    pool = rendered("mode=gateway", values)["InferencePool", "picker"]
+    assert pool["spec"]["endpointPickerRef"]["failureMode"] == mode
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "listen.apiKeysSecret=keys",
+        "settings.tenant_header=x-team",
+        "settings.trust-client-headers=true",
+        "env[0].name=PICKER_TENANT_HEADER,env[0].value=x-team",
+    ],
+)
+def test_sidecar_isolates_tenants_that_it_can_tell_apart(values):
+    assert "isolate-tenants: true" in config_text(rendered("settings.isolate-tenants=true", values))
+
+
+def test_istio_stops_using_a_crashed_replica_at_its_first_error():
+    rule = rendered("mode=gateway", "gateway.provider=istio")["DestinationRule", "picker"]
+    (port,) = rule["spec"]["trafficPolicy"]["portLevelSettings"]
+    assert port["outlierDetection"]["consecutive5xxErrors"] == 1
 
 
 def test_envoys_folder_needs_no_room_on_the_nodes_disk():
@@ -94,7 +159,8 @@ def test_envoys_folder_needs_no_room_on_the_nodes_disk():
 
 def test_two_replicas_spread_and_only_they_reach_the_peer_port():
     manifests = rendered()
-    deployment = manifests["Deployment", "picker"]["spec"]
+    deployment = workload(manifests)["spec"]
+    assert "affinity" not in deployment["template"]["spec"]
     assert deployment["replicas"] == 2
     assert len(deployment["template"]["spec"]["topologySpreadConstraints"]) == 2
     assert manifests["PodDisruptionBudget", "picker"]["spec"]["maxUnavailable"] == 1
@@ -118,10 +184,23 @@ def test_rollout_on_the_claims_node_needs_room_for_two_and_keeps_one_serving(rep
     assert strategy == {"maxSurge": surge, "maxUnavailable": 1 - surge}
 
 
-def test_autoscaler_owns_the_count_of_replicas():
-    manifests = rendered("autoscaling.enabled=true", "replicas=3")
-    assert "replicas" not in manifests["Deployment", "picker"]["spec"]
-    assert manifests["HorizontalPodAutoscaler", "picker"]["spec"]["minReplicas"] == 3
+def test_lone_replica_keeps_its_log_and_is_replaced_before_it_stops():
+    manifests = rendered("replicas=1")
+    assert workload(manifests)["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    volume = {"name": "log", "persistentVolumeClaim": {"claimName": "picker"}}
+    assert volume in pod_template(manifests)["spec"]["volumes"]
+    assert ("PersistentVolumeClaim", "picker") in manifests
+
+
+@pytest.mark.parametrize(
+    ("values", "least"), [("replicas=3", 3), ("replicas=1", 2), ("replicas=1,log.storage=none", 1)]
+)
+def test_autoscaler_owns_the_count_and_leaves_one_to_serve_in_a_rollout(values, least):
+    manifests = rendered("autoscaling.enabled=true", values)
+    assert "replicas" not in workload(manifests)["spec"]
+    autoscaler = manifests["HorizontalPodAutoscaler", "picker"]["spec"]
+    assert autoscaler["minReplicas"] == least
+    assert autoscaler["scaleTargetRef"]["kind"] == workload(manifests)["kind"]
 
 
 def test_values_kept_from_the_first_release_still_render(tmp_path):
@@ -165,6 +244,13 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("settings.drain_timeout=5", "use drainSeconds"),
         ("settings.envoy-memory-mb=99", "use envoy.resources"),
         ("settings.overload-treshold=5", "overload-treshold"),
+        ("settings.api-keys-file=/mnt/keys", "use listen.apiKeysSecret"),
+        ("mode=gateway,listen.apiKeysSecret=keys", "mode=standalone"),
+        ("mode=gateway,listen.tlsSecret=tls", "mode=standalone"),
+        ("settings.isolate-tenants=true", "tell tenants apart"),
+        ("settings.isolate-tenants=true,settings.trust-client-headers=off", "tell tenants apart"),
+        (f"{ISOLATE_BY_VARIABLE},env[0].value=1", "tell tenants apart"),
+        ("mode=gateway,settings.isolate-tenants=true,gateway.failureMode=FailOpen", "unsalted"),
         ("settings.shadow=true", "shadow mode"),
         ("mode=gateway,settings.shadow=Yes", "shadow mode"),
         ("env[0].name=PICKER_SHADOW,env[0].value=on", "shadow mode"),

@@ -49,16 +49,17 @@ class Site:
         values = [
             *(f"image.repository={repository}", f"image.tag={tag}", "drainSeconds=20"),
             *("resources.requests.cpu=10m", "envoy.resources.requests.cpu=10m", *values),
+            "networkPolicy.from[0].podSelector.matchLabels.app=clients",
         ]
         if self.simulated:
             values.append("tokenizer.volume.configMap.name=tokenizer")
         if envoy := os.environ.get("E2E_ENVOY_IMAGE"):
             values.append(f"envoy.image={envoy}")
         self.helm("upgrade", "--install", release, CHART, "--set", ",".join(values))
-        self.wait_for(release)
+        self.wait_for(f"statefulset/{release}")
 
-    def wait_for(self, deployment):
-        self.kubectl("rollout", "status", f"deploy/{deployment}", f"--timeout={self.patience_s}s")
+    def wait_for(self, workload):
+        self.kubectl("rollout", "status", workload, f"--timeout={self.patience_s}s")
 
     def pods(self, selector):
         return self.cluster.get(self.namespace, "pods", "-l", selector)["items"]
@@ -70,7 +71,7 @@ class Site:
                 self.kubectl("wait", "--for=delete", f"pod/{name}", limit)
 
     def inside(self, release, *command):
-        return self.kubectl("exec", f"deploy/{release}", "-c", "picker", "--", *command)
+        return self.kubectl("exec", f"statefulset/{release}", "-c", "picker", "--", *command)
 
     def replicas(self, release):
         return self.pods(f"app.kubernetes.io/name=picker,app.kubernetes.io/instance={release}")
@@ -104,7 +105,8 @@ class Site:
             },
         }
         spec = {"restartPolicy": "Never", "containers": [container]}
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+        metadata = {"name": name, "labels": {"app": "clients"}}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         self.cluster.apply(self.namespace, [pod])
         self.kubectl("wait", "--for=condition=Ready", f"pod/{name}", "--timeout=120s")
         wait_until(lambda: "started" in self.kubectl("logs", name))
@@ -132,7 +134,7 @@ def _installed(tmp_path_factory):
     try:
         site.start_engines(tmp_path_factory.mktemp("tokenizer"))
         site.install("picker")
-        site.wait_for("vllm")
+        site.wait_for("deploy/vllm")
         yield site
     except BaseException:
         print(site.describe())

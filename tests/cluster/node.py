@@ -77,6 +77,7 @@ def main(pytest_arguments):
     try:
         with ControlPlane(STATE, ADDRESS, flags) as plane:
             start_node(plane)
+            add_volumes(plane)
             settings = {
                 "E2E_KUBECONFIG": str(plane.kubeconfig),
                 "E2E_IMAGE": "localhost/kv-picker:e2e",
@@ -162,6 +163,18 @@ def start_node(plane):
         return nodes and not nodes[0]["spec"].get("taints")
 
     wait_until(ready, timeout_s=120)
+
+
+def add_volumes(plane):
+    """Folders for the logs' claims: one for each replica of the suite's two releases."""
+    for number in range(4):
+        folder = STATE / f"volume-{number}"
+        folder.mkdir()
+        folder.chmod(0o777)  # The kubelet applies no fsGroup to a host's folder.
+        spec = {"capacity": {"storage": "5Gi"}, "accessModes": ["ReadWriteOnce"]}
+        spec["hostPath"] = {"path": str(folder)}
+        volume = {"metadata": {"name": folder.name}, "spec": spec}
+        plane.call("POST", "/api/v1/persistentvolumes", volume)
 
 
 def write(name, text):

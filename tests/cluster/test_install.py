@@ -40,7 +40,7 @@ def test_picker_runs_without_root_or_restarts(site):
     first, second = site.replicas("picker")
     for status in (first["status"], second["status"]):
         containers = status["initContainerStatuses"] + status["containerStatuses"]
-        assert [each["restartCount"] for each in containers] == [0, 0, 0]
+        assert [each["restartCount"] for each in containers] == [0, 0, 0, 0]
     wait_until(lambda: "\npicker_peers 1.0" in site.metrics("picker"))
 
 
@@ -48,7 +48,7 @@ def test_rolling_every_engine_fails_no_request(site):
     before = engine_endpoints(site)
     with site.clients() as outcomes:
         site.kubectl("rollout", "restart", "deploy/vllm")
-        site.wait_for("vllm")
+        site.wait_for("deploy/vllm")
         site.wait_until_old_pods_are_gone()
 
     print(outcomes)
@@ -56,10 +56,10 @@ def test_rolling_every_engine_fails_no_request(site):
     assert known_endpoints(site, "picker") == engine_endpoints(site) != before
 
 
-def test_new_setting_rolls_the_picker_keeps_the_secret_and_fails_no_request(site):
+def test_new_setting_rolls_the_picker_keeps_the_secret_and_log_and_fails_no_request(site):
     before = {pod["metadata"]["uid"] for pod in site.replicas("picker")}
     with site.clients() as outcomes:
-        key_id = wait_until(lambda: site.decisions("picker"))[-1]["key_id"]
+        earlier = wait_until(lambda: site.decisions("picker"))[-1]
         site.install("picker", "settings.overload-threshold=100")
         site.wait_until_old_pods_are_gone()
 
@@ -68,7 +68,8 @@ def test_new_setting_rolls_the_picker_keeps_the_secret_and_fails_no_request(site
     assert before.isdisjoint(pod["metadata"]["uid"] for pod in site.replicas("picker"))
     inherited = f"\npicker_peer_inherited_pods {len(engine_endpoints(site))}.0"
     assert inherited in site.metrics("picker")
-    assert site.decisions("picker")[-1]["key_id"] == key_id
+    assert site.decisions("picker")[-1]["key_id"] == earlier["key_id"]
+    assert earlier in site.decisions("picker")
 
 
 def test_gateway_mode_finds_its_pods_through_the_inference_pool(site, pool_crd):

@@ -62,6 +62,22 @@ async def test_old_new_and_draining_pods_of_our_deployment_are_peers(site, monke
     await asyncio.gather(following, return_exceptions=True)
 
 
+async def test_stateful_sets_pod_has_the_deployment_that_it_replaces_as_peers(site, monkeypatch):
+    namespace, kubeconfig = site
+    add_replica(namespace, "old", "10.0.0.2")
+    owner = {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "picker", "uid": "set"}
+    for name, address in [("picker-0", "10.0.0.10"), ("picker-1", "10.0.0.11")]:
+        namespace.add_pod(name, address, labels=OURS | {"controller-revision-hash": name})
+        namespace.edit_pod(name, ownerReferences=[owner | {"controller": True}])
+    monkeypatch.setenv("POD_NAME", "picker-0")
+    siblings, seen = Siblings(kubeconfig, namespace.name), [None]
+    assert await siblings.find_own_pod()
+    following = asyncio.create_task(siblings.follow(9004, seen.append))
+    await until(lambda: seen[-1] == {"10.0.0.2:9004", "10.0.0.11:9004"})
+    following.cancel()
+    await asyncio.gather(following, return_exceptions=True)
+
+
 def test_pickers_join_and_hand_over_by_themselves_even_if_ones_port_is_taken(
     site, tmp_path, monkeypatch
 ):

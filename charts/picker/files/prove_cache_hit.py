@@ -1,11 +1,15 @@
 """Sends a new prompt to URL, repeats it, and fails unless every repeat hits the cache.
 
 Usage: [API_KEY=KEY] python3 prove_cache_hit.py URL
+
+API_KEYS_FILE names a file of clients' keys, whose first is used in place of API_KEY.
+SERVER_CERT_FILE names the server's own certificate, which is then trusted under any host name.
 """
 
 import json
 import os
 import secrets
+import ssl
 import sys
 import urllib.error
 import urllib.request
@@ -13,13 +17,31 @@ import urllib.request
 REPEATS = 5
 
 
+def api_key():
+    if path := os.environ.get("API_KEYS_FILE"):
+        with open(path, encoding="utf-8-sig") as file:
+            first_words = [line.split()[0] for line in file if line.strip()]
+        return next((word for word in first_words if not word.startswith("#")), "")
+    return os.environ.get("API_KEY", "").strip()
+
+
+def tls_context():
+    if not (path := os.environ.get("SERVER_CERT_FILE")):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(path)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Its issuer is not at hand.
+    context.check_hostname = False
+    return context
+
+
 def call(url, body=None):
     headers = {"content-type": "application/json"}
-    if key := os.environ.get("API_KEY", "").strip():
+    if key := api_key():
         headers["authorization"] = f"Bearer {key}"
     request = urllib.request.Request(url, body and json.dumps(body).encode(), headers)
     try:
-        with urllib.request.urlopen(request, timeout=120) as response:
+        with urllib.request.urlopen(request, timeout=120, context=tls_context()) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         sys.exit(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}")
@@ -48,4 +70,5 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     # Kubernetes gives a Service's address as tcp://host:port.
-    main(sys.argv[1].replace("tcp://", "http://").rstrip("/").removesuffix("/v1"))
+    scheme = "https://" if os.environ.get("SERVER_CERT_FILE") else "http://"
+    main(sys.argv[1].replace("tcp://", scheme).rstrip("/").removesuffix("/v1"))

@@ -8,6 +8,9 @@
 {{- $_ = set $config "pool-name" (include "picker.name" .) -}}
 
 {{- if eq $values.mode "gateway" -}}
+{{- if or ($values.listen).apiKeysSecret ($values.listen).tlsSecret $values.networkPolicy.clients -}}
+{{- fail "listen values and networkPolicy.clients are for mode=standalone: a gateway takes the clients itself" -}}
+{{- end -}}
 {{- if $values.gateway.tlsSecret -}}
 {{- $_ = set $config "cert-path" "/etc/picker/tls" -}}
 {{- end -}}
@@ -20,6 +23,12 @@
 {{- $_ = set $config "envoy-dir" "/run/envoy" -}}
 {{- /* The sidecar dials a socket in that folder. */ -}}
 {{- $_ = set $config "secure-serving" false -}}
+{{- if ($values.listen).apiKeysSecret -}}
+{{- $_ = set $config "api-keys-file" "/etc/picker/client-keys/api-keys" -}}
+{{- end -}}
+{{- if ($values.listen).tlsSecret -}}
+{{- $_ = set $config "listen-cert-path" "/etc/picker/listen-tls" -}}
+{{- end -}}
 {{- end -}}
 
 {{- if ne $values.log.storage "none" -}}
@@ -40,6 +49,7 @@
   "pool-name" "mode" "pool-namespace" "--namespace" "listen" "mode"
   "secret-file" "existingSecret" "pod-api-key-file" "pool.apiKeySecret"
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
+  "api-keys-file" "listen.apiKeysSecret" "listen-cert-path" "listen.tlsSecret"
   "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "peer-port" ""
   "envoy-dir" "" "envoy-memory-mb" "envoy.resources" -}}
 {{- range $spelling, $value := $values.settings -}}
@@ -51,16 +61,49 @@
 {{- $_ = set $config $key $value -}}
 {{- end -}}
 
-{{- $shadow := get $config "shadow" -}}
-{{- range $values.env -}}
-{{- if eq (toString .name) "PICKER_SHADOW" -}}
-{{- $shadow = .value -}}
-{{- end -}}
-{{- end -}}
-{{- if not (has ($shadow | default "false" | toString | lower) (list "false" "f" "no" "n" "off" "0")) -}}
+{{- $sources := dict "config" $config "env" $values.env -}}
+{{- if include "picker.isOn" (list $sources "shadow") -}}
 {{- fail "the chart cannot run in shadow mode: it sends requests where the picker says, and a shadow picker names no pod. See \"Shadow mode\" in docs/kubernetes.md" -}}
 {{- end -}}
+{{- if and (eq $values.mode "standalone") (include "picker.isOn" (list $sources "isolate-tenants")) -}}
+{{- $keys := include "picker.setting" (list $sources "api-keys-file") -}}
+{{- $header := include "picker.setting" (list $sources "tenant-header") -}}
+{{- if not (or $keys $header (include "picker.isOn" (list $sources "trust-client-headers"))) -}}
+{{- fail "isolate-tenants needs a way to tell tenants apart: set listen.apiKeysSecret or, behind a proxy that names the tenant, settings.tenant-header or settings.trust-client-headers" -}}
+{{- end -}}
+{{- end -}}
 {{- toYaml $config -}}
+{{- end -}}
+
+{{/* A setting's value, given (list SOURCES NAME). As in the picker, a variable wins over the file. */}}
+{{- define "picker.setting" -}}
+{{- $sources := first . -}}
+{{- $variable := print "PICKER_" (last . | upper | replace "-" "_") -}}
+{{- $value := get $sources.config (last .) -}}
+{{- range $sources.env -}}
+{{- if eq (toString .name) $variable -}}
+{{- /* What valueFrom gives cannot be seen from here, so it counts as set, and as on. */ -}}
+{{- $value = .valueFrom | empty | ternary (.value | default $value) "unknown" -}}
+{{- end -}}
+{{- end -}}
+{{- $value | default "" -}}
+{{- end -}}
+
+{{/* Not empty when a boolean setting is on. It takes what picker.setting takes. */}}
+{{- define "picker.isOn" -}}
+{{- if not (has (include "picker.setting" . | trim | lower) (list "" "false" "f" "no" "n" "off" "0")) }}yes{{ end -}}
+{{- end -}}
+
+{{/* What the gateway does with a request while the picker is away. */}}
+{{- define "picker.failureMode" -}}
+{{- $sources := dict "config" (include "picker.config" . | fromYaml) "env" .Values.env -}}
+{{- if not (include "picker.isOn" (list $sources "isolate-tenants")) -}}
+{{- .Values.gateway.failureMode | default "FailOpen" -}}
+{{- else if eq (toString .Values.gateway.failureMode) "FailOpen" -}}
+{{- fail "isolate-tenants needs gateway.failureMode=FailClose: with FailOpen, requests reach the pods unsalted while the picker is away, and tenants share a cache" -}}
+{{- else -}}
+FailClose
+{{- end -}}
 {{- end -}}
 
 {{/* The port on which pods dial the picker with their KV events, if they do. */}}

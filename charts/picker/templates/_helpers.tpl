@@ -71,9 +71,80 @@ capabilities:
 {{- end }}
 {{- end -}}
 
+{{/*
+Where the log goes. A StatefulSet stops a pod before it starts the next, which with one replica is
+an outage. So a lone replica has the plain claim, where its successor can start beside it.
+*/}}
+{{- define "picker.logStorage" -}}
+{{- $most := (.Values.autoscaling).enabled | default false | ternary ((.Values.autoscaling).maxReplicas | default 6) .Values.replicas -}}
+{{- and (eq .Values.log.storage "claimPerReplica") (eq (int $most) 1) | ternary "claim" .Values.log.storage -}}
+{{- end -}}
+
+{{- define "picker.kind" -}}
+{{- eq (include "picker.logStorage" .) "claimPerReplica" | ternary "StatefulSet" "Deployment" -}}
+{{- end -}}
+
+{{/* A StatefulSet's name goes into a label of 63 characters, with a hash of up to 10. */}}
+{{- define "picker.statefulSetName" -}}
+{{- include "picker.name" . | trunc 52 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "picker.workloadName" -}}
+{{- include (eq (include "picker.kind" .) "StatefulSet" | ternary "picker.statefulSetName" "picker.name") . -}}
+{{- end -}}
+
+{{- define "picker.claimSpec" -}}
+accessModes: [{{ .Values.log.accessMode }}]
+{{- with .Values.log.storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+resources:
+  requests:
+    storage: {{ int .Values.log.sizeGi }}Gi
+{{- end -}}
+
+{{/* Annotations for an object that outlives the release, under Helm and under Argo CD. */}}
+{{- define "picker.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+{{- end -}}
+
 {{/* Not empty when the log's claim ties every replica to one node. */}}
 {{- define "picker.onOneNode" -}}
-{{- if and (eq .Values.log.storage "claim") (eq .Values.log.accessMode "ReadWriteOnce") }}yes{{ end -}}
+{{- if and (eq (include "picker.logStorage" .) "claim") (eq .Values.log.accessMode "ReadWriteOnce") }}yes{{ end -}}
+{{- end -}}
+
+{{/* Not empty when the chart's network policy covers the vLLM pods. --reuse-values may lack `pool`. */}}
+{{- define "picker.coversPool" -}}
+{{- if and .Values.networkPolicy.enabled (dig "pool" true .Values.networkPolicy) }}yes{{ end -}}
+{{- end -}}
+
+{{/* Not empty when the gateway's pods carry Gateway API's label, in the Gateway's namespace. */}}
+{{- define "picker.knowsGatewayPods" -}}
+{{- if and .Values.gateway.name (has .Values.gateway.provider (list "istio" "kgateway" "agentgateway")) }}yes{{ end -}}
+{{- end -}}
+
+{{- define "picker.scheme" -}}
+{{- empty (.Values.listen).tlsSecret | ternary "http" "https" -}}
+{{- end -}}
+
+{{/* The files that both `picker envoy-config` and `picker serve` read. */}}
+{{- define "picker.settingsMounts" }}
+- {name: config, mountPath: /etc/picker/config, readOnly: true}
+{{- if .Values.pool.apiKeySecret }}
+- {name: api-key, mountPath: /etc/picker/api-key, readOnly: true}
+{{- end }}
+{{- if (.Values.listen).apiKeysSecret }}
+- {name: client-keys, mountPath: /etc/picker/client-keys, readOnly: true}
+{{- end }}
+{{- include "picker.certificateMount" . }}
+{{- include "picker.userMounts" . }}
+{{- end -}}
+
+{{- define "picker.certificateMount" -}}
+{{- if (.Values.listen).tlsSecret }}
+- {name: listen-tls, mountPath: /etc/picker/listen-tls, readOnly: true}
+{{- end }}
 {{- end -}}
 
 {{- define "picker.userMounts" -}}

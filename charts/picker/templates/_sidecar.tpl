@@ -21,9 +21,8 @@
   securityContext:
     {{- include "picker.containerSecurity" . | nindent 4 }}
   volumeMounts:
-    - {name: config, mountPath: /etc/picker/config, readOnly: true}
     - {name: envoy, mountPath: /run/envoy}
-    {{- include "picker.userMounts" . | indent 4 }}
+    {{- include "picker.settingsMounts" . | indent 4 }}
 # The kubelet stops a native sidecar only after the picker has drained and exited.
 - name: envoy
   restartPolicy: Always
@@ -40,7 +39,7 @@
     - --log-level
     - warn
   ports:
-    - {name: http, containerPort: 8080}
+    - {name: {{ include "picker.scheme" . }}, containerPort: 8080}
   startupProbe:
     tcpSocket: {port: 8080}
     periodSeconds: 1
@@ -54,5 +53,6 @@
     {{- include "picker.containerSecurity" . | nindent 4 }}
   volumeMounts:
     - {name: envoy, mountPath: /run/envoy}
+    {{- include "picker.certificateMount" . | indent 4 }}
     {{- include "picker.userMounts" . | indent 4 }}
 {{- end -}}

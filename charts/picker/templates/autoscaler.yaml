@@ -14,9 +14,10 @@ metadata:
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
-    kind: Deployment
-    name: {{ include "picker.name" . }}
-  minReplicas: {{ int .Values.replicas }}
+    kind: {{ include "picker.kind" . }}
+    name: {{ include "picker.workloadName" . }}
+  {{- /* A StatefulSet needs a second replica to serve while the first is replaced. */}}
+  minReplicas: {{ max .Values.replicas (eq (include "picker.kind" .) "StatefulSet" | ternary 2 1) }}
   maxReplicas: {{ int $autoscaling.maxReplicas }}
   metrics:
     # The picker's alone: one event loop is what fills up, and the sidecar would dilute it.

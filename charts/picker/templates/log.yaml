@@ -1,16 +1,10 @@
-{{- if eq .Values.log.storage "claim" }}
+{{- if eq (include "picker.logStorage" .) "claim" }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   {{- include "picker.metadata" . | nindent 2 }}
   annotations:
-    helm.sh/resource-policy: keep
+    {{- include "picker.keep" . | nindent 4 }}
 spec:
-  accessModes: [{{ .Values.log.accessMode }}]
-  {{- with .Values.log.storageClass }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-  resources:
-    requests:
-      storage: {{ int .Values.log.sizeGi }}Gi
+  {{- include "picker.claimSpec" . | nindent 2 }}
 {{- end }}

@@ -15,5 +15,5 @@ spec:
     name: {{ include "picker.name" . }}
     port:
       number: 9002
-    failureMode: {{ .Values.gateway.failureMode }}
+    failureMode: {{ include "picker.failureMode" . }}
 {{- end }}

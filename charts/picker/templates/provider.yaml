@@ -19,6 +19,15 @@ spec:
         tls:
           mode: SIMPLE
           insecureSkipVerify: true
+        {{- if eq (include "picker.failureMode" .) "FailOpen" }}
+        # Envoy cannot fail open once it has sent a body. Without this, a crashed replica would
+        # fail its share of requests until it left the Service.
+        outlierDetection:
+          consecutive5xxErrors: 1
+          interval: 1s
+          baseEjectionTime: 30s
+          maxEjectionPercent: 100
+        {{- end }}
 {{- else if eq $provider "gke" }}
 {{- $pool := dict "group" "inference.networking.k8s.io" "kind" "InferencePool" "name" (include "picker.name" .) }}
 apiVersion: networking.gke.io/v1

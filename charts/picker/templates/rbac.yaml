@@ -16,6 +16,12 @@ rules:
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
+  {{- if not .Values.existingSecret }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ include "picker.name" . }}-shared-secret]
+    verbs: [get, patch]
+  {{- end }}
   {{- if eq .Values.mode "gateway" }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]

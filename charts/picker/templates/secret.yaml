@@ -1,12 +1,13 @@
 {{- if not .Values.existingSecret }}
-{{- $live := lookup "v1" "Secret" .Release.Namespace (include "picker.name" .) }}
+# Empty, so that every render is the same. The first pod to start fills it.
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "picker.metadata" . | nindent 2 }}
+  name: {{ include "picker.name" . }}-shared-secret
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "picker.labels" . | nindent 4 }}
   annotations:
     # Logs made under different secrets cannot be compared, so it outlives the release.
-    helm.sh/resource-policy: keep
-data:
-  secret: {{ dig "data" "secret" "" $live | default (randAlphaNum 48 | b64enc) | quote }}
+    {{- include "picker.keep" . | nindent 4 }}
 {{- end }}

@@ -12,7 +12,7 @@ spec:
       appProtocol: kubernetes.io/h2c
     {{- else }}
     # By number: older clusters do not resolve the port names of a sidecar.
-    - name: http
+    - name: {{ include "picker.scheme" . }}
       port: 8080
     {{- end }}
     - name: http-metrics

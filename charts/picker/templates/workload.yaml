@@ -1,13 +1,31 @@
 {{- $standalone := eq .Values.mode "standalone" }}
-{{- $name := include "picker.name" . -}}
+{{- $name := include "picker.name" . }}
+{{- $storage := include "picker.logStorage" . -}}
+{{- include "picker.checkCluster" . -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ include "picker.kind" . }}
 metadata:
-  {{- include "picker.metadata" . | nindent 2 }}
+  name: {{ include "picker.workloadName" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "picker.labels" . | nindent 4 }}
 spec:
   {{- if not (.Values.autoscaling).enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
+  {{- if eq $storage "claimPerReplica" }}
+  serviceName: {{ $name }}
+  # So that one pod that cannot start holds back no other. A rollout still takes one at a time.
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    # It can never change, so it has no version label.
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: log
+      spec:
+        {{- include "picker.claimSpec" . | nindent 8 }}
+  {{- else }}
   strategy:
     {{- if and (include "picker.onOneNode" .) (gt (int .Values.replicas) 1) }}
     # The claim's node may have no room for one more, and the other replicas serve meanwhile.
@@ -15,6 +33,7 @@ spec:
     {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
     {{- end }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "picker.selector" . | nindent 6 }}
@@ -52,16 +71,42 @@ spec:
         - topologyKey: {{ . }}
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
+          {{- if ne $storage "claimPerReplica" }}
           # Or the pods that a rollout is about to remove would count.
           matchLabelKeys: [pod-template-hash]
+          {{- end }}
           labelSelector:
             matchLabels:
               {{- include "picker.selector" $ | nindent 14 }}
         {{- end }}
       {{- end }}
-      {{- if $standalone }}
+      {{- if or $standalone (not .Values.existingSecret) }}
       initContainers:
+        {{- if $standalone }}
         {{- include "picker.sidecar" . | nindent 8 }}
+        {{- end }}
+        {{- if not .Values.existingSecret }}
+        - name: secret
+          {{- include "picker.image" . | nindent 10 }}
+          command:
+            - python3
+            - -c
+            - |
+              {{- .Files.Get "files/share_secret.py" | nindent 14 }}
+            - /api/v1/namespaces/{{ .Release.Namespace }}/secrets/{{ $name }}-shared-secret
+            - /var/run/secrets/kubernetes.io/serviceaccount
+            - /etc/picker/earlier-secret/secret
+            - /etc/picker/secret/secret
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            {{- include "picker.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            - {name: earlier-secret, mountPath: /etc/picker/earlier-secret, readOnly: true}
+            - {name: secret, mountPath: /etc/picker/secret}
+        {{- end }}
       {{- end }}
       containers:
         - name: picker
@@ -106,7 +151,6 @@ spec:
           securityContext:
             {{- include "picker.containerSecurity" . | nindent 12 }}
           volumeMounts:
-            - {name: config, mountPath: /etc/picker/config, readOnly: true}
             - {name: secret, mountPath: /etc/picker/secret, readOnly: true}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
             - {name: tmp, mountPath: /tmp}
@@ -119,20 +163,25 @@ spec:
             {{- if .Values.tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}
-            {{- if .Values.pool.apiKeySecret }}
-            - {name: api-key, mountPath: /etc/picker/api-key, readOnly: true}
-            {{- end }}
             {{- if .Values.gateway.tlsSecret }}
             - {name: tls, mountPath: /etc/picker/tls, readOnly: true}
             {{- end }}
-            {{- include "picker.userMounts" . | indent 12 }}
+            {{- include "picker.settingsMounts" . | indent 12 }}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
+        {{- with .Values.existingSecret }}
         - name: secret
           secret:
-            secretName: {{ .Values.existingSecret | default $name | quote }}
+            secretName: {{ quote . }}
             items: [{key: secret, path: secret}]
+        {{- else }}
+        - name: secret
+          emptyDir: {medium: Memory}
+        # Where charts up to 0.2.0 kept the secret.
+        - name: earlier-secret
+          secret: {secretName: {{ $name }}, optional: true, items: [{key: secret, path: secret}]}
+        {{- end }}
         # Mounted by hand, so that the container that faces clients has no token.
         - name: token
           projected:
@@ -146,10 +195,10 @@ spec:
         - name: envoy
           emptyDir: {medium: Memory}
         {{- end }}
-        {{- if eq .Values.log.storage "claim" }}
+        {{- if eq $storage "claim" }}
         - name: log
           persistentVolumeClaim: {claimName: {{ $name }}}
-        {{- else if eq .Values.log.storage "emptyDir" }}
+        {{- else if eq $storage "emptyDir" }}
         - name: log
           emptyDir: {sizeLimit: {{ int .Values.log.sizeGi }}Gi}
         {{- end }}
@@ -162,6 +211,16 @@ spec:
           secret:
             secretName: {{ quote . }}
             items: [{key: api-key, path: api-key}]
+        {{- end }}
+        {{- with (.Values.listen).apiKeysSecret }}
+        - name: client-keys
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: api-keys, path: api-keys}]
+        {{- end }}
+        {{- with (.Values.listen).tlsSecret }}
+        - name: listen-tls
+          secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- with .Values.gateway.tlsSecret }}
         - name: tls

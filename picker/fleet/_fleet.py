@@ -12,7 +12,7 @@ import msgspec
 import zmq
 
 from picker._errors import InputError
-from picker._faults import FaultLog
+from picker._faults import note_fault, surviving
 from picker.core._names import address_of
 from picker.core._observations import Observation, PodAdded, PodRemoved
 from picker.fleet._hosts import arrange_host
@@ -57,7 +57,6 @@ class Fleet:
         self._refusing: frozenset[str] = frozenset()
         self._changed_hosts: set[str] = set()
         self._holding_events = False
-        self._faults = FaultLog(_log)
         self._has_heard_stranger = False
 
     async def start(self) -> None:
@@ -182,7 +181,7 @@ class Fleet:
         try:
             self._observer(observation)
         except Exception as error:
-            self._faults.note(error, f"taking in {type(observation).__name__}")
+            note_fault(error, f"taking in {type(observation).__name__}")
 
     def _find_refusing(self) -> None:
         members = (member for member in self._members.values() if member.scraper.refusing)
@@ -199,7 +198,9 @@ class Fleet:
     def _arrange(self) -> None:
         hosts, self._changed_hosts = self._changed_hosts, set()
         for host in hosts:
-            arrange_host(self._on_host.get(host, []), self._port, pods_dial=self._bind is not None)
+            members = self._on_host.get(host, [])
+            with surviving("arranging a host's ranks and event ports"):
+                arrange_host(members, self._port, pods_dial=self._bind is not None)
         if self._refusing:
             self._find_refusing()
 

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
+from picker._tasks import Work, supervise
 from picker.core._observations import MetricsScraped, Observation
 from picker.fleet._alarm import Alarm
 from picker.fleet._complaints import Complaints
@@ -17,7 +18,7 @@ from picker.fleet._pod_events import PodEvents
 from picker.fleet._pool import PoolMember
 from picker.fleet._position import Position, read_position
 from picker.fleet._ranks import Ranks
-from picker.fleet._scraper import Scraper
+from picker.fleet._scraper import Scraper, is_own_trouble
 from picker.fleet._silence import Silence
 from picker.fleet._sockets import Sockets
 from picker.fleet._sources import Source, parse_sources
@@ -84,8 +85,8 @@ class Member:
         self._start_time_seen_at = 0.0
         self._described = self._probed = False
         self._added_at = time.monotonic()
-        self._spawn(self.scraper.run(self._on_scrape))
-        self._spawn(self._keep_describing())
+        self._spawn(partial(self.scraper.run, self._on_scrape))
+        self._spawn(self._keep_describing)
 
     @property
     def probed(self) -> bool:
@@ -140,8 +141,8 @@ class Member:
             task.cancel()
         return self._tasks
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def _spawn(self, work: Work) -> asyncio.Task[None]:
+        task = supervise(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -204,6 +205,7 @@ class Member:
     async def _keep_describing(self) -> None:
         pace = self._pace
         retry_s = None
+        self._sources_are_current = False  # A fault may have cut the last read short.
         while True:
             self._described_at = time.monotonic()
             # A publisher that has gone may be back on another port.
@@ -256,9 +258,12 @@ class Member:
             self._on_layout(self)
 
     async def _list_models(self) -> bool:
+        asked_at = time.monotonic()
         try:
             models = await self._api.models()
         except PodError as error:
+            if is_own_trouble(error, asked_at):
+                return False
             self._models_fault = error.fault
             if error.status is not None or "metrics" not in self.complaints:
                 self.complaints.set("models", str(error))

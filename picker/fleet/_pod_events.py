@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
+from picker._tasks import Work
 from picker.core._observations import CacheCleared, EventsLost, Observation
 from picker.fleet._endpoints import host_of, join_endpoint
 from picker.fleet._position import StreamPosition
@@ -19,7 +20,7 @@ from picker.fleet._status import Tally
 from picker.fleet._stream import EventStream
 from picker.fleet._subscription import Subscription
 
-Spawn: TypeAlias = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
+Spawn: TypeAlias = Callable[[Work], "asyncio.Task[None]"]
 
 _MAX_NUMBER = 1 << 63
 
@@ -122,7 +123,7 @@ class PodEvents:
                 dialled = Subscription(
                     self._sockets, self._host, port, receive, stream.catch_up, self._on_hang_up
                 )
-                self._dialled[rank] = dialled, self._spawn(dialled.run())
+                self._dialled[rank] = dialled, self._spawn(dialled.run)
 
     def receive_pushed(self, engine: int | None, frames: list[bytes]) -> None:
         if engine is None and len(self._streams) < 2:
@@ -201,7 +202,7 @@ class PodEvents:
             if self._sources is not None:
                 stream.use_replay(self._replay_endpoint(engine))
             self._streams[engine] = stream
-            self._running[engine] = self._spawn(stream.run())
+            self._running[engine] = self._spawn(stream.run)
         return self._streams[engine]
 
     def _drop_renamed_streams(self) -> bool:

@@ -1,13 +1,32 @@
 """Reads one pod's metrics, one scrape at a time, and less often while it is idle."""
 
+import errno
+import logging
 import time
 from collections.abc import Callable
 
 from picker.core._observations import PodMetrics
+from picker.fleet import _pod_api
 from picker.fleet._alarm import Alarm
 from picker.fleet._metrics import MetricsPage
 from picker.fleet._pace import Pace
 from picker.fleet._pod_api import PodApi, PodError, UnreachableError
+
+# This process or its host is out of descriptors, local ports or memory.
+_SHORTAGES = frozenset(
+    {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.ENOBUFS, errno.ENOMEM}
+)
+# A timeout that fires this late shows that our event loop stood still, so the answer may be here.
+_STALL_S = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+def is_own_trouble(error: PodError, asked_at: float) -> bool:
+    """Whether a read failed for a cause on our side, which says nothing about the pod."""
+    if error.fault == "timeout":
+        return time.monotonic() - asked_at > _pod_api.TIMEOUT_S + _STALL_S
+    return isinstance(cause := error.__context__, OSError) and cause.errno in _SHORTAGES
 
 
 class Scraper:
@@ -22,6 +41,7 @@ class Scraper:
         self._pace = pace
         self._alarm = Alarm()
         self._is_idle = False
+        self._in_own_trouble = False
 
     @property
     def refusing(self) -> bool:
@@ -45,6 +65,10 @@ class Scraper:
                 page = await self._api.metrics()
             except PodError as error:
                 self.failures += 1
+                if is_own_trouble(error, self.asked_at):
+                    self._note_own_trouble(error)
+                    await self._alarm.wait(pace.due(pace.busy_s))
+                    continue
                 self.error, self._is_idle = error.with_traceback(None), False
                 # A refusal costs the pod nothing, and it should be back in use without delay.
                 wait_s = backoff_s = pace.busy_s if self.refusing else pace.backed_off_s(backoff_s)
@@ -53,9 +77,15 @@ class Scraper:
                 self.page, self.engines = page, page.engines or self.engines
                 self.error = backoff_s = None
                 wait_s = pace.idle_s if self._is_idle else pace.busy_s
-            self.tried = True
+            self.tried, self._in_own_trouble = True, False
             on_scrape()
             await self._alarm.wait(pace.due(wait_s))
+
+    def _note_own_trouble(self, error: PodError) -> None:
+        if not self._in_own_trouble:
+            self._in_own_trouble = True
+            cause = "was stalled" if error.fault == "timeout" else "is out of sockets or memory"
+            _log.warning("pod %s was not scraped, as the picker %s", self._api.pod, cause)
 
 
 def _is_idle(now: PodMetrics, before: PodMetrics) -> bool:

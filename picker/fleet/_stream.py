@@ -130,6 +130,8 @@ class EventStream:
 
     async def run(self) -> None:
         checked_at = time.monotonic()
+        # A replay that a fault cut short is asked for again.
+        self._wanted, self._catching_up = self._wanted or self._catching_up, False
         while True:
             if self._replay_endpoint is None or self._held is not None:
                 self._wanted = False

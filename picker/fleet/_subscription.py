@@ -51,9 +51,11 @@ class Subscription:
     async def run(self) -> None:
         # ZeroMQ would redial by itself, but not after a protocol error or an oversized frame.
         while True:
-            with suppress(zmq.ZMQError):  # Out of file descriptors, for now.
-                await self._stay_connected()
-            self.connected, self.tried = False, True
+            try:
+                with suppress(zmq.ZMQError):  # Out of file descriptors, for now.
+                    await self._stay_connected()
+            finally:
+                self.connected, self.tried = False, True
             await asyncio.sleep(_REDIAL_S)
 
     def _receive(self, frames: list[bytes]) -> None:

@@ -53,7 +53,7 @@ async def follow_peers(peers: list[tuple[str, int]], on_change: Callable[[set[st
                     host, None, type=socket.SOCK_STREAM
                 )
                 found[host, port] = {join_endpoint(str(each[4][0]), port) for each in answers}
-            except OSError:
+            except (OSError, UnicodeError):
                 if (host, port) not in found:
                     found[host, port] = set()
                     _log.warning("--peers: cannot resolve %s yet", host)

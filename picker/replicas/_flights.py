@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterator
 
+from picker._faults import surviving
 from picker.core._handover import pack_prompt, unpack_prompt
 from picker.core._pod import Flight
 from picker.core._prompt import KeyedPrompt, Prompt
@@ -140,7 +141,8 @@ class AdoptedFlights:
 
     def _releasing(self) -> Iterator[None]:
         while self._open:
-            self._router.finish(self._open.popitem()[1], served=False)
+            with surviving("releasing a lost replica's request"):
+                self._router.finish(self._open.popitem()[1], served=False)
             yield
 
 

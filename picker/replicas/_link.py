@@ -1,11 +1,10 @@
 """One authenticated connection to another replica. Nothing here waits for the peer."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 from typing import Literal, Protocol, TypeAlias, cast
 
-from picker._faults import FaultLog
+from picker._faults import note_fault
 from picker.fleet._endpoints import join_endpoint
 from picker.replicas._messages import (
     PROTOCOL,
@@ -29,8 +28,6 @@ _HEARTBEAT = frame(Heartbeat())
 Failure: TypeAlias = Literal[
     "unreachable", "secret", "handshake", "version", "silent", "slow", "malformed"
 ]
-
-_faults = FaultLog(logging.getLogger(__name__))
 
 
 class LinkOwner(Protocol):
@@ -114,7 +111,7 @@ class Link(asyncio.Protocol):
         except MalformedError:
             self.close("malformed")
         except Exception as error:
-            _faults.note(error, "taking a message from a replica")
+            note_fault(error, "taking a message from a replica")
             self.close("malformed")
         if self._transport is None:
             return
@@ -144,10 +141,11 @@ class Link(asyncio.Protocol):
             self._owner.greeted(self, message)
 
     def _flush(self) -> None:
+        # Emptied first: only a message that finds the queue empty sets the next timer.
+        queue, self._queue = self._queue, []
         if self._transport and not self._transport.is_closing():
-            self._transport.write(b"".join(self._queue))
+            self._transport.write(b"".join(queue))
             self._unsent_bytes = self._transport.get_write_buffer_size()
-        self._queue.clear()
 
     def _beat(self) -> None:
         # Counted in beats, not seconds, so that a pause of our own is not blamed on the peer.
@@ -155,5 +153,5 @@ class Link(asyncio.Protocol):
         if self._silent_beats > SILENT_BEATS:
             self.close("silent")
         if self._transport:
+            self._loop.call_later(HEARTBEAT_S, self._beat)  # First, so that no fault ends the beat.
             self.send(_HEARTBEAT)
-            self._loop.call_later(HEARTBEAT_S, self._beat)

@@ -13,8 +13,10 @@ import socket
 import ssl
 import time
 from collections.abc import Collection
+from functools import partial
 from typing import Protocol, get_args
 
+from picker._tasks import spawn, supervise
 from picker.fleet._endpoints import host_of
 from picker.replicas._link import HEARTBEAT_S, SILENT_BEATS, Failure, Link
 from picker.replicas._messages import KEY_FORMAT, PROTOCOL, Hello, Message
@@ -69,9 +71,13 @@ class Mesh:
     def tried_all(self) -> bool:
         return not self._untried
 
+    @property
+    def listening(self) -> bool:
+        return self._accepting is not None
+
     def listen(self, listener: socket.socket) -> None:
         listener.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept(listener))
+        self._accepting = supervise(partial(self._accept, listener))
         self._accepting.add_done_callback(lambda _: listener.close())
 
     def dial(self, addresses: Collection[str]) -> None:
@@ -83,7 +89,7 @@ class Mesh:
         for address in wanted:
             if address not in self._dialling:
                 self._untried.add(address)
-                self._dialling[address] = asyncio.create_task(self._keep_dialling(address))
+                self._dialling[address] = supervise(partial(self._keep_dialling, address))
 
     async def close(self) -> None:
         self._closed = True
@@ -188,7 +194,7 @@ class Mesh:
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
                 oldest.cancel()
-            task = asyncio.create_task(self._answer(connection))
+            task = spawn(self._answer(connection))
             self._handshakes[task] = None
             task.add_done_callback(lambda done: self._handshakes.pop(done, None))
             await asyncio.sleep(0)  # Accepting need not suspend.

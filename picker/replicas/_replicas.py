@@ -7,8 +7,9 @@ import ipaddress
 import logging
 import socket
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker._errors import InputError
-from picker._faults import FaultLog
+from picker._tasks import Work, spawn, supervise
 from picker.core._router import Router
 from picker.fleet._endpoints import host_of
 from picker.fleet._fleet import Fleet
@@ -79,12 +80,12 @@ class Replicas(Collector):
         """Once the pods have been probed, since a pick on an unknown pod or rank is dropped."""
         if self._listed:
             self._listen(bind)
-            self._run(follow_peers(self._listed, self._dial))
+            self._run(partial(follow_peers, self._listed, self._dial))
             on_loopback = ipaddress.ip_address(self._settings.bind_host).is_loopback
             if on_loopback and any(is_remote(host) for host, _ in self._listed):
                 _log.warning("replicas on other hosts cannot reach this one: give --bind")
         elif self._enabled:
-            self._run(self._follow_siblings(bind))
+            self._run(partial(self._follow_siblings, bind))
 
     async def inherit(self, stopping: Callable[[], object]) -> None:
         """Takes the index from a peer if one has it, and lets the pods' events flow."""
@@ -92,15 +93,13 @@ class Replicas(Collector):
             return
         self.inheriting, started_s = True, time.monotonic()
         await _until(lambda: (self._found and self._mesh.tried_all) or stopping(), FIND_PEERS_S)
-        taking = asyncio.create_task(self._take_index())
+        taking = spawn(self._take_index())
         try:
             await _until(lambda: taking.done() or stopping(), HANDOVER_S)
         finally:
             taking.cancel()
-            (outcome,) = await asyncio.gather(taking, return_exceptions=True)
+            await asyncio.wait([taking])
             self._fleet.release_events()
-        if isinstance(outcome, Exception):
-            FaultLog(_log).note(outcome, "taking the index from a replica")
         if self._mesh.speaking:
             _log.info(
                 "took the index of %d of %d pods from other replicas, in %.1f s",
@@ -163,6 +162,8 @@ class Replicas(Collector):
         return self._peers[link]
 
     def _listen(self, bind: Callable[[], socket.socket]) -> None:
+        if self._mesh.listening:
+            return
         try:
             self._mesh.listen(bind())
         except InputError as error:
@@ -200,8 +201,8 @@ class Replicas(Collector):
                         pods.remove(pod)
                         self._inherited_pods += self._fleet.resume_events(pod, position)
 
-    def _run(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.append(asyncio.create_task(work))
+    def _run(self, work: Work) -> None:
+        self._tasks.append(supervise(work))
 
 
 @contextlib.contextmanager

@@ -5,10 +5,11 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from picker._errors import InputError
+from picker._tasks import Work, supervise
 from picker.fleet._pool import PoolMember
 from picker.fleet.kubernetes._api import Connection
 from picker.fleet.kubernetes._mirror import Mirror, Query, Timing
@@ -135,7 +136,7 @@ class Discovery:
         self._pool = Mirror(
             self._kubeconfig, query, InferencePool, selection_of, follow, self._timing
         )
-        self._run(self._pool.run())
+        self._run(self._pool.run)
 
     def _select(self, selection: Selection | None) -> None:
         """The old selection's members stand until the new one's have been listed."""
@@ -160,15 +161,15 @@ class Discovery:
             self._publish(members_of(pods.values(), selection.ports))
 
         self._pods = Mirror(self._kubeconfig, query, Pod, serving_pod, follow, self._timing)
-        self._pods_task = self._run(self._pods.run())
+        self._pods_task = self._run(self._pods.run)
 
     def _publish(self, members: dict[str, PoolMember]) -> None:
         if members != self._members:
             self._on_change(members)
             self._members = members
 
-    def _run(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def _run(self, work: Work) -> asyncio.Task[None]:
+        task = supervise(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

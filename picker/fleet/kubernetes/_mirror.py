@@ -14,6 +14,7 @@ import aiohttp
 import msgspec
 
 from picker._errors import InputError
+from picker._faults import note_fault
 from picker.fleet.kubernetes._api import Connection, Refused, Status
 from picker.fleet.kubernetes._objects import Resource
 
@@ -161,7 +162,11 @@ class Mirror(Generic[_Object, _Kept]):
 
     def _replace(self, kept: dict[str, _Kept]) -> None:
         if kept != self._kept:
-            self._on_change(kept)
+            try:
+                self._on_change(kept)
+            except Exception as error:
+                note_fault(error, "taking in a change from Kubernetes")
+                raise  # It is listed and offered again.
             self._kept = kept
 
     def _complain(self, error: Exception) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from picker._tasks import supervise
 from picker.core._traffic_rules import RewriteRule, Rewrites, TrafficRules
 from picker.fleet.kubernetes._api import Connection, Refused
 from picker.fleet.kubernetes._mirror import Mirror, Query, Timing
@@ -89,10 +90,14 @@ class RuleWatcher:
         return not self._unknown
 
     async def run(self) -> None:
-        await asyncio.gather(
-            self._follow("inferenceobjectives", _Objective, self._priority, self._set_priorities),
-            self._follow("inferencemodelrewrites", _Rewrite, self._dated, self._set_rewrites),
+        objectives = self._follow(
+            "inferenceobjectives", _Objective, self._priority, self._set_priorities
         )
+        rewrites = self._follow("inferencemodelrewrites", _Rewrite, self._dated, self._set_rewrites)
+        # A fault in one ends the other, so that running this again does not watch twice.
+        async with asyncio.TaskGroup() as group:
+            group.create_task(objectives)
+            group.create_task(rewrites)
 
     async def _follow(
         self,
@@ -122,7 +127,7 @@ class RuleWatcher:
                             mirror = Mirror(
                                 self._kubeconfig, query, kind, keep, changed, self._timing
                             )
-                            watching = asyncio.create_task(mirror.run())
+                            watching = supervise(mirror.run)
                 await asyncio.sleep(1 if plural in self._unknown else self._look_again_s)
         finally:
             if watching:

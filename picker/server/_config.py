@@ -1,6 +1,7 @@
 """The settings in force, which follow the config file while the picker runs."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from hashlib import sha256
@@ -40,6 +41,8 @@ class LiveConfig(Collector):
         self.priorities = settings.priority_map
         self.error: str | None = None
         self.on_change: Callable[[Settings], None] = lambda _: None
+        self.on_endpoints: Callable[[tuple[str, ...]], None] = lambda _: None
+        self._asked = asyncio.Event()
 
     @property
     def has_file(self) -> bool:
@@ -53,36 +56,49 @@ class LiveConfig(Collector):
     def policy(self) -> str:
         return "shadow" if self.settings.shadow else self.settings.policy
 
+    def ask_to_reload(self) -> None:
+        """Has `watch` read the file again at once, whether or not it has changed."""
+        self._asked.set()
+
     async def watch(self) -> None:
         seen = self._loaded
         while self._file:
-            await asyncio.sleep(_POLL_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), _POLL_S)
             # A file that is still being written could pass for a whole one.
-            seen, before = self._content(), seen
-            if seen == before != self._loaded:
+            seen, before = await asyncio.to_thread(self._content), seen
+            if self._asked.is_set() or seen == before != self._loaded:
+                self._asked.clear()
+                try:
+                    await self._reload(self._file)
+                except Exception:
+                    self.error = "the picker faulted while reloading it; see the log"
+                    raise
                 self._loaded = seen
-                self.reload()
 
-    def reload(self) -> None:
-        if self._file is None:
-            return
+    async def _reload(self, file: ConfigFile) -> None:
+        """Files are read and names resolved on a thread, and all before anything changes."""
+        endpoints = None
         try:
-            wanted = self._file.reread()
+            wanted = await asyncio.to_thread(file.reread)
             wanted.require_pool()
             changed = self._changes(wanted)
             waiting = [name for name in changed if not self._can_change(name, changed[name])]
             settings = replace(self.settings, **{n: changed[n] for n in changed.keys() - waiting})
-            if settings.endpoints is not None:
-                parse_endpoints(settings.endpoints)
+            priorities = settings.priority_map
+            if settings.endpoints and settings.endpoints != self.settings.endpoints:
+                endpoints = await asyncio.to_thread(parse_endpoints, settings.endpoints)
         except InputError as error:
             self.error = str(error)
             _log.error("the config in force stays, as the new one is bad: %s", error)
             return
         self.error = f"only a restart can change {_keys(waiting)}" if waiting else None
         if self.error:
-            _log.warning("%s: %s", self._file.path, self.error)
+            _log.warning("%s: %s", file.path, self.error)
         applied = _keys([name for name in changed if name not in waiting])
-        self.settings, self.priorities = settings, settings.priority_map
+        if endpoints:
+            self.on_endpoints(endpoints)
+        self.settings, self.priorities = settings, priorities
         self.on_change(settings)
         outcome = f"changed {applied}" if applied else "changed nothing; flags and variables win"
         _log.info("config reloaded as %s: %s", self.hash, outcome)

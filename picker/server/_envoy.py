@@ -26,8 +26,9 @@ _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
 _FIRST_WITH_COMPOSITE_CLUSTERS = (1, 37)
-_STARTED_STAT = r"^listener_manager\.workers_started$"
-_DELIVERY_STATS = r"^http\.clients\.downstream_(rq_active|cx_tx_bytes_buffered)$"
+_STARTED_STAT = "listener_manager.workers_started"
+_OPEN_REQUESTS_STAT = "http.clients.downstream_rq_active"
+_UNSENT_BYTES_STAT = "http.clients.downstream_cx_tx_bytes_buffered"
 
 
 def find_envoy() -> str:
@@ -69,6 +70,7 @@ class EnvoyProcess:
         self._config_file.write_text(config + yaml.safe_dump(admin))
         self._program = find_envoy()
         self._process: subprocess.Popen[bytes] | None = None
+        self._refusing: subprocess.Popen[bytes] | None = None  # The process that was told to.
         self.listening = False
 
     async def start(self) -> None:
@@ -81,7 +83,7 @@ class EnvoyProcess:
             raise InputError(f"cannot start Envoy: {error.strerror}") from None
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline_s:
-            if await self._any_above_zero(_STARTED_STAT):
+            if any((await self._stats(_STARTED_STAT)).values()):
                 self.listening = True
                 return
             await asyncio.sleep(_POLL_S)
@@ -118,17 +120,30 @@ class EnvoyProcess:
         process.kill()
         process.wait()
 
-    async def is_delivering(self) -> bool:
-        return await self._any_above_zero(_DELIVERY_STATS)
+    async def open_answers(self) -> int | None:
+        """How many answers stopping it would cut. None if it runs but does not say."""
+        if self._process is None or self._process.poll() is not None:
+            return 0
+        if not (stats := await self._stats(_OPEN_REQUESTS_STAT, _UNSENT_BYTES_STAT)):
+            return None
+        # A request is closed once its last byte is buffered, which a slow client has yet to read.
+        return stats.get(_OPEN_REQUESTS_STAT) or min(1, stats.get(_UNSENT_BYTES_STAT, 0))
 
     async def refuse_new_clients(self) -> None:
-        """Its port closes, and each open connection closes after its next answer."""
-        for path in ("/healthcheck/fail", "/drain_listeners"):
-            await self._ask("POST", path)
+        """Its port closes, and each open connection closes after its next answer.
 
-    async def _any_above_zero(self, stats: str) -> bool:
-        lines = (await self._ask("GET", "/stats", filter=stats)).splitlines()
-        return any(line.split()[-1] != "0" for line in lines)
+        Calling it again does nothing, unless Envoy did not answer or has been started anew.
+        """
+        process = self._process
+        if self.listening and process is not self._refusing:
+            paths = ("/healthcheck/fail", "/drain_listeners")
+            if all([await self._ask("POST", path) for path in paths]):
+                self._refusing = process
+
+    async def _stats(self, *names: str) -> dict[str, int]:
+        page = await self._ask("GET", "/stats", filter=f"^({'|'.join(map(re.escape, names))})$")
+        lines = (line.partition(": ") for line in page.splitlines())
+        return {name: int(value) for name, _, value in lines if name in names}
 
     async def _ask(self, method: str, path: str, **query: str) -> str:
         """Empty if its admin socket gives no answer."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
+from picker._tasks import supervise
 from picker.core._traffic_rules import TrafficRules
 from picker.fleet._endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
 from picker.fleet._pool import PoolMember
@@ -54,7 +56,7 @@ class Membership:
         if self.written is not None:
             on_change(self.written)
             if path := settings.endpoints_file:
-                self._watcher = asyncio.create_task(watch_endpoints_file(path, on_change))
+                self._watcher = supervise(partial(watch_endpoints_file, path, on_change))
             return
         # The Kubernetes client is slow to import, and most of a picker's memory.
         from picker.fleet.kubernetes._discovery import Discovery
@@ -74,14 +76,12 @@ class Membership:
         if settings.pool_name and not settings.shadow:
             namespace = self._discovery.namespace
             self._rule_watcher = RuleWatcher(settings.pool_name, namespace, settings.kubeconfig)
-            self._watcher = asyncio.create_task(self._rule_watcher.run())
+            self._watcher = supervise(self._rule_watcher.run)
 
-    def follow(self, settings: Settings) -> None:
-        """Takes up a reloaded list of endpoints."""
-        if settings.endpoints != self._settings.endpoints:
-            self._settings = settings
-            self.written = written_pool(settings)
-            self._on_change(self.written or {})
+    def follow(self, endpoints: Iterable[str]) -> None:
+        """Takes up a reloaded list of endpoints, whose names have been resolved."""
+        self.written = dict.fromkeys(endpoints, PoolMember())
+        self._on_change(self.written)
 
     def rules(self) -> TrafficRules:
         return self._rule_watcher.rules if self._rule_watcher else _NO_RULES

@@ -10,6 +10,7 @@ from typing import cast
 import aiohttp
 
 from picker._files import read_api_key
+from picker._tasks import Work
 from picker.calculators._assumptions import Assumptions
 from picker.core._caches import BYTES_PER_BLOCK
 from picker.core._names import address_of
@@ -89,7 +90,7 @@ class Parts:
             key_seed=fingerprinter.key_seed,
         )
         self._apply(settings)
-        config.on_change = self._apply
+        config.on_change, config.on_endpoints = self._apply, membership.follow
         self.reader = PromptReader(
             session,
             tokenizer=settings.tokenizer,
@@ -163,11 +164,17 @@ class Parts:
             settings.max_body_mb << 20,
         )
 
+    def background(self) -> list[Work]:
+        """The loops that run from readiness to exit. Each is started again after a fault."""
+        loops: list[Work] = [self.monitor.run, self.config.watch]
+        if not self.config.settings.shadow:
+            loops.append(self.sick_pods.run)
+        return loops
+
     def _apply(self, settings: Settings) -> None:
         chooser = self.router.chooser
         chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
         chooser.overload_threshold = settings.overload_threshold
-        self.membership.follow(settings)
 
     def set_members(self, pool: Mapping[str, PoolMember]) -> None:
         self.fleet.set_members(pool)

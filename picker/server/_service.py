@@ -6,12 +6,13 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Coroutine
 from functools import partial
 
 from aiohttp import web
 
+from picker._faults import counting_faults
 from picker._limits import raise_open_file_limit
+from picker._tasks import Work, spawn, supervise
 from picker.calculators._assumptions import Assumptions
 from picker.extproc._tls import CertificateFiles
 from picker.fleet._endpoints import join_endpoint
@@ -31,12 +32,19 @@ _SNAPSHOT_INTERVAL_S = 15.0
 _WARM_UP_LIMIT_S = 20.0
 # A gateway goes on sending for a moment after we turn unready.
 _DRAIN_QUIET_S = 1.0
+# After this long new requests are refused, or steady traffic would keep a drain going.
+_DRAIN_TAKING_S = 5.0
 
 
 async def serve(config: LiveConfig, assumptions: Assumptions) -> None:
+    """Runs until a signal, and exits with status 1 if stopping cut an answer."""
     raise_open_file_limit()  # Our Envoy inherits it.
     async with pod_session(config.settings) as session, contextlib.AsyncExitStack() as cleanup:
-        await Service(Parts(config, assumptions, session, cleanup), cleanup).run()
+        parts = Parts(config, assumptions, session, cleanup)
+        cleanup.enter_context(counting_faults(parts.metrics.faults.inc))
+        drained = await Service(parts, cleanup).run()
+    if not drained:
+        raise SystemExit(1)
 
 
 class Service:
@@ -46,13 +54,16 @@ class Service:
         self._cleanup = cleanup
         self._warm = False
         self._stop_requests = 0
+        self._stopping = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
+        """Returns whether every open request had ended before it stopped."""
         parts = self._parts
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._ask_to_stop)
+            loop.add_signal_handler(number, self._ask_to_stop)
         if parts.config.has_file:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, parts.config.reload)
+            loop.add_signal_handler(signal.SIGHUP, parts.config.ask_to_reload)
         await parts.fleet.start()
         await parts.membership.start(parts.set_members)
         await self._listen()
@@ -66,25 +77,20 @@ class Service:
         if parts.envoy and not self._stop_requests:
             self._cleanup.push_async_callback(parts.envoy.stop)
             await parts.envoy.start()
-            self._in_background(parts.envoy.supervise(parts.metrics.envoy_restarts.inc))
-        self._in_background(self._take_snapshots())
-        self._in_background(parts.monitor.run())
-        self._in_background(parts.config.watch())
-        if not self._settings.shadow:
-            self._in_background(parts.sick_pods.run())
+            self._in_background(partial(parts.envoy.supervise, parts.metrics.envoy_restarts.inc))
+        for work in (self._take_snapshots, self._measure_loop_lag, *parts.background()):
+            self._in_background(work)
         # What was loaded so far is permanent, so the collector need not walk it again.
         gc.freeze()
         if not self._stop_requests:
             await self._announce_ready()
-        while not self._stop_requests:
-            due_s = time.monotonic() + _TICK_S
-            await asyncio.sleep(_TICK_S)
-            parts.metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
-        await self._drain()
+        await self._stopping.wait()
+        drained = await self._drain()
         # The streams that were cut still have to unwind, and to wait for their notes or events.
         await asyncio.sleep(_TICK_S + EVENT_GRACE_S)
         parts.backlog.flush()
         self._snapshot()
+        return drained
 
     async def _listen(self) -> None:
         parts = self._parts
@@ -145,6 +151,12 @@ class Service:
             return "asking other replicas" if parts.replicas.inheriting else "probing the pods"
         return "Envoy is down" if parts.envoy and not parts.envoy.listening else None
 
+    async def _measure_loop_lag(self) -> None:
+        while True:
+            due_s = time.monotonic() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            self._parts.metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
+
     async def _take_snapshots(self) -> None:
         while True:
             self._snapshot()
@@ -156,9 +168,10 @@ class Service:
 
     def _ask_to_stop(self) -> None:
         self._stop_requests += 1
+        self._stopping.set()
 
-    async def _drain(self) -> None:
-        """New requests are taken for half of the time at most; the rest is for open ones."""
+    async def _drain(self) -> bool:
+        """Takes new requests for a few seconds, and then returns whether the open ones ended."""
         parts = self._parts
         await parts.transport.set_ready(False)
         timeout_s = self._settings.drain_timeout
@@ -167,17 +180,34 @@ class Service:
         closing: asyncio.Task[None] | None = None
         while self._stop_requests < 2 and (waited_s := time.monotonic() - started_s) < timeout_s:
             quiet = min(waited_s, parts.transport.idle_s) >= _DRAIN_QUIET_S
-            # Envoy can still be sending a slow client what has long since passed through us.
-            if quiet and not (parts.envoy and await parts.envoy.is_delivering()):
+            idle = quiet and await self._open_answers() == 0
+            # Only once the ports are closed, or a request could arrive as we stop.
+            if idle and closing:
                 break
-            if closing is None and waited_s >= timeout_s / 2:
-                closing = asyncio.create_task(parts.transport.refuse_new_streams(timeout_s))
-                if parts.envoy:
-                    await parts.envoy.refuse_new_clients()
+            if closing is None and (idle or waited_s >= min(_DRAIN_TAKING_S, timeout_s / 2)):
+                closing = spawn(parts.transport.refuse_new_streams(timeout_s))
+            if closing and parts.envoy:
+                await parts.envoy.refuse_new_clients()
             await asyncio.sleep(_TICK_S)
+        else:
+            if (cut := await self._open_answers()) != 0:
+                _log.error(
+                    "answers cut by %s: %s",
+                    "a second signal" if self._stop_requests > 1 else "--drain-timeout",
+                    cut or "an unknown number, as Envoy does not say",
+                )
+            idle = cut == 0
         await parts.transport.stop()
         if closing:
-            await closing
+            await asyncio.wait([closing], timeout=_DRAIN_QUIET_S)
+        return idle
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        self._cleanup.callback(asyncio.create_task(work).cancel)
+    async def _open_answers(self) -> int | None:
+        """Our Envoy can hold requests that have no ext-proc stream. None if it does not say."""
+        parts = self._parts
+        in_envoy = await parts.envoy.open_answers() if parts.envoy else 0
+        streams = parts.transport.open_streams
+        return (streams or None) if in_envoy is None else max(in_envoy, streams)
+
+    def _in_background(self, work: Work) -> None:
+        self._cleanup.callback(supervise(work).cancel)

@@ -153,7 +153,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     drain_timeout: Annotated[
         float, _about("SECONDS", "How long open requests get after SIGTERM.", duration=True)
-    ] = 30.0
+    ] = 3600.0
     gpu: Annotated[str, _about("NAME", "For the savings gauges, as in `picker savings`.")] = "H100"
     model_size: Annotated[str, _about("NAME", "For the savings gauges.")] = "70B"
     workload: Annotated[str, _about("NAME", "For the savings gauges.")] = "chat"

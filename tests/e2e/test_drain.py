@@ -1,15 +1,21 @@
-"""A real Envoy in full duplex over TLS, while the transport under it goes away."""
+"""Stopping, behind a real Envoy: open answers finish, new requests go elsewhere, cuts are told."""
 
 import asyncio
+import contextlib
+import http.client
+import signal
+import socket
 
 import pytest
 
 from picker.extproc._tls import CertificateFiles
+from picker.server._settings import Settings
 from tests.support import http2
 from tests.support.background import MirrorPod, in_background
 from tests.support.envoy import released_config, running_envoy
 from tests.support.http import send
-from tests.support.picker_process import free_ports
+from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
 
@@ -42,3 +48,94 @@ async def test_open_streams_finish_while_new_ones_go_to_a_successor(name, monkey
                 assert await asyncio.to_thread(stream.read) == b"data: first\n\ndata: [DONE]\n\n"
                 await draining
     assert old.handlers[0].completed
+
+
+@contextlib.contextmanager
+def serving(folder, door, *flags):
+    """Yields the picker, the port for clients and the pod."""
+    pod = MirrorPod()
+    flags = [*flags, "--kv-events-port", free_ports(1)[0]]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(in_background(pod))
+        picker = PickerProcess(folder, "--endpoints", pod.endpoint, *flags, listen=door == "own")
+        port = stack.enter_context(picker).port
+        if door == "gateway":
+            port = stack.enter_context(running_envoy(released_config(picker.grpc_port)))
+        yield picker, port, pod
+
+
+def open_stream(port):
+    response = send(port, PATH, {"model": "m", "prompt": "hello"}, {"x-behave": "stream"})
+    assert response.read(13) == b"data: first\n\n"
+    return response
+
+
+def refuses(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_the_default_drain_lasts_as_long_as_our_envoy_lets_a_stream_be_silent():
+    assert Settings().drain_timeout == 3600
+
+
+@pytest.mark.parametrize("door", ["own", "gateway"])
+def test_steady_traffic_does_not_prolong_a_drain(tmp_path, door):
+    with serving(tmp_path, door, "--drain-timeout", 3600) as (picker, port, pod):
+        stream = open_stream(port)
+        picker.process.terminate()
+
+        def is_turned_away():
+            try:
+                with send(port, PATH, b"{}") as response:
+                    return response.read() != b"{}"
+            except (OSError, http.client.HTTPException):
+                return True
+
+        wait_until(is_turned_away)
+        ticks = picker.metric("picker_event_loop_lag_seconds_count")
+        wait_until(lambda: picker.metric("picker_event_loop_lag_seconds_count") > ticks)
+        pod.release.set()
+
+        assert stream.read() == b"data: [DONE]\n\n"
+        wait_until(lambda: is_turned_away() and picker.process.poll() is not None)
+        assert picker.process.returncode == 0
+        assert "cut" not in picker.output()
+
+
+@pytest.mark.parametrize(
+    ("door", "transport"), [("own", "builtin"), ("gateway", "builtin"), ("gateway", "grpcio")]
+)
+def test_answers_that_outlast_the_timeout_are_counted(tmp_path, door, transport):
+    flags = ["--drain-timeout", "500ms", "--transport", transport]
+    with serving(tmp_path, door, *flags) as (picker, port, _), open_stream(port), open_stream(port):
+        picker.process.terminate()
+
+        assert picker.process.wait(60) == 1
+        assert picker.output().endswith("ERROR answers cut by --drain-timeout: 2\n")
+
+
+def test_an_answer_that_only_envoy_knows_of_is_waited_for_and_counted(tmp_path):
+    with serving(tmp_path, "own") as (picker, port, _), contextlib.ExitStack() as streams:
+        picker.process.send_signal(signal.SIGSTOP)  # Envoy gives up on it, and picks a pod itself.
+        try:
+            streams.enter_context(open_stream(port))
+        finally:
+            picker.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
+        picker.process.terminate()
+        wait_until(lambda: refuses(port))
+        assert picker.admin("/readyz") == (503, "draining\n")
+        picker.process.terminate()
+
+        assert picker.process.wait(60) == 1
+        assert "answers cut by a second signal: 1\n" in picker.output()
+
+
+def test_a_second_signal_that_cuts_nothing_is_a_clean_exit(tmp_path):
+    with serving(tmp_path, "own") as (picker, _, _):
+        picker.process.terminate()
+        wait_until(lambda: "draining" in picker.output())
+        picker.process.terminate()
+
+        assert picker.process.wait(60) == 0

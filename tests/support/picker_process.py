@@ -43,7 +43,7 @@ class PickerProcess:
         return self
 
     def __exit__(self, *_):
-        # A second signal skips the drain.
+        # A second signal skips the drain, which could take an hour.
         for _ in range(100):
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -54,7 +54,8 @@ class PickerProcess:
 
     def admin(self, path):
         try:
-            with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}{path}") as response:
+            url = f"http://127.0.0.1:{self.metrics_port}{path}"
+            with urllib.request.urlopen(url, timeout=120) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

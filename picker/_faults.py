@@ -7,38 +7,37 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
-class FaultLog:
-    def __init__(self, log: logging.Logger) -> None:
-        self._log = log
-        self._logged: set[tuple[str, type]] = set()
-
-    def note(self, error: Exception, step: str) -> None:
-        """`step` is one of a fixed few, such as "picking a pod"."""
-        if (step, type(error)) not in self._logged:
-            self._logged.add((step, type(error)))
-            where = "".join(traceback.format_tb(error.__traceback__))
-            self._log.error("%s while %s\n%s", type(error).__name__, step, where)
-
-
-_process_log = FaultLog(logging.getLogger(__name__))
+_log = logging.getLogger(__name__)
+_logged: set[tuple[str, type]] = set()
 _counters: list[Callable[[], None]] = []
 
 
 def note_fault(error: Exception, step: str) -> None:
-    """Logs a fault from anywhere in the process, and counts it within `counting_faults`."""
+    """Logs a fault, and counts it within `counting_faults`. `step` is one of a fixed few."""
     for count in _counters:
         count()
-    _process_log.note(error, step)
+    if (step, type(error)) not in _logged:
+        _logged.add((step, type(error)))
+        where = "".join(traceback.format_tb(error.__traceback__))
+        _log.error("%s while %s\n%s", type(error).__name__, step, where)
 
 
-@contextlib.contextmanager
-def surviving(step: str) -> Iterator[None]:
-    """Notes a fault in the block, and carries on after it."""
-    try:
-        yield
-    except Exception as error:
-        note_fault(error, step)
+class surviving:
+    """Notes a fault in the block, and carries on after it.
+
+    A class, as a request enters several of these and `contextmanager` costs thrice as much.
+    """
+
+    def __init__(self, step: str) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, Exception):
+            note_fault(error, self._step)
+        return isinstance(error, Exception)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ PROMPT = "words of a prompt"
 
 @pytest.fixture(autouse=True)
 def nothing_logged_yet(monkeypatch):
-    monkeypatch.setattr(_faults._process_log, "_logged", set())
+    monkeypatch.setattr(_faults, "_logged", set())
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ groups:
         expr: |
           sum by (namespace, job) (
             rate(picker_token_fallbacks_total{
-              cause=~"pod_(timeout|error|denied|busy)|unknown_model|busy|internal_error"
+              cause=~"pod_(timeout|error|denied|busy)|unknown_model|busy|behind|internal_error"
             }[5m])
           )
           / (sum by (namespace, job) (rate(picker_decisions_total[5m])) > 0.1)

@@ -79,7 +79,7 @@ def run_chaos(plan: Plan, folder: Path, on_fault: Callable[[int], None]) -> Chao
 
     logged = defaultdict(list)
     for record in LogReader(stack.log_dir).decisions():
-        has_error = isinstance(getattr(record, "error", None), str)
+        has_error = isinstance(record.error, str)
         logged[record.request_id or ""].append(Record(record.endpoint, record.completed, has_error))
     sent = traffic.sent
     verdicts, checks = judge(sent, faults, logged), check(sent, faults, logged)

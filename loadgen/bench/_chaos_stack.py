@@ -188,7 +188,7 @@ def _replica(
 
 
 def _running_sidecar(slot: Slot, folder: Path) -> AbstractContextManager[int]:
-    shared = EnvoyFolder(folder / str(slot.listen))
+    shared = EnvoyFolder(folder / str(slot.listen), Settings())
     config = render_envoy_config(Settings(), (HOST, slot.listen), (), shared)
     command = [find_envoy(), "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
     name, ready = f"sidecar-{slot.listen}", (slot.listen, "/health")

@@ -110,6 +110,8 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
         rows["Rewrite"] = f"the client asked for {record.requested_model}"
     if isinstance(record.queued_s, float):
         rows["Queue"] = f"held for {_shown(record.queued_s)} s at priority {record.priority or 0}"
+    if record.error:
+        rows["Error in the stream"] = record.error
     if record.refusal:
         rows["Refusal"] = record.refusal
     if rule := record.rule:

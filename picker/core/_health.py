@@ -1,26 +1,32 @@
-"""Whether a pod is fit for traffic, as far as its answers show."""
+"""Whether a pod is fit for traffic, as far as its answers and our probes show."""
 
 from typing import Literal, TypeAlias
 
 Cause: TypeAlias = Literal["errors", "unreachable", "hangs"]
 
-# A bad request can draw a server error from a sound pod, so one proves nothing.
 _ERRORS_IN_A_ROW = 3
 _FIRST_REST_S = 0.25
 _LONGEST_REST_S = 10.0
 
 
 class Health:
+    """One pod's record. The server's `Ejector` keeps it, and acts on it."""
+
     def __init__(self) -> None:
-        self.cause: Cause | None = None
+        self.cause: Cause | None = None  # Why it is ejected, if it is.
         self.progress_s = 0.0  # The last sign that its engine is working.
         self.rest_s = _FIRST_REST_S  # The wait before its next probe.
-        self._errors = 0
+        self.errors = 0  # Since its last good answer.
+        self.failed_probe = False  # Whether the latest probe since then failed.
         self._excused_until_s = 0.0
 
     @property
-    def set_aside(self) -> bool:
+    def is_ejected(self) -> bool:
         return self.cause is not None
+
+    @property
+    def keeps_failing(self) -> bool:
+        return self.errors >= _ERRORS_IN_A_ROW
 
     def silence_s(self, now_s: float) -> float:
         return now_s - max(self.progress_s, self._excused_until_s)
@@ -30,19 +36,14 @@ class Health:
         self._excused_until_s = max(self._excused_until_s, until_s)
 
     def answered(self) -> None:
-        self._errors = 0
-        if not self.set_aside:
+        self.errors, self.failed_probe = 0, False
+        if not self.is_ejected:
             self.rest_s = _FIRST_REST_S
-
-    def erred(self) -> bool:
-        """Whether that was one error too many."""
-        self._errors += 1
-        return self._errors >= _ERRORS_IN_A_ROW
 
     def rested(self) -> None:
         self.rest_s = min(2 * self.rest_s, _LONGEST_REST_S)
 
     def restore(self, now_s: float) -> None:
-        """Its errors still stand, so the next one sets it aside again, and for longer."""
+        """Its errors still stand, so the next failed probe ejects it again, and for longer."""
         self.cause = None
         self.excuse_silence(now_s)

@@ -111,7 +111,7 @@ def _serving(pod: PodFacts) -> _Found:
     if pod.set_aside:
         yield (
             "set_aside",
-            f"It is set aside because {_SICKNESSES[pod.set_aside]}, until it passes a probe.",
+            f"It is ejected because {_SICKNESSES[pod.set_aside]}, until it passes a probe.",
             "Read vLLM's log, and restart it if it does not recover.",
         )
 

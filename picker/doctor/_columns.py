@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 def _answers(pod: PodFacts) -> str:
     if pod.set_aside:
-        return "set aside"
+        return "ejected"
     if not pod.answers:
         return "no"
     return "partly" if pod.models_fault or pod.request_fault or not pod.models else "yes"

@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from picker import __version__
-from picker._faults import FaultLog
+from picker._faults import surviving
 from picker.core._router import Router
 from picker.doctor._checks import check_pod
 from picker.doctor._facts import PickerFacts, PodFacts
@@ -68,12 +68,9 @@ class Monitor(Collector):
             self._traffic[pod][1].count(record)
 
     async def run(self) -> None:
-        faults = FaultLog(_log)
         while True:
-            try:
+            with surviving("checking the pods"):
                 self.check(time.monotonic())
-            except Exception as error:
-                faults.note(error, "checking the pods")
             await asyncio.sleep(CHECK_S)
 
     def check(self, now_s: float) -> None:

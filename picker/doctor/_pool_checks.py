@@ -19,6 +19,7 @@ FALLBACK_FIXES: Final = {
     "pod_denied": "Pass the key of vLLM's --api-key as --pod-api-key-file.",
     "unknown_model": "Have clients use a name in the pods' /v1/models (--served-model-name).",
     "busy": "Give the picker more CPU, or more replicas.",
+    "behind": "Give the picker more CPU, or more replicas.",
     "internal_error": "Report the exception that the picker's log names.",
 }
 

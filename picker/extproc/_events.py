@@ -13,6 +13,8 @@ class RequestRead(Struct, frozen=True):
     headers: dict[str, str]
     body: bytes
     subset: tuple[str, ...] | None  # The gateway's hint: addresses, with or without a port.
+    body_is_hidden: bool = False  # The proxy needs a destination before it shows us the body.
+    own_route: str | None = None  # The route's name, if the proxy is our own Envoy.
 
     def __repr__(self) -> str:
         return f"RequestRead({len(self.body)} bytes)"
@@ -23,6 +25,7 @@ class RequestTooLarge(Struct, frozen=True):
 
     headers: dict[str, str]
     for_now: bool = False  # It is within the limit, but other bodies have taken the room.
+    own_route: str | None = None
 
 
 class ResponseStarted(Struct, frozen=True):
@@ -41,32 +44,20 @@ class ResponseEnded(Struct, frozen=True):
     pass
 
 
-class NotesPromised(Struct, frozen=True):
-    """The response's body will not come on this stream, but as notes under this key."""
+class Report(Struct, frozen=True):
+    """Our own Envoy's account of another stream's response: the few parts of it that we read."""
 
     key: bytes
-
-
-class Note(Struct, frozen=True):
-    """The parts that matter of another stream's response."""
-
-    key: bytes
+    started: ResponseStarted | None
     excerpt: bytes
     last: bool
 
     def __repr__(self) -> str:
-        return f"Note({len(self.excerpt)} bytes)"
+        return f"Report({len(self.excerpt)} bytes)"
 
 
 Event: TypeAlias = (
-    bytes
-    | RequestRead
-    | RequestTooLarge
-    | ResponseStarted
-    | ResponseData
-    | ResponseEnded
-    | NotesPromised
-    | Note
+    bytes | RequestRead | RequestTooLarge | ResponseStarted | ResponseData | ResponseEnded | Report
 )
 
 

@@ -1,9 +1,9 @@
 """One HTTP request's ext-proc stream, as a state machine without I/O."""
 
+import secrets
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from enum import Enum, auto
-from http import HTTPStatus
 
 from google.protobuf.message import DecodeError
 
@@ -14,7 +14,6 @@ from picker.extproc import _replies as replies
 from picker.extproc._budget import ORDINARY_BODY_BYTES, BodyBudget
 from picker.extproc._events import (
     Event,
-    Note,
     ProtocolError,
     RequestRead,
     RequestTooLarge,
@@ -23,6 +22,7 @@ from picker.extproc._events import (
     ResponseStarted,
 )
 from picker.extproc._fields import addresses, attribute, integer, metadata, read_headers
+from picker.extproc._model_name import NameRestorer
 from picker.extproc._verdicts import Refusal, Route
 
 
@@ -40,7 +40,8 @@ class Exchange:
     ) -> None:
         self._budget = budget
         self._reserved_bytes = 0
-        self._own_envoy = False
+        self._own_route: str | None = None
+        self._asked_for_time = False
         self._test_headers = test_headers
         self._max_body_bytes = max_body_bytes
         self._state = _State.NEW
@@ -52,7 +53,9 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._body_bytes = 0
         self._completed_by = "request_headers"
-        self._edit: Callable[[bytes, bool], bytes] | None = None
+        self._edit: NameRestorer | None = None
+        # Set once our own Envoy has been given a pod. It reports the response under this key.
+        self.report_key: bytes | None = None
 
     @property
     def echoes_response(self) -> bool:
@@ -65,8 +68,19 @@ class Exchange:
 
     @property
     def over(self) -> bool:
-        """Whether the stream is ours to end: it was refused, or it only carried a note."""
+        """Whether the stream is ours to end: it was refused, or it only carried a report."""
         return self._state is _State.OVER
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the proxy will soon go on without our answer, unless we ask for more time."""
+        waits = self._state in (_State.COLLECTING, _State.PICKING)
+        return waits and self._own_route is not None and not self._asked_for_time
+
+    def ask_for_time(self, seconds: float) -> bytes:
+        """Envoy grants this once."""
+        self._asked_for_time = True
+        return replies.more_time(min(round(seconds), own_envoy.MAX_WAIT_S))
 
     def receive(self, raw: bytes) -> list[Event]:
         try:
@@ -91,19 +105,22 @@ class Exchange:
                 return self._response_headers(message)
             case "response_trailers", _:
                 return [ResponseEnded(), *self._rest_of_edit(), replies.unchanged(phase)]
-            case "note", _State.NEW:
+            case "report", _State.NEW:
                 self._state = _State.OVER
-                return [Note(message.note.key, message.note.excerpt, message.note.last)]
+                return [own_envoy.read_report(message.report)]
         raise ProtocolError(f"{phase or 'an empty message'} came out of order")
 
     def forward(self, route: Route) -> list[bytes]:
         self._state = _State.FORWARDED
-        self._edit = route.edit_response
+        if self._own_route:
+            self.report_key = secrets.token_hex(8).encode()
+        elif route.renamed:
+            self._edit = NameRestorer(*route.renamed)
         body, phase = self._chunks.pop(), self._completed_by
         self.release()
         overwrite = self._added_headers | route.headers
         # An answer that is to be edited has to come uncompressed.
-        remove = ["accept-encoding"] if self._edit else []
+        remove = ["accept-encoding"] if route.renamed else []
         if phase == "request_headers":
             return [self._headers_reply(route, overwrite, remove)]
         if route.body is not None:
@@ -142,14 +159,17 @@ class Exchange:
             self._reserved_bytes = body_bytes
         return True
 
-    def _read_modes(self, message: wire.ProxyMessage) -> None:
+    def _read_proxy(self, message: wire.ProxyMessage) -> None:
+        """What kind of proxy this is, from a stream's first message."""
+        route_name = attribute(message, names.ROUTE_NAME)
+        if route_name in (names.FAIL_OPEN_ROUTE, names.FAIL_CLOSED_ROUTE):
+            self._own_route = route_name
         if message.HasField("protocol_config"):
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
 
     def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
-        self._read_modes(message)
-        self._own_envoy = attribute(message, names.ROUTE_NAME) == names.OWN_ROUTE
+        self._read_proxy(message)
         headers = self._headers = read_headers(message.request_headers)
         if not headers.get(names.REQUEST_ID):
             headers[names.REQUEST_ID] = self._added_headers[names.REQUEST_ID] = str(uuid.uuid4())
@@ -159,8 +179,10 @@ class Exchange:
         declared_bytes = integer(headers.get("content-length")) or 0
         if declared_bytes > self._max_body_bytes:
             return self._too_large()
-        if message.request_headers.end_of_stream or not self._body_comes_first():
+        if message.request_headers.end_of_stream:
             return self._complete("request_headers")
+        if not self._body_comes_first():
+            return self._complete("request_headers", body_is_hidden=True)
         self._state = _State.COLLECTING
         # In full duplex the reply is withheld, since it releases the request.
         if self._request_mode == wire.FULL_DUPLEX_STREAMED:
@@ -175,9 +197,10 @@ class Exchange:
 
     def _body_comes_first(self) -> bool:
         """Whether the proxy will show us the body before it needs a destination."""
-        # A tunnel's client sends nothing until the pod has answered. An offer of h2c is no tunnel.
-        upgrade = self._headers.get("upgrade", "h2c")
-        tunnel = upgrade != "h2c" or self._headers.get(":method") == "CONNECT"
+        # A tunnel's client sends nothing until the pod has answered. A POST is never taken for
+        # one, or an `upgrade` header would let its body past our checks.
+        method = self._headers.get(":method")
+        tunnel = method == "CONNECT" or (method == "GET" and "upgrade" in self._headers)
         return not tunnel and self._request_mode not in (wire.NONE, wire.STREAMED)
 
     def _collect(self, message: wire.ProxyMessage, phase: str) -> list[Event]:
@@ -195,15 +218,16 @@ class Exchange:
             return self._complete(phase)
         return []
 
-    def _complete(self, phase: str) -> list[Event]:
+    def _complete(self, phase: str, *, body_is_hidden: bool = False) -> list[Event]:
         self._state = _State.PICKING
         self._completed_by = phase
         self._chunks = [b"".join(self._chunks)]
-        return [RequestRead(self._headers, self._chunks[0], self._subset)]
+        body = self._chunks[0]
+        return [RequestRead(self._headers, body, self._subset, body_is_hidden, self._own_route)]
 
     def _too_large(self, *, for_now: bool = False) -> list[Event]:
         self._state = _State.PICKING
-        return [RequestTooLarge(self._headers, for_now)]
+        return [RequestTooLarge(self._headers, for_now, self._own_route)]
 
     def _headers_reply(
         self, route: Route | None, overwrite: dict[str, str], remove: Iterable[str] = ()
@@ -221,13 +245,14 @@ class Exchange:
         remove: list[str],
         body: bytes | None = None,
     ) -> bytes:
+        key, path = self.report_key, self._headers.get(":path", "")
         return replies.changed(
             phase,
             remove=remove,
             overwrite=overwrite,
             body=body,
-            destination=route.endpoint if route and not self._own_envoy else None,
-            for_own_envoy=own_envoy.attempts(route) if route and self._own_envoy else None,
+            destination=route.endpoint if route and not key else None,
+            for_own_envoy=own_envoy.instructions(route, path, key) if route and key else None,
         )
 
     def _read_subset(self, message: wire.ProxyMessage) -> None:
@@ -240,30 +265,15 @@ class Exchange:
         headers = read_headers(message.response_headers)
         served = metadata(message, names.LB_NAMESPACE, names.SERVED)
         served_by = (served and served.string_value) or attribute(message, names.UPSTREAM_ADDRESS)
-        failure = own_envoy.failure(attribute(message, names.RESPONSE_CAUSE))
-        status = integer(headers.get(":status"))
-        events: list[Event] = [ResponseStarted(status, headers, served_by, failure)]
+        events: list[Event] = [ResponseStarted(integer(headers.get(":status")), headers, served_by)]
         ended, compressed = message.response_headers.end_of_stream, "content-encoding" in headers
         if ended:
             events.append(ResponseEnded())
-        if ended or compressed or (self._response_mode == wire.NONE and not self._own_envoy):
+        if ended or compressed or self._response_mode == wire.NONE:
             self._edit = None
-        show_response, wanted = False, None
-        if self._own_envoy and not ended and status != HTTPStatus.SWITCHING_PROTOCOLS:
-            # Envoy's script can neither inflate nor edit.
-            show_response = compressed or self._edit is not None or own_envoy.is_small(headers)
-            if not show_response:
-                promise, wanted = own_envoy.ask_for_notes(self._headers, headers)
-                events.append(promise)
         shown = {names.TEST_SERVED: served_by} if self._test_headers and served_by else {}
-        reply = replies.changed(
-            "response_headers",
-            remove=["content-length"] if self._edit else [],
-            overwrite=shown,
-            for_own_envoy=wanted,
-            show_response=show_response,
-        )
-        return [*events, reply]
+        remove = ["content-length"] if self._edit else []
+        return [*events, replies.changed("response_headers", remove=remove, overwrite=shown)]
 
     def _response_body(self, chunk: wire.Chunk) -> list[Event]:
         # Events go before replies, so the router knows of an end before the client does.

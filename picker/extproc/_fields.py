@@ -28,6 +28,13 @@ def integer(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
+def signed_integer(text: str | None) -> int | None:
+    if text and text.startswith("-"):
+        size = integer(text[1:])
+        return size and -size
+    return integer(text)
+
+
 def attribute(message: wire.ProxyMessage, name: str) -> str | None:
     values = message.attributes.get(FILTER_NAMESPACE)
     value = None if values is None else values.fields.get(name)

@@ -15,7 +15,12 @@ from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler, run_exchange
 from picker.extproc._names import SERVICE
 from picker.extproc._tls import CertificateFiles
-from picker.extproc._transport import LOCAL_SOCKET_MODE, READINESS_NAMES, local_socket
+from picker.extproc._transport import (
+    LIVENESS_NAMES,
+    LOCAL_SOCKET_MODE,
+    READINESS_NAMES,
+    local_socket,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +59,8 @@ class GrpcService:
     ) -> None:
         credentials = grpc_credentials(certificates) if certificates else None
         self._add_ext_proc(self._server)
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+        for name in LIVENESS_NAMES:
+            await self.set_health(name, True)
         await self.set_ready(False)
         _listen(self._server, address, credentials)
         _listen(self._health_server, health_address, None)
@@ -72,9 +78,12 @@ class GrpcService:
         path.chmod(LOCAL_SOCKET_MODE)
 
     async def set_ready(self, ready: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
         for name in READINESS_NAMES:
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+            await self.set_health(name, ready)
+
+    async def set_health(self, name: str, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         await self._server.stop(grace_s)

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1epicker/extproc/_messages.proto\x12\x0epicker.extproc\x1a\x1cgoogle/protobuf/struct.proto\"\x85\x05\n\x0cProxyMessage\x12\x32\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x17.picker.extproc.HeadersH\x00\x12\x33\n\x10response_headers\x18\x03 \x01(\x0b\x32\x17.picker.extproc.HeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x12\x34\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12%\n\x04note\x18\xe8\x07 \x01(\x0b\x32\x14.picker.extproc.NoteH\x00\x12\x32\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x18.picker.extproc.Metadata\x12@\n\nattributes\x18\t \x03(\x0b\x32,.picker.extproc.ProxyMessage.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12\x32\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\x19.picker.extproc.BodyModes\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\x07\n\x05phase\"2\n\x04Note\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65xcerpt\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"v\n\tBodyModes\x12\x33\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x18.picker.extproc.BodyMode\x12\x34\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x18.picker.extproc.BodyMode\"\xa1\x01\n\x08Metadata\x12\x45\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32,.picker.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"M\n\x07Headers\x12+\n\x07headers\x18\x01 \x01(\x0b\x32\x1a.picker.extproc.HeaderList\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"\n\n\x08Trailers\"5\n\nHeaderList\x12\'\n\x07headers\x18\x01 \x03(\x0b\x32\x16.picker.extproc.Header\"7\n\x06Header\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\",\n\x05\x43hunk\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\xed\x03\n\x05Reply\x12\x35\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x36\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x32\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x33\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x34\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x17.picker.extproc.RefusalH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\rmode_override\x18\t \x01(\x0b\x32\x15.picker.extproc.ModesB\x07\n\x05phase\"\xa3\x01\n\x05Modes\x12\x34\n\x12response_body_mode\x18\x04 \x01(\x0e\x32\x18.picker.extproc.BodyMode\x12?\n\x15response_trailer_mode\x18\x06 \x01(\x0e\x32 .picker.extproc.Modes.HeaderMode\"#\n\nHeaderMode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\x08\n\x04SEND\x10\x01\"7\n\nPhaseReply\x12)\n\x08response\x18\x01 \x01(\x0b\x32\x17.picker.extproc.Changes\"\x8f\x01\n\x07\x43hanges\x12\x36\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1d.picker.extproc.HeaderChanges\x12\x31\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1a.picker.extproc.BodyChange\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"W\n\rHeaderChanges\x12.\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x19.picker.extproc.SetHeader\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\x91\x01\n\tSetHeader\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.picker.extproc.Header\x12\x37\n\rappend_action\x18\x03 \x01(\x0e\x32 .picker.extproc.SetHeader.Action\"#\n\x06\x41\x63tion\x12\n\n\x06\x41PPEND\x10\x00\x12\r\n\tOVERWRITE\x10\x02\"Z\n\nBodyChange\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x32\n\x11streamed_response\x18\x03 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x42\x08\n\x06\x63hange\"\x80\x01\n\x07Refusal\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.picker.extproc.Status\x12.\n\x07headers\x18\x02 \x01(\x0b\x32\x1d.picker.extproc.HeaderChanges\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x16\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r*`\n\x08\x42odyMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1epicker/extproc/_messages.proto\x12\x0epicker.extproc\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\x89\x05\n\x0cProxyMessage\x12\x32\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x17.picker.extproc.HeadersH\x00\x12\x33\n\x10response_headers\x18\x03 \x01(\x0b\x32\x17.picker.extproc.HeadersH\x00\x12-\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x12.\n\rresponse_body\x18\x05 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x12\x34\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12)\n\x06report\x18\xe8\x07 \x01(\x0b\x32\x16.picker.extproc.ReportH\x00\x12\x32\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x18.picker.extproc.Metadata\x12@\n\nattributes\x18\t \x03(\x0b\x32,.picker.extproc.ProxyMessage.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12\x32\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32\x19.picker.extproc.BodyModes\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\x07\n\x05phase\"\x86\x01\n\x06Report\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65xcerpt\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x12\x0e\n\x06status\x18\x04 \x01(\x0c\x12\x10\n\x08upstream\x18\x05 \x01(\x0c\x12\x14\n\x0c\x63ontent_type\x18\x06 \x01(\x0c\x12\x18\n\x10\x63ontent_encoding\x18\x07 \x01(\x0c\"v\n\tBodyModes\x12\x33\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x18.picker.extproc.BodyMode\x12\x34\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x18.picker.extproc.BodyMode\"\xa1\x01\n\x08Metadata\x12\x45\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32,.picker.extproc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"M\n\x07Headers\x12+\n\x07headers\x18\x01 \x01(\x0b\x32\x1a.picker.extproc.HeaderList\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"\n\n\x08Trailers\"5\n\nHeaderList\x12\'\n\x07headers\x18\x01 \x03(\x0b\x32\x16.picker.extproc.Header\"7\n\x06Header\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\",\n\x05\x43hunk\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\xfc\x03\n\x05Reply\x12\x35\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x36\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x32\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x33\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1a.picker.extproc.PhaseReplyH\x00\x12\x34\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x18.picker.extproc.TrailersH\x00\x12\x35\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x17.picker.extproc.RefusalH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\x07\n\x05phase\"7\n\nPhaseReply\x12)\n\x08response\x18\x01 \x01(\x0b\x32\x17.picker.extproc.Changes\"\x8f\x01\n\x07\x43hanges\x12\x36\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1d.picker.extproc.HeaderChanges\x12\x31\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1a.picker.extproc.BodyChange\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"W\n\rHeaderChanges\x12.\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x19.picker.extproc.SetHeader\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\x91\x01\n\tSetHeader\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.picker.extproc.Header\x12\x37\n\rappend_action\x18\x03 \x01(\x0e\x32 .picker.extproc.SetHeader.Action\"#\n\x06\x41\x63tion\x12\n\n\x06\x41PPEND\x10\x00\x12\r\n\tOVERWRITE\x10\x02\"Z\n\nBodyChange\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x32\n\x11streamed_response\x18\x03 \x01(\x0b\x32\x15.picker.extproc.ChunkH\x00\x42\x08\n\x06\x63hange\"\x80\x01\n\x07Refusal\x12&\n\x06status\x18\x01 \x01(\x0b\x32\x16.picker.extproc.Status\x12.\n\x07headers\x18\x02 \x01(\x0b\x32\x1d.picker.extproc.HeaderChanges\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x16\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r*`\n\x08\x42odyMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,50 +37,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROXYMESSAGE_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_METADATA_FILTERMETADATAENTRY']._loaded_options = None
   _globals['_METADATA_FILTERMETADATAENTRY']._serialized_options = b'8\001'
-  _globals['_BODYMODE']._serialized_start=2662
-  _globals['_BODYMODE']._serialized_end=2758
-  _globals['_PROXYMESSAGE']._serialized_start=81
-  _globals['_PROXYMESSAGE']._serialized_end=726
-  _globals['_PROXYMESSAGE_ATTRIBUTESENTRY']._serialized_start=643
-  _globals['_PROXYMESSAGE_ATTRIBUTESENTRY']._serialized_end=717
-  _globals['_NOTE']._serialized_start=728
-  _globals['_NOTE']._serialized_end=778
-  _globals['_BODYMODES']._serialized_start=780
-  _globals['_BODYMODES']._serialized_end=898
-  _globals['_METADATA']._serialized_start=901
-  _globals['_METADATA']._serialized_end=1062
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=984
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1062
-  _globals['_HEADERS']._serialized_start=1064
-  _globals['_HEADERS']._serialized_end=1141
-  _globals['_TRAILERS']._serialized_start=1143
-  _globals['_TRAILERS']._serialized_end=1153
-  _globals['_HEADERLIST']._serialized_start=1155
-  _globals['_HEADERLIST']._serialized_end=1208
-  _globals['_HEADER']._serialized_start=1210
-  _globals['_HEADER']._serialized_end=1265
-  _globals['_CHUNK']._serialized_start=1267
-  _globals['_CHUNK']._serialized_end=1311
-  _globals['_REPLY']._serialized_start=1314
-  _globals['_REPLY']._serialized_end=1807
-  _globals['_MODES']._serialized_start=1810
-  _globals['_MODES']._serialized_end=1973
-  _globals['_MODES_HEADERMODE']._serialized_start=1938
-  _globals['_MODES_HEADERMODE']._serialized_end=1973
-  _globals['_PHASEREPLY']._serialized_start=1975
-  _globals['_PHASEREPLY']._serialized_end=2030
-  _globals['_CHANGES']._serialized_start=2033
-  _globals['_CHANGES']._serialized_end=2176
-  _globals['_HEADERCHANGES']._serialized_start=2178
-  _globals['_HEADERCHANGES']._serialized_end=2265
-  _globals['_SETHEADER']._serialized_start=2268
-  _globals['_SETHEADER']._serialized_end=2413
-  _globals['_SETHEADER_ACTION']._serialized_start=2378
-  _globals['_SETHEADER_ACTION']._serialized_end=2413
-  _globals['_BODYCHANGE']._serialized_start=2415
-  _globals['_BODYCHANGE']._serialized_end=2505
-  _globals['_REFUSAL']._serialized_start=2508
-  _globals['_REFUSAL']._serialized_end=2636
-  _globals['_STATUS']._serialized_start=2638
-  _globals['_STATUS']._serialized_end=2660
+  _globals['_BODYMODE']._serialized_start=2632
+  _globals['_BODYMODE']._serialized_end=2728
+  _globals['_PROXYMESSAGE']._serialized_start=113
+  _globals['_PROXYMESSAGE']._serialized_end=762
+  _globals['_PROXYMESSAGE_ATTRIBUTESENTRY']._serialized_start=679
+  _globals['_PROXYMESSAGE_ATTRIBUTESENTRY']._serialized_end=753
+  _globals['_REPORT']._serialized_start=765
+  _globals['_REPORT']._serialized_end=899
+  _globals['_BODYMODES']._serialized_start=901
+  _globals['_BODYMODES']._serialized_end=1019
+  _globals['_METADATA']._serialized_start=1022
+  _globals['_METADATA']._serialized_end=1183
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=1105
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1183
+  _globals['_HEADERS']._serialized_start=1185
+  _globals['_HEADERS']._serialized_end=1262
+  _globals['_TRAILERS']._serialized_start=1264
+  _globals['_TRAILERS']._serialized_end=1274
+  _globals['_HEADERLIST']._serialized_start=1276
+  _globals['_HEADERLIST']._serialized_end=1329
+  _globals['_HEADER']._serialized_start=1331
+  _globals['_HEADER']._serialized_end=1386
+  _globals['_CHUNK']._serialized_start=1388
+  _globals['_CHUNK']._serialized_end=1432
+  _globals['_REPLY']._serialized_start=1435
+  _globals['_REPLY']._serialized_end=1943
+  _globals['_PHASEREPLY']._serialized_start=1945
+  _globals['_PHASEREPLY']._serialized_end=2000
+  _globals['_CHANGES']._serialized_start=2003
+  _globals['_CHANGES']._serialized_end=2146
+  _globals['_HEADERCHANGES']._serialized_start=2148
+  _globals['_HEADERCHANGES']._serialized_end=2235
+  _globals['_SETHEADER']._serialized_start=2238
+  _globals['_SETHEADER']._serialized_end=2383
+  _globals['_SETHEADER_ACTION']._serialized_start=2348
+  _globals['_SETHEADER_ACTION']._serialized_end=2383
+  _globals['_BODYCHANGE']._serialized_start=2385
+  _globals['_BODYCHANGE']._serialized_end=2475
+  _globals['_REFUSAL']._serialized_start=2478
+  _globals['_REFUSAL']._serialized_end=2606
+  _globals['_STATUS']._serialized_start=2608
+  _globals['_STATUS']._serialized_end=2630
 # @@protoc_insertion_point(module_scope)

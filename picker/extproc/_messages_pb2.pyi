@@ -1,3 +1,6 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -22,7 +25,7 @@ BUFFERED_PARTIAL: BodyMode
 FULL_DUPLEX_STREAMED: BodyMode
 
 class ProxyMessage(_message.Message):
-    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "note", "metadata_context", "attributes", "observability_mode", "protocol_config")
+    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "report", "metadata_context", "attributes", "observability_mode", "protocol_config")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,7 +39,7 @@ class ProxyMessage(_message.Message):
     RESPONSE_BODY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_TRAILERS_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_TRAILERS_FIELD_NUMBER: _ClassVar[int]
-    NOTE_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     METADATA_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     OBSERVABILITY_MODE_FIELD_NUMBER: _ClassVar[int]
@@ -47,22 +50,30 @@ class ProxyMessage(_message.Message):
     response_body: Chunk
     request_trailers: Trailers
     response_trailers: Trailers
-    note: Note
+    report: Report
     metadata_context: Metadata
     attributes: _containers.MessageMap[str, _struct_pb2.Struct]
     observability_mode: bool
     protocol_config: BodyModes
-    def __init__(self, request_headers: _Optional[_Union[Headers, _Mapping]] = ..., response_headers: _Optional[_Union[Headers, _Mapping]] = ..., request_body: _Optional[_Union[Chunk, _Mapping]] = ..., response_body: _Optional[_Union[Chunk, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., note: _Optional[_Union[Note, _Mapping]] = ..., metadata_context: _Optional[_Union[Metadata, _Mapping]] = ..., attributes: _Optional[_Mapping[str, _struct_pb2.Struct]] = ..., observability_mode: _Optional[bool] = ..., protocol_config: _Optional[_Union[BodyModes, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_headers: _Optional[_Union[Headers, _Mapping]] = ..., response_headers: _Optional[_Union[Headers, _Mapping]] = ..., request_body: _Optional[_Union[Chunk, _Mapping]] = ..., response_body: _Optional[_Union[Chunk, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., metadata_context: _Optional[_Union[Metadata, _Mapping]] = ..., attributes: _Optional[_Mapping[str, _struct_pb2.Struct]] = ..., observability_mode: _Optional[bool] = ..., protocol_config: _Optional[_Union[BodyModes, _Mapping]] = ...) -> None: ...
 
-class Note(_message.Message):
-    __slots__ = ("key", "excerpt", "last")
+class Report(_message.Message):
+    __slots__ = ("key", "excerpt", "last", "status", "upstream", "content_type", "content_encoding")
     KEY_FIELD_NUMBER: _ClassVar[int]
     EXCERPT_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_TYPE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_ENCODING_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     excerpt: bytes
     last: bool
-    def __init__(self, key: _Optional[bytes] = ..., excerpt: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
+    status: bytes
+    upstream: bytes
+    content_type: bytes
+    content_encoding: bytes
+    def __init__(self, key: _Optional[bytes] = ..., excerpt: _Optional[bytes] = ..., last: _Optional[bool] = ..., status: _Optional[bytes] = ..., upstream: _Optional[bytes] = ..., content_type: _Optional[bytes] = ..., content_encoding: _Optional[bytes] = ...) -> None: ...
 
 class BodyModes(_message.Message):
     __slots__ = ("request_body_mode", "response_body_mode")
@@ -122,7 +133,7 @@ class Chunk(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., end_of_stream: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "immediate_response", "dynamic_metadata", "mode_override")
+    __slots__ = ("request_headers", "response_headers", "request_body", "response_body", "request_trailers", "response_trailers", "immediate_response", "dynamic_metadata", "override_message_timeout")
     REQUEST_HEADERS_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_HEADERS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_BODY_FIELD_NUMBER: _ClassVar[int]
@@ -131,7 +142,7 @@ class Reply(_message.Message):
     RESPONSE_TRAILERS_FIELD_NUMBER: _ClassVar[int]
     IMMEDIATE_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_METADATA_FIELD_NUMBER: _ClassVar[int]
-    MODE_OVERRIDE_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDE_MESSAGE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     request_headers: PhaseReply
     response_headers: PhaseReply
     request_body: PhaseReply
@@ -140,22 +151,8 @@ class Reply(_message.Message):
     response_trailers: Trailers
     immediate_response: Refusal
     dynamic_metadata: _struct_pb2.Struct
-    mode_override: Modes
-    def __init__(self, request_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., immediate_response: _Optional[_Union[Refusal, _Mapping]] = ..., dynamic_metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., mode_override: _Optional[_Union[Modes, _Mapping]] = ...) -> None: ...
-
-class Modes(_message.Message):
-    __slots__ = ("response_body_mode", "response_trailer_mode")
-    class HeaderMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-        __slots__ = ()
-        DEFAULT: _ClassVar[Modes.HeaderMode]
-        SEND: _ClassVar[Modes.HeaderMode]
-    DEFAULT: Modes.HeaderMode
-    SEND: Modes.HeaderMode
-    RESPONSE_BODY_MODE_FIELD_NUMBER: _ClassVar[int]
-    RESPONSE_TRAILER_MODE_FIELD_NUMBER: _ClassVar[int]
-    response_body_mode: BodyMode
-    response_trailer_mode: Modes.HeaderMode
-    def __init__(self, response_body_mode: _Optional[_Union[BodyMode, str]] = ..., response_trailer_mode: _Optional[_Union[Modes.HeaderMode, str]] = ...) -> None: ...
+    override_message_timeout: _duration_pb2.Duration
+    def __init__(self, request_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_headers: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., response_body: _Optional[_Union[PhaseReply, _Mapping]] = ..., request_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., response_trailers: _Optional[_Union[Trailers, _Mapping]] = ..., immediate_response: _Optional[_Union[Refusal, _Mapping]] = ..., dynamic_metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., override_message_timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class PhaseReply(_message.Message):
     __slots__ = ("response",)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# The health name that our own Envoy checks. While it fails, requests go on without the picker.
+OWN_ENVOY_HEALTH = "picks"
 
 LB_NAMESPACE = "envoy.lb"
 DESTINATION = "x-gateway-destination-endpoint"
@@ -13,16 +15,19 @@ FILTER_NAMESPACE = "envoy.filters.http.ext_proc"
 UPSTREAM_ADDRESS = "upstream.address"
 # Our own Envoy shows itself by the name of its route, which no client can set.
 ROUTE_NAME = "xds.route_name"
-OWN_ROUTE = "picker.inference"
+FAIL_OPEN_ROUTE = "picker.inference"  # Without a pick, Envoy chooses a pod by itself.
+FAIL_CLOSED_ROUTE = "picker.isolated"  # Without a pick, Envoy answers 503.
 OWN_NAMESPACE = "picker"
-ATTEMPTS = ("first", "second", "third")  # Under OWN_NAMESPACE: the pod for each try.
-RESPONSE_CAUSE = "response.code_details"
+ATTEMPTS = ("first", "second", "third", "fourth", "fifth")  # Under that: the pod for each try.
+# Our own Envoy puts a key's tenant and objective here, as `tenant=NAME objective=NAME`.
+CLIENT = "x-picker-client"
 # The gateway conformance suite steers and checks a picker with these.
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
 REQUEST_ID = "x-request-id"
 RANK = "x-data-parallel-rank"
 PREFILLER = "x-prefiller-host-port"
+ENGINE_PRIORITY = "x-vllm-priority"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
 
 # Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.
@@ -49,6 +54,7 @@ GATEWAY_HEADERS = (
     *TENANT_HEADERS,
     *OBJECTIVE_HEADERS,
     *REWRITE_HEADERS,
+    ENGINE_PRIORITY,
     "x-llm-d-slo-ttft-ms",
     "x-llm-d-slo-tpot-ms",
     "x-slo-ttft-ms",

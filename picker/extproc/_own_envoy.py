@@ -1,47 +1,49 @@
-"""What the exchange says to our own Envoy and to no gateway."""
+"""What passes between the picker and our own Envoy, and no gateway.
 
-import secrets
+No response crosses the picker there, so that none ever waits for it. A script in Envoy reports each
+response instead, on streams of its own, under a key that came with the pick.
+"""
 
-from picker.extproc._events import Failure, NotesPromised
+import msgspec
+
+from picker.extproc import _messages_pb2 as wire
+from picker.extproc._events import Failure, Report, ResponseStarted
 from picker.extproc._fields import integer
 from picker.extproc._names import ATTEMPTS
 from picker.extproc._verdicts import Route
 
-_SMALL_RESPONSE_BYTES = 32 << 10
+MAX_WAIT_S = 3600  # The most time that the picker can ask for.
 
 
-def attempts(route: Route) -> dict[str, str]:
-    """With too few runners-up, the pods are tried again in turn."""
-    pods = (route.endpoint, *route.runners_up)
-    return {name: pods[number % len(pods)] for number, name in enumerate(ATTEMPTS)}
+def instructions(route: Route, path: str, report_key: bytes) -> dict[str, str]:
+    """The metadata that Envoy's clusters and scripts read."""
+    # A lone pod is tried twice, since it may just have closed an idle connection.
+    pods = (route.endpoint, *(route.runners_up or [route.endpoint]))
+    fields = dict(zip(ATTEMPTS, pods, strict=False), key=report_key.decode())
+    api = path.partition("?")[0].removeprefix("/v1/").partition("/")[0]
+    fields["shape"] = api if api in ("responses", "messages") else "stream"
+    if route.renamed:
+        asked, served = (msgspec.json.encode(name).decode() for name in route.renamed)
+        fields |= {"asked": asked, "served": served}
+    return fields
 
 
-def is_small(response: dict[str, str]) -> bool:
-    """Such a body costs less as one more message than as a note, which takes a stream."""
-    length = integer(response.get("content-length"))
-    return length is not None and length <= _SMALL_RESPONSE_BYTES
+def read_report(report: wire.Report) -> Report:
+    started = None
+    if report.status:
+        headers = {
+            "content-type": report.content_type.decode("latin-1"),
+            "content-encoding": report.content_encoding.decode("latin-1"),
+        }
+        pod, _, details = report.upstream.decode("latin-1").partition(" ")
+        status = integer(report.status.decode("latin-1"))
+        started = ResponseStarted(status, headers, pod if ":" in pod else None, _failure(details))
+    return Report(report.key, started, report.excerpt, report.last)
 
 
-def ask_for_notes(
-    request: dict[str, str], response: dict[str, str]
-) -> tuple[NotesPromised, dict[str, str]]:
-    """Gives the event for the driver, and the metadata that wakes Envoy's script."""
-    path = request.get(":path", "")
-    if not response.get("content-type", "").startswith("text/event-stream"):
-        shape = "plain"
-    elif path.startswith("/v1/responses"):
-        shape = "responses"
-    elif path.startswith("/v1/messages"):
-        shape = "messages"
-    else:
-        shape = "stream"
-    key = secrets.token_hex(8)
-    return NotesPromised(key.encode()), {"key": key, "shape": shape}
-
-
-def failure(cause: str | None) -> Failure | None:
+def _failure(details: str) -> Failure | None:
     """Reads Envoy's response code details."""
-    if not cause or not cause.startswith("upstream_reset_before_response_started"):
+    if not details.startswith("upstream_reset_before_response_started"):
         return None
-    unreachable = "connection_failure" in cause or "connection_timeout" in cause
+    unreachable = "connection_failure" in details or "connection_timeout" in details
     return "pod_unreachable" if unreachable else "pod_reset"

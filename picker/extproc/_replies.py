@@ -28,16 +28,12 @@ def changed(
     destination: str | None = None,
     body: bytes | None = None,
     for_own_envoy: Mapping[str, str] | None = None,
-    show_response: bool = False,
 ) -> bytes:
     reply = wire.Reply()
     if for_own_envoy:
         fields = reply.dynamic_metadata.fields[OWN_NAMESPACE].struct_value.fields
         for name, value in for_own_envoy.items():
             fields[name].string_value = value
-    if show_response:
-        reply.mode_override.response_body_mode = wire.STREAMED
-        reply.mode_override.response_trailer_mode = wire.Modes.SEND
     if destination is not None:
         namespace = reply.dynamic_metadata.fields[LB_NAMESPACE].struct_value
         namespace.fields[DESTINATION].string_value = destination
@@ -47,7 +43,7 @@ def changed(
         return reply.SerializeToString()
     changes = getattr(reply, phase).response
     changes.header_mutation.remove_headers.extend(remove)
-    changes.clear_route_cache = phase != "response_headers" and bool(destination or for_own_envoy)
+    changes.clear_route_cache = bool(destination or for_own_envoy)
     _overwrite(changes.header_mutation, overwrite or {})
     if destination is not None:
         _overwrite(changes.header_mutation, {DESTINATION: destination})
@@ -66,6 +62,13 @@ def echo(phase: str, body: bytes, *, ends: bool) -> list[bytes]:
         chunk.end_of_stream = ends and start + MAX_CHUNK_BYTES >= len(body)
         replies.append(reply.SerializeToString())
     return replies
+
+
+def more_time(seconds: int) -> bytes:
+    """Restarts the proxy's timeout for the message that we have yet to answer."""
+    reply = wire.Reply()
+    reply.override_message_timeout.seconds = seconds
+    return reply.SerializeToString()
 
 
 def refusal(verdict: Refusal) -> bytes:

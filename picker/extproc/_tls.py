@@ -57,7 +57,7 @@ class CertificateFiles:
         return self._identity
 
     def _load(self) -> Identity:
-        pair = _read_pair(self._folder) if self._folder else self._own_pair
+        pair = read_pair(self._folder, "--cert-path") if self._folder else self._own_pair
         identity = Identity(*pair, _read_authorities(self._client_ca) if self._client_ca else None)
         try:
             if self._check:
@@ -77,7 +77,8 @@ def _read_authorities(path: Path) -> bytes:
     return content
 
 
-def _read_pair(folder: Path) -> tuple[bytes, bytes]:
+def read_pair(folder: Path, flag: str) -> tuple[bytes, bytes]:
+    """The key and the chain, checked against each other."""
     try:
         key, chain = (folder / "tls.key").read_bytes(), (folder / "tls.crt").read_bytes()
         # Checking an RSA key's primes is slow, and this runs for each connection.
@@ -87,11 +88,11 @@ def _read_pair(folder: Path) -> tuple[bytes, bytes]:
         public_key = private_key.public_key()
         matches = x509.load_pem_x509_certificates(chain)[0].public_key() == public_key
     except OSError as error:
-        raise InputError(f"--cert-path: cannot read {error.filename}: {error.strerror}") from None
+        raise InputError(f"{flag}: cannot read {error.filename}: {error.strerror}") from None
     except (TypeError, ValueError):
-        raise InputError(f"--cert-path: {folder} needs an unencrypted PEM key and chain") from None
+        raise InputError(f"{flag}: {folder} needs an unencrypted PEM key and chain") from None
     if not matches:
-        raise InputError(f"--cert-path: tls.key in {folder} is not the key of tls.crt")
+        raise InputError(f"{flag}: tls.key in {folder} is not the key of tls.crt")
     return key, chain
 
 

@@ -8,10 +8,11 @@ from typing import Protocol
 from picker._errors import InputError
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler
-from picker.extproc._names import SERVICE
+from picker.extproc._names import OWN_ENVOY_HEALTH, SERVICE
 from picker.extproc._tls import CertificateFiles
 
 READINESS_NAMES = ("", "readiness", "inference-extension", SERVICE)
+LIVENESS_NAMES = ("liveness", OWN_ENVOY_HEALTH)
 LOCAL_SOCKET_MODE = 0o666
 
 
@@ -30,6 +31,8 @@ class Transport(Protocol):
         """Also serves, without TLS and throughout a drain, on a Unix socket."""
 
     async def set_ready(self, ready: bool) -> None: ...
+
+    async def set_health(self, name: str, serving: bool) -> None: ...
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         """Returns once the open ones have ended, or have had this long."""

@@ -1,7 +1,5 @@
 """What the routing answers to a request."""
 
-from collections.abc import Callable
-
 from msgspec import Struct
 
 
@@ -10,8 +8,8 @@ class Route(Struct, frozen=True):
     runners_up: tuple[str, ...] = ()  # Only our own Envoy is given these, to retry on.
     headers: dict[str, str] = {}
     body: bytes | None = None  # In place of the client's; never compressed.
-    # Takes each chunk of the response and whether it is the last, and gives what to send instead.
-    edit_response: Callable[[bytes, bool], bytes] | None = None
+    # The model that the client asked for, which the answer must name, and the one that serves.
+    renamed: tuple[str, str] | None = None
 
     def __repr__(self) -> str:
         return f"Route({self.endpoint})"  # The body is private.

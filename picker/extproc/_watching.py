@@ -22,6 +22,10 @@ class WatchingExchange(Exchange):
         return False
 
     @property
+    def is_timed(self) -> bool:
+        return False
+
+    @property
     def watches_response(self) -> bool:
         """Whether a response chunk needs no reply, so a transport may hand it straight on."""
         return self._reported and self._only_observing
@@ -47,7 +51,7 @@ class WatchingExchange(Exchange):
     def _watch_request(self, message: wire.ProxyMessage, phase: str) -> list[Event]:
         events: list[Event] = []
         if phase == "request_headers":
-            self._read_modes(message)
+            self._read_proxy(message)
             self._headers = read_headers(message.request_headers)
             events.append(replies.unchanged(phase))
             whole = message.request_headers.end_of_stream or self._request_mode == wire.NONE
@@ -75,4 +79,4 @@ class WatchingExchange(Exchange):
             return []
         self._reported, self._wants_body = True, False
         self._chunks.clear()
-        return [RequestRead(self._headers, body, None)]
+        return [RequestRead(self._headers, body, None, own_route=self._own_route)]

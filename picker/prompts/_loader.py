@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Final
 
 import msgspec
 from msgspec.structs import replace
 
 from picker._errors import InputError
+from picker._tasks import supervise
 from picker.prompts._child import INPUT_ERROR_STATUS, TIMEOUT_S
 from picker.prompts._files import TokenizerFiles
 from picker.prompts._local import LocalTokenizer, build_tokenizers
@@ -29,7 +31,7 @@ class TokenizerLoader:
         self.tried = asyncio.Event()
         self.loaded = asyncio.Event()
         self._files = files
-        self.task = asyncio.create_task(self._run(names))
+        self.task = supervise(partial(self._run, names))
 
     async def _run(self, names: tuple[str, ...]) -> None:
         for wait_s in backoff_s(_FIRST_RETRY_S, _LAST_RETRY_S):

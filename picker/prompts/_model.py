@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
+from functools import partial
 from time import monotonic
 from typing import Final, NoReturn
 
+from picker._tasks import supervise
 from picker.prompts._breaker import Breaker
 from picker.prompts._loader import TokenizerLoader, backoff_s
 from picker.prompts._pod import PodError, PodTokenizer, RefusedError
@@ -85,7 +87,7 @@ class Model:
             self._adopt_commonest_proof()
             return None
         self.loaders[pod.address] = loader
-        task = self._provers[pod.address] = asyncio.create_task(self._keep_proven(pod, loader))
+        task = self._provers[pod.address] = supervise(partial(self._keep_proven, pod, loader))
         return task
 
     def remove_pod(self, address: str) -> None:

@@ -77,6 +77,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     priority: int | UnsetType | None = UNSET
     queued_s: float | UnsetType | None = UNSET
     refusal: str | UnsetType | None = UNSET
+    error: str | UnsetType | None = UNSET
 
     @property
     def pod(self) -> str | None:

@@ -21,11 +21,19 @@ _OVERLAP_BYTES = 48
 
 _EVENT_END = b"}\n\n"  # No marker that we look for can go on after this.
 _find_usage = re.compile(rb'"usage"\s{0,8}:\s{0,8}\{').search
+_find_notable = re.compile(rb'"(?:usage"\s{0,8}:\s{0,8}\{|error"|response\.failed)').search
 _ID = re.compile(rb'"id"\s{0,8}:\s{0,8}"([\w.:-]{1,200})"')
 _ANY_EVENT = re.compile(rb"data:")
 # The Responses API sends its first events before the prompt is prefilled.
 _OUTPUT_EVENT = re.compile(rb'"response\.(?:output_|content_|reasoning|completed|incomplete)')
 _LAST_EVENT = re.compile(rb'data: ?(?:\[DONE\]|\{"type": ?"message_stop"\})\s*\Z')
+# An error inside a stream, as the completions, Messages and Responses APIs each send one.
+_find_error = re.compile(
+    rb'data: ?\{ ?"(?:error": ?[{"]|(?:object|type)": ?"error")|"type": ?"response\.failed"'
+).search
+_ERROR_KIND = re.compile(rb'"type": ?"(?!error")([\w.]{1,64})"')
+_ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
+_MAX_ERROR_BYTES = 8192
 _DECODER = json.JSONDecoder()
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -34,6 +42,13 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+
+
+class StreamError(Struct, frozen=True):
+    """An error that a pod sent after its 200. Its message can quote a prompt, so it is not kept."""
+
+    kind: str
+    status: int | None
 
 
 class ResponseScanner:
@@ -52,10 +67,11 @@ class ResponseScanner:
         self._last_bytes = b""
         self.response_id: str | None = None
         self._between_events = False
+        self._error = b""  # From the start of the first error event.
 
     def feed(self, data: bytes) -> None:
-        # Nearly every chunk of a stream is whole events without usage, and changes nothing.
-        if self._between_events and data[-3:] == _EVENT_END and not _find_usage(data):
+        # Nearly every chunk of a stream is whole events of plain output, and changes nothing.
+        if self._between_events and data[-3:] == _EVENT_END and not _find_notable(data):
             self._carry = self._last_bytes = data[-_OVERLAP_BYTES:]
         else:
             self._scan(data)
@@ -70,12 +86,16 @@ class ResponseScanner:
             self._find_id(self._head + data[:_HEAD_BYTES])
         self._first_byte = self._first_byte or data[:1]
         window = self._carry + data
+        if self._error:
+            self._error += data[: _MAX_ERROR_BYTES - len(self._error)]
+        elif self._first_byte != b"{" and (found := _find_error(window)):
+            self._error = window[found.start() : found.start() + _MAX_ERROR_BYTES]
         if not self.saw_output:
             marker = _OUTPUT_EVENT if self._responses_api else _ANY_EVENT
             self.saw_output = marker.search(window) is not None
         self._carry = window[self._take_usages(window) :]
         self._last_bytes = window[-_OVERLAP_BYTES:]
-        settled = self.saw_output and self._head is None and self._inflater is None
+        settled = self.saw_output and not (self._error or self._inflater) and self._head is None
         self._between_events = (
             settled and window.endswith(_EVENT_END) and not _find_usage(self._carry)
         )
@@ -86,6 +106,13 @@ class ResponseScanner:
         if self._responses_api:
             return bool(self._fields)
         return _LAST_EVENT.search(self._last_bytes) is not None
+
+    @property
+    def error(self) -> StreamError | None:
+        if not self._error:
+            return None
+        kind, code = _ERROR_KIND.search(self._error), _ERROR_CODE.search(self._error)
+        return StreamError(kind[1].decode() if kind else "unknown", int(code[1]) if code else None)
 
     @property
     def usage(self) -> Usage:

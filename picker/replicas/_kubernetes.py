@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from picker._tasks import supervise
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet.kubernetes._api import Connection
 from picker.fleet.kubernetes._mirror import Mirror, Query, Timing
@@ -64,7 +65,7 @@ class Siblings:
         mirror = Mirror(
             self._kubeconfig, query, _OwnedPod, lambda pod: pod, listed.put_nowait, Timing()
         )
-        watching = asyncio.create_task(mirror.run())
+        watching = supervise(mirror.run)
         try:
             self._own = (await listed.get()).get(self._name)
         finally:

@@ -25,6 +25,7 @@ _LAST_TIME = 32_503_680_000  # The year 3000.
 _DECISION_FIELDS = {
     **dict.fromkeys(("id", "replica", "tenant", "model", "policy", "endpoint"), "VARCHAR"),
     **dict.fromkeys(("reason", "token_source", "token_fallback", "key_id", "route"), "VARCHAR"),
+    "error": "VARCHAR",
     **dict.fromkeys(
         ("version", "status", "rank", "pool_size", "prompts", "prompt_tokens"), "INTEGER"
     ),
@@ -67,7 +68,7 @@ SELECT version, id, time, replica, tenant, model, policy, reason, token_source,
     CASE WHEN flaw IS NOT NULL THEN 'skipped'
         WHEN route = 'no_body' THEN 'no_body'
         WHEN reason = 'rejected' THEN 'rejected'
-        WHEN status >= 400 THEN 'failed'
+        WHEN status >= 400 OR error IS NOT NULL THEN 'failed'
         -- Some clients hang up on a stream's last event, by when it has given its usage.
         WHEN reason = 'cancelled' OR (NOT completed AND output_tokens IS NULL) THEN 'cancelled'
         ELSE 'served' END AS outcome,

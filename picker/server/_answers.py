@@ -3,32 +3,34 @@
 from msgspec.structs import replace
 
 from picker.core._pod import Flight, Pod
-from picker.extproc._events import ResponseStarted
 from picker.records._usage import Usage
+from picker.server._ejection import Ejector
 from picker.server._outcome import Outcome
-from picker.server._sick_pods import SickPods, is_server_fault
+from picker.server._pod_calls import is_server_fault
 
 
-def judge_health(
-    sick_pods: SickPods, flight: Flight, outcome: Outcome, response: ResponseStarted
-) -> None:
-    if response.status is None:
-        return
+def judge_health(ejector: Ejector, flight: Flight, outcome: Outcome) -> None:
+    """Once the response has ended. An error inside a stream counts like one before it."""
+    status = (outcome.error.status or 500) if outcome.error else outcome.status or 0
     # A sidecar passes on its prefill pod's failure as its own.
-    suspect = (flight.prefill or flight).pod
-    if response.failure == "pod_unreachable":
-        sick_pods.unreachable(flight.pod)
-    elif response.failure:
-        sick_pods.erred(flight.pod)
-    elif is_server_fault(response.status):
-        sick_pods.erred(suspect)
+    pods = [flight.pod, flight.prefill.pod] if flight.prefill else [flight.pod]
+    if status == 200:
+        has_worked = outcome.completed or outcome.first_token_s is not None
+        for pod in pods if has_worked and outcome.route != "no_body" else ():
+            ejector.answered(pod)
+    elif (
+        outcome.refusal == "pod_reset"
+        or is_server_fault(status)
+        or (outcome.error and status != 503)
+    ):
+        ejector.erred(pods[-1], outcome.origin)
         if flight.prefill:
-            sick_pods.may_have_erred(flight.pod)
-    elif response.status == 404:
-        sick_pods.not_found(flight.pod, outcome.reading.model)
-    elif response.status == 200 and outcome.route != "no_body":
-        flight.pod.health.answered()
-        suspect.health.answered()
+            ejector.may_be_unfit(flight.pod, outcome.origin)
+    elif status == 503:
+        for pod in pods:
+            ejector.may_be_unfit(pod, outcome.origin)
+    elif status == 404:
+        ejector.not_found(flight.pod, outcome.reading.model)
 
 
 def true_usage(usage: Usage, pod: Pod | None, flight: Flight | None, outcome: Outcome) -> Usage:

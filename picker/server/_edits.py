@@ -1,37 +1,55 @@
-"""The only changes ever made to a body: the model's name, and a tenant's cache salt."""
+"""Checks a request's body, and makes the only changes ever made to one.
+
+Those are the model's name, a tenant's cache salt, and a priority that would outrank the operator's.
+Only these fields are decoded and every other byte is kept, so a huge body costs one quick scan.
+"""
 
 import json
 import re
+import zlib
 from hashlib import blake2b
 from random import Random
+from typing import TypeAlias
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 
 from picker.core._traffic_rules import Rewrites
 from picker.extproc._verdicts import Refusal
-from picker.prompts._request import MAX_JSON_VALUES, count_bytes
 
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_encode = msgspec.json.encode
-_NULL = Raw(b"null")
 _MAX_NAME_CHARS = 256
-_MAX_NAME_BYTES = 16 * _MAX_NAME_CHARS  # With every character escaped.
+_MAX_SMALL_VALUE_BYTES = 16 * _MAX_NAME_CHARS  # A name with every character escaped.
+_MAX_INFLATED_BYTES = 16 << 20
+# A body that only Python's own parser reads is decoded whole, while the event loop waits.
+_MAX_ODD_BYTES = 16 << 20
+_MAX_ODD_VALUES = 200_000
 # White space, byte order marks, and the zeros of UTF-16 and UTF-32.
-_LEADING_BYTES = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
-# Any other route may reach a cache: the engine has aliases, and unescapes the path.
-_UNSALTED_PATHS = ("/tokenize", "/detokenize", "/count_tokens")
-_CANNOT_SALT = Refusal(
+_LEADING_BYTES = re.compile(rb"[ \t\r\n\0\xef\xbb\xbf\xfe\xff]*+")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_MAY_NAME_TRANSFER_PARAMS = re.compile(rb"_transfer_params|\\u00[5-7]|\x00")
+_EMPTY = re.compile(rb"null|\{\s*\}")
+_EMPTY_OBJECT = re.compile(rb"\s*\{\s*\}")
+
+_NOT_JSON = Refusal(
+    400, "cannot_isolate", "Tenants are isolated, and only a JSON object can carry a cache salt."
+)
+_TOO_COMPLEX = Refusal(
     400, "request_too_complex", "The body's JSON is nested too deeply, or has too many values."
+)
+_TRANSFER_PARAMS = Refusal(
+    400, "transfer_params", "A client may not set kv_transfer_params or ec_transfer_params."
 )
 
 
-class _TooComplexError(Exception):
-    pass
+class Wanted(Struct, frozen=True):
+    """What is to be done to one body."""
 
-
-def takes_salt(path: str) -> bool:
-    return not path.partition("?")[0].endswith(_UNSALTED_PATHS)
+    rewrites: Rewrites = Rewrites()
+    forced_model: str | None = None
+    tenant: str | None = None  # Whose salt it must get.
+    best_priority: int | None = None  # In the engine's order, where lower goes first.
+    may_transfer: bool = False  # Whether it may have its pod fetch from a host that it names.
 
 
 class Edited(Struct, frozen=True):
@@ -42,83 +60,132 @@ class Edited(Struct, frozen=True):
         return "Edited(...)"
 
 
+class _Fields(Struct):
+    """Each is a view into the body, and empty if absent. Of two alike the last counts."""
+
+    model: Raw = Raw()
+    cache_salt: Raw = Raw()
+    priority: Raw = Raw()
+    kv_transfer_params: Raw = Raw()
+    ec_transfer_params: Raw = Raw()
+    vllm_xargs: Raw = Raw()  # The engine merges these with the two above.
+
+
+# Plain JSON to splice into, or the values of a body that has to be written again.
+_Document: TypeAlias = bytes | dict[str, object]
+_decode = msgspec.json.Decoder(_Fields).decode
+
+
+class _TooComplexError(Exception):
+    pass
+
+
 class BodyEditor:
     def __init__(self, secret: bytes, rng: Random) -> None:
         self._key = blake2b(secret, person=b"picker salt").digest()
         self._rng = rng
 
-    def edit(
-        self, body: bytes, rewrites: Rewrites, forced_model: str | None, tenant: str | None
-    ) -> Edited | Refusal | None:
-        """None if there is nothing to change, or if it is no JSON object: the engine judges it."""
+    def edit(self, body: bytes, wanted: Wanted) -> Edited | Refusal | None:
+        """None if the body passes as it is. One that is no JSON object is the engine's to judge."""
         try:
-            fields = _fields_of(body)
-            name = fields.get("model", _NULL)
-            model = json.loads(bytes(name)) if len(name) <= _MAX_NAME_BYTES else None
-        except (_TooComplexError, RecursionError):
-            # The engine might still take it, and it would then be outside its tenant's cache.
-            return _CANNOT_SALT if tenant else None
+            document, fields = _parse(body)
         except ValueError:
-            return None
-        renamed = None
-        if isinstance(model, str) and model.isprintable() and 0 < len(model) <= _MAX_NAME_CHARS:
-            target = forced_model or rewrites.target(model, self._rng)
-            if target != model:
-                renamed = model, target
-                fields["model"] = Raw(_encode(target))
-        if tenant:
+            return _NOT_JSON if wanted.tenant else None
+        except (_TooComplexError, RecursionError):
+            # The engine might still take it, with whatever we failed to see.
+            is_suspect = not wanted.may_transfer and _MAY_NAME_TRANSFER_PARAMS.search(body)
+            must_edit = wanted.tenant or wanted.best_priority is not None
+            return _TOO_COMPLEX if must_edit or is_suspect else None
+        if not wanted.may_transfer and _has_transfer_params(fields):
+            return _TRANSFER_PARAMS
+        changes: dict[str, object] = {}
+        if renamed := self._renaming(fields.model, wanted):
+            changes["model"] = renamed[1]
+        if wanted.tenant:
             # Keyed, so that no client can work out another's salt and send it.
-            seed = json.dumps(tenant).encode() + bytes(fields.get("cache_salt", _NULL))
-            salt = blake2b(seed, key=self._key, digest_size=16)
-            fields["cache_salt"] = Raw(_encode(salt.hexdigest()))
-        return Edited(_encode(fields), renamed) if renamed or tenant else None
+            seed = json.dumps(wanted.tenant).encode() + bytes(fields.cache_salt or b"null")
+            changes["cache_salt"] = blake2b(seed, key=self._key, digest_size=16).hexdigest()
+        if fields.priority and wanted.best_priority is not None:
+            priority = _small_value(fields.priority)
+            if not (isinstance(priority, int) and priority >= wanted.best_priority):
+                changes["priority"] = wanted.best_priority
+        return Edited(_with(document, fields, changes), renamed) if changes else None
+
+    def _renaming(self, field: Raw, wanted: Wanted) -> tuple[str, str] | None:
+        model = _small_value(field) if wanted.rewrites or wanted.forced_model else None
+        if isinstance(model, str) and model.isprintable() and 0 < len(model) <= _MAX_NAME_CHARS:
+            target = wanted.forced_model or wanted.rewrites.target(model, self._rng)
+            return (model, target) if target != model else None
+        return None
 
 
-def _fields_of(body: bytes) -> dict[str, Raw]:
-    if body[:64].lstrip(_LEADING_BYTES)[:1] not in b"{":
-        raise ValueError("not an object")
-    _require_few(body, b":")
-    try:
-        return _decode_fields(body)
-    except (msgspec.DecodeError, UnicodeError):
-        # The engine also takes NaN, half an emoji and UTF-16, and those must not escape their salt.
-        _require_few(body, b",[{")
-        fields = json.loads(body)
-    if not isinstance(fields, dict):
-        raise ValueError("not an object")
-    # No field that the engine knows has a name that cannot be printed.
-    return {name: Raw(json.dumps(value)) for name, value in fields.items() if name.isprintable()}
+def _parse(body: bytes) -> tuple[_Document, _Fields]:
+    """Raises ValueError if the body is no JSON object.
 
-
-def _require_few(body: bytes, marks: bytes) -> None:
-    """Each of these bytes can become an object, made while the event loop waits."""
-    if len(body) > MAX_JSON_VALUES and count_bytes(body, marks) > MAX_JSON_VALUES:
-        raise _TooComplexError
-
-
-class NameRestorer:
-    """Puts the client's model name back in a response, however that is cut into chunks.
-
-    Inside a JSON string a quote is escaped, so generated text cannot pass for the field.
+    It goes by the bytes and not by `content-encoding`, which the engine ignores.
     """
+    if body.startswith((b"\x1f\x8b", b"\x78")):
+        body = _inflate(body)
+    try:
+        return body, _decode(body)
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    # The engine also takes NaN, half an emoji and UTF-16, and those must not escape our checks.
+    leading = _LEADING_BYTES.match(body)
+    if not body.startswith(b"{", leading.end() if leading else 0):
+        raise ValueError("not an object")
+    if len(body) > _MAX_ODD_BYTES or sum(map(body.count, b",[{")) > _MAX_ODD_VALUES:
+        raise _TooComplexError
+    values = json.loads(body)
+    known = [name for name in _Fields.__struct_fields__ if name in values]
+    return values, _Fields(**{name: Raw(json.dumps(values[name]).encode()) for name in known})
 
-    def __init__(self, asked: str, served: str) -> None:
-        self._fields = [key + _encode(served) for key in (b'"model":', b'"model": ')]
-        self._pattern = re.compile(b"|".join(map(re.escape, self._fields)))
-        self._restored = b'"model":' + _encode(asked)
-        self._held = b""
 
-    def __call__(self, chunk: bytes, is_last: bool) -> bytes:
-        *parts, tail = self._pattern.split(self._held + chunk)
-        cut = len(tail) if is_last else self._safe_length(tail)
-        self._held = tail[cut:]
-        return self._restored.join([*parts, tail[:cut]])
+def _inflate(body: bytes) -> bytes:
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        plain = stream.decompress(body, _MAX_INFLATED_BYTES)
+    except zlib.error:
+        raise ValueError("not compressed") from None
+    if not stream.eof or stream.unused_data:
+        raise ValueError("cut short, or too large")
+    return plain
 
-    def _safe_length(self, tail: bytes) -> int:
-        """Up to an ending that the next chunk could make into the field."""
-        start = max(0, len(tail) - len(self._fields[-1]))
-        while (start := tail.find(b'"', start)) >= 0:
-            if any(field.startswith(tail[start:]) for field in self._fields):
-                return start
-            start += 1
-        return len(tail)
+
+def _has_transfer_params(fields: _Fields) -> bool:
+    if fields.vllm_xargs and _MAY_NAME_TRANSFER_PARAMS.search(fields.vllm_xargs):
+        return True
+    given = fields.kv_transfer_params, fields.ec_transfer_params
+    return any(each and not _EMPTY.fullmatch(each) for each in given)
+
+
+def _small_value(field: Raw) -> object:
+    try:
+        return json.loads(bytes(field)) if len(field) <= _MAX_SMALL_VALUE_BYTES else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _with(document: _Document, fields: _Fields, changes: dict[str, object]) -> bytes:
+    if isinstance(document, dict):
+        return json.dumps(document | changes).encode()
+    body = document
+    end = body.rindex(b"}")
+    splices = []
+    for name, value in changes.items():
+        if old := getattr(fields, name):
+            start = _address(old) - _address(body)
+            splices.append((start, start + len(old), msgspec.json.encode(value)))
+        else:
+            comma = b"" if _EMPTY_OBJECT.match(body) else b","
+            splices.append((end, end, comma + msgspec.json.encode({name: value})[1:-1]))
+    view, pieces, position = memoryview(body), [], 0
+    for start, stop, text in sorted(splices):
+        pieces += [view[position:start], memoryview(text)]
+        position = stop
+    return b"".join([*pieces, view[position:]])
+
+
+def _address(data: bytes | Raw) -> int:
+    """Where it lies in memory, which is how a view's place in its body can be told."""
+    return int(np.frombuffer(data, np.uint8).ctypes.data)

@@ -19,20 +19,27 @@ class Eligibility:
         router: Router,
         cordoned: Callable[[], Collection[str]] = frozenset,
         unfit: Callable[[], Collection[str]] = frozenset,
+        full: Callable[[], frozenset[str]] = frozenset,
     ) -> None:
         self._router = router
         self._cordoned = cordoned
         self._unfit = unfit
+        self._full = full
         # Worked out once for each state of the pool, so that a pick has no loop over it.
         self._state: object = None
         self._listed: set[str] = set()
         self._answers: dict[tuple[str | None, Subset], frozenset[str]] = {}
 
     def pods_for(self, reading: Reading, subset: Subset) -> frozenset[str]:
+        """The fit pods, less those that are full unless all are."""
+        pods, full = self.fit_pods(reading, subset), self._full()
+        return (pods - full or pods) if full else pods
+
+    def fit_pods(self, reading: Reading, subset: Subset) -> frozenset[str]:
         """The subset, the model and cordons bind. A pod's health never empties the set."""
         pool = self._router.pods
         holder = self._router.holder_of(reading.response_id)
-        if holder is not None and holder in pool and _within([holder], subset):
+        if holder is not None and holder in pool and within([holder], subset):
             return frozenset([holder])  # Cordoned or not, no other pod can answer.
         state = self._router.pool_version, frozenset(self._cordoned()), frozenset(self._unfit())
         if state != self._state or len(self._answers) >= _MAX_REMEMBERED:
@@ -42,7 +49,7 @@ class Eligibility:
         key = reading.model if reading.model in self._listed else None, subset
         if key not in self._answers:
             _, cordoned, unfit = state
-            pods = _within(pool, subset)
+            pods = within(pool, subset)
             if key[0] is not None:
                 pods = self._serving(key[0], pods) or pods
             pods = {pod for pod in pods if address_of(pod) not in cordoned}
@@ -61,7 +68,7 @@ class Eligibility:
         }
 
 
-def _within(pool: Collection[str], subset: Subset) -> set[str]:
+def within(pool: Collection[str], subset: Subset) -> set[str]:
     """A hint with a port names one endpoint, and one without names all on that address."""
     if subset is None:
         return set(pool)

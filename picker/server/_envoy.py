@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import aiohttp
 import yaml
 
 from picker._errors import InputError
+from picker.server._envoy_admin import EnvoyAdmin
 
 _log = logging.getLogger(__name__)
 
@@ -25,14 +25,12 @@ _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
 # More workers than this outrun one picker, and each holds connections of its own.
 _MAX_WORKERS = 4
-_FIRST_WITH_COMPOSITE_CLUSTERS = (1, 37)
-_STARTED_STAT = "listener_manager.workers_started"
-_OPEN_REQUESTS_STAT = "http.clients.downstream_rq_active"
-_UNSENT_BYTES_STAT = "http.clients.downstream_cx_tx_bytes_buffered"
+_OLDEST_ENVOY = (1, 37)  # The first with composite clusters, which retries need.
 
 
 def find_envoy() -> str:
     if found := shutil.which("envoy"):
+        _require_recent(found)
         return found
     try:
         import envoy
@@ -44,28 +42,27 @@ def find_envoy() -> str:
     return str(Path(envoy.__file__).parent / "_bin" / "envoy")
 
 
-def envoy_is_older() -> bool:
-    """Whether the Envoy on PATH has no composite clusters, and would refuse the usual config."""
-    if not (program := shutil.which("envoy")):
-        return False
+def _require_recent(program: str) -> None:
     try:
         said = subprocess.check_output(
             [program, "--version"], stdin=subprocess.DEVNULL, timeout=_START_TIMEOUT_S
         )
     except (OSError, subprocess.SubprocessError):
-        return False  # Starting it will say what is wrong.
+        return  # Starting it will say what is wrong.
     version = re.search(rb"/(\d+)\.(\d+)\.\d", said)
-    if version and (int(version[1]), int(version[2])) < _FIRST_WITH_COMPOSITE_CLUSTERS:
-        _log.warning("%s is older than 1.37, so it cannot retry on another pod", program)
-        return True
-    return False
+    if version and (int(version[1]), int(version[2])) < _OLDEST_ENVOY:
+        raise InputError(
+            f"{program} is Envoy {int(version[1])}.{int(version[2])}, and the oldest that works is "
+            f"{_OLDEST_ENVOY[0]}.{_OLDEST_ENVOY[1]}: upgrade it, or take it off PATH and install "
+            "this project's `envoy` extra"
+        )
 
 
 class EnvoyProcess:
     def __init__(self, config: str, folder: Path) -> None:
         """No other user may enter `folder`: the admin routes can stop Envoy."""
-        self._admin_socket = str(folder / "admin")
-        admin = {"admin": {"address": {"pipe": {"path": self._admin_socket}}}}
+        self._admin = EnvoyAdmin(folder)
+        admin = {"admin": {"address": {"pipe": {"path": self._admin.path}}}}
         self._config_file = folder / "envoy.yaml"
         self._config_file.write_text(config + yaml.safe_dump(admin))
         self._program = find_envoy()
@@ -83,7 +80,7 @@ class EnvoyProcess:
             raise InputError(f"cannot start Envoy: {error.strerror}") from None
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline_s:
-            if any((await self._stats(_STARTED_STAT)).values()):
+            if await self._admin.has_started():
                 self.listening = True
                 return
             await asyncio.sleep(_POLL_S)
@@ -124,10 +121,7 @@ class EnvoyProcess:
         """How many answers stopping it would cut. None if it runs but does not say."""
         if self._process is None or self._process.poll() is not None:
             return 0
-        if not (stats := await self._stats(_OPEN_REQUESTS_STAT, _UNSENT_BYTES_STAT)):
-            return None
-        # A request is closed once its last byte is buffered, which a slow client has yet to read.
-        return stats.get(_OPEN_REQUESTS_STAT) or min(1, stats.get(_UNSENT_BYTES_STAT, 0))
+        return await self._admin.open_answers()
 
     async def refuse_new_clients(self) -> None:
         """Its port closes, and each open connection closes after its next answer.
@@ -135,36 +129,15 @@ class EnvoyProcess:
         Calling it again does nothing, unless Envoy did not answer or has been started anew.
         """
         process = self._process
-        if self.listening and process is not self._refusing:
-            paths = ("/healthcheck/fail", "/drain_listeners")
-            if all([await self._ask("POST", path) for path in paths]):
-                self._refusing = process
-
-    async def _stats(self, *names: str) -> dict[str, int]:
-        page = await self._ask("GET", "/stats", filter=f"^({'|'.join(map(re.escape, names))})$")
-        lines = (line.partition(": ") for line in page.splitlines())
-        return {name: int(value) for name, _, value in lines if name in names}
-
-    async def _ask(self, method: str, path: str, **query: str) -> str:
-        """Empty if its admin socket gives no answer."""
-        connector = aiohttp.UnixConnector(self._admin_socket)
-        timeout = aiohttp.ClientTimeout(total=_STOP_TIMEOUT_S)
-        try:
-            async with (
-                aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-                session.request(method, f"http://envoy{path}", params=query) as response,
-            ):
-                return await response.text() if response.ok else ""
-        except (aiohttp.ClientError, OSError):
-            return ""
+        is_due = self.listening and process is not self._refusing
+        if is_due and await self._admin.refuse_new_clients():
+            self._refusing = process
 
     def _command(self) -> list[str]:
         workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
         return [
             *(sys.executable, "-IS", str(Path(__file__).with_name("_tether.py")), str(os.getpid())),
             *(self._program, "--disable-hot-restart", "--concurrency", str(workers)),
-            # An Envoy from PATH may be older than some of the config's refinements.
-            "--allow-unknown-static-fields",
             # Its debug levels print headers, API keys among them.
             *("--log-level", "error", "--config-path", str(self._config_file)),
         ]

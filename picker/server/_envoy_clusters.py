@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from picker._errors import InputError
-from picker.extproc._names import ATTEMPTS, OWN_NAMESPACE
+from picker.extproc._names import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
 from picker.server._envoy_folder import EnvoyFolder
 from picker.server._envoy_parts import (
     MAX_OPEN_REQUESTS,
@@ -13,20 +13,26 @@ from picker.server._envoy_parts import (
     extension,
     pod_assignment,
     typed,
+    watched,
 )
 from picker.server._settings import Settings, dialable
 
-_STUCK_AFTER = "3s"
+_STUCK_AFTER = "1s"
 
 
-def clusters(
-    settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None, *, older: bool
-) -> list[Config]:
-    picker = _picker(settings, folder)
+def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> list[Config]:
     if not settings.shadow:
-        attempts = [_attempt(settings, name) for name in ATTEMPTS]
-        picked = [attempts[0] | {"name": "picked"}] if older else [*attempts, _picked()]
-        return [picker, _fallback(settings, pods, folder), *picked]
+        return [
+            _picker(settings, folder, "picker") | _health_check(),
+            # With no health check, so that a picker that is behind still hears how requests ended.
+            _picker(settings, folder, "reports"),
+            _fallback(settings, pods, folder),
+            *(_attempt(settings, name) for name in ATTEMPTS),
+            _picked(),
+            _any_address(settings, "key_check", use_http_header=True),
+            # It has no members. A route with a fixed answer would cap bodies at 1 MiB.
+            {"name": "nowhere", "type": "STATIC"},
+        ]
     if not pods:
         raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
     balanced = {
@@ -34,27 +40,27 @@ def clusters(
         "lb_policy": "ROUND_ROBIN",
         "load_assignment": pod_assignment(pods),
     }
-    return [picker, _to_pods(settings, "pods") | balanced]
+    return [_picker(settings, folder, "picker"), _to_pods(settings, "pods") | balanced]
 
 
-def _picker(settings: Settings, folder: EnvoyFolder | None) -> Config:
+def _picker(settings: Settings, folder: EnvoyFolder | None, name: str) -> Config:
     if settings.client_ca_file and not folder:
         raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
-    # An unanswered ping closes the connection, which frees the requests that wait on it.
-    pings = {"connection_keepalive": {"interval": "1s", "timeout": _STUCK_AFTER}}
-    http2 = {"http2_protocol_options": {} if settings.shadow else pings}
-    cluster = _cluster("picker", explicit_http_config=http2) | {"type": "STATIC"}
+    cluster = _cluster(name, explicit_http_config={"http2_protocol_options": {}}) | {
+        "type": "STATIC"
+    }
     if folder:
         where = {"pipe": {"path": str(folder.socket)}}
     else:
         where = address(dialable(settings.bind_host), settings.grpc_port)
         cluster |= _tls(alpn_protocols=["h2"]) if settings.secure_serving else {}
-    cluster["load_assignment"] = assignment("picker", [where])
-    if settings.shadow:
-        return cluster
-    # While this fails, new requests do not wait for the picker at all.
+    return cluster | {"load_assignment": assignment(name, [where])}
+
+
+def _health_check() -> Config:
+    """While it fails, new requests do not wait for the picker at all."""
     check = {
-        "grpc_health_check": {"service_name": "liveness"},
+        "grpc_health_check": {"service_name": OWN_ENVOY_HEALTH},
         "timeout": _STUCK_AFTER,
         "interval": "1s",
         "no_traffic_interval": "1s",
@@ -63,7 +69,7 @@ def _picker(settings: Settings, folder: EnvoyFolder | None) -> Config:
         "healthy_threshold": 1,
     }
     never_panic = {"healthy_panic_threshold": {"value": 0}}
-    return cluster | {"health_checks": [check], "common_lb_config": never_panic}
+    return {"health_checks": [check], "common_lb_config": never_panic}
 
 
 def _picked() -> Config:
@@ -78,13 +84,19 @@ def _picked() -> Config:
 
 
 def _attempt(settings: Settings, name: str) -> Config:
-    """Dials whatever address the picker gave, so no list of pods can be out of date."""
+    # From metadata, which only the picker can write, and not from a header.
+    return _any_address(
+        settings, name, metadata_key={"key": OWN_NAMESPACE, "path": [{"key": name}]}
+    )
+
+
+def _any_address(settings: Settings, name: str, **source: object) -> Config:
+    """Dials whatever address it is given, so no list of pods can be out of date."""
     return _to_pods(settings, name) | {
         "type": "ORIGINAL_DST",
         "lb_policy": "CLUSTER_PROVIDED",
         "cleanup_interval": "3600s",
-        # From metadata, which only the picker can write, and not from a header.
-        "original_dst_lb_config": {"metadata_key": {"key": OWN_NAMESPACE, "path": [{"key": name}]}},
+        "original_dst_lb_config": source,
     }
 
 
@@ -104,8 +116,10 @@ def _fallback(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | Non
     }
     if not folder:
         return cluster | {"type": "STATIC", "load_assignment": pod_assignment(pods)}
-    source = {"path_config_source": {"path": str(folder.pods_file)}}
-    return cluster | {"type": "EDS", "eds_cluster_config": {"eds_config": source}}
+    return cluster | {
+        "type": "EDS",
+        "eds_cluster_config": {"eds_config": watched(folder.pods_file)},
+    }
 
 
 def _to_pods(settings: Settings, name: str) -> Config:

@@ -6,29 +6,23 @@ from pathlib import Path
 import yaml
 
 from picker.extproc import _names as names
+from picker.extproc._own_envoy import MAX_WAIT_S
 from picker.server._envoy_clusters import clusters
-from picker.server._envoy_folder import EnvoyFolder
+from picker.server._envoy_folder import EnvoyFolder, certificate
 from picker.server._envoy_overload import overload_manager
-from picker.server._envoy_parts import Config, address, extension, typed
-from picker.server._envoy_replies import error_body, local_replies
+from picker.server._envoy_parts import Config, address, extension, watched
+from picker.server._envoy_replies import local_replies
+from picker.server._envoy_routes import API_KEY_FILTER, PICKER_FILTER, POD_KEY_FILTER, route_table
 from picker.server._settings import Settings
 
-# Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
-_INFERENCE_PATHS = (
-    "/v1/(completions|chat/completions|embeddings|messages|messages/count_tokens|realtime)/?",
-    "/v1/(responses|models|audio)(/.*)?",
-    "(/v1|/v2)?/(rerank|score|embed|classify|pooling)",
-    "/(tokenize|detokenize|invocations|health|ping|version)",
-)
-# Even in observability mode, Envoy would stall a large request while the picker is stuck. Without
-# that, it holds each request's copy until a few seconds after the request has ended.
-_NO_BACK_PRESSURE = {
-    "layers": [
-        {
-            "name": "shadow",
-            "static_layer": {"envoy.reloadable_features.grpc_side_stream_flow_control": False},
-        }
-    ]
+# How long a request waits for each of the picker's two answers, unless the picker asks for more.
+_PICK_TIMEOUT = "0.7s"
+# Envoy's default of 100 would fail requests that it had let in, once it and we have added ours.
+_MAX_HEADERS = 1000
+_RUNTIME = {
+    # Otherwise a picker that reads slowly would pause the requests and responses that it is shown.
+    "envoy.reloadable_features.grpc_side_stream_flow_control": False,
+    "re2.max_program_size.error_level": 1000,
 }
 
 
@@ -45,52 +39,76 @@ def render_envoy_config(
     listen: tuple[str, int],
     pods: Sequence[str] = (),
     folder: EnvoyFolder | None = None,
-    *,
-    older: bool = False,
 ) -> str:
     """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
 
-    Given a folder that it shares with the picker, it finds the picker and those pods there.
-    `older` is for an Envoy before 1.37, where every try goes to the picked pod.
+    Given a folder that it shares with the picker, it finds there the picker, those pods, its routes
+    and its certificate, and follows their changes.
     """
-    config = _envoy_config(settings, listen, older)
-    config["static_resources"]["clusters"] = clusters(settings, pods, folder, older=older)
+    config = {
+        "layered_runtime": {"layers": [{"name": "picker", "static_layer": _RUNTIME}]},
+        "node": {"id": "picker", "cluster": "picker"},
+        "static_resources": {
+            "listeners": [_listener(settings, listen, folder)],
+            "clusters": clusters(settings, pods, folder),
+        },
+        "overload_manager": overload_manager(settings),
+    }
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=200)
 
 
-def _envoy_config(settings: Settings, listen: tuple[str, int], older: bool) -> Config:
+def _listener(settings: Settings, listen: tuple[str, int], folder: EnvoyFolder | None) -> Config:
+    chain: Config = {"filters": [_connection_manager(settings, folder)]}
+    if settings.listen_cert_path:
+        chain["transport_socket"] = _tls(settings.listen_cert_path, folder)
     listener: Config = {
         "name": "clients",
         "address": address(*listen),
         # With reuse, a second Envoy would start without complaint and take half the clients.
         "enable_reuse_port": False,
-        "filter_chains": [{"filters": [_connection_manager(settings, older)]}],
+        "filter_chains": [chain],
     }
     if listen[0] == "::":
         listener["address"]["socket_address"]["ipv4_compat"] = True
-    return {
-        **({"layered_runtime": _NO_BACK_PRESSURE} if settings.shadow else {}),
-        "node": {"id": "picker", "cluster": "picker"},
-        "static_resources": {"listeners": [listener]},
-        "overload_manager": overload_manager(settings),
-    }
+    return listener
 
 
-def _connection_manager(settings: Settings, older: bool) -> Config:
+def _tls(cert_path: Path, folder: EnvoyFolder | None) -> Config:
+    context: Config = {"alpn_protocols": ["h2", "http/1.1"]}
+    if folder:
+        secret = {"name": "clients", "sds_config": watched(folder.certificate_file)}
+        context["tls_certificate_sds_secret_configs"] = [secret]
+    else:
+        context["tls_certificates"] = [certificate(cert_path)]
+    kind = "transport_sockets.tls.v3.DownstreamTlsContext"
+    return extension("envoy.transport_sockets.tls", kind, common_tls_context=context)
+
+
+def _connection_manager(settings: Settings, folder: EnvoyFolder | None) -> Config:
     router = extension(
         "envoy.filters.http.router",
         "filters.http.router.v3.Router",
         suppress_envoy_headers=True,
         dynamic_stats=False,
     )
+    # The route table turns these two on, where they apply.
+    api_key = extension(API_KEY_FILTER, "filters.http.api_key_auth.v3.ApiKeyAuth") | {
+        "disabled": True
+    }
+    pod_key = _script(POD_KEY_FILTER, "refuse", "pod_key") | {"disabled": True}
     if settings.shadow:
-        filters = upgraded = [_watching_filter(), router]
+        filters = upgraded = [api_key, pod_key, _watching_filter(), router]
     else:
-        # A response passes the filters backwards, so the picker can wake the script.
-        filters = [_notes_filter(), _picker_filter("BUFFERED"), router]
-        if older:
-            filters.insert(0, _buffer_filter(settings))
-        upgraded = [_picker_filter("NONE"), router]  # A WebSocket's body has no end to wait for.
+        checks = () if settings.trust_client_headers else ("refuse", "unpicked")
+        reports = _script("picker.reports", *checks, "model_name", "reports")
+        filters = [api_key, _picker_filter("BUFFERED"), pod_key, reports, router]
+        # A WebSocket's body has no end to wait for.
+        upgraded = [api_key, _picker_filter("NONE"), reports, router]
+    routes: Config = (
+        {"rds": {"route_config_name": "routes", "config_source": watched(folder.routes_file)}}
+        if folder
+        else {"route_config": route_table(settings)}
+    )
     return extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -109,18 +127,17 @@ def _connection_manager(settings: Settings, older: bool) -> Config:
             # Apache's Java client offers this upgrade unasked, and Envoy would answer 403.
             "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
         },
+        common_http_protocol_options={"max_headers_count": _MAX_HEADERS},
         request_headers_timeout="60s",
         # An unstreamed answer is silent until it is whole.
         stream_idle_timeout="3600s",
         # With a short delay, a client that paused and asked to close would lose the rest. With a
         # long one, a client that is still uploading would wait that long to read its 413.
         delayed_close_timeout="0s",
-        upgrade_configs=[{"upgrade_type": "websocket", "filters": upgraded}],
+        upgrade_configs=[{"upgrade_type": "websocket", "filters": upgraded, "enabled": False}],
         early_header_mutation_extensions=[_header_removal(settings)],
-        route_config={
-            "virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": _routes(settings)}]
-        },
-        local_reply_config={} if settings.shadow else local_replies(settings),
+        **routes,
+        local_reply_config=local_replies(settings),
         http_filters=filters,
     )
 
@@ -129,7 +146,7 @@ def _header_removal(settings: Settings) -> Config:
     untrusted = () if settings.trust_client_headers else names.GATEWAY_HEADERS
     # With no other gateway in front, naming a tenant header can only mean that clients send it.
     kept = (settings.tenant_header or "").lower()
-    removed = [*names.ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
+    removed = [names.CLIENT, *names.ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
     return extension(
         "envoy.http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
@@ -137,75 +154,21 @@ def _header_removal(settings: Settings) -> Config:
     )
 
 
-def _routes(settings: Settings) -> list[Config]:
-    def route(name: str, match: Config, cluster: str) -> Config:
-        return {
-            "name": name,
-            "match": match,
-            "route": {"cluster": cluster, "timeout": "0s"}
-            | ({} if settings.shadow else {"retry_policy": _retries(cluster)}),
-        } | ({} if settings.shadow else {"request_body_buffer_limit": settings.max_body_mb << 20})
-
-    # Only the picker can write this metadata, and it sees only inference routes.
-    has_pick = {
-        "filter": names.OWN_NAMESPACE,
-        "path": [{"key": names.ATTEMPTS[0]}],
-        "value": {"present_match": True},
-    }
-    picked = route("picker.picked", {"prefix": "/", "dynamic_metadata": [has_pick]}, "picked")
-    inference = [
-        route(names.OWN_ROUTE, {"safe_regex": {"regex": path}}, "pods") for path in _INFERENCE_PATHS
-    ]
-    not_found = error_body(404, "not_found", "Not an inference route.")
-    anything_else = {
-        "match": {"prefix": "/"},
-        "direct_response": {"status": 404, "body": {"inline_string": not_found}},
-        "typed_per_filter_config": {
-            "envoy.filters.http.ext_proc": typed(
-                "filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True
-            )
-        },
-    }
-    return [*([] if settings.shadow else [picked]), *inference, anything_else]
-
-
-def _retries(cluster: str) -> Config:
-    policy: Config = {
-        # Only what no pod can have begun to work on.
-        "retry_on": "connect-failure,reset-before-request",
-        "num_retries": len(names.ATTEMPTS) - 1,
-        "retry_back_off": {"base_interval": "0.005s"},
-    }
-    if cluster == "picked":
-        return policy
-    not_again = extension(
-        "envoy.retry_host_predicates.previous_hosts",
-        "retry.host.previous_hosts.v3.PreviousHostsPredicate",
-    )
-    return policy | {"retry_host_predicate": [not_again], "host_selection_retry_max_attempts": 50}
-
-
-def _buffer_filter(settings: Settings) -> Config:
-    """Before 1.37 a route's limit does not reach the filters, which would refuse over 1 MiB."""
+def _script(name: str, *files: str) -> Config:
+    """A Lua filter made of these files in lua/, each of which can use those before it."""
+    folder = Path(__file__).with_name("lua")
+    source = "\n".join((folder / f"{file}.lua").read_text() for file in files)
     return extension(
-        "envoy.filters.http.buffer",
-        "filters.http.buffer.v3.Buffer",
-        max_request_bytes=settings.max_body_mb << 20,
-    )
-
-
-def _notes_filter() -> Config:
-    script = Path(__file__).with_name("_envoy_notes.lua").read_text()
-    return extension(
-        "envoy.filters.http.lua",
+        name,
         "filters.http.lua.v3.Lua",
-        default_source_code={"inline_string": script},
+        default_source_code={"inline_string": source},
+        clear_route_cache=False,
     )
 
 
 def _picker_filter(request_body_mode: str) -> Config:
     return extension(
-        "envoy.filters.http.ext_proc",
+        PICKER_FILTER,
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
         # Envoy keeps both bodies, so it can go on without the picker at any moment.
@@ -213,23 +176,21 @@ def _picker_filter(request_body_mode: str) -> Config:
         processing_mode={
             "request_header_mode": "SEND",
             "request_body_mode": request_body_mode,
-            "response_header_mode": "SEND",
+            "response_header_mode": "SKIP",
             "response_body_mode": "NONE",
             # This keeps the stream open, so that its end tells of the request's end.
             "response_trailer_mode": "SEND",
         },
-        allow_mode_override=True,
-        # A request may queue in the picker for minutes. Pings find a picker that is stuck.
-        message_timeout="3600s",
+        message_timeout=_PICK_TIMEOUT,
+        max_message_timeout=f"{MAX_WAIT_S}s",
         request_attributes=[names.ROUTE_NAME],
-        response_attributes=[names.UPSTREAM_ADDRESS, names.RESPONSE_CAUSE],
         metadata_options={"receiving_namespaces": {"untyped": [names.OWN_NAMESPACE]}},
     )
 
 
 def _watching_filter() -> Config:
     return extension(
-        "envoy.filters.http.ext_proc",
+        PICKER_FILTER,
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
         observability_mode=True,
@@ -242,5 +203,6 @@ def _watching_filter() -> Config:
             "response_body_mode": "STREAMED",
             "response_trailer_mode": "SEND",
         },
+        request_attributes=[names.ROUTE_NAME],
         response_attributes=[names.UPSTREAM_ADDRESS],
     )

@@ -1,6 +1,7 @@
 """The small shapes that an Envoy config repeats."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from picker.core._names import address_of
@@ -18,6 +19,11 @@ def extension(name: str, kind: str, **fields: object) -> Config:
 
 def typed(kind: str, **fields: object) -> Config:
     return {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}
+
+
+def watched(path: Path) -> Config:
+    """A file that Envoy reads again whenever another is moved into its place."""
+    return {"path_config_source": {"path": str(path)}}
 
 
 def address(host: str, port: int) -> Config:

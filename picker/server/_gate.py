@@ -10,6 +10,7 @@ from typing import TypeAlias
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from picker._faults import surviving
 from picker.core._admission import FairQueue, Waiter
 from picker.extproc._names import DROPPED_REASON
 from picker.extproc._verdicts import Refusal, Route
@@ -108,7 +109,10 @@ class Gate(Collector):
 
     def _tick(self) -> None:
         self._timer = None
-        self._serve()
+        with surviving("serving the queue"):
+            self._serve()
+        if self._queue and self._timer is None:  # After a fault, or its requests would be stranded.
+            self._timer = asyncio.get_running_loop().call_later(_EMPTY_TICK_S, self._tick)
 
     def _refuse(self, held: _Held, kind: str) -> None:
         if held.verdict.done():

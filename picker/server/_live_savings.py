@@ -50,7 +50,7 @@ class LiveSavings(Collector):
         return self._config.policy in ("shadow", "round-robin")
 
     def count(self, record: DecisionRecord, outcome: Outcome) -> None:
-        if outcome.prompt and outcome.status == 200:
+        if outcome.prompt and outcome.status == 200 and not outcome.error:
             self.add(record, outcome.prompt, outcome.comparable_hit, time.monotonic())
 
     def add(

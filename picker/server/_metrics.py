@@ -84,7 +84,7 @@ class Metrics:
         self._predictions = self._tally(
             "predictions", "Predicted against reported cached tokens.", "outcome"
         )
-        self.faults = self._counter("faults", "Errors of ours that a request survived.")
+        self.faults = self._counter("faults", "Errors of ours, in a request or in the background.")
         self.retries = self._counter("retries", "Requests that another pod than ours served.")
         self.envoy_restarts = self._counter("envoy_restarts", "Times that our Envoy exited.")
         self._ttft = self._histogram("ttft", "Arrival to first token.", _LATENCY_BUCKETS_S)
@@ -110,7 +110,8 @@ class Metrics:
     def ended(self, record: DecisionRecord, reported: int | None, prefiller: str | None) -> None:
         self._decisions[record.reason] += 1
         status = record.status or 0
-        self._responses[f"{status // 100}xx" if 100 <= status < 600 else "none"] += 1
+        code = f"{status // 100}xx" if 100 <= status < 600 else "none"
+        self._responses["stream_error" if record.error else code] += 1
         if record.token_source:
             self._sources[record.token_source] += 1
         if record.token_fallback:
@@ -171,7 +172,7 @@ class StateCollector(Collector):
             "pod_cordoned", "1 while cordoned.", {p: address_of(p) in cordoned for p, _ in pods}
         )
         refusing = self._fleet.refusing()
-        text = "1 while set aside for refusing connections."
+        text = "1 while left out for refusing connections."
         yield _gauge("pod_unreachable", text, {pod: pod in refusing for pod, _ in pods})
         if (age_s := self._membership.age_s()) is not None:
             text = "Time since the API server confirmed the pool."

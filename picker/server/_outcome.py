@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from picker.core._decision import Candidate, Decision
 from picker.core._pod import Pod
 from picker.core._prompt import TOKEN_BYTES, TokenPrompt
-from picker.extproc._names import TENANT_HEADERS, first_of
 from picker.prompts._reading import Reading
-from picker.records._usage import Usage
-from picker.server._config import LiveConfig
+from picker.records._usage import StreamError, Usage
+from picker.server._callers import Caller
+from picker.server._pod_calls import Origin
 
 
 @dataclass(slots=True)
@@ -22,6 +22,7 @@ class Outcome:
     route: str = "other"  # One of a few words: the path itself is the client's text.
     policy: str = ""
     tenant: str | None = None
+    objective: str | None = None
     priority: int | None = None
     requested_model: str | None = None  # Set if another was put in its place.
     pick_started_s: float | None = None
@@ -38,13 +39,17 @@ class Outcome:
     status: int | None = None
     streamed: bool | None = None
     first_token_s: float | None = None
+    error: StreamError | None = None
     completed: bool = False
     usage: Usage = field(default_factory=Usage)
 
-    def arrived(self, headers: dict[str, str], config: LiveConfig) -> None:
-        own = config.settings.tenant_header
-        self.headers, self.route, self.policy = headers, _route(headers), config.policy
-        self.tenant = first_of(headers, (own.lower(),) if own else TENANT_HEADERS)
+    def arrived(self, headers: dict[str, str], caller: Caller, policy: str) -> None:
+        self.headers, self.route, self.policy = headers, _route(headers), policy
+        self.tenant, self.objective = caller.tenant, caller.objective
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.route, self.headers.get("authorization"))
 
     def sent_to(self, pod: Pod) -> None:
         self.pod, self.rank = pod.name, pod.rank

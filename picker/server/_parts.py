@@ -32,15 +32,20 @@ from picker.records._writer import LogWriter
 from picker.replicas._replicas import PeerSettings, Replicas
 from picker.server._config import LiveConfig
 from picker.server._edits import BodyEditor
+from picker.server._ejection import Ejector
 from picker.server._eligibility import Eligibility
-from picker.server._envoy import EnvoyProcess, envoy_is_older
+from picker.server._envoy import EnvoyProcess
 from picker.server._envoy_config import render_envoy_config
 from picker.server._envoy_folder import EnvoyFolder, private_folder, takers
+from picker.server._envoy_routes import check_api_keys
 from picker.server._gate import Gate
+from picker.server._lag import LoopLag
 from picker.server._live_savings import LiveSavings
 from picker.server._llm_d_metrics import LlmdCollector
 from picker.server._membership import Membership
 from picker.server._metrics import Metrics, StateCollector
+from picker.server._pod_calls import PodCalls
+from picker.server._pod_search import PodSearch
 from picker.server._ports import check_ports
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest
@@ -48,7 +53,6 @@ from picker.server._routing import Routing
 from picker.server._secrets import load_secret
 from picker.server._settings import Settings
 from picker.server._shadow import ShadowRequest
-from picker.server._sick_pods import SickPods, generates
 from picker.server._tracing import Tracer
 
 
@@ -65,17 +69,16 @@ class Parts:
         self.membership = membership = Membership(settings)
         check_ports(settings)
         self.envoy = None
-        self.envoy_folder = EnvoyFolder(settings.envoy_dir) if settings.envoy_dir else None
+        settings.require_own_envoy()
+        check_api_keys(settings)
+        self.envoy_folder = (
+            EnvoyFolder(settings.envoy_dir, settings) if settings.envoy_dir else None
+        )
         if listen := settings.listen_address:
             private = cleanup.enter_context(private_folder())
-            self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private)
-            envoy_config = render_envoy_config(
-                settings,
-                listen,
-                takers(membership.written or {}),
-                shared,
-                older=envoy_is_older(),
-            )
+            self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private, settings)
+            pods = takers(membership.written or {})
+            envoy_config = render_envoy_config(settings, listen, pods, shared)
             self.envoy = EnvoyProcess(envoy_config, private)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
         secret = load_secret(settings.secret_file, settings.decision_log)
@@ -115,10 +118,10 @@ class Parts:
         metrics.registry.register(StateCollector(router, self.fleet, membership, reader, log))
         metrics.registry.register(savings)
         gate = Gate(config)
-        self.sick_pods = sick_pods = SickPods(
-            router, partial(generates, session, api_key), self.fleet.scrape_now
-        )
-        for collector in (config, gate, sick_pods, self.replicas):
+        self._lag = LoopLag(metrics.loop_lag.observe)
+        calls = PodCalls(session, api_key)
+        self.ejector = ejector = Ejector(router, calls.probe, self._lag, self.fleet.scrape_now)
+        for collector in (config, gate, ejector, self.replicas):
             metrics.registry.register(collector)
         if settings.llm_d_metrics:
             names = (settings.pool_name or "", settings.pool_namespace or "")
@@ -138,9 +141,12 @@ class Parts:
             eligibility=Eligibility(
                 router,
                 lambda: membership.cordoned,
-                lambda: self.fleet.refusing() | sick_pods.set_aside,
+                lambda: self.fleet.refusing() | ejector.ejected,
+                lambda: ejector.full,
             ),
-            sick_pods=sick_pods,
+            ejector=ejector,
+            search=PodSearch(router, calls),
+            lag=self._lag,
             gate=gate,
             editor=BodyEditor(secret, Random()),
             rules=membership.rules,
@@ -166,15 +172,22 @@ class Parts:
 
     def background(self) -> list[Work]:
         """The loops that run from readiness to exit. Each is started again after a fault."""
-        loops: list[Work] = [self.monitor.run, self.config.watch]
+        loops: list[Work] = [self._lag.run, self.monitor.run, self.config.watch]
+        if self.envoy_folder:
+            loops.append(partial(self.envoy_folder.follow, self._route_inputs))
         if not self.config.settings.shadow:
-            loops.append(self.sick_pods.run)
+            loops.append(self.ejector.run)
         return loops
 
     def _apply(self, settings: Settings) -> None:
         chooser = self.router.chooser
         chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
         chooser.overload_threshold = settings.overload_threshold
+        if self.envoy_folder:
+            self.envoy_folder.set_routes(*self._route_inputs())
+
+    def _route_inputs(self) -> tuple[Settings, bool]:
+        return self.config.settings, bool(self.membership.rules().priorities)
 
     def set_members(self, pool: Mapping[str, PoolMember]) -> None:
         self.fleet.set_members(pool)
@@ -194,7 +207,7 @@ class Parts:
             case PodRemoved():
                 self.reader.remove_pod(fact.pod)
                 self.metrics.pod_removed(fact.pod)
-                self.sick_pods.forget(fact.pod)
+                self.ejector.forget(fact.pod)
 
     def _describe(self) -> PickerFacts:
         return PickerFacts(

@@ -130,6 +130,7 @@ class Recorder:
             priority=_given(outcome.priority),
             queued_s=UNSET if queued_s is None else round(queued_s, 6),
             refusal=_given(outcome.refusal),
+            error=outcome.error.kind if outcome.error else UNSET,
         )
 
 

@@ -1,25 +1,37 @@
 """One request's life: read it, pick a pod, watch the response, release and record."""
 
+import random
 import time
+from collections.abc import Collection
 from functools import partial
+from itertools import chain
 
+from picker._faults import surviving
 from picker.core._decision import Request, cost_order
 from picker.core._names import address_of, rank_name
 from picker.core._pod import Flight
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._fields import integer
-from picker.extproc._names import OBJECTIVE_HEADERS, PREFILLER, RANK, REWRITE_HEADERS, first_of
+from picker.extproc._names import ATTEMPTS, PREFILLER, RANK
 from picker.extproc._verdicts import Refusal, Route
 from picker.records._usage import ResponseScanner
 from picker.server._answers import judge_health, true_usage
-from picker.server._edits import Edited, NameRestorer, takes_salt
-from picker.server._eligibility import Subset
+from picker.server._callers import caller_of, needs_salt, wanted_edits
+from picker.server._edits import Edited
+from picker.server._eligibility import Subset, within
 from picker.server._gate import refusal
 from picker.server._outcome import Outcome
 from picker.server._routing import Routing
 
-_RUNNERS_UP = 2
+_RUNNERS_UP = len(ATTEMPTS) - 1
 _SPLIT_ROUTES = ("chat", "completions")
+# Reading a prompt and asking the pods each end sooner than this.
+_LONGEST_PICK_S = 15.0
+_CHECK_FAILED = Refusal(500, "picker_fault", "The picker failed to check this request.")
+_SWAMPED = Refusal(503, "picker_overloaded", "The picker is out of CPU.", {"retry-after": "1"})
+_SALT_IGNORED = Refusal(
+    400, "cannot_isolate", "Tenants are isolated, and no pod takes a cache salt on this route."
+)
 
 
 class RoutedRequest:
@@ -33,27 +45,37 @@ class RoutedRequest:
         self._declared_bytes: int | None = None
         self._response_bytes = 0
         self._closed = False
+        self._has_own_envoy = False
 
     async def pick(self, request: RequestRead) -> Route | Refusal:
         routing, outcome = self._routing, self._outcome
-        self._arrived(request.headers)
+        self._arrived(request)
         outcome.pick_started_s = started_s = time.monotonic()
-        edited = None
-        with routing.surviving("editing a request"):
-            edited = self._edit(request.body)
+        if routing.lag.is_swamped and not self._has_own_envoy:
+            return self._refuse(_SWAMPED)  # Our own Envoy goes on without us, but a gateway waits.
+        edited = self._edit(request)
         if isinstance(edited, Refusal):
             return self._refuse(edited)
-        await self._read(edited.body if edited else request.body)
-        send = partial(self._send, request.subset, edited)
-        verdict = await self._admit(request.subset, send) if routing.gate.is_on else send()
+        await self._read(edited.body if edited else request.body, was_edited=edited is not None)
+        subset = await self._narrow(request)
+        if isinstance(subset, Refusal):
+            return self._refuse(subset)
+        send = partial(self._send, subset, edited)
+        verdict = await self._admit(subset, send) if routing.gate.is_on else send()
         outcome.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):
             return self._refuse(verdict)
         routing.metrics.pick.observe(outcome.picked_s - started_s - (outcome.queued_s or 0))
         return verdict
 
+    def time_needed_s(self) -> float | None:
+        routing = self._routing
+        if routing.gate.is_on:
+            return _LONGEST_PICK_S + routing.config.settings.queue_timeout
+        return None if routing.lag.is_behind else _LONGEST_PICK_S
+
     def too_large(self, request: RequestTooLarge) -> Refusal:
-        self._arrived(request.headers)
+        self._arrived(request)
         if request.for_now:
             message = "Too many bytes of other requests are waiting. Try again."
             return self._refuse(Refusal(503, "buffers_full", message, {"retry-after": "1"}))
@@ -65,10 +87,9 @@ class RoutedRequest:
         outcome, headers = self._outcome, response.headers
         outcome.status, outcome.refusal = response.status, response.failure
         self._declared_bytes = integer(headers.get("content-length"))
-        with self._routing.surviving("following a response"):
+        with surviving("following a response"):
             if response.served_by and response.served_by != address_of(outcome.pod or ""):
                 self._follow(response.served_by)
-            self._judge_health(response)
         if response.status == 200:
             outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
             if outcome.streamed and self._flight and self._flight.prefill:
@@ -90,12 +111,13 @@ class RoutedRequest:
             scanner.feed(data)
             if known_id is None and scanner.response_id and outcome.pod:
                 self._routing.router.response_stored(scanner.response_id, outcome.pod)
-            if outcome.first_token_s is None and outcome.streamed and scanner.saw_output:
+            awaits_first_token = outcome.first_token_s is None and outcome.streamed
+            if awaits_first_token and scanner.saw_output and not scanner.error:
                 self._on_first_token(time.monotonic())
         except Exception:
             # Entered only on a fault, as this runs for every chunk.
             self._scanner = None
-            with self._routing.surviving("reading a response"):
+            with surviving("reading a response"):
                 raise
 
     def close(self, *, completed: bool) -> None:
@@ -107,48 +129,67 @@ class RoutedRequest:
         if self._scanner:
             # Some clients hang up on a stream's last event, just before the response ends.
             self._outcome.completed |= self._scanner.saw_end
+            if self._outcome.streamed and (error := self._scanner.error):
+                self._outcome.error, self._outcome.completed = error, False
             pod = self._routing.router.pods.get(self._outcome.pod or "")
             self._outcome.usage = true_usage(self._scanner.usage, pod, self._flight, self._outcome)
         self._finish(time.monotonic())
 
-    def _arrived(self, headers: dict[str, str]) -> None:
-        self._outcome.arrived(headers, self._routing.config)
+    def _arrived(self, request: RequestRead | RequestTooLarge) -> None:
+        config = self._routing.config
+        caller = caller_of(request.headers, request.own_route, config.settings)
+        self._outcome.arrived(request.headers, caller, config.policy)
+        self._has_own_envoy = request.own_route is not None and not config.settings.shadow
 
-    def _edit(self, body: bytes) -> Edited | Refusal | None:
+    def _edit(self, request: RequestRead) -> Edited | Refusal | None:
+        """Unlike routing, this keeps promises, so a fault here refuses the request."""
         routing, outcome = self._routing, self._outcome
-        rewrites, forced = routing.rules().rewrites, first_of(outcome.headers, REWRITE_HEADERS)
-        isolates = routing.config.settings.isolate_tenants
-        tenant = (
-            outcome.tenant if isolates and takes_salt(outcome.headers.get(":path", "")) else None
-        )
-        if not (rewrites or forced or tenant):
-            return None
-        edited = routing.editor.edit(body, rewrites, forced, tenant)
-        if isinstance(edited, Edited) and edited.renamed:
-            outcome.requested_model = edited.renamed[0]
-        return edited
+        with surviving("checking a request"):
+            wanted = wanted_edits(request, outcome.tenant, routing.config, routing.rules())
+            if isinstance(wanted, Refusal):
+                return wanted
+            edited = routing.editor.edit(request.body, wanted) if request.body else None
+            if isinstance(edited, Edited) and edited.renamed:
+                outcome.requested_model = edited.renamed[0]
+            return edited
+        return _CHECK_FAILED
 
-    async def _read(self, body: bytes) -> None:
-        outcome, headers = self._outcome, self._outcome.headers
-        with self._routing.surviving("reading a request"):
-            outcome.reading = await self._routing.reader.read(
-                headers.get(":method", "POST"),
-                headers.get(":path", ""),
-                headers.get("content-encoding"),
-                body,
-            )
+    async def _read(self, body: bytes, *, was_edited: bool = False) -> None:
+        routing, outcome, headers = self._routing, self._outcome, self._outcome.headers
+        encoding = None if was_edited else headers.get("content-encoding")
+        request = headers.get(":method", "POST"), headers.get(":path", ""), encoding, body
+        with surviving("reading a request"):
+            if routing.lag.is_behind:
+                outcome.reading = routing.reader.skim(*request)
+            else:
+                outcome.reading = await routing.reader.read(*request)
         outcome.streamed = outcome.reading.streamed
+
+    async def _narrow(self, request: RequestRead) -> Subset | Refusal:
+        """Asks the pods what only they know, in the two rare cases that need it."""
+        routing, outcome = self._routing, self._outcome
+        if response_id := outcome.reading.response_id:
+            with surviving("finding a stored response"):
+                await routing.search.find_stored_response(response_id, outcome.origin)
+        if not (needs_salt(request, routing.config.settings) and routing.router.pods):
+            return request.subset
+        with surviving("checking a request"):
+            takers = await routing.search.salt_takers(outcome.route, outcome.headers[":path"])
+            if takers is None:
+                return request.subset
+            return tuple(within(takers, request.subset)) if takers else _SALT_IGNORED
+        return _CHECK_FAILED
 
     async def _admit(self, subset: Subset, send: "partial[Route | Refusal]") -> Route | Refusal:
         routing, outcome = self._routing, self._outcome
-        objective = first_of(outcome.headers, OBJECTIVE_HEADERS) or ""
+        objective = outcome.objective or ""
         given = routing.config.priorities.get(objective, 0)
         outcome.priority = routing.rules().priorities.get(objective, given)
         if outcome.route == "no_body":
             return send()  # It costs a pod nothing, and a health check must not wait.
 
         def has_room(budget_s: float) -> bool | None:
-            with routing.surviving("predicting the wait"):
+            with surviving("predicting the wait"):
                 eligible = routing.eligibility.pods_for(outcome.reading, subset)
                 return routing.router.has_room(eligible, budget_s, time.monotonic())
             return True
@@ -170,29 +211,32 @@ class RoutedRequest:
     def _send(self, subset: Subset, edited: Edited | None) -> Route | Refusal:
         routing, outcome = self._routing, self._outcome
         pods = routing.router.pods
-        eligible = routing.eligibility.pods_for(outcome.reading, subset)
-        if not eligible:
-            cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
-            return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
-        with routing.surviving("picking a pod"):
+        eligible: Collection[str] = ()
+        with surviving("picking a pod"):
+            if not (eligible := routing.eligibility.pods_for(outcome.reading, subset)):
+                cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
+                return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
             self._request = self._core_request(eligible, subset)
             self._flight = routing.router.route(self._request, time.monotonic())
         headers = {}
         if flight := self._flight:
             pod = flight.pod
             outcome.decision, outcome.priced = flight.decision, flight.priced
-            self._runners_up = self._runners_up_to(flight)
+            with surviving("picking a pod"):
+                self._runners_up = self._runners_up_to(flight, subset)
             if flight.prefill:
                 headers[PREFILLER] = address_of(flight.prefill.pod.name)
+        elif names := list(eligible or within(pods, subset)):
+            # At random, because without a reservation no count would show the earlier requests.
+            pod = pods[random.choice([n for n in names if pods[n].role != "prefill"] or names)]
         else:
-            pod = pods[min(eligible, key=lambda name: pods[name].load.in_flight)]
+            return refusal("no_endpoints", 1)
         if pod.rank is not None:
             headers[RANK] = str(pod.rank)
         outcome.sent_to(pod)
         routing.metrics.sent(pod.name)
-        restorer = NameRestorer(*edited.renamed) if edited and edited.renamed else None
-        body = edited.body if edited else None
-        return Route(address_of(pod.name), self._runners_up, headers, body, restorer)
+        body, renamed = (edited.body, edited.renamed) if edited else (None, None)
+        return Route(address_of(pod.name), self._runners_up, headers, body, renamed)
 
     def _core_request(self, allowed: frozenset[str], subset: Subset = None) -> Request:
         routing, outcome, reading = self._routing, self._outcome, self._outcome.reading
@@ -216,21 +260,33 @@ class RoutedRequest:
             routing.config.settings.queue_budget,
         )
 
-    def _runners_up_to(self, flight: Flight) -> tuple[str, ...]:
-        """A retry repeats the headers, so only a pod with the same rank will do."""
-        pods, chosen = self._routing.router.pods, flight.pod
-        names = (each.pod for each in sorted(flight.decision.candidates, key=cost_order))
-        others = [name for name in names if name != chosen.name and pods[name].rank == chosen.rank]
-        return tuple(map(address_of, others[:_RUNNERS_UP]))
+    def _runners_up_to(self, flight: Flight, subset: Subset) -> tuple[str, ...]:
+        """The next cheapest pods, and then any other that is fit, even if it was full just now."""
+        if not self._has_own_envoy:
+            return ()  # Only our own Envoy retries.
+        routing, chosen = self._routing, flight.pod
+        cheapest = (each.pod for each in sorted(flight.decision.candidates, key=cost_order))
+        others: list[str] = []
+        for name in chain(cheapest, routing.eligibility.fit_pods(self._outcome.reading, subset)):
+            pod = routing.router.pods[name]
+            # A retry repeats the headers, so only a pod with the same rank will do.
+            if pod is not chosen and pod.rank == chosen.rank and pod.role != "prefill":
+                if (address := address_of(name)) not in others:
+                    others.append(address)
+                if len(others) == _RUNNERS_UP:
+                    break
+        return tuple(others)
 
     def _follow(self, served_by: str) -> None:
         routing, outcome, flight = self._routing, self._outcome, self._flight
         pods, rank = routing.router.pods, outcome.rank
         if flight and served_by in self._runners_up:
             skipped = self._runners_up[: self._runners_up.index(served_by)]
+            note = routing.ejector.may_be_unfit
+            note = routing.ejector.passed_over if outcome.status == 200 else note
             for pod in (flight.pod, *(pods.get(rank_name(each, rank)) for each in skipped)):
                 if pod:
-                    routing.sick_pods.unreachable(pod)
+                    note(pod, outcome.origin)
         outcome.pod, outcome.priced = rank_name(served_by[:64], rank), None
         if flight:
             self._flight = routing.router.move(flight, self._request, outcome.pod, time.monotonic())
@@ -239,9 +295,9 @@ class RoutedRequest:
             routing.metrics.sent(outcome.pod)
             routing.metrics.retries.inc()
 
-    def _judge_health(self, response: ResponseStarted) -> None:
-        if self._flight and self._flight.pod.name == self._outcome.pod:
-            judge_health(self._routing.sick_pods, self._flight, self._outcome, response)
+    def _judge_health(self, flight: Flight) -> None:
+        if flight.pod.name == self._outcome.pod:
+            judge_health(self._routing.ejector, flight, self._outcome)
 
     def _on_first_token(self, now_s: float) -> None:
         self._outcome.first_token_s = now_s
@@ -257,13 +313,17 @@ class RoutedRequest:
                 flight.pod.health.progress_s = ended_s
             # Only a count of the very tokens that we read can contradict the index.
             cached_tokens = outcome.hit_on_tokens_read
-            with routing.surviving("releasing a request"):
+            with surviving("releasing a request"):
                 routing.router.finish(flight, served=served, cached_tokens=cached_tokens)
-        if outcome.headers:
+            with surviving("judging a pod"):
+                self._judge_health(flight)
+        # With no answer seen while we were behind, Envoy has most likely served it without us.
+        is_unknown = outcome.status is None and self._has_own_envoy
+        if outcome.headers and not (is_unknown and routing.lag.was_behind_since(outcome.arrival_s)):
             routing.backlog.add(partial(self._record, ended_s))
 
     def _record(self, ended_s: float) -> None:
-        with self._routing.surviving("recording a request"):
+        with surviving("recording a request"):
             self._routing.recorder.record(self._outcome, ended_s)
 
     def _refuse(self, verdict: Refusal) -> Refusal:

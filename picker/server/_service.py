@@ -14,6 +14,7 @@ from picker._faults import counting_faults
 from picker._limits import raise_open_file_limit
 from picker._tasks import Work, spawn, supervise
 from picker.calculators._assumptions import Assumptions
+from picker.extproc._names import OWN_ENVOY_HEALTH
 from picker.extproc._tls import CertificateFiles
 from picker.fleet._endpoints import join_endpoint
 from picker.server._admin import admin_app
@@ -78,7 +79,7 @@ class Service:
             self._cleanup.push_async_callback(parts.envoy.stop)
             await parts.envoy.start()
             self._in_background(partial(parts.envoy.supervise, parts.metrics.envoy_restarts.inc))
-        for work in (self._take_snapshots, self._measure_loop_lag, *parts.background()):
+        for work in (self._take_snapshots, *parts.background()):
             self._in_background(work)
         # What was loaded so far is permanent, so the collector need not walk it again.
         gc.freeze()
@@ -86,7 +87,7 @@ class Service:
             await self._announce_ready()
         await self._stopping.wait()
         drained = await self._drain()
-        # The streams that were cut still have to unwind, and to wait for their notes or events.
+        # The streams that were cut still have to unwind, and to wait for their reports or events.
         await asyncio.sleep(_TICK_S + EVENT_GRACE_S)
         parts.backlog.flush()
         self._snapshot()
@@ -131,7 +132,7 @@ class Service:
             "ready: %d pods, policy %s, %s, metrics on http://%s/metrics",
             len(parts.router.pods),
             parts.config.policy,
-            f"clients on http://{join_endpoint(*listen)}"
+            f"clients on {'https' if settings.listen_cert_path else 'http'}://{join_endpoint(*listen)}"
             if listen
             else f"ext-proc on {settings.address(settings.grpc_port)}",
             settings.address(settings.metrics_port),
@@ -150,12 +151,6 @@ class Service:
         if not self._warm:
             return "asking other replicas" if parts.replicas.inheriting else "probing the pods"
         return "Envoy is down" if parts.envoy and not parts.envoy.listening else None
-
-    async def _measure_loop_lag(self) -> None:
-        while True:
-            due_s = time.monotonic() + _TICK_S
-            await asyncio.sleep(_TICK_S)
-            self._parts.metrics.loop_lag.observe(max(0.0, time.monotonic() - due_s))
 
     async def _take_snapshots(self) -> None:
         while True:
@@ -188,6 +183,8 @@ class Service:
                 closing = spawn(parts.transport.refuse_new_streams(timeout_s))
             if closing and parts.envoy:
                 await parts.envoy.refuse_new_clients()
+            elif closing:  # An Envoy that runs apart sends new requests on without us.
+                await parts.transport.set_health(OWN_ENVOY_HEALTH, False)
             await asyncio.sleep(_TICK_S)
         else:
             if (cut := await self._open_answers()) != 0:
@@ -205,8 +202,12 @@ class Service:
     async def _open_answers(self) -> int | None:
         """Our Envoy can hold requests that have no ext-proc stream. None if it does not say."""
         parts = self._parts
-        in_envoy = await parts.envoy.open_answers() if parts.envoy else 0
         streams = parts.transport.open_streams
+        if not parts.envoy:
+            # A sidecar is stopped as soon as we have exited.
+            in_sidecar = await parts.envoy_folder.admin.open_answers() if parts.envoy_folder else 0
+            return max(in_sidecar or 0, streams)
+        in_envoy = await parts.envoy.open_answers()
         return (streams or None) if in_envoy is None else max(in_envoy, streams)
 
     def _in_background(self, work: Work) -> None:

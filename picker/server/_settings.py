@@ -53,10 +53,16 @@ class Settings(Struct, frozen=True, kw_only=True):
         Path | None, _about("FILE", "Pods speak HTTPS, with certificates from this CA.")
     ] = None
     pod_api_key_file: Annotated[
-        Path | None, _about("FILE", "The key for our own calls to pods that run with --api-key.")
+        Path | None, _about("FILE", "The key of pods that run with --api-key.")
     ] = None
     listen: Annotated[
         str | None, _about("HOST:PORT", "Also run Envoy in front, taking clients here.")
+    ] = None
+    listen_cert_path: Annotated[
+        Path | None, _about("DIR", "Our Envoy serves TLS, from tls.crt and tls.key. Reloaded.")
+    ] = None
+    api_keys_file: Annotated[
+        Path | None, _about("FILE", "Clients' keys: KEY [tenant=NAME] [objective=NAME]. Reloaded.")
     ] = None
     envoy_dir: Annotated[
         Path | None, _about("DIR", "Shared with an Envoy that runs `picker envoy-config`'s output.")
@@ -115,7 +121,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         bool, _about("[BOOL]", "Keep tenants' caches apart, by setting cache_salt.")
     ] = False
     max_prefix_tokens: Annotated[
-        int | None, _about("N", "Read only this many leading tokens. Default: all.", min=1)
+        int | None, _about("N", "Read only this many leading tokens. Default: as pods take.", min=1)
     ] = None
     tokenizer: Annotated[
         str | None, _about("NAME_OR_DIR", "A hub name or a folder. Default: learned from the pods.")
@@ -146,7 +152,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _about("NAME", "Names the tenant. Default: llm-d's fairness header.")
     ] = None
     trust_client_headers: Annotated[
-        bool, _about("[BOOL]", "Our Envoy keeps clients' tenant and priority headers.")
+        bool, _about("[BOOL]", "Clients may set tenant, priority and kv_transfer_params.")
     ] = False
     otlp_endpoint: Annotated[
         str | None, _about("URL", "Send a span for each pick here, by OTLP over gRPC.")
@@ -182,12 +188,31 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError("--otlp-endpoint takes a URL such as http://collector:4317")
         if (self.kv_events_port or 0) + len(self.target_ports) > 65536:
             raise InputError("--kv-events-port is past 65535 once each target port's rank is added")
+        if self.isolate_tenants and self.shadow:
+            raise InputError("--isolate-tenants has to change requests, which --shadow never does")
+        if self.listen or self.envoy_dir:
+            self.require_tenants()
         _ = self.priority_map
         ports = [port for _, port in self.listeners.values()]
         if len(set(ports)) < len(ports):
             shared = max(ports, key=ports.count)
             flags = [flag for flag, (_, port) in self.listeners.items() if port == shared]
             raise InputError(f"{' and '.join(flags)} cannot share port {shared}")
+
+    def require_tenants(self) -> None:
+        """For our own Envoy, which has no gateway in front of it to name them."""
+        has_source = self.api_keys_file or self.tenant_header or self.trust_client_headers
+        if self.isolate_tenants and not has_source:
+            raise InputError(
+                "--isolate-tenants cannot tell tenants apart, as our Envoy drops clients' tenant "
+                "headers: add --api-keys-file, --tenant-header or --trust-client-headers"
+            )
+
+    def require_own_envoy(self) -> None:
+        """Behind a gateway these would guard nothing, in silence."""
+        if (self.api_keys_file or self.listen_cert_path) and not (self.listen or self.envoy_dir):
+            flag = "--api-keys-file" if self.api_keys_file else "--listen-cert-path"
+            raise InputError(f"{flag} is for our own Envoy: add --listen or --envoy-dir")
 
     def require_pool(self) -> None:
         if self.endpoints is None and self.endpoints_file is None and not self.on_kubernetes:

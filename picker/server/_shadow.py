@@ -3,7 +3,9 @@
 import asyncio
 import time
 
-from picker.extproc._events import RequestRead, ResponseStarted
+from picker._faults import surviving
+from picker.core._pod import Flight
+from picker.extproc._events import RequestRead
 from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest
 
@@ -16,10 +18,10 @@ class ShadowRequest(RoutedRequest):
 
     async def pick(self, request: RequestRead) -> Route:
         """Returns no destination: a watching exchange has no use for one."""
-        self._arrived(request.headers)
+        self._arrived(request)
         await self._read(request.body)
         router, outcome = self._routing.router, self._outcome
-        with self._routing.surviving("picking a pod"):
+        with surviving("picking a pod"):
             self._request = self._core_request(
                 self._routing.eligibility.pods_for(outcome.reading, None)
             )
@@ -47,7 +49,7 @@ class ShadowRequest(RoutedRequest):
             outcome.priced = outcome.priced_at_pick(name)
             routing.metrics.sent(name)
 
-    def _judge_health(self, response: ResponseStarted) -> None:
+    def _judge_health(self, flight: Flight) -> None:
         """Their balancer decides which pods are fit."""
 
     def _on_first_token(self, now_s: float) -> None:
@@ -69,7 +71,7 @@ class ShadowRequest(RoutedRequest):
     def _find_by_events(self) -> None:
         """The pod that served is the only one to have gained the prompt since it arrived."""
         if self._outcome.pod is None and (prompt := self._outcome.prompt):
-            with self._routing.surviving("finding the pod that served"):
+            with surviving("finding the pod that served"):
                 gained = self._routing.router.holders(prompt) - self._held_before
                 if len(gained) == 1:
                     self._served_on(*gained)

@@ -126,6 +126,7 @@ def _was_served(record: DecisionRecord) -> bool:
         # In shadow mode behind a Service, the pod that served is often unknown.
         and (record.endpoint is not None or record.reason not in ("rejected", "cancelled"))
         and (record.status or 200) < 400
+        and not record.error
     )
 
 

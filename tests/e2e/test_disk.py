@@ -14,6 +14,7 @@ from picker.records._schema import FleetSnapshot
 from picker.records._writer import LogWriter
 from picker.server import _envoy_folder
 from picker.server._secrets import load_secret
+from picker.server._settings import Settings
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed, send
@@ -69,16 +70,18 @@ def test_a_folder_that_is_not_ours_stops_start_up(tmp_path, monkeypatch):
 
 
 async def test_envoys_list_of_pods_catches_up_once_there_is_room(monkeypatch, caplog):
-    monkeypatch.setattr(_envoy_folder, "_RETRY_S", 0.001)
+    monkeypatch.setattr(_envoy_folder, "_POLL_S", 0.001)
     with _envoy_folder.private_folder() as path:
-        folder = _envoy_folder.EnvoyFolder(path)
+        folder = _envoy_folder.EnvoyFolder(path, Settings())
+        following = asyncio.create_task(folder.follow(lambda: (Settings(), False)))
         with monkeypatch.context() as full:
-            full.setattr(Path, "write_text", failing_with(errno.ENOSPC))
+            full.setattr(Path, "replace", failing_with(errno.ENOSPC))
             folder.supply({"10.0.0.1:8000": PoolMember()})
             folder.supply({"10.0.0.2:8000": PoolMember()})
         await asyncio.to_thread(wait_until, lambda: "10.0.0.2" in folder.pods_file.read_text(), 20)
+        following.cancel()
 
-    assert caplog.text.count("old list") == 1
+    assert caplog.text.count("old pods") == 1
 
 
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="no folder in memory")

@@ -25,7 +25,10 @@ HOLD = """
 import pathlib, sys, time
 
 if "serve" in sys.orig_argv:
+    from picker.prompts import _reader
     from picker.prompts._encoder import Encoder
+
+    _reader._ORDINARY_WAIT_S = _reader._LARGE_WAIT_S = 600
 
     def held(self, text, *rest, encode=Encoder._encode, folder=pathlib.Path(__file__).parent):
         while "HOLD" in text and not (folder / "release").exists():

@@ -7,17 +7,13 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import pytest
-import yaml
 
-from picker.server._envoy import find_envoy
 from picker.server._envoy_folder import private_folder
 from tests.support.background import MirrorPod, endpoints, in_background
-from tests.support.envoy import connection_manager, released_config, running_envoy
+from tests.support.envoy import connection_manager, printed_config, released_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.waiting import wait_until
@@ -45,11 +41,6 @@ def pods():
 def shared():
     with private_folder() as folder:
         yield folder
-
-
-def printed_config(*flags):
-    command = [sys.executable, "-m", "picker", "envoy-config", *map(str, flags)]
-    return yaml.safe_load(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def new_picker(folder, *flags, listen=False):
@@ -119,21 +110,14 @@ def test_a_refused_connection_is_retried_and_the_pod_that_served_is_charged(pods
         wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
 
 
-def test_an_older_envoy_on_path_gets_a_config_that_it_can_load(pods, tmp_path, monkeypatch):
+def test_an_envoy_that_is_too_old_is_refused(tmp_path, monkeypatch):
     older = tmp_path / "envoy"
-    older.write_text(
-        '#!/bin/sh\n[ "$1" = --version ] && exec echo "envoy  version: 0a1/1.36.4/Clean/RELEASE"\n'
-        f'exec "{find_envoy()}" "$@"\n'
-    )
+    older.write_text('#!/bin/sh\necho "envoy  version: 0a1/1.36.4/Clean/RELEASE"\n')
     older.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    flags = ["--endpoints", endpoints(pods)]
-    config = json.dumps(printed_config(*flags))
 
-    assert ("clusters.composite" in config, "http.buffer" in config) == (False, True)
-    with new_picker(tmp_path, *flags, listen=True) as picker:
-        assert served_by(picker.port) == picker.decisions(1)[0]["endpoint"]
-        assert "cannot retry on another pod" in picker.output()
+    with pytest.raises(AssertionError, match=r"is Envoy 1\.36, and the oldest that works is 1\.37"):
+        new_picker(tmp_path, "--endpoints", "127.0.0.1:1", listen=True).__enter__()
 
 
 def test_while_the_picker_is_stuck_or_dead_requests_go_to_its_last_list(pods, shared, tmp_path):
@@ -216,3 +200,13 @@ def test_what_a_stop_and_a_crash_lose_in_each_body_mode(pods, shared, tmp_path, 
 
     duplex = 100 if harm == signal.SIGTERM else 0
     assert finished == {"our own": 100, "STREAMED": 100, "FULL_DUPLEX_STREAMED": duplex}
+
+
+def test_steady_traffic_through_an_envoy_apart_does_not_prolong_a_drain(pods, shared, tmp_path):
+    flags = ["--endpoints", pods[0].endpoint, "--envoy-dir", shared]
+    with running_envoy(printed_config(*flags)) as port, new_picker(tmp_path, *flags) as picker:
+        wait_for_picks(picker, port)
+        picker.process.terminate()
+        wait_until(lambda: served_by(port) and picker.process.poll() is not None)
+
+        assert picker.process.returncode == 0

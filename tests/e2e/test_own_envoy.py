@@ -14,6 +14,7 @@ from picker._limits import raise_open_file_limit
 from tests.support.background import in_background
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.renamed_answers import ANSWERS, ASKED, SERVED
 from tests.support.scripted_pod import ScriptedPod, script
 from tests.support.waiting import wait_until
 
@@ -152,6 +153,42 @@ def test_a_rewritten_model_gets_the_clients_name_back(picker, pod, behaviour):
     assert answer == body
     assert int(pod.requests[-1]["content-length"]) == len(body) + 10
     assert (record["model"], record["output_tokens"]) == ("a-longer-canary", 3)
+
+
+def test_a_tool_calls_own_model_key_is_left_alone_however_the_answer_is_cut(
+    picker, pod, monkeypatch
+):
+    rng = Random(0)
+    for answer, wanted in ANSWERS:
+        monkeypatch.setattr(pod, "answer", answer)
+        for cuts in [
+            (),
+            range(max(0, len(answer) - 90), len(answer)),
+            rng.sample(range(len(answer)), 15),
+        ]:
+            plan = script(cuts=cuts, streamed=b"data:" in answer)
+            headers = plan | {"x-llm-d-model-name-rewrite": SERVED}
+            assert send(picker.port, "/v1/messages", {"model": ASKED}, headers).read() == wanted
+
+
+@pytest.mark.parametrize(
+    ("path", "error", "kind"),
+    [
+        (PATH, {"error": {"message": "x" * 1500, "type": "BadRequestError"}}, "BadRequestError"),
+        (PATH, {"object": "error", "message": "a"}, "unknown"),
+        ("/v1/messages", {"type": "error", "error": {"type": "internal_error"}}, "internal_error"),
+        ("/v1/responses", {"response": TOOLS, "type": "response.failed"}, "response.failed"),
+        (PATH, {"choices": [{"text": 'data: {"error": {}}', "error": {}}]}, None),
+    ],
+    ids=["vllm", "older vllm", "messages", "responses", "only text"],
+)
+def test_an_error_in_a_stream_is_logged_however_it_is_cut(picker, path, error, kind):
+    for body in (events(error), events(TEXT, TEXT, error) + b"data: [DONE]\n\n"):
+        start = body.index(events(error))
+        for cuts in [(), range(start, min(start + 100, len(body)))]:
+            answer, record = routed(picker, path, body, script(cuts=cuts, streamed=True))
+
+            assert (answer, record.get("error"), record["completed"]) == (body, kind, not kind)
 
 
 @pytest.mark.parametrize(

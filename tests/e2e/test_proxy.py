@@ -275,7 +275,7 @@ def test_a_stream_that_outlasts_the_drain_is_cut_and_logged(own_picker):
     with own_picker[0]("--drain-timeout", "500ms") as picker, open_stream(picker):
         picker.process.terminate()
 
-        assert picker.process.wait(60) == 0
+        assert picker.process.wait(60) == 1
         assert [each["completed"] for each in picker.decisions()] == [False]
 
 

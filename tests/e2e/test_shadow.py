@@ -60,7 +60,7 @@ def test_the_balancer_chooses_and_the_log_holds_both_choices(picker, fleet, stre
 
 def test_behind_a_service_the_events_name_the_pod(picker, fleet):
     config = shadow_config(picker, [each.endpoint for each in fleet])
-    del connection_manager(config)["http_filters"][0]["typed_config"]["response_attributes"]
+    del connection_manager(config)["http_filters"][-2]["typed_config"]["response_attributes"]
     with running_envoy(config) as port:
         for number in range(3):
             served, record = watch(
@@ -71,7 +71,7 @@ def test_behind_a_service_the_events_name_the_pod(picker, fleet):
 
 def test_attached_in_line_it_passes_everything_on(picker, fleet):
     config = shadow_config(picker, [fleet[2].endpoint])
-    watcher = connection_manager(config)["http_filters"][0]["typed_config"]
+    watcher = connection_manager(config)["http_filters"][-2]["typed_config"]
     watcher |= {"observability_mode": False, "failure_mode_allow": False, "message_timeout": "60s"}
     duplex = "FULL_DUPLEX_STREAMED"
     watcher["processing_mode"] |= {"request_body_mode": duplex, "response_body_mode": duplex}

@@ -1,7 +1,6 @@
 """Certificates on the ext-proc port and on pods."""
 
 import ssl
-import subprocess
 
 import grpc
 import pytest
@@ -11,24 +10,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from picker.server._envoy_config import render_envoy_config
 from picker.server._settings import Settings
 from tests.support.background import MirrorPod, in_background
+from tests.support.certificates import certificate
 from tests.support.envoy import running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.waiting import wait_until
-
-
-def certificate(folder, name, signer=None):
-    """Returns a folder with tls.crt and tls.key."""
-    folder = folder / name
-    folder.mkdir()
-    command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-days", "2"]
-    command += ["-pkeyopt", "ec_paramgen_curve:P-256", "-subj", f"/CN={name}"]
-    command += ["-keyout", folder / "tls.key", "-out", folder / "tls.crt"]
-    if signer:
-        command += ["-CA", signer / "tls.crt", "-CAkey", signer / "tls.key"]
-        command += ["-addext", "subjectAltName=DNS:localhost"]
-    subprocess.run(command, check=True, capture_output=True)
-    return folder
 
 
 def healthy(picker, authority, identity=None):

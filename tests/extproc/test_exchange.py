@@ -128,20 +128,21 @@ def test_a_route_sets_its_headers_and_replaces_the_body(mode):
 
 @pytest.mark.parametrize("mode", [wire.FULL_DUPLEX_STREAMED, wire.BUFFERED])
 def test_an_edited_response_loses_its_length_and_keeps_its_end(mode):
-    route = Route(POD, edit_response=lambda data, last: data.upper() + b"!" * last)
+    route = Route(POD, renamed=("asked", "served"))
 
     (_, head, *rest), events = drive(
         proxy.post(mode=mode, end=True),
         proxy.response(),
-        proxy.body(b"cd", phase="response_body", end=False),
+        proxy.body(b'{"model":"served"}{"model":"ser', phase="response_body", end=False),
         proxy.trailers("response_trailers"),
         route=route,
     )
 
     changes = [each.response_body.response.body_mutation for each in rest]
-    assert b"".join(each.body or each.streamed_response.body for each in changes) == b"CD!"
+    sent = b"".join(each.body or each.streamed_response.body for each in changes)
+    assert sent == b'{"model":"asked"}{"model":"ser'
     assert list(head.response_headers.response.header_mutation.remove_headers) == ["content-length"]
-    assert ResponseData(b"cd") in events
+    assert ResponseData(b'{"model":"served"}{"model":"ser') in events
 
 
 def test_a_refusal_carries_its_headers():

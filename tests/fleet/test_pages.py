@@ -112,7 +112,7 @@ def test_damaged_page_gives_sane_values():
 
 def test_recorded_models_and_sources():
     models = parse_models((FIXTURES / "models.json").read_bytes())
-    assert models == (ServedModel("smol", "HuggingFaceTB/SmolLM2-135M-Instruct"),)
+    assert models == (ServedModel("smol", "HuggingFaceTB/SmolLM2-135M-Instruct", None, 512),)
     page = (FIXTURES / "kv_event_sources.json").read_bytes()
     source, listed = parse_sources(page, "127.0.0.1")[0], json.loads(page)["0"]
     assert listed["endpoint"].endswith(f":{source.port}")

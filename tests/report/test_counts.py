@@ -135,6 +135,7 @@ def test_only_served_requests_count_and_unread_ones_are_routed_blind(tmp_path):
     tokens = sum(each.prompt_tokens for each in log.decisions)
     extra = [
         replace(like, status=500, **no_usage),
+        replace(like, completed=False, error="InternalServerError", **no_usage),
         replace(like, completed=False, **no_usage),
         replace(like, status=503, reason="rejected", endpoint=None, **no_usage),
         replace(like, prompt_tokens=None, **unread, **no_usage),
@@ -142,7 +143,7 @@ def test_only_served_requests_count_and_unread_ones_are_routed_blind(tmp_path):
     ]
     extra = [replace(each, id=str(number)) for number, each in enumerate(extra)]
     report = report_on(VirtualLog(log.decisions + extra, log.snapshots), tmp_path)
-    assert astuple(report.outcomes) == (402, 1, 1, 1)
+    assert astuple(report.outcomes) == (402, 2, 1, 1)
     assert report.hit_rate.measured == pytest.approx(hit_rate(log) / 2)
     assert report.sharing.blind_share == 0.5
     assert "routed_blind" in causes(report)

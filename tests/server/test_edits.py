@@ -1,8 +1,8 @@
 """Model rewrites and tenants' salts change one field each, and nothing else."""
 
+import gzip
 import json
 from collections import Counter
-from itertools import pairwise
 from random import Random
 
 import pytest
@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core._traffic_rules import RewriteRule, Rewrites
-from picker.prompts._request import MAX_JSON_VALUES
-from picker.server._edits import BodyEditor, NameRestorer
+from picker.server._edits import BodyEditor, Wanted
 
+MANY = 2_000_000
 CANARY = Rewrites.of([RewriteRule(("chat",), ("v1", "v2", "off"), (9, 1, 0))])
 VALUES = st.recursive(
     st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -21,9 +21,9 @@ VALUES = st.recursive(
 )
 
 
-def edit(body, rewrites=CANARY, forced=None, tenant=None, secret=b"secret"):
+def edit(body, rewrites=CANARY, forced=None, tenant=None, secret=b"secret", **more):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return BodyEditor(secret, Random(0)).edit(body, rewrites, forced, tenant)
+    return BodyEditor(secret, Random(0)).edit(body, Wanted(rewrites, forced, tenant, **more))
 
 
 def salt(tenant, secret=b"secret", **fields):
@@ -84,36 +84,63 @@ def test_no_tenant_can_come_by_anothers_salt():
     assert salt("a", cache_salt=None) == salt("a")
 
 
-@given(st.lists(st.integers(0, 200)), st.sampled_from([(",", ":"), (", ", ": ")]))
-def test_the_clients_name_comes_back_however_the_response_is_cut(cuts, separators):
-    event = {"model": "v2", "text": 'quoting "model":"v2"', "last": {"model": "v20"}}
-    stream = b"data: %s\n\n" % json.dumps(event, separators=separators).encode() * 2
-    edges = [0, *sorted(cuts), len(stream) + 200]
-    restore = NameRestorer('my "chat"', "v2")
-    chunks = [restore(stream[a:b], False) for a, b in pairwise(edges)]
-    lines = b"".join([*chunks, restore(b"", True)]).split(b"\n\n")[:-1]
+@given(st.dictionaries(st.text(), VALUES, max_size=4), st.sampled_from([None, 0, 2]), st.booleans())
+def test_several_changes_at_once_keep_every_other_value(fields, indent, has_salt):
+    given_salt = {"cache_salt": "é"} if has_salt else {}
+    body = {"priority": -1} | fields | given_salt | {"model": "chat"}
+    edited = edit(json.dumps(body, indent=indent).encode(), tenant="a", best_priority=0)
 
-    assert [json.loads(line[6:]) for line in lines] == [event | {"model": 'my "chat"'}] * 2
+    changed = {"model": edited.renamed[1], "cache_salt": salt("a", **given_salt), "priority": 0}
+    assert json.loads(edited.body) == body | changed
 
 
-def test_a_whole_event_is_never_held_back():
-    assert NameRestorer("a", "b")(b'data: {"model":"b"}\n\n', False) == b'data: {"model":"a"}\n\n'
+def test_of_two_salts_the_one_that_the_engine_reads_is_replaced():
+    body = rb'{"cache_salt": "x", "cache\u005fsalt": "y"}'
+
+    assert json.loads(edit(body, tenant="a").body) == {"cache_salt": salt("a", cache_salt="y")}
+
+
+@pytest.mark.parametrize(
+    ("given_priority", "best", "sent"),
+    [(-5, 0, 0), ("-5", 0, 0), (-5.0, 0, 0), (3, 0, 3), (3, 10, 10), (-5, -9, -5), (-5, None, -5)],
+)
+def test_a_bodys_priority_never_outranks_the_operators(given_priority, best, sent):
+    edited = edit({"priority": given_priority}, best_priority=best)
+
+    assert (json.loads(edited.body)["priority"] if edited else given_priority) == sent
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"kv_transfer_params": {"a": 1}}',
+        b'{"vllm_xargs": {"kv_transfer_params": "a"}}',
+        b" " * 100 + rb'{"a": "\ud83d", "ec_transfer_params": {"a": 1}}',
+        gzip.compress(b'{"kv_transfer_params": {"a": 1}}', mtime=0),
+    ],
+    ids=["plain", "as an extra", "odd", "gzip"],
+)
+def test_transfer_params_are_refused_unless_clients_are_trusted(body):
+    assert edit(body).kind == "transfer_params"
+    assert edit(body, may_transfer=True) is None
 
 
 @pytest.mark.parametrize(
     ("start", "item", "end"),
-    [(b'{"a":', b"[", b"]"), (b'{"a":[NaN', b",[]", b""), (b'{"a":0', b',"b":0', b"")],
-    ids=["deep", "dense", "wide"],
+    [(b'{"a":', b"[", b"]"), (b'{"a":[NaN', b",[]", b"")],
+    ids=["deep", "dense"],
 )
-def test_a_body_too_complex_to_edit_cannot_escape_its_salt(start, item, end):
-    body = start + item * (MAX_JSON_VALUES + 1) + end * (MAX_JSON_VALUES + 1) + b"}"
+def test_a_body_too_complex_to_edit_escapes_no_check(start, item, end):
+    body = start + item * MANY + end * MANY
 
-    assert edit(body, tenant="a").status == 400
-    assert edit(body, forced="v3") is None
+    assert edit(body + b"}", tenant="a").kind == "request_too_complex"
+    assert edit(body + b',"kv_transfer_params":{}}').kind == "request_too_complex"
+    assert edit(body + b"}", forced="v3") is None
 
 
-def test_millions_of_token_ids_get_a_salt_and_an_upload_that_is_no_json_passes():
-    items = b"1," * (MAX_JSON_VALUES + 1)
-
-    assert salt("a").encode() in edit(b'{"prompt":[%s1]}' % items, tenant="a").body
-    assert edit(b"--boundary\r\n" + items, tenant="a") is None
+def test_millions_of_values_get_a_salt_and_an_upload_that_is_no_json_gets_none():
+    for body in (b'{"prompt":[%s1]}' % (b"1," * MANY), b'{%s"a":0}' % (b'"b":0,' * MANY)):
+        assert (
+            edit(body, tenant="a").body == body[:-1] + b',"cache_salt":"%s"}' % salt("a").encode()
+        )
+    assert edit(b"--boundary\r\n", tenant="a").kind == "cannot_isolate"

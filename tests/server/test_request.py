@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from picker.extproc import _messages_pb2 as wire
 from tests.support import extproc as proxy
 from tests.support.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
@@ -78,6 +79,45 @@ async def test_a_fault_in_the_router_still_forwards(routing, monkeypatch):
     [head, _] = await play(routing, [proxy.post(subset=["fd00::2"]), prompt(0)])
 
     assert proxy.destination(head) == PODS[1]
+
+
+@pytest.mark.parametrize(("part", "method"), [("router", "route"), ("eligibility", "pods_for")])
+async def test_while_picking_faults_requests_are_spread(routing, monkeypatch, part, method):
+    monkeypatch.setattr(getattr(routing, part), method, lambda *_: 1 / 0)
+    heads = [(await play(routing, [proxy.post(), prompt(0)]))[0] for _ in range(60)]
+
+    assert set(map(proxy.destination, heads)) == set(PODS)
+
+
+async def test_a_picker_that_is_behind_picks_by_load_without_reading(routing, log):
+    routing.lag.note(1)
+    [head, _] = await play(routing, [proxy.post(), proxy.body(b"slow")])
+
+    assert proxy.destination(head) in PODS
+    assert (log[0].reason, log[0].token_fallback) == ("unreadable", "behind")
+
+
+async def test_under_a_gateway_only_a_lasting_overload_sheds_requests(routing):
+    statuses = []
+    for lag_s in (5, 0, 5, 5, 0):
+        routing.lag.note(lag_s)
+        reply, *_ = await play(routing, [proxy.post(), prompt(0)])
+        statuses.append(reply.immediate_response.status.code)
+
+    assert statuses == [0, 0, 0, 503, 0]
+
+
+@pytest.mark.parametrize("harm", ["the body is hidden", "editing faults", "no tenant"])
+async def test_isolation_refuses_what_it_cannot_salt(log, monkeypatch, harm):
+    routing = routing_for(router_with(*PODS), log, isolate_tenants=True)
+    tenant = {} if harm == "no tenant" else {"x-llm-d-inference-fairness-id": "a"}
+    mode = wire.STREAMED if harm == "the body is hidden" else None
+    if harm == "editing faults":
+        monkeypatch.setattr(routing.editor, "edit", lambda *_: 1 / 0)
+    [reply] = await play(routing, [proxy.post(extra=tenant, mode=mode), proxy.body(b"{}")])
+
+    assert reply.immediate_response.status.code >= 400
+    assert (log[0].reason, log[0].endpoint) == ("rejected", None)
 
 
 async def test_the_record_names_the_pod_that_served(routing, log):

@@ -7,7 +7,8 @@ import pytest
 
 from picker.core._observations import ModelsListed, ServedModel
 from picker.prompts._reading import Reading
-from picker.server._sick_pods import SickPods
+from picker.server._ejection import Ejector
+from picker.server._lag import LoopLag
 from tests.support import extproc as proxy
 from tests.support.requests import Log, no_answer, play, prompt, routing_for
 from tests.support.routing import router_with
@@ -26,10 +27,10 @@ async def test_only_a_404_for_a_listed_model_causes_a_read(model, status, reads)
     async def read(*_):
         return Reading(model=model)
 
-    sick_pods = SickPods(router, no_answer, looked_at.append)
+    ejector = Ejector(router, no_answer, LoopLag(), looked_at.append)
     reader = SimpleNamespace(read=read)
-    routing = replace(routing_for(router, Log()), sick_pods=sick_pods, reader=reader)
+    routing = replace(routing_for(router, Log()), ejector=ejector, reader=reader)
 
     await play(routing, [proxy.post(), prompt(0), proxy.response(status, end=True)])
 
-    assert (looked_at, sick_pods.set_aside) == (reads, frozenset())
+    assert (looked_at, ejector.ejected) == (reads, frozenset())

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
@@ -17,6 +18,11 @@ def released_config(grpc_port):
     """What the first release's `picker envoy-config` printed. Gateways work the same way."""
     text = Path(__file__).with_name("released_envoy.yaml").read_text()
     return yaml.safe_load(text.replace("port_value: 9002", f"port_value: {grpc_port}"))
+
+
+def printed_config(*flags):
+    command = [sys.executable, "-m", "picker", "envoy-config", *map(str, flags)]
+    return yaml.safe_load(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def connection_manager(config):

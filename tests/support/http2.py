@@ -45,6 +45,9 @@ class Handler:
                 self.picking = False
         return Route(POD)
 
+    def time_needed_s(self):
+        return None
+
     def too_large(self, request):
         return Refusal(413, "request_too_large", "Too large.")
 

@@ -12,14 +12,16 @@ from picker.prompts._reading import Reading
 from picker.records._fingerprint import Fingerprinter
 from picker.server._config import LiveConfig
 from picker.server._edits import BodyEditor
+from picker.server._ejection import Ejector
 from picker.server._eligibility import Eligibility
 from picker.server._gate import Gate
+from picker.server._lag import LoopLag
 from picker.server._metrics import Metrics
+from picker.server._pod_search import PodSearch
 from picker.server._recorder import Recorder
 from picker.server._request import RoutedRequest
 from picker.server._routing import Routing
 from picker.server._settings import Settings
-from picker.server._sick_pods import SickPods
 from tests.support import extproc as proxy
 
 
@@ -35,6 +37,14 @@ class Reader:
         return Reading(
             source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True
         )
+
+    def skim(self, method, path, encoding, body):
+        return Reading(fallback="behind")
+
+
+class Calls:
+    async def unsalted_paths(self, pod):
+        return frozenset()
 
 
 class Log(list):
@@ -63,18 +73,21 @@ async def play(routing, messages, *, then_hang=False):
     return [proxy.parse(each) for each in replies]
 
 
-async def no_answer(pod):
+async def no_answer(pod, origin):
     await asyncio.Future()
 
 
 def routing_for(router, log, probe=no_answer, **settings):
     config, metrics = LiveConfig(Settings(max_body_mb=1, **settings)), Metrics()
-    sick_pods = SickPods(router, probe)
+    lag = LoopLag()
+    ejector = Ejector(router, probe, lag)
     return Routing(
         config=config,
         router=router,
-        eligibility=Eligibility(router, unfit=lambda: sick_pods.set_aside),
-        sick_pods=sick_pods,
+        eligibility=Eligibility(router, unfit=lambda: ejector.ejected),
+        ejector=ejector,
+        search=PodSearch(router, Calls()),
+        lag=lag,
         gate=Gate(config),
         editor=BodyEditor(b"secret", Random(0)),
         rules=TrafficRules,

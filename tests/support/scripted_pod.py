@@ -19,6 +19,7 @@ def script(*, cuts=(), hold_at=None, status=200, streamed=False, **headers):
 class ScriptedPod(MirrorPod):
     """At `hold_at` it waits for `release`."""
 
+    answer = None  # In place of the request's body.
     _waiting = None
 
     async def _released(self):
@@ -37,6 +38,7 @@ class ScriptedPod(MirrorPod):
             return await super()._handle(request)
         self.requests.append(request.headers)
         plan, body = json.loads(request.headers["x-script"]), await request.read()
+        body = self.answer or body
         response = web.StreamResponse(status=plan["status"], headers=plan["headers"])
         await response.prepare(request)
         for start, end in zip(plan["cuts"], [*plan["cuts"][1:], len(body)], strict=True):

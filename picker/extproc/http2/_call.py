@@ -1,23 +1,20 @@
 """A gRPC call on a stream: messages in and out for the task that serves it, and then a status."""
 
 import asyncio
-import logging
 import struct
 from collections import deque
 from enum import IntEnum
 from urllib.parse import quote
 
-from picker._faults import FaultLog
+from picker._faults import note_fault
 from picker.extproc.http2._frames import Code
 from picker.extproc.http2._headers import encode
 from picker.extproc.http2._stream import PIECE_OVERHEAD_BYTES, Stream
 
-_log = logging.getLogger(__name__)
-
 PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 
+_LARGE_MESSAGE_BYTES = 1 << 20
 _OK_TRAILERS = encode(("grpc-status", "0"))
-_faults = FaultLog(_log)
 
 
 class Status(IntEnum):
@@ -39,7 +36,7 @@ class CallError(Exception):
 
 
 def log_fault(error: Exception) -> None:
-    _faults.note(error, "serving a gRPC call")
+    note_fault(error, "serving a gRPC call")
 
 
 class Call:
@@ -107,6 +104,8 @@ class Call:
             held_bytes += PIECE_OVERHEAD_BYTES - PREFIX.size
             position = stop
         del pending[:position]
+        if len(pending) > _LARGE_MESSAGE_BYTES:
+            self._large_message_arriving()
         return self._stream.hold(held_bytes)
 
     def input_ended(self) -> None:
@@ -124,6 +123,9 @@ class Call:
             # The task first has one turn: to start, so that its clean-up runs, and to hear what
             # came just before the reset. Whatever it then waits for, such as a pick, is cancelled.
             self._task.get_loop().call_soon(self._task.cancel)
+
+    def _large_message_arriving(self) -> None:
+        """Called for each piece of it, until it is whole."""
 
     async def _run(self) -> None:
         try:

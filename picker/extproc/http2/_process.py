@@ -74,6 +74,13 @@ class ProcessCall(Call):
             start = stop
         return super().data_received(data, start, end)
 
+    def _large_message_arriving(self) -> None:
+        # The proxy's timeout is already running, and several such bodies at once can outlast it.
+        is_timed = self._headers_sent and self._exchange.is_timed
+        if is_timed and (seconds := self._handler.time_needed_s()):
+            request = self._exchange.ask_for_time(seconds)
+            self._stream.send(PREFIX.pack(0, len(request)) + request)
+
     def _accept_tail(self, tail: bytes) -> bool:
         try:
             rest = wire.ProxyMessage.FromString(tail)

@@ -9,7 +9,7 @@ from picker.extproc._exchange import Exchange
 from picker.extproc._handler import RequestHandler
 from picker.extproc._names import SERVICE
 from picker.extproc._tls import CertificateFiles
-from picker.extproc._transport import READINESS_NAMES
+from picker.extproc._transport import LIVENESS_NAMES, READINESS_NAMES
 from picker.extproc.http2._call import Call, PlainRequest, UnknownCall, log_fault
 from picker.extproc.http2._cipher import check_identity
 from picker.extproc.http2._headers import Headers
@@ -43,7 +43,8 @@ class BuiltinService:
         self._new_handler = new_handler
         self._max_message_bytes = max_body_bytes + _MESSAGE_MARGIN_BYTES
         self._health = Health()
-        self._health.set("liveness", True)
+        for name in LIVENESS_NAMES:
+            self._health.set(name, True)
         self._main = Listener(self.accept, Buffers(_BUFFERED_MESSAGES * self._max_message_bytes))
         self._local = Listener(self.accept, self._main.buffers)
         self._probes = Listener(self._accept_probe, Buffers(_HEALTH_PORT_BUFFER_BYTES))
@@ -74,6 +75,9 @@ class BuiltinService:
     async def set_ready(self, ready: bool) -> None:
         for name in READINESS_NAMES:
             self._health.set(name, ready)
+
+    async def set_health(self, name: str, serving: bool) -> None:
+        self._health.set(name, serving)
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         self._main.drain()

@@ -1,3 +1,3 @@
-from loadgen._cli import main
+from loadgen.cli import main
 
 main()

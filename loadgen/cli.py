@@ -10,10 +10,10 @@ from picker._limits import raise_open_file_limit
 from picker.cli._run import lazy_group, run_command
 
 _MODULES = {
-    "bench": "loadgen.bench._cli",
-    "demo": "loadgen._demo",
-    "pod": "loadgen.pod._cli",
-    "run": "loadgen._run",
+    "bench": "loadgen.bench.cli",
+    "demo": "loadgen.demo",
+    "pod": "loadgen.pod",
+    "run": "loadgen.run",
 }
 
 

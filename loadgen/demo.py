@@ -1,7 +1,6 @@
 """`picker-loadgen demo`."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -9,25 +8,25 @@ import msgspec
 from click.core import ParameterSource
 from rich.console import Console
 
-from loadgen import _options as options
-from loadgen._client import ClientSettings
-from loadgen._playing import (
+from loadgen import options
+from loadgen.client import (
     EVEN_FLEETS,
+    ClientSettings,
     choose_traffic,
     play_and_summarise,
+    summary_table,
     timing_notes,
     traffic_options,
+    workload_ceilings,
 )
-from loadgen._stack import running_stack
-from loadgen._summary import summary_table, workload_ceilings
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
 from picker._errors import InputError
 from picker.cli._output import json_option
 from picker.server._envoy import find_envoy
 
 POLICIES = ("round-robin", "cost")
 
-_CHUNK_TOKENS = 32  # two cores carry the client, Envoy, the picker and every pod
 _TTFT_SLO_S, _TPOT_SLO_S = 2.0, 0.06
 # The shortest run that fills the caches, which the report needs before it will name a saving.
 _DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
@@ -65,16 +64,15 @@ def demo(
     traffic = choose_traffic(**_with_demo_defaults(traffic_flags))
     find_envoy()  # say that it is missing before starting anything
     pod_flags = [
-        f"--time-scale={time_scale}",
+        *scaled_pod_flags(time_scale),
         f"--profile={profile}",
         f"--cache-tokens={cache_tokens}",
         f"--block-size={block_size}",
-        f"--chunk-tokens={_CHUNK_TOKENS}",
     ]
     client = ClientSettings(model=DEFAULT_MODEL, time_scale=time_scale, seed=traffic_flags["seed"])
 
     pods, summaries = len(traffic.pods), {}
-    with TemporaryDirectory(prefix="picker-") as logs:
+    with scratch_folder() as logs:
         for policy in POLICIES:
             flags = [f"--policy={policy}", f"--decision-log={logs}/{policy}"]
             with running_stack(pods, pod_flags, flags) as (_, picker):
@@ -85,7 +83,7 @@ def demo(
                     err=True,
                 )
                 summaries[policy] = play_and_summarise(picker.url, traffic, client, policy)
-        closing = _write_report(Path(logs) / "cost", page, time_scale)
+        closing = _write_report(logs / "cost", page, time_scale)
 
     ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
     if as_json:

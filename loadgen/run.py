@@ -7,11 +7,18 @@ import click
 import msgspec
 from rich.console import Console
 
-from loadgen import _options as options
-from loadgen._bodies import PATHS, Api
-from loadgen._client import ClientSettings
-from loadgen._playing import choose_traffic, play_and_summarise, timing_notes, traffic_options
-from loadgen._summary import summary_table, workload_ceilings
+from loadgen import options
+from loadgen.client import (
+    PATHS,
+    Api,
+    ClientSettings,
+    choose_traffic,
+    play_and_summarise,
+    summary_table,
+    timing_notes,
+    traffic_options,
+    workload_ceilings,
+)
 from picker._files import read_api_key
 from picker.cli._output import json_option
 from picker.sim._workloads import WORKLOADS

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from loadgen._vocabulary import Vocabulary, Words
+from loadgen.vocabulary import Vocabulary, Words
 from picker.sim._traffic import Request
 
 Api = Literal["completions", "chat"]

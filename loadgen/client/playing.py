@@ -9,9 +9,9 @@ import click
 import uvloop
 from rich.progress import MofNCompleteColumn, Progress
 
-from loadgen import _options as options
-from loadgen._client import ClientSettings, play
-from loadgen._summary import Summary, summarise
+from loadgen import options
+from loadgen.client.sender import ClientSettings, play
+from loadgen.client.summary import Summary, summarise
 from picker._errors import InputError
 from picker.cli._output import progress_bar
 from picker.sim._mooncake import read_mooncake

@@ -9,9 +9,9 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from loadgen._bodies import PATHS, Api, Bodies
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._routes import POD_HEADER
+from loadgen.client.bodies import PATHS, Api, Bodies
+from loadgen.pod import POD_HEADER
+from loadgen.vocabulary import load_vocabulary
 from picker._errors import InputError
 from picker.sim._traffic import Request
 

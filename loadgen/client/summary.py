@@ -8,7 +8,7 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from loadgen._client import Result
+from loadgen.client.sender import Result
 from picker.sim._ceilings import Ceilings, ceilings
 from picker.sim._traffic import Workload
 

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loadgen._stack import free_ports
-from loadgen.bench._gateway import Gateway, running_gateway
-from loadgen.bench._peer_network import is_isolated
-from loadgen.bench._peer_process import running_program
+from loadgen.peers.network import is_isolated
+from loadgen.stack import Gateway, free_ports, running_gateway, running_program
 from picker._errors import InputError
 
 # The plugins that schedule, with their weights. Every parameter keeps llm-d's default.

@@ -10,9 +10,8 @@ from typing import TypeVar
 
 import click
 
-from loadgen._stack import HOST, Pods, free_ports, running_picker
-from loadgen.bench._peer_llm_d import SETUPS, running_llm_d
-from loadgen.bench._peer_process import running_program
+from loadgen.peers.llm_d import SETUPS, running_llm_d
+from loadgen.stack import HOST, Pods, free_ports, running_picker, running_program
 from picker._errors import InputError
 from picker.core._policies import POLICIES
 
@@ -103,8 +102,7 @@ def _is_alias(found: Path) -> bool:
 def running_router(router: Router, pods: Pods, folder: Path, time_scale: float) -> Iterator[str]:
     """Yields the URL that clients call."""
     if router.program is None:
-        pool = [f"--endpoints={','.join(pods.endpoints)}", f"--tokenizer={pods.tokenizer_dir}"]
-        with running_picker(folder, [*pool, f"--policy={router.name}"]) as picker:
+        with running_picker(folder, [*pods.picker_flags, f"--policy={router.name}"]) as picker:
             yield picker.url
     elif router.name in SETUPS:
         with running_llm_d(router.program, router.name, pods.endpoints, folder) as (gateway, _):

@@ -11,10 +11,10 @@ from typing import Any, get_args
 import click
 import uvloop
 
-from loadgen import _options as options
-from loadgen.pod._chat import write_tokenizer
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import PodSettings, Release
+from loadgen import options
+from loadgen.pod.api import write_tokenizer
+from loadgen.pod.server import SimulatedPod
+from loadgen.pod.settings import PodSettings, Release
 from picker._errors import InputError
 from picker.cli._output import json_option
 from picker.sim._profiles import PROFILES

@@ -13,12 +13,9 @@ from typing import Self
 
 from aiohttp import web
 
-from loadgen.pod._control import control_routes
-from loadgen.pod._publisher import Publisher, open_publishers
-from loadgen.pod._routes import Routes
-from loadgen.pod._runner import Runner
-from loadgen.pod._settings import PodSettings
-from loadgen.pod._state import PodState
+from loadgen.pod.api import PodState, Routes, control_routes
+from loadgen.pod.engine import Publisher, Runner, open_publishers
+from loadgen.pod.settings import PodSettings
 from picker._errors import InputError
 
 _BACKLOG = 4096

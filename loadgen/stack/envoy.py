@@ -1,13 +1,12 @@
-"""Envoy as the inference gateways set it up: ext-proc over TLS, in full duplex both ways."""
+"""Envoy as a child process, and the gateway: ext-proc over TLS, in full duplex both ways."""
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen._stack import HOST, free_ports
-from loadgen.bench._peer_process import running_program
+from loadgen.stack.processes import HOST, free_ports, running_program
 from picker.extproc._names import DESTINATION
 from picker.server._envoy import find_envoy
 from picker.server._envoy_parts import Config, address, assignment, extension, typed
@@ -26,15 +25,21 @@ class Gateway:
         return f"http://{HOST}:{self.port}"
 
 
+def running_envoy(
+    name: str, config: str, folder: Path, *, ready: tuple[int, str], settle_s: float = 0
+) -> AbstractContextManager[int]:
+    """One worker thread on this configuration. The rest is as for `running_program`."""
+    flags = ["--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
+    command = [find_envoy(), *flags, "--config-yaml", config]
+    return running_program(name, command, folder, ready=ready, settle_s=settle_s)
+
+
 @contextmanager
 def running_gateway(grpc_ports: Sequence[int], folder: Path) -> Iterator[Gateway]:
-    """Requests go to the endpoint pickers on these ports in turn."""
+    """Envoy as inference gateways set it up. Requests go to the pickers on these ports in turn."""
     (port,) = free_ports(1)
-    command = [
-        *(find_envoy(), "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"),
-        *("--config-yaml", json.dumps(_config(port, grpc_ports))),
-    ]
-    with running_program("gateway", command, folder, ready=(port, _ALIVE_PATH), settle_s=0) as pid:
+    config = json.dumps(_config(port, grpc_ports))
+    with running_envoy("gateway", config, folder, ready=(port, _ALIVE_PATH)) as pid:
         yield Gateway(pid, port)
 
 

@@ -1,14 +1,8 @@
-"""Simulated pods, and the picker with its Envoy, as child processes on free loopback ports.
-
-with running_stack(pods=4, pod_flags=["--time-scale=10"]) as (pods, picker):
-    ...  # picker.url, picker.metrics_url, picker.log_dir, picker.pid, pods.endpoints
-"""
+"""Child processes: free ports for them, starting them, and stopping them without fail."""
 
 import http.client
-import json
 import os
 import random
-import secrets
 import signal
 import socket
 import subprocess
@@ -16,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,74 +21,17 @@ _STOP_TIMEOUT_S = 10
 _POLL_S = 0.05
 # Below the ports that the kernel hands out, one of which it could give away before ours is bound.
 _QUIET_PORTS = range(10_000, 32_000)
-
-
-@dataclass(frozen=True, slots=True)
-class Pods:
-    pid: int
-    endpoints: list[str]
-    tokenizer_dir: Path
-
-
-@dataclass(frozen=True, slots=True)
-class Picker:
-    pid: int
-    url: str  # Envoy's
-    metrics_url: str
-    log_dir: Path  # the decision log
-    output: Path  # what the picker and Envoy print
+# Nothing that a peer asks of a simulated pod should go to a proxy or a model hub.
+_ENVIRONMENT = ("NO_PROXY=*", "no_proxy=*", "HF_HUB_OFFLINE=1")
+# A peer is ready with its first pod. The others are registered and scraped just after.
+_SETTLE_S = 1.0
 
 
 @contextmanager
-def running_stack(
-    pods: int, pod_flags: Sequence[str] = (), picker_flags: Sequence[str] = ()
-) -> Iterator[tuple[Pods, Picker]]:
-    """Everything that it writes is deleted on the way out."""
+def scratch_folder() -> Iterator[Path]:
+    """For the children's files. It is deleted on the way out."""
     with TemporaryDirectory(prefix="picker-") as name:
-        folder = Path(name)
-        with running_pods(folder, pods, pod_flags) as fleet:
-            pool = [
-                f"--endpoints={','.join(fleet.endpoints)}",
-                f"--tokenizer={fleet.tokenizer_dir}",
-            ]
-            with running_picker(folder, [*pool, *picker_flags]) as picker:
-                yield fleet, picker
-
-
-@contextmanager
-def running_pods(folder: Path, count: int, flags: Sequence[str] = ()) -> Iterator[Pods]:
-    """`flags` are those of `picker-loadgen pod`."""
-    output, tokenizer_dir = folder / "pods.out", folder / "tokenizer"
-    ours = [f"--pods={count}", "--port=0", f"--write-tokenizer={tokenizer_dir}", "--json"]
-
-    def announcement() -> str | None:
-        lines = output.read_text(errors="replace").splitlines(keepends=True)
-        return next((line for line in lines if line.startswith("{") and line.endswith("\n")), None)
-
-    with running_module(["loadgen", "pod", *ours, *flags], output) as process:
-        wait_until(announcement, process, "the simulated pods", output)
-        yield Pods(process.pid, json.loads(announcement() or "")["endpoints"], tokenizer_dir)
-
-
-@contextmanager
-def running_picker(folder: Path, flags: Sequence[str]) -> Iterator[Picker]:
-    """`flags` are those of `picker serve`, and must name the pool."""
-    output, log_dir, secret = folder / "picker.out", folder / "decisions", folder / "secret"
-    secret.touch(mode=0o600)
-    secret.write_text(secrets.token_hex(32))
-    listen, grpc, health, metrics = free_ports(4)
-    ours = [
-        f"--listen={HOST}:{listen}",
-        f"--grpc-port={grpc}",
-        f"--grpc-health-port={health}",
-        f"--metrics-port={metrics}",
-        f"--secret-file={secret}",
-        f"--decision-log={log_dir}",
-    ]
-    with running_module(["picker", "serve", *ours, *flags], output) as process:
-        wait_until(lambda: http_status(metrics, "/readyz") == 200, process, "the picker", output)
-        url, metrics_url = f"http://{HOST}:{listen}", f"http://{HOST}:{metrics}/metrics"
-        yield Picker(process.pid, url, metrics_url, log_dir, output)
+        yield Path(name)
 
 
 def free_ports(count: int) -> list[int]:
@@ -134,6 +70,28 @@ def running_module(module_and_flags: list[str], output: Path) -> Iterator[subpro
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # whatever is left of the child's own group
             process.wait()
+
+
+@contextmanager
+def running_program(
+    name: str,
+    command: Sequence[str],
+    folder: Path,
+    *,
+    ready: tuple[int, str],
+    settle_s: float = _SETTLE_S,
+) -> Iterator[int]:
+    """Runs any program as a child that cannot outlive us, and yields its process id.
+
+    `ready` is the port and path that answer 200 once it serves.
+    """
+    output = folder / f"{name}.out"
+    tethered = ["picker.server._tether", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
+    with running_module(tethered, output) as process:
+        wait_until(lambda: http_status(*ready) == 200, process, name, output)
+        time.sleep(settle_s)
+        yield process.pid
+        process.kill()  # left to itself, it would wait for its connections to drain
 
 
 def wait_until(

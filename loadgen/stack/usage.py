@@ -1,5 +1,6 @@
 """What other processes have used, as Linux reports it, and a limit on their CPU."""
 
+import os
 import re
 import signal
 import subprocess
@@ -22,6 +23,11 @@ _POLL_S = 0.001
 def require_linux() -> None:
     if sys.platform != "linux":
         raise InputError("this benchmark reads another process's CPU clock, which needs Linux")
+
+
+def own_cpu_s() -> float:
+    """This process's CPU time, and that of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def process_cpu_s(pid: int) -> float:

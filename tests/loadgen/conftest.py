@@ -3,8 +3,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import PodSettings
+from loadgen.pod import PodSettings, SimulatedPod
 
 
 @pytest.fixture

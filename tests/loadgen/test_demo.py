@@ -59,7 +59,7 @@ def test_missing_envoy_is_one_line():
 
 SIGNALLED_IN_A_TASK = """
 import asyncio, signal, uvloop
-from loadgen._cli import loadgen
+from loadgen.cli import loadgen
 
 async def work():
     signal.raise_signal(signal.SIGTERM)

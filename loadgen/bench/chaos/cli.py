@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 from typing import Any
 
 import click
@@ -11,11 +11,11 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from loadgen import _options as options
-from loadgen.bench._chaos_faults import FAULTS
-from loadgen.bench._chaos_run import ChaosResult, Plan, run_chaos
-from loadgen.bench._chaos_verdicts import MAX_FIRST_BYTE_S, MAX_POINTS_LOST, MAX_RECOVERY_S
-from loadgen.bench._processes import require_linux
+from loadgen import options
+from loadgen.bench.chaos.faults import FAULTS
+from loadgen.bench.chaos.run import ChaosResult, Plan, run_chaos
+from loadgen.bench.chaos.verdicts import MAX_FIRST_BYTE_S, MAX_POINTS_LOST, MAX_RECOVERY_S
+from loadgen.stack import require_linux, scratch_folder
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
@@ -81,8 +81,8 @@ def _folder(keep: bool) -> Iterator[Path]:
         click.echo(f"Keeping files in {(name := mkdtemp(prefix='picker-'))}", err=True)
         yield Path(name)
     else:
-        with TemporaryDirectory(prefix="picker-") as name:
-            yield Path(name)
+        with scratch_folder() as folder:
+            yield folder
 
 
 def _show(result: ChaosResult) -> None:

@@ -10,10 +10,9 @@ from subprocess import TimeoutExpired
 
 import aiohttp
 
-from loadgen._stack import http_status
-from loadgen.bench._chaos_stack import Pod, Replica, Stack
-from loadgen.bench._chaos_traffic import Door, Envoy, Traffic
-from loadgen.bench._processes import throttled
+from loadgen.bench.chaos.stack import Pod, Replica, Stack
+from loadgen.bench.chaos.traffic import Door, Envoy, Traffic
+from loadgen.stack import http_status, throttled
 
 # Our Envoy goes on without the picker until its next health check has passed.
 REJOINED_WITHIN_S = 2.0

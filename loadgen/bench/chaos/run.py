@@ -1,7 +1,6 @@
 """One chaos run: a calm spell, and then one fault after another until the requests are sent."""
 
 import asyncio
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -14,10 +13,10 @@ import aiohttp
 import msgspec
 import uvloop
 
-from loadgen.bench._chaos_faults import FAULTS, Harm, Scene
-from loadgen.bench._chaos_stack import Stack
-from loadgen.bench._chaos_traffic import TURNS, Sent, Traffic, hit_rate, repeated_share
-from loadgen.bench._chaos_verdicts import (
+from loadgen.bench.chaos.faults import FAULTS, Harm, Scene
+from loadgen.bench.chaos.stack import Stack
+from loadgen.bench.chaos.traffic import TURNS, Sent, Traffic, hit_rate, repeated_share
+from loadgen.bench.chaos.verdicts import (
     MAX_POINTS_LOST,
     MAX_RECOVERY_S,
     Aftermath,
@@ -28,6 +27,7 @@ from loadgen.bench._chaos_verdicts import (
     fault_result,
     judge,
 )
+from loadgen.stack import own_cpu_s
 from picker.records._reader import LogReader
 
 _CALM_ROUNDS = 4
@@ -67,7 +67,7 @@ class ChaosResult(msgspec.Struct, frozen=True, kw_only=True):
 
 def run_chaos(plan: Plan, folder: Path, on_fault: Callable[[int], None]) -> ChaosResult:
     """`on_fault` hears how many requests have been sent so far."""
-    start_s, start_cpu_s = time.monotonic(), sum(os.times()[:4])
+    start_s, start_cpu_s = time.monotonic(), own_cpu_s()
     with ExitStack() as running:
         cache_tokens = _CACHE_TOKENS_PER_CHAT * max(plan.chats, 2 * TURNS) // plan.pods
         stack = Stack(folder, plan.pods, plan.replicas, cache_tokens, running)
@@ -75,7 +75,7 @@ def run_chaos(plan: Plan, folder: Path, on_fault: Callable[[int], None]) -> Chao
         traffic = Traffic(doors, plan.chats, plan.rate_rps, plan.seed)
         calm, faults = uvloop.run(_play(plan, stack, traffic, on_fault))
         time.sleep(_LOG_FLUSH_S)
-    duration_s, cpu_s = time.monotonic() - start_s, sum(os.times()[:4]) - start_cpu_s
+    duration_s, cpu_s = time.monotonic() - start_s, own_cpu_s() - start_cpu_s
 
     logged = defaultdict(list)
     for record in LogReader(stack.log_dir).decisions():

@@ -14,14 +14,20 @@ from typing import get_args
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen._stack import HOST, free_ports, http_status, running_module, wait_until
-from loadgen.bench._chaos_traffic import Door, Envoy
-from loadgen.bench._gateway import running_gateway
-from loadgen.bench._peer_process import running_program
-from loadgen.bench._processes import family
-from loadgen.bench._replica_slots import ReplicaSlots, Slot
-from loadgen.pod._chat import write_tokenizer
-from picker.server._envoy import find_envoy
+from loadgen.bench.chaos.traffic import Door, Envoy
+from loadgen.pod import write_tokenizer
+from loadgen.stack import (
+    HOST,
+    ReplicaSlots,
+    Slot,
+    family,
+    free_ports,
+    http_status,
+    running_envoy,
+    running_gateway,
+    running_module,
+    wait_until,
+)
 from picker.server._envoy_config import render_envoy_config
 from picker.server._envoy_folder import EnvoyFolder
 from picker.server._settings import Settings
@@ -190,9 +196,8 @@ def _replica(
 def _running_sidecar(slot: Slot, folder: Path) -> AbstractContextManager[int]:
     shared = EnvoyFolder(folder / str(slot.listen), Settings())
     config = render_envoy_config(Settings(), (HOST, slot.listen), (), shared)
-    command = [find_envoy(), "--disable-hot-restart", "--concurrency", "1", "--log-level", "error"]
     name, ready = f"sidecar-{slot.listen}", (slot.listen, "/health")
-    return running_program(name, [*command, "--config-yaml", config], folder, ready=ready)
+    return running_envoy(name, config, folder, ready=ready, settle_s=1)
 
 
 def _start_all(children: list[Pod] | list[Replica], running: ExitStack) -> None:

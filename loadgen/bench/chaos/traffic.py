@@ -12,14 +12,10 @@ from typing import Literal, get_args
 import aiohttp
 import msgspec
 
-from loadgen._bodies import PATHS, Api
-from loadgen._client import ClientSettings, client_session
-from loadgen._stack import HOST
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._digests import unaltered
-from loadgen.pod._requests import ERROR_ARGUMENT
-from loadgen.pod._routes import POD_HEADER
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.client import PATHS, Api, ClientSettings, client_session
+from loadgen.pod import DEFAULT_MODEL, ERROR_ARGUMENT, POD_HEADER, unaltered
+from loadgen.stack import HOST
+from loadgen.vocabulary import load_vocabulary
 from picker.extproc._names import REQUEST_ID, TENANT_HEADERS
 
 # The Envoy of `--listen`; ours as the chart runs it, which outlives the picker; or a gateway.

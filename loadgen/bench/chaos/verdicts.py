@@ -6,8 +6,8 @@ from math import ceil
 
 import msgspec
 
-from loadgen.bench._chaos_faults import REJOINED_WITHIN_S, Harm
-from loadgen.bench._chaos_traffic import STREAM_ERROR, Sent
+from loadgen.bench.chaos.faults import REJOINED_WITHIN_S, Harm
+from loadgen.bench.chaos.traffic import STREAM_ERROR, Sent
 
 MAX_POINTS_LOST = 0.02
 MAX_RECOVERY_S = 30.0

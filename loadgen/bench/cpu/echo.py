@@ -1,6 +1,6 @@
 """The yardstick: the least that a grpc.aio ext-proc service can do in full duplex.
 
-Run as `python -m loadgen.bench._echo PORT POD…`. It sends requests to the pods in turn, reads
+Run as `python -m loadgen.bench.cpu.echo PORT POD…`. It sends requests to the pods in turn, reads
 nothing and keeps nothing. Event loop, TLS and server options are the picker's own.
 """
 

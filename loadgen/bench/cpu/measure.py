@@ -1,22 +1,45 @@
 """The picker's CPU time per request, against a bare grpc.aio echo of the same requests."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from hashlib import shake_128
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from random import Random
 
 import msgspec
 
-from loadgen._stack import free_ports, http_status, running_module, running_pods, wait_until
-from loadgen._vocabulary import Vocabulary, load_vocabulary
-from loadgen.bench._gateway import running_gateway
-from loadgen.bench._gauges import gauges_cpu_s
-from loadgen.bench._overhead_load import SETTLE_S, Meter, Prepared, open_client
-from loadgen.bench._overhead_routers import GATEWAY, Running, running_contestant
-from loadgen.bench._peers import Router
-from loadgen.bench._processes import require_linux
-from loadgen.bench._shapes import Shape
+from loadgen.bench.overhead import (
+    GATEWAY,
+    SETTLE_S,
+    Meter,
+    Prepared,
+    Running,
+    Shape,
+    open_client,
+    running_contestant,
+)
+from loadgen.peers import Router as Contestant
+from loadgen.stack import (
+    free_ports,
+    http_status,
+    require_linux,
+    running_gateway,
+    running_module,
+    running_pods,
+    scratch_folder,
+    wait_until,
+)
+from loadgen.vocabulary import Vocabulary, load_vocabulary
+from picker.calculators._assumptions import DEFAULTS
+from picker.core._observations import PodAdded
+from picker.core._prompt import TOKEN_BYTES
+from picker.core._router import Router
+from picker.records._schema import FORMAT_VERSION, DecisionRecord
+from picker.server._config import LiveConfig
+from picker.server._live_savings import LiveSavings
+from picker.server._settings import Settings
 
 _PODS = 4
 # The two take turns, so that a change in the machine's speed falls on both alike.
@@ -53,14 +76,13 @@ def measure_cpu(scale: float, tokenizer: str | None, advance: Callable[[], None]
     require_linux()
     vocabulary = load_vocabulary(tokenizer)
     flags = ["--time-scale=10000", *([f"--tokenizer={tokenizer}"] if tokenizer else [])]
-    with TemporaryDirectory(prefix="picker-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         (folder / "echo").mkdir()
         # The echo has pods of its own, whose events the picker is not charged for.
         with (
             running_pods(folder, _PODS, flags) as pods,
             running_pods(folder / "echo", _PODS, flags) as echo_pods,
-            running_contestant(Router(GATEWAY), pods, folder) as picker,
+            running_contestant(Contestant(GATEWAY), pods, folder) as picker,
             _running_echo(echo_pods.endpoints, folder / "echo") as echo,
         ):
             shapes = asyncio.run(_compare(picker, echo, vocabulary, scale, advance))
@@ -89,7 +111,7 @@ async def _compare(
             requests = count * _ROUNDS
             picker_ms, echo_ms = (1000 * meter.router_s / requests for meter in (ours, theirs))
             size = (shape.shared_tokens, shape.new_tokens, requests)
-            gauges_ms = 1000 * gauges_cpu_s(*size, echo.pods)
+            gauges_ms = 1000 * _gauges_cpu_s(*size, echo.pods)
             results.append(ShapeResult(*size, picker_ms, echo_ms, picker_ms / echo_ms, gauges_ms))
     return results
 
@@ -98,8 +120,42 @@ async def _compare(
 def _running_echo(pods: list[str], folder: Path) -> Iterator[Running]:
     (grpc_port,), output = free_ports(1), folder / "echo.out"
     with (
-        running_module(["loadgen.bench._echo", str(grpc_port), *pods], output) as echo,
+        running_module(["loadgen.bench.cpu.echo", str(grpc_port), *pods], output) as echo,
         running_gateway([grpc_port], folder) as gateway,
     ):
         wait_until(lambda: http_status(gateway.port, "/v1/models") == 200, echo, "the echo", output)
         yield Running("the echo", [gateway.url], pods, [echo.pid])
+
+
+def _gauges_cpu_s(shared_tokens: int, new_tokens: int, requests: int, pods: list[str]) -> float:
+    """What the live savings gauges cost a request: too little to see between two runs.
+
+    It includes the hashing that the gauges share with the log, and one scrape.
+    """
+    router = Router(Random(0))
+    for pod in pods:
+        router.observe(PodAdded(pod), 0)
+    savings = LiveSavings(router, LiveConfig(Settings()), DEFAULTS)
+    record = DecisionRecord(
+        version=FORMAT_VERSION,
+        id="",
+        time=0,
+        policy="cost",
+        reason="cache",
+        endpoint=pods[0],
+        prompt_tokens=shared_tokens + new_tokens,
+        output_tokens=1,
+        predicted_cached_tokens=shared_tokens,
+        cached_tokens=shared_tokens,
+    )
+    shared = bytes(shared_tokens * TOKEN_BYTES)
+    spent_s = 0.0
+    for number in range(requests):
+        new = shake_128(str(number).encode()).digest(new_tokens * TOKEN_BYTES)
+        prompt = router.prompt(shared + new)
+        started_s = time.thread_time()
+        savings.add(record, prompt, shared_tokens, time.monotonic())
+        if number == requests - 1:
+            list(savings.collect())
+        spent_s += time.thread_time() - started_s
+    return spent_s / requests

@@ -1,25 +1,19 @@
 """The closed loop: log round robin, take the report's smaller fleet, and run it under `cost`."""
 
 from dataclasses import replace
-from pathlib import Path
 from shutil import copytree
-from tempfile import TemporaryDirectory
 
 import msgspec
 
-from loadgen._client import ClientSettings
-from loadgen._playing import play_and_summarise
-from loadgen._stack import running_stack
-from loadgen._summary import Summary
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.client import ClientSettings, Summary, play_and_summarise
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
 from picker._errors import InputError
 from picker.report._build import build_report
 from picker.report._model import Report
 from picker.report._options import Options
 from picker.sim._results import DEFAULT_TPOT_SLO_S, P99_FACTOR
 from picker.sim._traffic import Workload
-
-_CHUNK_TOKENS = 32
 
 
 class LiveRun(msgspec.Struct, frozen=True):
@@ -59,12 +53,12 @@ def _run(
 ) -> tuple[LiveRun, Report]:
     pods = len(traffic.pods)
     traffic = traffic.at_rate(load * (traffic.rate_rps or 1))
-    pod_flags = [f"--time-scale={time_scale}", f"--chunk-tokens={_CHUNK_TOKENS}"]
+    pod_flags = scaled_pod_flags(time_scale)
     client = ClientSettings(model=DEFAULT_MODEL, time_scale=time_scale)
-    with TemporaryDirectory(prefix="picker-") as name:
+    with scratch_folder() as folder:
         with running_stack(pods, pod_flags, [f"--policy={policy}"]) as (_, picker):
             summary = play_and_summarise(picker.url, traffic, client, f"{policy} on {pods} pods")
-            log_dir = copytree(picker.log_dir, Path(name) / "log")
+            log_dir = copytree(picker.log_dir, folder / "log")
         report = build_report([log_dir], options)
     latencies = summary.ttft_p90_s, summary.tpot_p90_s
     holds = _holds(summary, traffic.ttft_slo_s)

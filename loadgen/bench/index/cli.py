@@ -9,12 +9,12 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from loadgen.bench._processes import require_linux
+from loadgen.stack import require_linux
 from picker.cli._output import json_option, progress_bar
 
 if TYPE_CHECKING:
-    from loadgen.bench._index_picks import Picks
-    from loadgen.bench._index_scale import Filled
+    from loadgen.bench.index.picks import Picks
+    from loadgen.bench.index.scale import Filled
 
 
 @click.command()
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 @json_option
 def index(blocks: int, picks: int, as_json: bool) -> None:
     """The prefix index's memory and pauses when full, and a pick's cost as the pool grows."""
-    from loadgen.bench._index_events import LAYOUTS
-    from loadgen.bench._index_picks import SHAPES, measure_picks
-    from loadgen.bench._index_scale import fill
+    from loadgen.bench.index.events import LAYOUTS
+    from loadgen.bench.index.picks import SHAPES, measure_picks
+    from loadgen.bench.index.scale import fill
 
     require_linux()
     # A new process for each, so that none reuses memory that another has freed.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from loadgen.bench._index_events import BLOCK_SIZE
+from loadgen.bench.index.events import BLOCK_SIZE
 from picker.core._decision import Request
 from picker.core._observations import BlocksStored, MetricsScraped, PodAdded, PodMetrics
 from picker.core._prompt import TOKEN_BYTES

@@ -10,8 +10,8 @@ from random import Random
 
 import msgspec
 
-from loadgen.bench._index_events import BLOCK_SIZE, STEP_BLOCKS, Layout, Publisher
-from loadgen.bench._processes import peak_memory_mib
+from loadgen.bench.index.events import BLOCK_SIZE, STEP_BLOCKS, Layout, Publisher
+from loadgen.stack import peak_memory_mib
 from picker.core._decision import Request
 from picker.core._handover import CacheRestorer, export_cache
 from picker.core._observations import (

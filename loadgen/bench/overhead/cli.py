@@ -6,16 +6,22 @@ import click
 import msgspec
 from rich.console import Console
 
-from loadgen import _options as options
-from loadgen.bench._overhead_fleet import measure_fleet
-from loadgen.bench._overhead_rounds import SHAPES, Plan, measure_shape
-from loadgen.bench._overhead_routers import BASELINE, OURS, PROXIES
-from loadgen.bench._overhead_table import fleet_table, shape_table, targets_table, warnings
-from loadgen.bench._overhead_targets import targets
-from loadgen.bench._peer_llm_d import SETUPS
-from loadgen.bench._peer_network import isolate
-from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers, peer_options
-from loadgen.bench._processes import require_linux
+from loadgen import options
+from loadgen.bench.overhead.fleet import measure_fleet
+from loadgen.bench.overhead.rounds import SHAPES, Plan, measure_shape
+from loadgen.bench.overhead.routers import BASELINE, OURS, PROXIES
+from loadgen.bench.overhead.table import fleet_table, shape_table, targets_table, warnings
+from loadgen.bench.overhead.targets import targets
+from loadgen.peers import (
+    LLM_D,
+    PEER_PROGRAMS,
+    SETUPS,
+    Router,
+    choose_routers,
+    isolate,
+    peer_options,
+)
+from loadgen.stack import require_linux
 from picker._errors import InputError
 from picker.cli._output import json_option
 from picker.server._envoy import find_envoy

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from loadgen._client import Result
-from loadgen.bench._overhead_load import Meter
-from loadgen.bench._overhead_routers import Running
-from loadgen.bench._processes import peak_memory_mib
+from loadgen.bench.overhead.load import Meter
+from loadgen.bench.overhead.routers import Running
+from loadgen.client import Result
+from loadgen.stack import peak_memory_mib
 
 
 class Cost(msgspec.Struct, frozen=True):

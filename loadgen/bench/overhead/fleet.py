@@ -3,24 +3,23 @@
 import asyncio
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 import uvloop
 
-from loadgen.bench._overhead_figures import Figures, figures
-from loadgen.bench._overhead_load import SETTLE_S, Meter, Prepared, idle_meters, open_client
-from loadgen.bench._overhead_pods import SteadyPods, running_steady_pods
-from loadgen.bench._overhead_rounds import CHUNK_GAP_S, SHAPES, Plan, metered_turn, prepare
-from loadgen.bench._overhead_routers import (
+from loadgen.bench.overhead.figures import Figures, figures
+from loadgen.bench.overhead.load import SETTLE_S, Meter, Prepared, idle_meters, open_client
+from loadgen.bench.overhead.pods import SteadyPods, running_steady_pods
+from loadgen.bench.overhead.rounds import CHUNK_GAP_S, SHAPES, Plan, metered_turn, prepare
+from loadgen.bench.overhead.routers import (
     GATEWAY,
     STANDALONE,
     Running,
     running_contestant,
     straight_to,
 )
-from loadgen.bench._peer_llm_d import SETUPS
+from loadgen.peers import SETUPS
+from loadgen.stack import scratch_folder
 
 _SHAPE = SHAPES["stream"]
 # Beside the shared prompt, a pod has room for four streams.
@@ -42,12 +41,12 @@ def measure_fleet(count: int, replicas: int, plan: Plan) -> FleetReport:
     idle_s = _IDLE_S * min(1, max(plan.scale, 1 / 3))
     plan.say(f"{count} pods: starting")
     with (
-        TemporaryDirectory(prefix="picker-") as name,
-        running_steady_pods(wanted, Path(name)) as pods,
+        scratch_folder() as folder,
+        running_steady_pods(wanted, folder) as pods,
     ):
         with ExitStack() as started:
             ours = [
-                started.enter_context(running_contestant(r, pods, Path(name), copies[r.name]))
+                started.enter_context(running_contestant(r, pods, folder, copies[r.name]))
                 for r in plan.routers
                 if r.name in copies
             ]
@@ -57,7 +56,7 @@ def measure_fleet(count: int, replicas: int, plan: Plan) -> FleetReport:
         for router in plan.routers:
             if router.name in SETUPS:
                 plan.say(f"{count} pods: {router.name}, idle")
-                with running_contestant(router, pods, Path(name)) as peer:
+                with running_contestant(router, pods, folder) as peer:
                     idle = uvloop.run(idle_meters([peer], idle_s))[peer.name]
                 idle_cores[peer.name] = idle.router_s / idle.wall_s
     return FleetReport(count, replicas, found, idle_cores)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import aiohttp
 
-from loadgen._bodies import PATHS
-from loadgen._client import ClientSettings, Result, Sender, client_session
-from loadgen.bench._overhead_routers import Running
-from loadgen.bench._processes import cpu_s
+from loadgen.bench.overhead.routers import Running
+from loadgen.client import PATHS, ClientSettings, Result, Sender, client_session
+from loadgen.stack import cpu_s
 from picker._errors import InputError
 
 CONCURRENCY = 4

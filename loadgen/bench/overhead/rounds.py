@@ -4,21 +4,20 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from random import Random
-from tempfile import TemporaryDirectory
 
 import msgspec
 import uvloop
 
-from loadgen._client import Result
-from loadgen._vocabulary import load_vocabulary
-from loadgen.bench._overhead_figures import Figures, figures
-from loadgen.bench._overhead_load import SETTLE_S, Client, Meter, Prepared, idle_meters, open_client
-from loadgen.bench._overhead_pods import SteadyPods, running_steady_pods
-from loadgen.bench._overhead_routers import DIRECT, Running, running_contestant, straight_to
-from loadgen.bench._peers import Router
-from loadgen.bench._shapes import Shape
+from loadgen.bench.overhead.figures import Figures, figures
+from loadgen.bench.overhead.load import SETTLE_S, Client, Meter, Prepared, idle_meters, open_client
+from loadgen.bench.overhead.pods import SteadyPods, running_steady_pods
+from loadgen.bench.overhead.routers import DIRECT, Running, running_contestant, straight_to
+from loadgen.bench.overhead.shapes import Shape
+from loadgen.client import Result
+from loadgen.peers import Router
+from loadgen.stack import scratch_folder
+from loadgen.vocabulary import load_vocabulary
 
 SHAPES = {
     "short": Shape(8000, 50),
@@ -67,12 +66,12 @@ def measure_shape(name: str, plan: Plan) -> ShapeReport:
         tokenizer=plan.tokenizer,
     )
     plan.say(f"{name}: starting")
-    with TemporaryDirectory(prefix="picker-") as folder, ExitStack() as started:
-        pods = started.enter_context(running_steady_pods(wanted, Path(folder)))
+    with scratch_folder() as folder, ExitStack() as started:
+        pods = started.enter_context(running_steady_pods(wanted, folder))
         routers = [straight_to(pods.endpoints[:PODS])]
         for place, router in enumerate(plan.routers, start=1):
             own = replace(pods, endpoints=pods.endpoints[place * PODS :][:PODS])
-            routers.append(started.enter_context(running_contestant(router, own, Path(folder))))
+            routers.append(started.enter_context(running_contestant(router, own, folder)))
         found = uvloop.run(_take_turns(name, routers, plan))
     found = {router: each.against(found[DIRECT]) for router, each in found.items()}
     return ShapeReport(shape.shared_tokens, shape.new_tokens, shape.chunks, found)

@@ -5,11 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loadgen._stack import HOST, Pods, running_picker
-from loadgen.bench._gateway_pickers import running_behind_gateway
-from loadgen.bench._peer_llm_d import SETUPS, running_llm_d
-from loadgen.bench._peers import PEER_PROGRAMS, Router, running_proxy
-from loadgen.bench._processes import family
+from loadgen.peers import PEER_PROGRAMS, SETUPS, Router, running_llm_d, running_proxy
+from loadgen.stack import HOST, Pods, ReplicaSlots, family, running_behind_gateway, running_picker
 from picker.records._reader import LogReader
 
 DIRECT = "direct"
@@ -28,10 +25,10 @@ class Running:
     pods: list[str]
     router_pids: list[int] = field(default_factory=list)
     envoy_pids: list[int] = field(default_factory=list)
-    log_dirs: list[Path] = field(default_factory=list)
+    log_dir: Path | None = None
 
     def token_sources(self) -> list[str]:
-        decisions = (each for folder in self.log_dirs for each in LogReader(folder).decisions())
+        decisions = LogReader(self.log_dir).decisions() if self.log_dir else ()
         return sorted({each.token_source for each in decisions if each.token_source})
 
 
@@ -46,21 +43,20 @@ def running_contestant(
     name, endpoints = router.name, pods.endpoints
     folder = parent / name
     folder.mkdir()
-    pool = [f"--endpoints={','.join(endpoints)}", f"--tokenizer={pods.tokenizer_dir}"]
     if name == STANDALONE:
-        with running_picker(folder, pool) as picker:
+        with running_picker(folder, pods.picker_flags) as picker:
             processes = family(picker.pid)
             envoys = [pid for pid, program in processes.items() if program == "envoy"]
             others = [pid for pid in processes if pid not in envoys]
-            yield Running(name, [picker.url], endpoints, others, envoys, [picker.log_dir])
+            yield Running(name, [picker.url], endpoints, others, envoys, picker.log_dir)
     elif router.program is None or name == BASELINE:
         # A variable and not a flag, which a release from before there was a choice would refuse.
         environment = [] if name == GATEWAY else ["PICKER_TRANSPORT=grpcio"]
         environment += [f"PYTHONPATH={router.program}"] if router.program else []
-        with running_behind_gateway(folder, pool, replicas, environment) as (gateway, pickers):
-            pids = [pid for picker in pickers for pid in family(picker.pid)]
-            log_dirs = [picker.log_dir for picker in pickers]
-            yield Running(name, [gateway.url], endpoints, pids, [gateway.pid], log_dirs)
+        slots = ReplicaSlots(folder, replicas, pods.picker_flags, linked=replicas > 1)
+        with running_behind_gateway(slots, folder, environment) as (gateway, pickers):
+            pids = [pid for picker in pickers for pid in family(picker)]
+            yield Running(name, [gateway.url], endpoints, pids, [gateway.pid], slots.log_dir)
     elif name in SETUPS:
         with running_llm_d(router.program, name, endpoints, folder) as (gateway, pid):
             yield Running(name, [gateway.url], endpoints, [pid], [gateway.pid])

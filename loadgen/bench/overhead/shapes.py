@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import msgspec
 
-from loadgen._vocabulary import Vocabulary
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

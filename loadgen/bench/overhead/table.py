@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from loadgen.bench._overhead_figures import Figures
-from loadgen.bench._overhead_fleet import FleetReport
-from loadgen.bench._overhead_rounds import CHUNK_GAP_S, ShapeReport
-from loadgen.bench._overhead_routers import DIRECT
-from loadgen.bench._overhead_targets import Target
+from loadgen.bench.overhead.figures import Figures
+from loadgen.bench.overhead.fleet import FleetReport
+from loadgen.bench.overhead.rounds import CHUNK_GAP_S, ShapeReport
+from loadgen.bench.overhead.routers import DIRECT
+from loadgen.bench.overhead.targets import Target
 
 # Of what pinning each prefix to a pod gets. Ignoring prefixes gets about 0.6.
 _LEAST_HIT_SHARE = 0.85

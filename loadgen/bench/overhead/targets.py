@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from loadgen.bench._overhead_figures import Cost, Figures
-from loadgen.bench._overhead_fleet import FleetReport
-from loadgen.bench._overhead_rounds import ShapeReport
-from loadgen.bench._overhead_routers import BASELINE, GATEWAY, GRPCIO, PROXIES, STANDALONE
-from loadgen.bench._peer_llm_d import SETUPS
+from loadgen.bench.overhead.figures import Cost, Figures
+from loadgen.bench.overhead.fleet import FleetReport
+from loadgen.bench.overhead.rounds import ShapeReport
+from loadgen.bench.overhead.routers import BASELINE, GATEWAY, GRPCIO, PROXIES, STANDALONE
+from loadgen.peers import SETUPS
 
 PUBLISHED_REQUESTS_PER_S = 99
 

@@ -5,8 +5,15 @@ from typing import Any
 import click
 import msgspec
 
-from loadgen._options import POSITIVE
-from loadgen.bench._priorities import MAX_SLOWDOWN, MIN_FAIR_SHARE, TRIALS, Measured, Plan, measure
+from loadgen.bench.priorities.measure import (
+    MAX_SLOWDOWN,
+    MIN_FAIR_SHARE,
+    TRIALS,
+    Measured,
+    Plan,
+    measure,
+)
+from loadgen.options import POSITIVE
 from picker.cli._output import json_option, progress_bar
 from picker.cli._simulate_output import print_notes, print_table
 

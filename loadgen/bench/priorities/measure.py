@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import uvloop
 
-from loadgen._bodies import PATHS, Bodies
-from loadgen._client import ClientSettings, Result, Sender, client_session
-from loadgen._stack import running_stack
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.client import PATHS, Bodies, ClientSettings, Result, Sender, client_session
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import running_stack, scaled_pod_flags
+from loadgen.vocabulary import load_vocabulary
 from picker.extproc._names import OBJECTIVE_HEADERS, TENANT_HEADERS
 from picker.sim._setup import Setup
 from picker.sim._simulation import simulate
@@ -33,7 +32,6 @@ WARM_UP_SHARE = 1 / 3
 
 _QUEUE_TIMEOUT_S = 10.0
 _GRACE_S = _QUEUE_TIMEOUT_S + 5
-_CHUNK_TOKENS = 32
 
 
 class Trial(NamedTuple):
@@ -84,10 +82,11 @@ class Measured:
 
 def measure(plan: Plan, on_trial: Callable[[], None] = lambda: None) -> Measured:
     capacity_rps = capacity(plan.pods)
+    pod_flags = scaled_pod_flags(plan.time_scale)
     trials, late_s = {}, []
     for trial in TRIALS:
         sent = traffic(plan, capacity_rps, trial.load)
-        with running_stack(plan.pods, _pod_flags(plan), _picker_flags(plan, trial)) as (_, picker):
+        with running_stack(plan.pods, pod_flags, _picker_flags(plan, trial)) as (_, picker):
             results = uvloop.run(_play(picker.url, sent, plan))
         trials[trial.name] = figures(sent, results, plan.duration_s)
         late_s += [result.late_s for result in results]
@@ -170,10 +169,6 @@ def _p90(values: Iterable[float]) -> float | None:
     ordered = sorted(values)
     found = ordered[math.ceil(0.9 * len(ordered)) - 1] if ordered else math.inf
     return found if found < math.inf else None
-
-
-def _pod_flags(plan: Plan) -> list[str]:
-    return [f"--time-scale={plan.time_scale}", f"--chunk-tokens={_CHUNK_TOKENS}"]
 
 
 def _picker_flags(plan: Plan, trial: Trial) -> list[str]:

@@ -8,11 +8,11 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from loadgen import _options as options
-from loadgen._playing import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
-from loadgen.bench._replicas_handover import OPEN_REQUESTS, PODS, Handover, measure_handover
-from loadgen.bench._replicas_trial import Arrangement, Trial, run_trial
-from loadgen.bench._routing_trial import Plan
+from loadgen import options
+from loadgen.bench.replicas.handover import OPEN_REQUESTS, PODS, Handover, measure_handover
+from loadgen.bench.replicas.trial import Arrangement, Trial, run_trial
+from loadgen.bench.routing import Plan
+from loadgen.client import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
 from picker._errors import InputError
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy

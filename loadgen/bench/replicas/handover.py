@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from loadgen._stack import HOST
+from loadgen.stack import HOST
 from picker.core._decision import Request
 from picker.core._observations import BlocksStored, MetricsScraped, PodAdded, PodMetrics
 from picker.core._router import Router

@@ -1,16 +1,12 @@
 """Picker replicas, each with its Envoy, behind one more Envoy that stands for their Service."""
 
 import json
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from loadgen._stack import HOST, Pods, free_ports, http_status, wait_until
-from loadgen.bench._replica_slots import ReplicaSlots, Slot
-from picker.server._envoy import find_envoy
+from loadgen.stack import HOST, Pods, ReplicaSlots, Slot, free_ports, running_envoy
 
 _CHECK_S = 0.1
 _DRAIN_S = 60
@@ -21,9 +17,8 @@ class ReplicaSet:
     def __init__(
         self, folder: Path, pods: Pods, count: int, linked: bool, running: ExitStack
     ) -> None:
-        pool = [f"--endpoints={','.join(pods.endpoints)}", f"--tokenizer={pods.tokenizer_dir}"]
         # One slot is spare, for the replica that a roll starts before it stops an old one.
-        self._slots = slots = ReplicaSlots(folder, count + 1, pool, linked=linked)
+        self._slots = slots = ReplicaSlots(folder, count + 1, pods.picker_flags, linked=linked)
         self._running = running
         self._live = {
             slot: running.enter_context(slots.running(slot)) for slot in slots.slots[:count]
@@ -32,7 +27,8 @@ class ReplicaSet:
             slots.wait_until_ready(slot, process)
         taken = {port for slot in slots.slots for port in slot}
         port = min(set(free_ports(len(taken) + 1)) - taken)
-        running.enter_context(_running_balancer(folder, port, slots.slots))
+        config = json.dumps(_balancer_config(port, slots.slots))
+        running.enter_context(running_envoy("balancer", config, folder, ready=(port, "/v1/models")))
         self.url = f"http://{HOST}:{port}"
 
     def replace_oldest(self) -> None:
@@ -44,21 +40,6 @@ class ReplicaSet:
         old = self._live.pop(next(iter(self._live)))
         old.terminate()
         old.wait(_DRAIN_S)
-
-
-@contextmanager
-def _running_balancer(folder: Path, port: int, slots: list[Slot]) -> Iterator[None]:
-    config, output = folder / "balancer.json", folder / "balancer.out"
-    config.write_text(json.dumps(_balancer_config(port, slots)))
-    command = [find_envoy(), "-c", config, "--concurrency", "1", "--disable-hot-restart"]
-    with output.open("wb") as file:
-        process = subprocess.Popen([*map(str, command), "-l", "error"], stdout=file, stderr=file)
-    try:
-        wait_until(lambda: http_status(port, "/v1/models") == 200, process, "Envoy", output)
-        yield
-    finally:
-        process.kill()
-        process.wait()
 
 
 def _balancer_config(port: int, slots: list[Slot]) -> dict[str, Any]:

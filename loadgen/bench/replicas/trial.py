@@ -1,23 +1,18 @@
 """One arrangement of replicas, on new pods with empty caches."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 import uvloop
 
-from loadgen._client import ClientSettings, Result, play
-from loadgen._stack import running_pods
-from loadgen.bench._replicas_stack import ReplicaSet
-from loadgen.bench._routing_trial import Measurement, Plan, measure
-from loadgen.pod._settings import DEFAULT_MODEL
-
-_CHUNK_TOKENS = 32  # the client, the replicas and every pod share one machine
+from loadgen.bench.replicas.stack import ReplicaSet
+from loadgen.bench.routing import Measurement, Plan, measure
+from loadgen.client import ClientSettings, Result, play
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import own_cpu_s, running_pods, scaled_pod_flags, scratch_folder
 
 
 class Arrangement(msgspec.Struct, frozen=True):
@@ -38,18 +33,16 @@ def run_trial(
     flags = [
         f"--profile={plan.profile}",
         f"--cache-tokens={plan.cache_tokens}",
-        f"--time-scale={plan.time_scale}",
-        f"--chunk-tokens={_CHUNK_TOKENS}",
+        *scaled_pod_flags(plan.time_scale),
         "--events" if events else "--no-events",
     ]
-    start_s, start_cpu_s = time.monotonic(), sum(os.times()[:4])
-    with TemporaryDirectory(prefix="picker-") as name, ExitStack() as running:
-        folder = Path(name)
+    start_s, start_cpu_s = time.monotonic(), own_cpu_s()
+    with scratch_folder() as folder, ExitStack() as running:
         pods = running.enter_context(running_pods(folder, len(plan.traffic.pods), flags))
         replicas = ReplicaSet(folder, pods, arrangement.replicas, arrangement.linked, running)
         rolls = arrangement.replicas * arrangement.rolled
         results, replaced = uvloop.run(_play_and_roll(replicas, rolls, plan, on_result))
-    cores_used = (sum(os.times()[:4]) - start_cpu_s) / (time.monotonic() - start_s)
+    cores_used = (own_cpu_s() - start_cpu_s) / (time.monotonic() - start_s)
     return Trial(measure(results, plan, cores_used), replaced)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from loadgen.bench._report_log import virtual_log
+from loadgen.bench.report.log import virtual_log
 from picker._errors import InputError
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX
 from picker.sim._setup import Setup

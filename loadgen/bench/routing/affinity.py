@@ -5,7 +5,7 @@ from random import Random
 import msgspec
 import uvloop
 
-from loadgen._client import ClientSettings, Result, play
+from loadgen.client import ClientSettings, Result, play
 from picker.sim._traffic import Request, Segment
 
 _PREFIXES = 24

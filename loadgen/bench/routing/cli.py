@@ -7,13 +7,19 @@ import click
 import msgspec
 from rich.console import Console
 
-from loadgen import _options as options
-from loadgen._playing import EVEN_FLEETS, choose_traffic, traffic_options
-from loadgen.bench._peer_llm_d import SETUPS
-from loadgen.bench._peer_network import isolate
-from loadgen.bench._peers import LLM_D, PEER_PROGRAMS, Router, choose_routers, peer_options
-from loadgen.bench._routing_table import measured_table, predicted_table, warnings
-from loadgen.bench._routing_trial import Plan, Trial, run_trial
+from loadgen import options
+from loadgen.bench.routing.table import measured_table, predicted_table, warnings
+from loadgen.bench.routing.trial import Plan, Trial, run_trial
+from loadgen.client import EVEN_FLEETS, choose_traffic, traffic_options
+from loadgen.peers import (
+    LLM_D,
+    PEER_PROGRAMS,
+    SETUPS,
+    Router,
+    choose_routers,
+    isolate,
+    peer_options,
+)
 from picker._errors import InputError
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from rich import box
 from rich.table import Table
 
-from loadgen.bench._routing_trial import Plan, Trial
+from loadgen.bench.routing.trial import Plan, Trial
 
 # A client this late, as a share of the 90th percentile, shows in the comparison.
 _LATE_SHARE = 0.25

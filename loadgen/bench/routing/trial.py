@@ -1,31 +1,26 @@
 """One router's turn: new pods with empty caches, the same requests, and their simulation."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 import numpy as np
 import uvloop
 
-from loadgen._client import ClientSettings, Result, play
-from loadgen._stack import running_pods
-from loadgen._summary import summarise
-from loadgen.bench._peers import Router, running_router
-from loadgen.bench._routing_affinity import Affinity, check_affinity
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.bench.routing.affinity import Affinity, check_affinity
+from loadgen.client import ClientSettings, Result, play, summarise
+from loadgen.peers import Router, running_router
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import own_cpu_s, running_pods, scaled_pod_flags, scratch_folder
 from picker.sim._profiles import PROFILES
 from picker.sim._results import DEFAULT_TPOT_SLO_S, P99_FACTOR
 from picker.sim._setup import POLICY_NAMES, Setup
 from picker.sim._simulation import simulate
 from picker.sim._traffic import Workload
 
-_CHUNK_TOKENS = 32  # the client, the router and every pod share one machine
 # An overloaded router's queue could take many times the run's length to drain.
 _GIVE_UP_TARGETS = 20
 _CLIENT = ClientSettings(model=DEFAULT_MODEL, api="chat", timeout_s=60)
@@ -92,10 +87,10 @@ def run_trial(router: Router, plan: Plan, on_result: Callable[[Result], None]) -
         seed=plan.seed,
         timeout_s=plan.give_up_s / plan.time_scale,
     )
-    start_s, start_cpu_s = time.monotonic(), _cpu_s()
+    start_s, start_cpu_s = time.monotonic(), own_cpu_s()
     with _fresh_fleet(router, pods, flags, plan.time_scale) as url:
         results = uvloop.run(play(url, plan.traffic.requests, client, on_result))
-    cores_used = (_cpu_s() - start_cpu_s) / (time.monotonic() - start_s)
+    cores_used = (own_cpu_s() - start_cpu_s) / (time.monotonic() - start_s)
     return Trial(program, affinity, measure(results, plan, cores_used), _predict(router, plan))
 
 
@@ -137,15 +132,10 @@ def _predict(router: Router, plan: Plan) -> Prediction | None:
 
 @contextmanager
 def _fresh_fleet(router: Router, count: int, flags: list[str], time_scale: float) -> Iterator[str]:
-    flags = [*flags, f"--time-scale={time_scale}", f"--chunk-tokens={_CHUNK_TOKENS}"]
+    flags = [*flags, *scaled_pod_flags(time_scale)]
     with (
-        TemporaryDirectory(prefix="picker-") as name,
-        running_pods(Path(name), count, flags) as pods,
-        running_router(router, pods, Path(name), time_scale) as url,
+        scratch_folder() as folder,
+        running_pods(folder, count, flags) as pods,
+        running_router(router, pods, folder, time_scale) as url,
     ):
         yield url
-
-
-def _cpu_s() -> float:
-    """Ours, and that of children that have ended."""
-    return sum(os.times()[:4])

@@ -1,8 +1,6 @@
 """`picker-loadgen bench soak`."""
 
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 import msgspec
@@ -10,9 +8,9 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from loadgen import _options as options
-from loadgen.bench._processes import require_linux
-from loadgen.bench._soak_run import MAX_GROWTH, SoakResult, run_soak
+from loadgen import options
+from loadgen.bench.soak.run import MAX_GROWTH, SoakResult, run_soak
+from loadgen.stack import require_linux, scratch_folder
 from picker.cli._output import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
@@ -30,9 +28,9 @@ def soak(minutes: float, rate: int, churn_seconds: float, as_json: bool) -> None
         raise click.BadParameter("at least 1", param_hint="--churn-seconds")
     require_linux()
     find_envoy()  # say that it is missing before starting anything
-    with TemporaryDirectory(prefix="picker-") as name, progress_bar() as progress:
+    with scratch_folder() as folder, progress_bar() as progress:
         advance = partial(progress.advance, progress.add_task("Soaking", total=1))
-        result = uvloop.run(run_soak(Path(name), 60 * minutes, rate, churn_seconds, advance))
+        result = uvloop.run(run_soak(folder, 60 * minutes, rate, churn_seconds, advance))
     if as_json:
         click.echo(msgspec.json.encode(result))
     else:

@@ -10,13 +10,9 @@ from statistics import median
 
 import msgspec
 
-from loadgen.bench._chaos_stack import CHUNK_TOKENS, TIME_SCALE, Replica
-from loadgen.bench._chaos_traffic import Door, Traffic, hit_rate
-from loadgen.bench._processes import family, heap_mib
-from loadgen.bench._replica_slots import ReplicaSlots
-from loadgen.pod._chat import write_tokenizer
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import PodSettings
+from loadgen.bench.chaos import CHUNK_TOKENS, TIME_SCALE, Door, Replica, Traffic, hit_rate
+from loadgen.pod import PodSettings, SimulatedPod, write_tokenizer
+from loadgen.stack import ReplicaSlots, family, heap_mib
 
 MAX_GROWTH = 0.02
 

@@ -1,34 +1,31 @@
-"""`picker-loadgen bench throttle`: a steady stream of requests at a picker short of CPU."""
+"""A steady flow of streamed requests at a picker that is short of CPU."""
 
 import asyncio
 import time
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import aiohttp
-import click
 import msgspec
 import uvloop
-from rich.console import Console
-from rich.table import Table
 
-from loadgen._bodies import PATHS
-from loadgen._client import ClientSettings, client_session
-from loadgen._stack import HOST, running_pods
-from loadgen._vocabulary import load_vocabulary
-from loadgen.bench._chaos_verdicts import MAX_FIRST_BYTE_S
-from loadgen.bench._gateway import running_gateway
-from loadgen.bench._processes import THROTTLED_CORES, process_cpu_s, require_linux, throttled
-from loadgen.bench._replica_slots import ReplicaSlots
-from loadgen.pod._settings import DEFAULT_MODEL
-from picker.cli._output import json_option, progress_bar
-from picker.server._envoy import find_envoy
+from loadgen.client import PATHS, ClientSettings, client_session
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import (
+    HOST,
+    ReplicaSlots,
+    process_cpu_s,
+    running_gateway,
+    running_pods,
+    scaled_pod_flags,
+    scratch_folder,
+    throttled,
+)
+from loadgen.vocabulary import load_vocabulary
 
 _PODS = 4
-_POD_FLAGS = ("--time-scale=5", "--chunk-tokens=32")
+_TIME_SCALE = 5
 _PROMPTS = 100
 _PROMPT_TOKENS = 2000
 _OUTPUT_TOKENS = 256
@@ -63,34 +60,6 @@ class ThrottleResult(msgspec.Struct, frozen=True, kw_only=True):
     gateway: Waits
 
 
-@click.command()
-@click.option("--requests", type=click.IntRange(3, 10_000), default=1500, help="For each Envoy.")
-@click.option("--rate", "rate_rps", type=click.IntRange(1, 1000), default=25, help="Per second.")
-@json_option
-def throttle(requests: int, rate_rps: int, as_json: bool) -> None:
-    """Stream through a picker that has 5% of a core. Exits 1 if requests pile up behind it."""
-    require_linux()
-    find_envoy()  # say that it is missing before starting anything
-    with progress_bar() as progress:
-        ours, gateway = (
-            _measure(requests, rate_rps, behind_gateway=each)
-            for each in progress.track((False, True), description="Throttling")
-        )
-    keeps_up = not (ours.failed or gateway.failed or gateway.backlog_grows)
-    result = ThrottleResult(
-        ok=keeps_up and ours.worst_first_byte_s <= MAX_FIRST_BYTE_S,
-        requests=requests,
-        rate_rps=rate_rps,
-        our_envoy=ours,
-        gateway=gateway,
-    )
-    if as_json:
-        click.echo(msgspec.json.encode(result))
-    else:
-        _show(result)
-    click.get_current_context().exit(0 if result.ok else 1)
-
-
 def waits(timings: list[Timing], picker_cores: float) -> Waits:
     """`timings` are in the order of sending."""
     first_bytes_s, third = [each.first_byte_s for each in timings], len(timings) // 3
@@ -106,12 +75,10 @@ def waits(timings: list[Timing], picker_cores: float) -> Waits:
     )
 
 
-def _measure(requests: int, rate_rps: float, *, behind_gateway: bool) -> Waits:
-    with TemporaryDirectory(prefix="picker-") as name, ExitStack() as running:
-        folder = Path(name)
-        pods = running.enter_context(running_pods(folder, _PODS, _POD_FLAGS))
-        flags = [f"--endpoints={','.join(pods.endpoints)}", f"--tokenizer={pods.tokenizer_dir}"]
-        slots = ReplicaSlots(folder, 1, flags, linked=False)
+def measure(requests: int, rate_rps: float, *, behind_gateway: bool) -> Waits:
+    with scratch_folder() as folder, ExitStack() as running:
+        pods = running.enter_context(running_pods(folder, _PODS, scaled_pod_flags(_TIME_SCALE)))
+        slots = ReplicaSlots(folder, 1, pods.picker_flags, linked=False)
         (slot,) = slots.slots
         picker = running.enter_context(slots.running(slot, [] if behind_gateway else None))
         slots.wait_until_ready(slot, picker)
@@ -156,32 +123,3 @@ async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> Timing:
     moments_s.append(time.monotonic())
     first_byte_s, *gaps_s = (after - before for before, after in pairwise(moments_s))
     return Timing(first_byte_s, max(gaps_s, default=0), not answer.endswith(b"data: [DONE]\n\n"))
-
-
-def _show(result: ThrottleResult) -> None:
-    table = Table(
-        title=f"{result.requests:,} streams, {result.rate_rps:g} a second, at simulated pods",
-        caption=f"The picker is limited to {THROTTLED_CORES:.0%} of a core.",
-    )
-    table.add_column("Behind")
-    for title in (
-        "Failed",
-        "Worst first byte",
-        "Worst gap",
-        "Wait, first to last third",
-        "Backlog",
-    ):
-        table.add_column(title, justify="right")
-    for name, each in (("Our Envoy", result.our_envoy), ("A gateway", result.gateway)):
-        table.add_row(
-            name,
-            f"{each.failed:,}",
-            f"{each.worst_first_byte_s:.2f} s",
-            f"{each.worst_gap_s:.2f} s",
-            f"{each.first_third_wait_s:.2f} to {each.last_third_wait_s:.2f} s",
-            "GROWS" if each.backlog_grows else "steady",
-        )
-    console = Console(highlight=False)
-    console.print(table)
-    claim = f"No failure, no wait over {MAX_FIRST_BYTE_S:g} s at our Envoy, no growth at a gateway"
-    console.print(f"{claim}: {'holds' if result.ok else 'FAILS'}")

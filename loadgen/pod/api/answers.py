@@ -7,11 +7,19 @@ from collections.abc import AsyncIterator
 from itertools import count
 from typing import ClassVar
 
+from aiohttp import web
 from msgspec.json import encode
 
-from loadgen.pod._chat import Json
-from loadgen.pod._generation import Generation
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.api.chat import Json
+from loadgen.pod.engine import Generation
+from loadgen.pod.settings import PodSettings
+
+EXTRA_HEADERS = web.RequestKey("extra_headers", dict[str, str])  # for the request's answer
+
+
+def json_reply(body: object, status: int = 200) -> web.Response:
+    data = encode(body)
+    return web.Response(body=data, status=status, content_type="application/json")
 
 
 class Answer(ABC):

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from loadgen._vocabulary import TURN_END, TURN_START, load_vocabulary
-from loadgen.pod._media import is_mark, mark
+from loadgen.pod.engine import is_mark, mark
+from loadgen.vocabulary import TURN_END, TURN_START, load_vocabulary
 
 Json = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from loadgen.pod._chat import Json
-from loadgen.pod._requests import refusing_malformed
-from loadgen.pod._state import PodState
+from loadgen.pod.api.chat import Json
+from loadgen.pod.api.requests import refusing_malformed
+from loadgen.pod.api.state import PodState
 
 
 class _Outage(msgspec.Struct, forbid_unknown_fields=True):

@@ -8,14 +8,18 @@ from functools import partial
 
 from aiohttp import web
 
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._answers import Answer, ChatCompletion, Completion, Message, Response
-from loadgen.pod._chat import Json, chat_from_messages, chat_from_responses, render
-from loadgen.pod._digests import with_digest
-from loadgen.pod._generation import Generation
-from loadgen.pod._media import Prompt, expand
-from loadgen.pod._replies import EXTRA_HEADERS, json_reply
-from loadgen.pod._requests import (
+from loadgen.pod.api.answers import (
+    EXTRA_HEADERS,
+    Answer,
+    ChatCompletion,
+    Completion,
+    Message,
+    Response,
+    json_reply,
+)
+from loadgen.pod.api.chat import Json, chat_from_messages, chat_from_responses, render
+from loadgen.pod.api.digests import with_digest
+from loadgen.pod.api.requests import (
     RANK_HEADER,
     Options,
     RefusalError,
@@ -25,7 +29,9 @@ from loadgen.pod._requests import (
     sampling_for,
     tokenize,
 )
-from loadgen.pod._state import PodState
+from loadgen.pod.api.state import PodState
+from loadgen.pod.engine import Generation, Prompt, expand
+from loadgen.vocabulary import load_vocabulary
 from picker.sim._engine import TooLargeError
 
 MAX_STORED_RESPONSES = 1000

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._adapters import Adapters
-from loadgen.pod._chat import Json
-from loadgen.pod._generation import Sampling
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.api.chat import Json
+from loadgen.pod.engine import Adapters, Sampling
+from loadgen.pod.settings import PodSettings
+from loadgen.vocabulary import load_vocabulary
 
 DEFAULT_OUTPUT_TOKENS = 16
 MAX_PROMPTS = 1024

@@ -4,13 +4,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.json import decode
 
-from loadgen.pod._adapters import MAX_ADAPTERS
-from loadgen.pod._digests import REQUEST_DIGEST_HEADER, RESPONSE_DIGEST_HEADER, digest
-from loadgen.pod._inference import Inference
-from loadgen.pod._metrics import MetricsPage
-from loadgen.pod._replies import EXTRA_HEADERS, json_reply
-from loadgen.pod._requests import AdapterChange, RefusalError, refusing_malformed
-from loadgen.pod._state import PodState
+from loadgen.pod.api.answers import EXTRA_HEADERS, json_reply
+from loadgen.pod.api.digests import REQUEST_DIGEST_HEADER, RESPONSE_DIGEST_HEADER, digest
+from loadgen.pod.api.inference import Inference
+from loadgen.pod.api.requests import AdapterChange, RefusalError, refusing_malformed
+from loadgen.pod.api.state import PodState
+from loadgen.pod.engine import MAX_ADAPTERS, MetricsPage
 
 MAX_BODY_BYTES = 64 << 20
 POD_HEADER = "x-simulated-pod"

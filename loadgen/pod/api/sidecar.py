@@ -7,8 +7,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from loadgen.pod._chat import Json
-from loadgen.pod._requests import RANK_HEADER, RefusalError
+from loadgen.pod.api.chat import Json
+from loadgen.pod.api.requests import RANK_HEADER, RefusalError
 
 PREFILLER_HEADER = "x-prefiller-host-port"
 

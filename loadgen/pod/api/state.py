@@ -2,13 +2,11 @@
 
 import time
 
-from loadgen.pod._adapters import Adapters
-from loadgen.pod._faults import Faults
-from loadgen.pod._publisher import Publisher
-from loadgen.pod._requests import RefusalError
-from loadgen.pod._runner import Runner
-from loadgen.pod._settings import PodSettings
-from loadgen.pod._sidecar import Sidecar
+from loadgen.pod.api.requests import RefusalError
+from loadgen.pod.api.sidecar import Sidecar
+from loadgen.pod.engine import Adapters, Publisher, Runner
+from loadgen.pod.faults import Faults
+from loadgen.pod.settings import PodSettings
 
 _BUSY = (
     "The engine is currently busy and cannot accept new requests. "

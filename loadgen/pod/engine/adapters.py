@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.settings import PodSettings
 
 MAX_ADAPTERS = 1024
 

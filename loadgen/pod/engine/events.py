@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from loadgen.pod._generation import Generation
-from loadgen.pod._settings import PodSettings
-from loadgen.pod._tiers import Evicted, Offloaded, TierEvent, WindowStored
+from loadgen.pod.engine.generation import Generation
+from loadgen.pod.engine.tiers import Evicted, Offloaded, TierEvent, WindowStored
+from loadgen.pod.settings import PodSettings
 from picker.sim._engine import Cleared, Job, Removed, Stored
 
 Event = Stored[Generation] | Removed | Cleared | TierEvent

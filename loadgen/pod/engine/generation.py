@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
-from loadgen._vocabulary import Vocabulary
-from loadgen.pod._media import Prompt, keys_by_block
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.engine.media import Prompt, keys_by_block
+from loadgen.pod.settings import PodSettings
+from loadgen.vocabulary import Vocabulary
 from picker.sim._engine import Job
 
 _PROMPT_TAIL_TOKENS = 64  # enough to look past the end of a chat template for the last words

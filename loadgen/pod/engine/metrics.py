@@ -8,8 +8,8 @@ import time
 from bisect import bisect_left
 from itertools import accumulate
 
-from loadgen.pod._generation import Generation
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.engine.generation import Generation
+from loadgen.pod.settings import PodSettings
 
 _SECONDS = (0.01, 0.04, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 40.0, 160.0)
 _TOKENS = (10.0, 100.0, 500.0, 1000.0, 2000.0, 5000.0, 10_000.0, 20_000.0, 50_000.0, 100_000.0)

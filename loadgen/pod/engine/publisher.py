@@ -8,9 +8,9 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from loadgen.pod._events import Event, encode_batch
-from loadgen.pod._faults import EventFault
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.engine.events import Event, encode_batch
+from loadgen.pod.faults import EventFault
+from loadgen.pod.settings import PodSettings
 from picker._errors import InputError
 
 _QUEUED_BATCHES = 100_000

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections import deque
 
-from loadgen.pod._adapters import Adapters
-from loadgen.pod._engine import PodEngine
-from loadgen.pod._events import Event
-from loadgen.pod._generation import Generation
-from loadgen.pod._metrics import Metrics
-from loadgen.pod._publisher import Publisher
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.engine.adapters import Adapters
+from loadgen.pod.engine.events import Event
+from loadgen.pod.engine.generation import Generation
+from loadgen.pod.engine.metrics import Metrics
+from loadgen.pod.engine.publisher import Publisher
+from loadgen.pod.engine.scheduler import PodEngine
+from loadgen.pod.settings import PodSettings
 from picker.sim._engine import Stored
 
 _TIMER_RESOLUTION_S = 0.001

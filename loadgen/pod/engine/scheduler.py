@@ -3,10 +3,10 @@
 from collections import Counter, OrderedDict
 from dataclasses import replace
 
-from loadgen.pod._adapters import Adapters
-from loadgen.pod._generation import Generation
-from loadgen.pod._settings import PodSettings
-from loadgen.pod._tiers import CpuTier, WindowGroup
+from loadgen.pod.engine.adapters import Adapters
+from loadgen.pod.engine.generation import Generation
+from loadgen.pod.engine.tiers import CpuTier, WindowGroup
+from loadgen.pod.settings import PodSettings
 from picker.sim._block_pool import Block
 from picker.sim._engine import Engine, Job
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from loadgen.pod._generation import Generation
-from loadgen.pod._settings import PodSettings
+from loadgen.pod.engine.generation import Generation
+from loadgen.pod.settings import PodSettings
 from picker.sim._engine import Job, Stored
 
 

@@ -1,17 +1,12 @@
-"""The chaos and soak benchmarks, and that each verdict can fail."""
-
-import json
-import subprocess
-import sys
+"""The chaos benchmark, and that each verdict can fail."""
 
 import pytest
 
-from loadgen.bench._chaos_faults import Harm
-from loadgen.bench._chaos_traffic import STREAM_ERROR, Door, Sent, Traffic
-from loadgen.bench._chaos_verdicts import Aftermath, Record, check, judge
-from loadgen.bench._soak_run import memory
-from loadgen.bench._throttle import Timing, waits
+from loadgen.bench.chaos.faults import Harm
+from loadgen.bench.chaos.traffic import STREAM_ERROR, Door, Sent, Traffic
+from loadgen.bench.chaos.verdicts import Aftermath, Record, check, judge
 from picker._errors import InputError
+from tests.loadgen.bench.running import bench
 
 OURS, GATEWAY = Door(1), Door(2, "gateway")
 POD_KILLED = Harm("kill-pod", 10, 15, dead_s=10.1, killed_pod="a")
@@ -25,13 +20,6 @@ THROTTLED = Harm("slow-picker", 10, 15, bypassed_door=OURS, throttled_door=OURS)
 RECORD = Record("b")
 
 
-def bench(*flags):
-    command = [sys.executable, "-m", "loadgen", "bench", *flags, "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
-    assert done.stdout, done.stderr
-    return done.returncode, json.loads(done.stdout)
-
-
 def test_a_tiny_chaos_run_holds_every_verdict():
     faults = ["kill-pod", "corrupt-events", "kill-replica"]
     status, result = bench(
@@ -43,13 +31,6 @@ def test_a_tiny_chaos_run_holds_every_verdict():
     assert sorted(each["fault"] for each in result["faults"]) == sorted(faults)
     assert len(result["aborted"]) == 5
     assert result["calm_hit_rate"] > 0.7
-
-
-def test_a_tiny_soak_replaces_pods_and_fails_no_request():
-    _, result = bench("soak", "--minutes=0.05", "--churn-seconds=1")
-    assert result["pods_replaced"] >= 1
-    assert result["requests"] > result["failed"] == 0
-    assert [len(each["heap_mib"]) for each in result["pickers"]] == [20, 20]
 
 
 async def test_an_error_under_traffic_comes_out_plain():
@@ -160,24 +141,7 @@ def test_each_check_can_fail():
     assert broken(sent(11, 12, abort="streaming"), THROTTLED, cut) == []
 
 
-def test_a_backlog_grows_only_if_later_requests_wait_longer():
-    assert waits([Timing(n / 10, 0, False) for n in range(30)], 0.05).backlog_grows
-    assert not waits([Timing(3, 0, False)] * 30, 0.05).backlog_grows
-
-
-def test_a_tiny_throttle_run_answers_every_request():
-    _, result = bench("throttle", "--requests=6")
-    assert [result[each]["failed"] for each in ("our_envoy", "gateway")] == [0, 0]
-
-
 def test_the_other_verdicts_can_fail():
     assert broken(sent(1, 2, altered=True), POD_KILLED) == ["no_body_altered"]
     assert broken(sent(1, 2), POD_KILLED, leftovers=["one"]) == ["counts_at_zero"]
     assert broken(sent(1, 2), POD_KILLED, recovery_s=None) == ["hit_rate_recovers"]
-
-
-def test_growth_is_that_of_the_last_half_alone():
-    warms_up = [min(100, 50 + n) for n in range(600)]
-    leaks = [100 + n / 100 for n in range(600)]
-    assert memory("picker", warms_up).growth == 0
-    assert memory("picker", leaks).growth == pytest.approx(0.03, abs=0.001)

@@ -4,10 +4,10 @@ import gc
 
 import pytest
 
-from loadgen.bench._index import _fills_table, _picks_table
-from loadgen.bench._index_events import LAYOUTS
-from loadgen.bench._index_picks import POOL_SIZES, Shape, measure_picks
-from loadgen.bench._index_scale import fill
+from loadgen.bench.index.cli import _fills_table, _picks_table
+from loadgen.bench.index.events import LAYOUTS
+from loadgen.bench.index.picks import POOL_SIZES, Shape, measure_picks
+from loadgen.bench.index.scale import fill
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)

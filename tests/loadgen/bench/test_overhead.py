@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from loadgen.bench._overhead_figures import Cost, Figures
-from loadgen.bench._overhead_fleet import FleetReport
-from loadgen.bench._overhead_rounds import ShapeReport
-from loadgen.bench._overhead_table import fleet_table, shape_table, targets_table, warnings
-from loadgen.bench._overhead_targets import targets
+from loadgen.bench.overhead.figures import Cost, Figures
+from loadgen.bench.overhead.fleet import FleetReport
+from loadgen.bench.overhead.rounds import ShapeReport
+from loadgen.bench.overhead.table import fleet_table, shape_table, targets_table, warnings
+from loadgen.bench.overhead.targets import targets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's CPU clocks")
 

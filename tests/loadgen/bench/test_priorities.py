@@ -2,8 +2,8 @@
 
 import pytest
 
-from loadgen._client import Result
-from loadgen.bench._priorities import URGENT, Plan, fair_shares, figures, traffic
+from loadgen.bench.priorities.measure import URGENT, Plan, fair_shares, figures, traffic
+from loadgen.client import Result
 from picker.sim._traffic import Request, Segment
 
 

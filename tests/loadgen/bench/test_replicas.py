@@ -2,11 +2,11 @@
 
 import pytest
 
-from loadgen._playing import choose_traffic
-from loadgen.bench._replicas import compare
-from loadgen.bench._replicas_handover import measure_handover
-from loadgen.bench._replicas_trial import Arrangement, Trial, run_trial
-from loadgen.bench._routing_trial import Measurement, Plan
+from loadgen.bench.replicas.cli import compare
+from loadgen.bench.replicas.handover import measure_handover
+from loadgen.bench.replicas.trial import Arrangement, Trial, run_trial
+from loadgen.bench.routing import Measurement, Plan
+from loadgen.client import choose_traffic
 from picker.sim._profiles import DEFAULT_PROFILE
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from loadgen._client import Result
-from loadgen.bench._peer_llm_d import running_llm_d
-from loadgen.bench._peers import PEER_PROGRAMS, Router, choose_routers, proxy_command
-from loadgen.bench._routing_affinity import judge
-from loadgen.bench._routing_trial import Plan, measure
+from loadgen.bench.routing.affinity import judge
+from loadgen.bench.routing.trial import Plan, measure
+from loadgen.client import Result
+from loadgen.peers import PEER_PROGRAMS, Router, choose_routers, proxy_command, running_llm_d
 from picker._errors import InputError
 from picker.sim._workloads import generate
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from loadgen._client import ClientSettings, play
-from loadgen._stack import free_ports, running_pods
-from loadgen._summary import summarise
+from loadgen.client.sender import ClientSettings, play
+from loadgen.client.summary import summarise
+from loadgen.stack import free_ports, running_pods
 from picker.sim._traffic import Request, Segment
 
 TURN_1 = Request(0.0, (Segment(1, 100), Segment(2, 30)), 40, reply_id=3)

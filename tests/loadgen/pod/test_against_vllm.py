@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from picker.sim._profiles import PROFILES
 
-OWN = Path(__file__).parents[1] / "fixtures" / "vllm"
+OWN = Path(__file__).parents[2] / "fixtures" / "vllm"
 SMALL_SERVER = {
     "model": "smol",
     "adapters": ("demo-lora",),

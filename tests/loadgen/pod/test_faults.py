@@ -9,10 +9,10 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from loadgen.pod._digests import unaltered
-from tests.loadgen.test_pod import LONG, cached, post
-from tests.loadgen.test_pod_against_vllm import replay
-from tests.loadgen.test_pod_shapes import complete, events, samples
+from loadgen.pod.api.digests import unaltered
+from tests.loadgen.pod.test_against_vllm import replay
+from tests.loadgen.pod.test_pod import LONG, cached, post
+from tests.loadgen.pod.test_shapes import complete, events, samples
 from tests.support.waiting import until
 
 

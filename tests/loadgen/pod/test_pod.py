@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._chat import write_tokenizer
+from loadgen.pod.api.chat import write_tokenizer
+from loadgen.vocabulary import load_vocabulary
 from tests.support.waiting import until
 
 LONG = "Größe 42, in ten words or more. " * 10

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.pod._media import PLACEHOLDER_TOKEN
-from tests.loadgen.test_pod import LONG, cached, post
-from tests.loadgen.test_pod_against_vllm import comparable, lines, replay
+from loadgen.pod.engine.media import PLACEHOLDER_TOKEN
+from tests.loadgen.pod.test_against_vllm import comparable, lines, replay
+from tests.loadgen.pod.test_pod import LONG, cached, post
 from tests.support.waiting import until
 
 TOKENS = list(range(1000, 1100))

@@ -1,0 +1,34 @@
+"""The load client: turns a workload into requests, sends each at its time, and sums up."""
+
+from loadgen.client.bodies import PATHS, Api, Bodies
+from loadgen.client.playing import (
+    DEFAULT_WORKLOAD,
+    EVEN_FLEETS,
+    choose_traffic,
+    play_and_summarise,
+    timing_notes,
+    traffic_options,
+)
+from loadgen.client.sender import ClientSettings, Result, Sender, client_session, play
+from loadgen.client.summary import Summary, summarise, summary_table, workload_ceilings
+
+__all__ = [
+    "DEFAULT_WORKLOAD",
+    "EVEN_FLEETS",
+    "PATHS",
+    "Api",
+    "Bodies",
+    "ClientSettings",
+    "Result",
+    "Sender",
+    "Summary",
+    "choose_traffic",
+    "client_session",
+    "play",
+    "play_and_summarise",
+    "summarise",
+    "summary_table",
+    "timing_notes",
+    "traffic_options",
+    "workload_ceilings",
+]

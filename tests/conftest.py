@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from loadgen.pod._chat import write_tokenizer
+from loadgen.pod import write_tokenizer
 
 settings.register_profile(
     "seeded",

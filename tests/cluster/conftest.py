@@ -8,7 +8,7 @@ import secrets
 import pytest
 import yaml
 
-from loadgen.pod._chat import write_tokenizer
+from loadgen.pod import write_tokenizer
 from tests.support.control_plane import CHART, ROOT, Cluster, bare_crd
 from tests.support.waiting import wait_until
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen._stack import free_ports
+from loadgen.stack import free_ports
 from picker.doctor._findings import SEVERITIES
 from picker.doctor._tokens import first_difference
 from tests.doctor.edited_pod import EditedPod, replacing

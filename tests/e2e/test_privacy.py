@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from loadgen._vocabulary import load_vocabulary
+from loadgen.vocabulary import load_vocabulary
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words
 from tests.support.http import send

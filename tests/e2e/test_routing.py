@@ -7,7 +7,7 @@ import sys
 import openai
 import pytest
 
-from loadgen._vocabulary import load_vocabulary
+from loadgen.vocabulary import load_vocabulary
 from picker.records._reader import LogReader
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words

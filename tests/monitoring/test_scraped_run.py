@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.pod._chat import write_tokenizer
+from loadgen.pod import write_tokenizer
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.control_plane import ControlPlane

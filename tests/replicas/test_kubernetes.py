@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from loadgen.pod._chat import write_tokenizer
+from loadgen.pod import write_tokenizer
 from picker.replicas import _replicas
 from picker.replicas._kubernetes import Siblings
 from tests.support.background import in_background

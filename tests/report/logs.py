@@ -7,7 +7,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from loadgen.bench._report_log import VirtualLog, virtual_log
+from loadgen.bench.report import VirtualLog, virtual_log
 from picker.report._build import build_report
 from picker.report._options import Options
 from picker.sim._profiles import PROFILES

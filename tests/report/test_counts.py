@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from loadgen.bench._report_log import VirtualLog
+from loadgen.bench.report import VirtualLog
 from picker.report._build import build_report
 from picker.report._novelty import _DEPTH_SHIFT, forks_from_earlier, neighbour_forks
 from picker.report._options import Options

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from loadgen.bench._report_log import VirtualLog
+from loadgen.bench.report import VirtualLog
 from picker._errors import InputError
 from picker.records._schema import DecisionRecord, RuleRecord
 from picker.report._build import build_report

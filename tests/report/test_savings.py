@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.bench._report_log import VirtualLog, virtual_log
+from loadgen.bench.report import VirtualLog, virtual_log
 from picker.calculators._assumptions import DEFAULTS
 from picker.calculators._editing import edited
 from picker.report._options import MemoryBudget

@@ -1,8 +1,7 @@
 """Simulated pods, and requests for them."""
 
-from loadgen._vocabulary import load_vocabulary
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import PodSettings
+from loadgen.pod import PodSettings, SimulatedPod
+from loadgen.vocabulary import load_vocabulary
 
 CHAT = "/v1/chat/completions"
 BASE = {"model": "simulated", "max_tokens": 2}

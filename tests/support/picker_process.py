@@ -9,7 +9,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen._stack import free_ports
+from loadgen.stack import free_ports
 from tests.support.waiting import wait_until
 
 

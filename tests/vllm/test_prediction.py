@@ -13,7 +13,7 @@ from statistics import median
 
 import pytest
 
-from loadgen._client import ClientSettings, play
+from loadgen.client import ClientSettings, play
 from picker.report._build import build_report
 from picker.sim._traffic import Request, Segment
 from tests.support.picker_process import PickerProcess

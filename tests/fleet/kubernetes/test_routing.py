@@ -7,8 +7,7 @@ import time
 import aiohttp
 import pytest
 
-from loadgen.pod._server import SimulatedPod
-from loadgen.pod._settings import DEFAULT_MODEL, PodSettings
+from loadgen.pod import DEFAULT_MODEL, PodSettings, SimulatedPod
 from tests.support.control_plane import CHART
 from tests.support.picker_process import PickerProcess, free_ports
 

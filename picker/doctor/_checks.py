@@ -6,8 +6,8 @@ One cause gives one finding: a check says nothing of what an earlier one explain
 from collections.abc import Iterator
 from typing import Final, TypeAlias
 
-from picker.core._health import Cause
-from picker.core._trust import LOW_TRUST
+from picker.core.health import Cause
+from picker.core.index.trust import LOW_TRUST
 from picker.doctor._facts import Difference, PodFacts
 from picker.doctor._findings import Check, Finding
 from picker.fleet._status import EventsFault, ReadFault

@@ -3,10 +3,10 @@
 import time
 from typing import Final
 
-from picker.core._names import address_of
-from picker.core._observations import PodMetrics
-from picker.core._pod import Pod
-from picker.core._router import Router
+from picker.core.facts import PodMetrics
+from picker.core.names import address_of
+from picker.core.router import Router
+from picker.core.scoring.pod import Pod
 from picker.doctor._facts import EventsState, PodFacts, Tokens
 from picker.doctor._tokens import TokenComparison
 from picker.fleet._fleet import Fleet

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from picker.core._observations import Role
+from picker.core.facts import Role
 
 # Ours, and the values of llm-d's label.
 ROLES: dict[str, Role] = {

@@ -6,8 +6,7 @@ header counts from the first engine behind the port, and so do our names.
 
 from collections.abc import Callable, Collection
 
-from picker.core._names import rank_name
-from picker.core._observations import (
+from picker.core.facts import (
     AdaptersLoaded,
     MetricsScraped,
     ModelsListed,
@@ -18,6 +17,7 @@ from picker.core._observations import (
     Role,
     ServedModel,
 )
+from picker.core.names import rank_name
 from picker.fleet._metrics import Adapters, MetricsPage
 
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from picker.core._observations import BlocksRemoved, Observation
+from picker.core.facts import BlocksRemoved, Observation
 
 # Scattered blocks are each searched for, while a stored run costs little however long it is.
 _SLICE_REMOVALS = 256

@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.msgpack import Decoder, decode
 
-from picker.core._observations import (
+from picker.core.facts import (
     BlocksOffloaded,
     BlocksRemoved,
     CacheCleared,
@@ -20,7 +20,7 @@ from picker.core._observations import (
     TokensStored,
     WindowStored,
 )
-from picker.core._prompt import MAX_KEYED_TOKENS
+from picker.core.index.keys import MAX_KEYED_TOKENS
 
 # A few bytes can decode to a large object, so the size of a frame is not bound enough.
 MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 import msgspec
 
-from picker.core._cost import RULE_VERSION, PodInputs, RequestInputs, cost_terms
-from picker.core._decision import Candidate, Decision, cost_order
+from picker.core.scoring.cost import RULE_VERSION, PodInputs, RequestInputs, cost_terms
+from picker.core.scoring.decision import Candidate, Decision, cost_order
 from picker.records._schema import CandidateRecord, RuleRecord
 
 _RIVALS = 2

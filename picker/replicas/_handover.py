@@ -9,8 +9,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from picker.core._handover import CacheRestorer, export_cache
-from picker.core._router import Router
+from picker.core.index.snapshot import CacheRestorer, export_cache
+from picker.core.router import Router
 from picker.fleet._fleet import Fleet
 from picker.replicas._link import Link
 from picker.replicas._messages import (

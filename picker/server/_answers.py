@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from picker.core._pod import Flight, Pod
+from picker.core.scoring.pod import Flight, Pod
 from picker.records._usage import Usage
 from picker.server._ejection import Ejector
 from picker.server._outcome import Outcome

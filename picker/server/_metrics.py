@@ -13,9 +13,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.core._names import address_of
-from picker.core._pod import Pod
-from picker.core._router import Router
+from picker.core.names import address_of
+from picker.core.router import Router
+from picker.core.scoring.pod import Pod
 from picker.fleet._fleet import Fleet
 from picker.prompts._reader import PromptReader
 from picker.records._schema import DecisionRecord

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 import aiohttp
 from msgspec import Struct
 
-from picker.core._names import address_of
-from picker.core._pod import Pod
+from picker.core.names import address_of
+from picker.core.scoring.pod import Pod
 from picker.extproc._names import RANK
 from picker.records._usage import ResponseScanner
 

@@ -5,9 +5,9 @@ import contextlib
 import time
 from weakref import WeakKeyDictionary
 
-from picker.core._names import address_of
-from picker.core._pod import Pod
-from picker.core._router import Router
+from picker.core.names import address_of
+from picker.core.scoring.pod import Pod
+from picker.core.router import Router
 from picker.server._pod_calls import Origin, PodCalls
 
 _MAX_CALLS_AT_ONCE = 256

@@ -11,10 +11,10 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from picker import __version__
-from picker.core._names import address_of
-from picker.core._pod import Pod
-from picker.core._prompt import TOKEN_BYTES
-from picker.core._router import Router
+from picker.core.index.keys import TOKEN_BYTES
+from picker.core.names import address_of
+from picker.core.router import Router
+from picker.core.scoring.pod import Pod
 from picker.extproc._names import REQUEST_ID
 from picker.prompts._reading import Reading
 from picker.records._costs import candidate_record, candidate_records, rule_record

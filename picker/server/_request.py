@@ -7,9 +7,9 @@ from functools import partial
 from itertools import chain
 
 from picker._faults import surviving
-from picker.core._decision import Request, cost_order
-from picker.core._names import address_of, rank_name
-from picker.core._pod import Flight
+from picker.core.scoring.decision import Request, cost_order
+from picker.core.names import address_of, rank_name
+from picker.core.scoring.pod import Flight
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._fields import integer
 from picker.extproc._names import ATTEMPTS, PREFILLER, RANK

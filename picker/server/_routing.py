@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from picker.core._router import Router
-from picker.core._traffic_rules import TrafficRules
+from picker.core.router import Router
+from picker.core.admission.traffic_rules import TrafficRules
 from picker.prompts._reader import PromptReader
 from picker.server._backlog import Backlog
 from picker.server._config import LiveConfig

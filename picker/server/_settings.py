@@ -9,9 +9,9 @@ from typing import Annotated, get_args
 from msgspec import Meta, Struct
 
 from picker._errors import InputError
-from picker.core._policies import POLICIES
-from picker.core._router import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD
-from picker.core._split import Split
+from picker.core.router import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD
+from picker.core.scoring.policies import POLICIES
+from picker.core.scoring.split import Split
 from picker.fleet._endpoints import join_endpoint
 
 _PRIORITY = re.compile(r"\s*([^\s=]{1,253})\s*=\s*([+-]?[0-9]{1,9})\s*")

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from picker._faults import surviving
-from picker.core._pod import Flight
+from picker.core.scoring.pod import Flight
 from picker.extproc._events import RequestRead
 from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest

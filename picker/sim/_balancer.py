@@ -3,8 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from picker.core import _decision
-from picker.core._observations import (
+from picker.core.facts import (
     BlocksRemoved,
     BlocksStored,
     MetricsScraped,
@@ -12,10 +11,11 @@ from picker.core._observations import (
     PodMetrics,
     PodPlaced,
 )
-from picker.core._pod import Flight
-from picker.core._policies import Policy
-from picker.core._router import Router
-from picker.core._split import Split
+from picker.core.router import Router
+from picker.core.scoring import decision as _decision
+from picker.core.scoring.pod import Flight
+from picker.core.scoring.policies import Policy
+from picker.core.scoring.split import Split
 from picker.sim._traffic import Request, block_keys
 
 _ANY_NUMBER_OF_BLOCKS = 1 << 60

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from random import Random
 
 from picker._errors import InputError
-from picker.core._policies import POLICIES
-from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
-from picker.core._split import Split
+from picker.core.router import DEFAULT_OVERLOAD_THRESHOLD
+from picker.core.scoring.policies import POLICIES
+from picker.core.scoring.split import Split
 from picker.sim._balancer import Balancer, LiveRouter
 from picker.sim._peers import PEERS, PrefixHash
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES, Profile

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.core._decision import Request, Spill
-from picker.core._observations import MetricsScraped, PodMetrics, PodRemoved
-from picker.core._policies import POLICIES
+from picker.core.facts import MetricsScraped, PodMetrics, PodRemoved
+from picker.core.scoring.decision import Request, Spill
+from picker.core.scoring.policies import POLICIES
 from tests.support.routing import router_with, serve, store, tokens
 
 

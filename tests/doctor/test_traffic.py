@@ -4,8 +4,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from picker.core._health import Cause
-from picker.core._observations import PodMetrics
+from picker.core.facts import PodMetrics
+from picker.core.health import Cause
 from picker.doctor._checks import check_pod
 from picker.doctor._facts import PickerFacts, PodFacts
 from picker.doctor._pool_checks import check_picker

@@ -6,9 +6,9 @@ import aiohttp
 import pytest
 import zmq.asyncio
 
-from picker.core._decision import Request
-from picker.core._observations import TokensStored
-from picker.core._router import Router
+from picker.core.facts import TokensStored
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
 from picker.fleet import _pace, _replay, _sources, _stream
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from picker._errors import InputError
-from picker.core._observations import CacheCleared, EventsLost, ModelsListed
+from picker.core.facts import CacheCleared, EventsLost, ModelsListed
 from picker.fleet import _sockets, _sources, _stream
 from picker.fleet._fleet import Fleet
 from tests.fleet.scripted_pod import END, as_array, payload, removed, stored

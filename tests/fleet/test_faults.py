@@ -9,7 +9,7 @@ import pytest
 import zmq
 from aiohttp import web
 
-from picker.core._observations import EventsLost, MetricsScraped, PodMetrics, TokensStored
+from picker.core.facts import EventsLost, MetricsScraped, PodMetrics, TokensStored
 from picker.fleet import (
     _backlog,
     _pace,

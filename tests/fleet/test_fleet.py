@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from picker.core._observations import (
+from picker.core.facts import (
     MetricsScraped,
     ModelsListed,
     PodAdded,

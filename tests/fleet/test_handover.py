@@ -2,7 +2,7 @@
 
 import pytest
 
-from picker.core._observations import CacheCleared, EventsLost
+from picker.core.facts import CacheCleared, EventsLost
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember
 from picker.fleet._position import RECENT_BATCHES

@@ -6,7 +6,7 @@ import time
 import pytest
 from aiohttp import web
 
-from picker.core._observations import MetricsScraped
+from picker.core.facts import MetricsScraped
 from picker.fleet import _pod_api, _stream
 from picker.fleet._pod_api import PodApi
 from picker.fleet._sockets import Sockets

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from picker.core._observations import PodMetrics, ServedModel
+from picker.core.facts import PodMetrics, ServedModel
 from picker.fleet._metrics import MAX_LABELS, MAX_SAMPLES, MetricsPage, PageTooLargeError
 from picker.fleet._pod_api import parse_models
 from picker.fleet._sources import Source, parse_sources, plan_sources

@@ -2,7 +2,7 @@
 
 import pytest
 
-from picker.core._observations import (
+from picker.core.facts import (
     AdaptersLoaded,
     CacheCleared,
     MetricsScraped,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.core._observations import BlocksRemoved, CacheCleared
+from picker.core.facts import BlocksRemoved, CacheCleared
 from picker.fleet._backlog import Backlog
 
 EVENTS = st.integers(1, 1500).map(lambda count: BlocksRemoved("a", [*range(count)], "cpu"))

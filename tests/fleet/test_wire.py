@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.core._decision import Request
-from picker.core._observations import (
+from picker.core.facts import (
     BlocksOffloaded,
     BlocksRemoved,
     CacheCleared,
@@ -23,8 +22,9 @@ from picker.core._observations import (
     TokensStored,
     WindowStored,
 )
-from picker.core._prompt import MAX_KEYED_TOKENS
-from picker.core._router import Router
+from picker.core.index.keys import MAX_KEYED_TOKENS
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
 from picker.fleet._pod_api import parse_models
 from picker.fleet._wire import MAX_BLOCK_SIZE, MAX_EVENTS, EventReader, read_batch
 from tests.fleet.scripted_pod import as_array, packed, payload, removed, stored

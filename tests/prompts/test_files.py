@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.core._observations import ServedModel
+from picker.core.facts import ServedModel
 from picker.prompts._files import hub_names, read_folder
 from picker.prompts._local import build_tokenizers
 from picker.prompts._offline import load_tokenizer, read_offline

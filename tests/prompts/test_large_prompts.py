@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.core._observations import ServedModel
+from picker.core.facts import ServedModel
 from picker.fleet._pod_api import parse_models
 from picker.prompts import _lane, _local, _media, _reader
 from picker.prompts._encoder import Encoder

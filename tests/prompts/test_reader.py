@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from picker.core._observations import ServedModel
+from picker.core.facts import ServedModel
 from picker.prompts import _breaker, _loader, _model
 from picker.prompts._files import read_folder
 from picker.prompts._local import build_tokenizers

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.core._prompt import tokens_covered
+from picker.core.index.keys import tokens_covered
 from picker.records import _writer
 from picker.records._fingerprint import Fingerprinter
 from picker.records._reader import LogReader

@@ -6,9 +6,9 @@ import socket
 import time
 from random import Random
 
-from picker.core._decision import Request
-from picker.core._observations import PodAdded
-from picker.core._router import Router
+from picker.core.facts import PodAdded
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember

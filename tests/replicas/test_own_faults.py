@@ -2,7 +2,7 @@
 
 import pytest
 
-from picker.core._router import Router
+from picker.core.router import Router
 from picker.replicas._mesh import Mesh
 from tests.fleet.test_own_faults import fault_once
 from tests.support.routing import tokens

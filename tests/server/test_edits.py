@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.core._traffic_rules import RewriteRule, Rewrites
+from picker.core.admission.traffic_rules import RewriteRule, Rewrites
 from picker.server._edits import BodyEditor, Wanted
 
 MANY = 2_000_000

@@ -7,9 +7,9 @@ import aiohttp
 import pytest
 
 from picker.core import _health
-from picker.core._decision import Request
-from picker.core._health import Health
-from picker.core._observations import EventsLost, PodAdded, PodRemoved
+from picker.core.scoring.decision import Request
+from picker.core.health import Health
+from picker.core.facts import EventsLost, PodAdded, PodRemoved
 from picker.server import _ejection, _pod_calls
 from picker.server._ejection import Ejector
 from picker.server._lag import LoopLag

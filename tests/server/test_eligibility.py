@@ -1,4 +1,4 @@
-from picker.core._observations import ModelsListed, ServedModel
+from picker.core.facts import ModelsListed, ServedModel
 from picker.prompts._reading import Reading
 from picker.server._eligibility import Eligibility
 from tests.support.routing import router_with

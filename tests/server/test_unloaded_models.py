@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from picker.core._observations import ModelsListed, ServedModel
+from picker.core.facts import ModelsListed, ServedModel
 from picker.prompts._reading import Reading
 from picker.server._ejection import Ejector
 from picker.server._lag import LoopLag

@@ -5,7 +5,7 @@ import json
 from array import array
 from random import Random
 
-from picker.core._traffic_rules import TrafficRules
+from picker.core.admission.traffic_rules import TrafficRules
 from picker.extproc._exchange import Exchange
 from picker.extproc._handler import run_exchange
 from picker.prompts._reading import Reading

@@ -3,9 +3,9 @@
 from hashlib import shake_128
 from random import Random
 
-from picker.core._decision import Request
-from picker.core._observations import PodAdded, TokensStored
-from picker.core._router import Router
+from picker.core.facts import PodAdded, TokensStored
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
 
 
 def router_with(*pods, **options):

@@ -1,6 +1,6 @@
 """The decision log that a simulated run would have left."""
 
-from picker.core._prompt import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.records._costs import candidate_records
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
 from picker.sim._simulation import simulate

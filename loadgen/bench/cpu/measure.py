@@ -33,9 +33,9 @@ from loadgen.stack import (
 )
 from loadgen.vocabulary import Vocabulary, load_vocabulary
 from picker.calculators._assumptions import DEFAULTS
-from picker.core._observations import PodAdded
-from picker.core._prompt import TOKEN_BYTES
-from picker.core._router import Router
+from picker.core.facts import PodAdded
+from picker.core.index.keys import TOKEN_BYTES
+from picker.core.router import Router
 from picker.records._schema import FORMAT_VERSION, DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings

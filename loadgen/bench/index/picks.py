@@ -8,10 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from loadgen.bench.index.events import BLOCK_SIZE
-from picker.core._decision import Request
-from picker.core._observations import BlocksStored, MetricsScraped, PodAdded, PodMetrics
-from picker.core._prompt import TOKEN_BYTES
-from picker.core._router import Router
+from picker.core.scoring.decision import Request
+from picker.core.facts import BlocksStored, MetricsScraped, PodAdded, PodMetrics
+from picker.core.index.keys import TOKEN_BYTES
+from picker.core.router import Router
 
 POOL_SIZES = (10, 100, 1000)
 

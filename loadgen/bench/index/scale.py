@@ -12,9 +12,9 @@ import msgspec
 
 from loadgen.bench.index.events import BLOCK_SIZE, STEP_BLOCKS, Layout, Publisher
 from loadgen.stack import peak_memory_mib
-from picker.core._decision import Request
-from picker.core._handover import CacheRestorer, export_cache
-from picker.core._observations import (
+from picker.core.scoring.decision import Request
+from picker.core.index.snapshot import CacheRestorer, export_cache
+from picker.core.facts import (
     CacheCleared,
     EventsLost,
     MetricsScraped,
@@ -22,7 +22,9 @@ from picker.core._observations import (
     PodMetrics,
     PodRemoved,
 )
-from picker.core._router import Router
+from picker.core.index.snapshot import CacheRestorer, export_cache
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
 from picker.fleet._slices import in_slices
 from picker.fleet._wire import EventReader, read_batch
 

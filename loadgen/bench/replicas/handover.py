@@ -16,9 +16,9 @@ import msgspec
 import numpy as np
 
 from loadgen.stack import HOST
-from picker.core._decision import Request
-from picker.core._observations import BlocksStored, MetricsScraped, PodAdded, PodMetrics
-from picker.core._router import Router
+from picker.core.scoring.decision import Request
+from picker.core.facts import BlocksStored, MetricsScraped, PodAdded, PodMetrics
+from picker.core.router import Router
 from picker.fleet._fleet import Fleet
 from picker.replicas._replicas import PeerSettings, Replicas
 

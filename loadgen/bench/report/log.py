@@ -10,18 +10,18 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from picker.core._decision import Request
-from picker.core._observations import (
+from picker.core.facts import (
     BlocksRemoved,
     BlocksStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
 )
-from picker.core._pod import Flight
-from picker.core._policies import POLICIES
-from picker.core._prompt import TOKEN_BYTES
-from picker.core._router import Router
+from picker.core.index.keys import TOKEN_BYTES
+from picker.core.router import Router
+from picker.core.scoring.decision import Request
+from picker.core.scoring.pod import Flight
+from picker.core.scoring.policies import POLICIES
 from picker.prompts._reading import Reading
 from picker.records._fingerprint import Fingerprinter
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot

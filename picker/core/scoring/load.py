@@ -1,0 +1,235 @@
+"""How busy one pod is: our own exact counts, plus what its metrics show that we did not send."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from picker.core.facts import PodMetrics
+from picker.core.scoring.cost import PodInputs, queue_s
+from picker.core.scoring.speed import MIN_SPELL_TOKENS, PodSpeed
+
+_METRICS_FRESH_S = 5.0
+# A pod that is never idle still has to report its speed now and then.
+_MAX_SPELL_TOKENS = 32_768
+_MAX_GUESSED_TOKENS = 512
+# Metrics time each request of a batch in full, so they teach speed only when first tokens do not.
+_SPELLS_PREFERRED_S = 30.0
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """One request's share of a pod's load."""
+
+    prompt_tokens: int
+    weighted_tokens: float
+    # False when nothing will tell us that its prefill ended, so the clock has to.
+    end_is_seen: bool
+    start_s: float = 0.0
+    sent_tokens: float = 0.0  # The pod's count once this was sent to it.
+
+
+class LoadRow(NamedTuple):
+    """The part of a pod's load that does not change with time."""
+
+    in_flight: int
+    context_tokens: int
+    queued_tokens: float
+    is_prefilling: bool
+    since_s: float
+    unseen_tokens: float  # Of the prefill in hand, if only the clock can end it. Else infinite.
+    stalled_tokens: float
+    mean_start_s: float
+    others: int
+    others_waiting: int
+    others_until_s: float
+
+
+class PodLoad:
+    def __init__(self, speed: PodSpeed) -> None:
+        self.speed = speed
+        self.in_flight = 0
+        self.metrics: PodMetrics | None = None
+        self._context_tokens = 0
+        # Each request in flight is stalled by the prefill of all that were sent after it. Sums over
+        # them give the total without a loop.
+        self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
+        # Requests that await prefill, in order. The pod has worked on them since `_since_s`.
+        self._queue: dict[Work, None] = {}
+        self._queued_tokens = 0.0
+        self._since_s = 0.0
+        # A spell is a stretch with a prefill outstanding. None once a guess has spoilt it.
+        self._spell_start_s: float | None = None
+        self._spell_tokens = 0.0
+        self._spell_requests = 0
+        self._last_spell_s: float | None = None
+        self._prefill_totals: tuple[float, int, int] | None = None
+        self._scraped_s: float | None = None
+        self._scraped_context_tokens = 0
+        self._peak = self._previous_peak = 0
+        self._others = self._others_waiting = 0
+        self._others_until_s = 0.0
+
+    def metrics_age_s(self, now_s: float) -> float | None:
+        return None if self._scraped_s is None else now_s - self._scraped_s
+
+    def requests(self, now_s: float) -> int:
+        """With those that we did not send."""
+        return self.in_flight + (self._others if now_s <= self._others_until_s else 0)
+
+    def next_prefill_s(self) -> float:
+        """How long the prefill in hand should take."""
+        head = next(iter(self._queue), None)
+        return head.weighted_tokens * self.speed.s_per_token if head else 0.0
+
+    def wait_s(self, typical: Work, now_s: float) -> float:
+        """How long a new request would queue. A pod out of memory shows it only by delay."""
+        predicted_s = queue_s(self.inputs(0, 0.0, typical, now_s))
+        if not self._queue:
+            return predicted_s
+        return max(predicted_s, now_s - next(iter(self._queue)).start_s - self.next_prefill_s())
+
+    def kv_usage(self, capacity_tokens: int, now_s: float) -> float:
+        """As scraped, with the prompts that have come and gone since. Zero if unknown."""
+        if self.metrics is None or self.metrics.kv_usage is None or now_s > self._others_until_s:
+            return 0.0
+        added_tokens = self._context_tokens - self._scraped_context_tokens
+        return self.metrics.kv_usage + added_tokens / capacity_tokens
+
+    def row(self) -> LoadRow:
+        head = next(iter(self._queue), None)
+        return LoadRow(
+            self.in_flight,
+            self._context_tokens,
+            self._queued_tokens,
+            head is not None,
+            self._since_s,
+            math.inf if head is None or head.end_is_seen else head.weighted_tokens,
+            self._stalled_tokens(),
+            self._sum_start_s / self.in_flight if self.in_flight else 0.0,
+            self._others,
+            self._others_waiting,
+            self._others_until_s,
+        )
+
+    def drain(self, now_s: float) -> None:
+        self._drain(self.speed.s_per_token, now_s)
+
+    def inputs(self, cached_tokens: int, turnover: float, typical: Work, now_s: float) -> PodInputs:
+        """Requests that we did not send are each taken to be `typical`."""
+        s_per_token = self.speed.s_per_token
+        self._drain(s_per_token, now_s)
+        if now_s > self._others_until_s:
+            self._others = self._others_waiting = 0
+        elapsed_s = now_s - self._since_s if self._queue else 0.0
+        stalled_tokens, stalled_share = self._stall(s_per_token, elapsed_s, now_s)
+        return PodInputs(
+            cached_tokens,
+            self.in_flight + self._others,
+            self._context_tokens + self._others * typical.prompt_tokens,
+            self._queued_tokens + self._others_waiting * typical.weighted_tokens,
+            elapsed_s,
+            s_per_token,
+            stalled_tokens,
+            stalled_share,
+            turnover,
+        )
+
+    def start(self, work: Work, now_s: float, *, prefills: bool = True) -> None:
+        if prefills and not self._queue:
+            self._since_s = self._spell_start_s = now_s
+            self._spell_tokens, self._spell_requests = 0.0, 0
+        if not self.in_flight:
+            self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
+            self.speed.set_busy(True)
+        self._sent_tokens += work.weighted_tokens
+        work.start_s, work.sent_tokens = now_s, self._sent_tokens
+        self._sum_start_s += now_s
+        self._sum_sent_tokens += self._sent_tokens
+        if prefills:
+            self._queue[work] = None
+            self._queued_tokens += work.weighted_tokens
+        self._context_tokens += work.prompt_tokens
+        self.in_flight += 1
+        self._peak = max(self._peak, self.in_flight)
+
+    def prefilled(self, work: Work, now_s: float) -> None:
+        if work not in self._queue:
+            return
+        self._dequeue(work)
+        self._since_s = now_s
+        self._spell_tokens += work.weighted_tokens
+        self._spell_requests += 1
+        if not self._queue or self._spell_tokens >= _MAX_SPELL_TOKENS:
+            self._end_spell()
+
+    def finish(self, work: Work) -> None:
+        if work in self._queue:
+            self._dequeue(work)
+            self._spell_start_s = None
+        self._context_tokens -= work.prompt_tokens
+        self._sum_start_s -= work.start_s
+        self._sum_sent_tokens -= work.sent_tokens
+        self.in_flight -= 1
+        if not self.in_flight:
+            self.speed.set_busy(False)
+
+    def scraped(self, metrics: PodMetrics, now_s: float) -> None:
+        self.metrics, self._scraped_s = metrics, now_s
+        self._scraped_context_tokens = self._context_tokens
+        self._others_until_s = now_s + _METRICS_FRESH_S
+        # Gauges lag, so a request of ours that just ended can still be in them.
+        ours = max(self._peak, self._previous_peak)
+        self._previous_peak, self._peak = self._peak, self.in_flight
+        waiting = metrics.waiting or 0
+        self._others = max(0, (metrics.running or 0) + waiting - ours)
+        self._others_waiting = min(self._others, waiting)
+        if metrics.prefill_s_total is not None and metrics.prefill_tokens_total is not None:
+            totals = (metrics.prefill_s_total, metrics.prefill_tokens_total)
+            self._learn_from_totals(*totals, metrics.prefill_requests_total or 0, now_s)
+
+    def _stall(self, s_per_token: float, elapsed_s: float, now_s: float) -> tuple[float, float]:
+        """In tokens and as a share of time, up to the end of the queue: that much is certain."""
+        if not (tokens := self._stalled_tokens()):
+            return 0.0, 0.0
+        wait_s = s_per_token * self._queued_tokens - elapsed_s
+        lived_s = (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s / self.in_flight
+        stalled_s = s_per_token * tokens
+        return tokens, stalled_s / lived_s if stalled_s < lived_s else 1.0
+
+    def _stalled_tokens(self) -> float:
+        if self.in_flight < 2:
+            return 0.0
+        return max(0.0, self._sent_tokens - self._sum_sent_tokens / self.in_flight)
+
+    def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
+        old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)
+        if self._prefill_totals and 0 <= tokens - old_tokens < MIN_SPELL_TOKENS:
+            return
+        self._prefill_totals = (seconds, tokens, requests)
+        if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
+            self.speed.learn(seconds - old_seconds, tokens - old_tokens, requests - old_requests)
+
+    def _drain(self, s_per_token: float, now_s: float) -> None:
+        while self._queue:
+            head = next(iter(self._queue))
+            end_s = self._since_s + s_per_token * head.weighted_tokens
+            if head.end_is_seen or end_s > now_s:
+                return
+            self._end_spell()
+            self._dequeue(head)
+            self._since_s = end_s
+            # The next spell starts at a guess, which is close enough only for a short prefill.
+            self._spell_start_s = end_s if head.weighted_tokens < _MAX_GUESSED_TOKENS else None
+
+    def _end_spell(self) -> None:
+        """At the latest end of a prefill, where the next spell begins."""
+        start_s, end_s = self._spell_start_s, self._since_s
+        if start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
+            self.speed.learn(end_s - start_s, self._spell_tokens, self._spell_requests)
+            self._last_spell_s = end_s
+        self._spell_start_s, self._spell_tokens, self._spell_requests = end_s, 0.0, 0
+
+    def _dequeue(self, work: Work) -> None:
+        del self._queue[work]
+        # Restarting from zero keeps rounding errors from building up.
+        self._queued_tokens = self._queued_tokens - work.weighted_tokens if self._queue else 0.0

@@ -25,8 +25,7 @@ from picker.cli._simulate_output import (
     setting,
     simulation_progress,
 )
-from picker.core.router import DEFAULT_OVERLOAD_THRESHOLD
-from picker.core.scoring.split import Split
+from picker.core import DEFAULT_OVERLOAD_THRESHOLD, Split
 from picker.sim._caveats import delivery_notes, goodput_notes, refusal_notes
 from picker.sim._ceilings import ceilings
 from picker.sim._hash_tuning import HashSearch

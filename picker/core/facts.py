@@ -1,4 +1,7 @@
-"""Facts about the pool that the router is told. A pod is named by its `ip:port`."""
+"""All that the router can be told about the pool, in no engine's own terms.
+
+A pod is named by its `ip:port`. Further data-parallel ranks behind that port add `#rank`.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -6,7 +9,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 # The engine's own hash of a block. It only ever links a block to its children and its removal.
-Handle: TypeAlias = int | bytes
+EngineHash: TypeAlias = int | bytes
 
 Tier: TypeAlias = Literal["cpu", "storage"]  # Where blocks are offloaded to.
 
@@ -38,7 +41,7 @@ class PodRemoved(Struct, frozen=True):
 
 
 class ServedModel(Struct, frozen=True):
-    """One entry of a pod's `/v1/models`."""
+    """A model or an adapter that a pod serves."""
 
     name: str
     root: str | None = None  # Where the weights came from: a hub name, or a path on the pod.
@@ -80,9 +83,9 @@ class TokensStored(Struct, frozen=True):
     """Consecutive full blocks entered the pod's cache; the router derives their keys."""
 
     pod: str
-    handles: Sequence[Handle]
-    parent: Handle | None  # None at the start of a prompt.
-    tokens: bytes  # Native uint32, exactly `len(handles) * block_size` of them.
+    hashes: Sequence[EngineHash]
+    parent: EngineHash | None  # None at the start of a prompt.
+    tokens: bytes  # Native uint32, exactly `len(hashes) * block_size` of them.
     block_size: int
     adapter: str | None = None
     salt: str | None = None  # Only read at the start of a prompt; the chain carries it on.
@@ -90,15 +93,15 @@ class TokensStored(Struct, frozen=True):
 
 
 class BlocksOffloaded(Struct, frozen=True):
-    """Blocks that the pod has announced already were copied to a tier."""
+    """Blocks that the pod has stored already were copied to a tier."""
 
     pod: str
-    handles: Sequence[Handle]
+    hashes: Sequence[EngineHash]
     tier: Tier
 
 
 class BlocksStored(Struct, frozen=True):
-    """The same from a source that already knows the keys, which then serve as handles too."""
+    """`TokensStored` from a source that knows our keys, which then serve as its hashes too."""
 
     pod: str
     keys: Sequence[int]
@@ -110,15 +113,15 @@ class BlocksRemoved(Struct, frozen=True):
     """One copy of each block left the pod's cache."""
 
     pod: str
-    handles: Sequence[Handle]
+    hashes: Sequence[EngineHash]
     tier: Tier | Literal["window"] | None = None
 
 
 class WindowStored(Struct, frozen=True):
-    """Blocks that the pod has announced already entered its sliding-window group."""
+    """Blocks that the pod has stored already entered its sliding-window group."""
 
     pod: str
-    handles: Sequence[Handle]
+    hashes: Sequence[EngineHash]
     block_size: int
     window_tokens: int
 
@@ -157,3 +160,11 @@ Observation: TypeAlias = (
     | CacheCleared
     | EventsLost
 )
+
+
+def rank_name(address: str, rank: int | None) -> str:
+    return f"{address}#{rank}" if rank else address
+
+
+def address_of(pod: str) -> str:
+    return pod.partition("#")[0]

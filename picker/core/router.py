@@ -1,59 +1,109 @@
-"""The router: it is told facts, and it picks and reserves a pod in one synchronous call."""
+"""The router: it is told facts, and it picks and reserves a pod in one synchronous call.
 
-import math
+A request's life is `prompt` (its keys), `route` (look-up, cost, choice and reservation),
+`first_token` and `finish`. All else that is known of the pool comes in through `observe`.
+"""
+
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
 from picker.core.facts import (
     AdaptersLoaded,
     BlocksRemoved,
+    CacheCleared,
+    EventsLost,
     MetricsScraped,
     ModelsListed,
     Observation,
     PodAdded,
+    PodMetrics,
     PodPlaced,
     PodRemoved,
     TokensStored,
 )
-from picker.core.index.keys import TOKEN_BYTES, Prompt, TokenPrompt, root_key
-from picker.core.index.lookup import BYTES_PER_BLOCK, Caches
-from picker.core.scoring.cost import RequestInputs
-from picker.core.scoring.decision import Candidate, Decision, Reason, Request
-from picker.core.scoring.fading import Fading
-from picker.core.scoring.groups import Group, Groups
-from picker.core.scoring.load import PodLoad, Work
-from picker.core.scoring.load_table import Board
-from picker.core.scoring.pod import Flight, Pod, work_of
-from picker.core.scoring.policies import Policy, cheapest
-from picker.core.scoring.scorer import Pricing
-from picker.core.scoring.selector import Chooser
-from picker.core.scoring.speed import FleetSpeed, PodSpeed, kept_shares
-from picker.core.scoring.split import Split, after_prefill_on
+from picker.core.index import (
+    BYTES_PER_BLOCK,
+    TOKEN_BYTES,
+    Lookup,
+    PendingBlocks,
+    PodCache,
+    PrefixIndex,
+    Prompt,
+    TokenPrompt,
+    apply_event,
+    check_hit,
+    root_key,
+)
+from picker.core.scoring import (
+    UNREADABLE_TOKENS,
+    Candidate,
+    Decision,
+    LoadTable,
+    MovingAverages,
+    Pod,
+    PodGroups,
+    PodLoad,
+    PodSpeed,
+    Policy,
+    Request,
+    RequestInputs,
+    Scorer,
+    Selector,
+    Split,
+    Work,
+    cheapest,
+    decode_stage,
+    weighted_tokens,
+)
 
 DEFAULT_OVERLOAD_THRESHOLD = 256
 DEFAULT_INDEX_MEMORY_MB = 2048
 
 _MAX_STORED_RESPONSES = 100_000
-# A request that we cannot read still has to weigh something.
-_UNREADABLE_TOKENS = 512
-_TYPICAL_DECAY = 0.02
 
 
-class FlightListener(Protocol):
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """A request that counts against a pod. It lasts until `Router.finish`, however long that is."""
+
+    decision: Decision
+    candidate: Candidate  # This pod's score: the decision's chosen pod, or its prefill pod.
+    pod: Pod
+    prompt: Prompt | None
+    streamed: bool
+    work: Work
+    adapter: str | None
+    adopted: bool  # Another replica sent it.
+    evictions: int  # The pod's count at the pick.
+    pending: PendingBlocks | None = None
+    believed_tokens: int = 0  # The hit that the index predicted, before any distrust.
+    prefill: "Reservation | None" = None  # Its reservation on a prefill pod.
+    finished: bool = False
+
+    @property
+    def split(self) -> bool:
+        """Whether another pod prefills for this one."""
+        return bool(self.candidate.inputs.fetched_tokens) and self.candidate.tier is None
+
+
+class ReservationListener(Protocol):
     """Hears of this router's own requests, and not of those that it adopted."""
 
-    def started(self, flight: Flight) -> None: ...
+    def started(self, reservation: Reservation, /) -> None: ...
 
-    def first_token(self, flight: Flight) -> None: ...
+    def first_token(self, reservation: Reservation, /) -> None: ...
 
-    def finished(self, flight: Flight, served: bool, cached_tokens: int | None) -> None: ...
+    def finished(self, reservation: Reservation, served: bool, hit: int | None, /) -> None: ...
 
     def response_stored(self, response_id: str, pod: str) -> None: ...
 
 
 class Router:
+    """The pool, its prefix index, and the requests in flight on it."""
+
     def __init__(
         self,
         rng: Random,
@@ -64,29 +114,22 @@ class Router:
         max_index_blocks: int = (DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK,
         key_seed: int = 0,
     ) -> None:
-        self._key_seed = key_seed
         self._pods: dict[str, Pod] = {}
-        self._groups = Groups(self._pods)
+        self._groups = PodGroups(self._pods)
         self._adapters: frozenset[str] = frozenset()
         self._stored_responses: OrderedDict[str, str] = OrderedDict()
+        self._work_of: dict[PendingBlocks, Work] = {}  # For each open reservation.
         self._turn = 0
-        self._typical = Work(_UNREADABLE_TOKENS, _UNREADABLE_TOKENS, end_is_seen=False)
-        self._speed = FleetSpeed()
-        self._fading = Fading()
-        self._board = Board(self._speed, self._fading)
-        self._caches = Caches(max_index_blocks, key_seed)
-        self.index = self._caches.index
-        self.chooser = Chooser(self._pods, rng, policy, overload_threshold, split)
-        self.listener: FlightListener | None = None
+        self._averages = MovingAverages()
+        self._table = LoadTable(self._averages)
+        self.pods: Mapping[str, Pod] = self._pods
+        self.stored_responses: Mapping[str, str] = self._stored_responses
+        self.index = PrefixIndex(max_index_blocks, key_seed)
+        self.selector = Selector(self._pods, rng, policy, overload_threshold, split)
+        self.listener: ReservationListener | None = None
         self.pool_version = 0  # Rises when members, or what they serve, change.
 
-    @property
-    def pods(self) -> Mapping[str, Pod]:
-        return self._pods
-
-    @property
-    def stored_responses(self) -> Mapping[str, str]:
-        return self._stored_responses
+    # One request, from its keys to its end.
 
     def prompt(
         self,
@@ -98,11 +141,123 @@ class Router:
         exact: bool = True,
         tail: bytes = b"",
     ) -> TokenPrompt:
-        root = root_key(self._key_seed, self._adapter(model), salt, exact=exact)
+        """A prompt whose keys are rooted in this router's secret, the adapter and the salt."""
+        root = root_key(self.index.key_seed, self._adapter(model), salt, exact=exact)
         length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
         return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail)
 
+    def route(self, request: Request, now_s: float) -> Reservation | None:
+        """Picks a pod and reserves it. None when no pod is eligible."""
+        scorer = self._scorer(request, now_s)
+        decision = self._decide(request, scorer)
+        if decision is None:
+            return None
+        reservation = self._reserve(request, scorer, decision, decision.chosen)
+        if decision.prefill:
+            reservation.prefill = self._reserve(request, scorer, decision, decision.prefill)
+        return reservation
+
+    def _scorer(self, request: Request, now_s: float) -> Scorer:
+        prompt, averages = request.prompt, self._averages
+        tokens = prompt.tokens if prompt else UNREADABLE_TOKENS
+        inputs = RequestInputs(tokens, averages.fleet.s_per_token)
+        lookup = Lookup(self.index, prompt) if prompt else None
+        return Scorer(inputs, lookup, self._adapter(request.model), self._table, averages, now_s)
+
+    def _decide(self, request: Request, scorer: Scorer) -> Decision | None:
+        group = self._groups.of(request.allowed)
+        if not group.pods:
+            return None
+        holder = self._pods.get(self.holder_of(request.response_id) or "")
+        if holder is not None and holder in group.pods:
+            # Any other pod would answer 404, so this outranks the overload threshold.
+            chosen = scorer.candidate(holder, group)
+            return Decision(chosen, "stored_response", scorer.request, [chosen], 1)
+        decoders, prefillers = group.decoders, None
+        if request.prompt and self.selector.split != "never" and decoders.pods[0].role != "prefill":
+            prefillers = self._groups.of(request.prefill_allowed).prefillers
+        return self.selector.decide(request, scorer, decoders, prefillers)
+
+    def _reserve(
+        self,
+        request: Request,
+        scorer: Scorer,
+        decision: Decision,
+        candidate: Candidate,
+        adopted: bool = False,
+    ) -> Reservation:
+        """Counts the request in the pod's load, and its prompt's blocks as pending there."""
+        pod, inputs, tokens = (
+            self._pods[candidate.pod],
+            candidate.inputs,
+            scorer.request.prompt_tokens,
+        )
+        cache, adapter = pod.cache, scorer.adapter
+        spared = inputs.cached_tokens - candidate.unusable_tokens + inputs.fetched_tokens
+        work = Work(tokens, weighted_tokens(tokens, spared), end_is_seen=request.streamed)
+        asked = request.prompt, request.streamed, work, adapter
+        reservation = Reservation(decision, candidate, pod, *asked, adopted, cache.evictions)
+        if lookup := scorer.lookup:
+            reservation.believed_tokens = scorer.believed_tokens(pod)
+            pending = reservation.pending = cache.reserve(lookup.prompt, lookup.keys_for(cache))
+            self._work_of[pending] = work
+            work.end_is_seen |= cache.hears_events and pending.shows_first_token
+        if adapter:
+            pod.adapter_slots.start(adapter)
+        if not pod.in_flight:
+            pod.health.excuse_silence(scorer.now_s)  # It was idle.
+        pod.own_in_flight += not adopted
+        self._turn += 1
+        pod.load.start(work, self._turn, scorer.now_s, prefills=not reservation.split)
+        # The engine will refuse a longer prompt, which would skew the averages for long.
+        if tokens <= cache.capacity_tokens:
+            pool = len(self._pods), self._groups.of(None).capacity_tokens
+            self._averages.note_request(tokens, work.weighted_tokens)
+            self._averages.note_intake(cache.slot, tokens - inputs.cached_tokens, *pool)
+        if self.listener and not adopted:
+            self.listener.started(reservation)
+        return reservation
+
+    def first_token(self, reservation: Reservation, now_s: float) -> None:
+        """Notes that the prompt is prefilled: it leaves the pod's queue, and its blocks stay."""
+        if reservation.finished:
+            return
+        self.prefilled_remotely(reservation, now_s)
+        pod = reservation.pod
+        pod.health.progress_s = now_s
+        if reservation.pending:
+            pod.cache.release(reservation.pending, prefilled=True)
+        pod.load.prefilled(reservation.work, now_s)
+        if self.listener and not reservation.adopted:
+            self.listener.first_token(reservation)
+
+    def finish(
+        self, reservation: Reservation, *, served: bool, cached_tokens: int | None = None
+    ) -> None:
+        """Ends a reservation; a second call does nothing. `served` means that it was prefilled."""
+        if reservation.finished:
+            return
+        reservation.finished = True
+        if reservation.prefill:
+            self.finish(reservation.prefill, served=served)
+            _check_reported_hit(reservation.prefill, cached_tokens)
+        pod = reservation.pod
+        if reservation.pending:
+            pod.cache.release(reservation.pending, prefilled=served)
+            del self._work_of[reservation.pending]
+        pod.load.finish(reservation.work)
+        pod.own_in_flight -= not reservation.adopted
+        if reservation.adapter:
+            pod.adapter_slots.finish(reservation.adapter)
+        if not reservation.split:  # After a remote prefill, the count is the other pod's.
+            _check_reported_hit(reservation, cached_tokens)
+        if self.listener and not reservation.adopted:
+            self.listener.finished(reservation, served, cached_tokens)
+
+    # Facts about the pool.
+
     def observe(self, fact: Observation, now_s: float) -> None:
+        """Takes in one fact. Those about a pod that is no member are ignored."""
         pod = self._pods.get(fact.pod)
         if pod is None:
             if isinstance(fact, PodAdded):
@@ -110,12 +265,11 @@ class Router:
             return
         match fact:
             case TokensStored() | BlocksRemoved():  # By far the commonest, so they come first.
-                pod.observe_cache(fact, now_s)
+                self._kv_event(pod, fact, now_s)
             case MetricsScraped():
-                capacity_tokens = pod.cache.capacity_tokens
-                pod.scraped(fact.metrics, now_s)
-                if capacity_tokens != pod.cache.capacity_tokens:
-                    self._groups.forget()
+                self._scraped(pod, fact.metrics, now_s)
+            case CacheCleared() | EventsLost():  # These can be our own inference: no sign of life.
+                apply_event(pod.cache, fact)
             case AdaptersLoaded():
                 pod.adapter_slots.scraped(fact.names, fact.slots)
             case ModelsListed():
@@ -128,22 +282,47 @@ class Router:
                 pod.role, pod.rank = fact.role, fact.rank
                 self._pool_changed()
             case PodRemoved():
-                self._remove(pod)
-            case PodAdded():
-                pass
-            case _:
-                pod.observe_cache(fact, now_s)
+                del self._pods[pod.name]
+                pod.cache.abandon()
+                pod.load.retire()
+                self._pool_changed()
+            case _ if not isinstance(fact, PodAdded):
+                self._kv_event(pod, fact, now_s)
 
-    def route(self, request: Request, now_s: float) -> Flight | None:
-        """None when no pod is eligible."""
-        pricing = self._pricing(request, now_s)
-        decision = self._decide(request, pricing)
-        if decision is None:
-            return None
-        flight = self._reserve(request, pricing, decision, decision.chosen)
-        if decision.prefill:
-            flight.prefill = self._reserve(request, pricing, decision, decision.prefill)
-        return flight
+    def _kv_event(self, pod: Pod, event: Observation, now_s: float) -> None:
+        pod.health.progress_s = now_s
+        for pending in apply_event(pod.cache, event):
+            pod.cache.release(pending, prefilled=True)
+            # The event for a prompt's last block is the first token that an unstreamed request
+            # never shows.
+            if pending.shows_first_token:
+                pod.load.prefilled(self._work_of[pending], now_s)
+
+    def _scraped(self, pod: Pod, metrics: PodMetrics, now_s: float) -> None:
+        before, capacity_tokens = pod.metrics, pod.cache.capacity_tokens
+        if before is None or _work_done(before) != _work_done(metrics):
+            pod.health.progress_s = now_s
+        pod.load.scraped(metrics, now_s)
+        pod.cache.learn_shape(metrics)
+        if capacity_tokens != pod.cache.capacity_tokens:
+            self._groups.forget()
+
+    def _add(self, name: str) -> None:
+        cache = PodCache(self.index)
+        load = PodLoad(PodSpeed(self._averages, cache.slot), self._table.stale)
+        self._pods[name] = Pod(name, cache, load)
+        self._pool_changed()
+
+    def _pool_changed(self) -> None:
+        self.pool_version += 1
+        self._groups.forget()
+        self._adapters = frozenset().union(*(pod.adapters for pod in self._pods.values()))
+
+    # Requests that others placed, or that took another way.
+
+    def place(self, request: Request, pod: str, now_s: float) -> Reservation | None:
+        """Counts a request of ours that the proxy sent to this pod. None if it is no member."""
+        return self._place(request, pod, self._scorer(request, now_s))
 
     def adopt(
         self,
@@ -155,80 +334,76 @@ class Router:
         cached_tokens: int | None = None,
         split: bool = False,
         model: str | None = None,
-    ) -> Flight | None:
+    ) -> Reservation | None:
         """Counts a request that another replica sent, with the hit that it expected there.
 
-        Our own look-up can come after the pod has announced that very prompt.
+        Our own look-up can come after the pod's events have confirmed that very prompt.
         """
         request = Request(prompt, streamed, model=model)
-        return self._place(request, pod, now_s, adopted=True, split=split, hit=cached_tokens)
+        scorer = self._scorer(request, now_s)
+        if prompt and cached_tokens is not None:
+            scorer.peer_hit_tokens = min(cached_tokens, prompt.tokens)
+        return self._place(request, pod, scorer, split=split, adopted=True)
 
-    def place(self, request: Request, pod: str, now_s: float) -> Flight | None:
-        """Counts a request of ours that the proxy sent to this pod. None if it is no member."""
-        return self._place(request, pod, now_s)
-
-    def preview(self, request: Request, now_s: float) -> Decision | None:
-        """What `route` would decide. Nothing is reserved."""
-        return self._decide(request, self._pricing(request, now_s))
-
-    def has_room(self, allowed: Collection[str], budget_s: float, now_s: float) -> bool | None:
-        """Whether some pod's predicted wait is within the budget. None when there is no pod."""
-        group, limit = self._groups.of(allowed), self.chooser.overload_threshold
-        if not group.pods:
-            return None
-        stages = [group.decoders.pods]  # An idle prefill pod is no room: it cannot answer alone.
-        if self.chooser.split == "always" and group.prefillers.pods:
-            stages.append(group.prefillers.pods)
-        return all(
-            any(pod.wait_s(self._typical, limit, now_s) <= budget_s for pod in pods)
-            for pods in stages
-        )
-
-    def holders(self, prompt: Prompt) -> frozenset[str]:
-        """The pods whose events say that they hold the prompt's last block."""
-        return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_announced(prompt))
-
-    def prefilled_remotely(self, flight: Flight, now_s: float) -> None:
-        if flight.prefill:
-            self.first_token(flight.prefill, now_s)
-            self.finish(flight.prefill, served=True)
-
-    def first_token(self, flight: Flight, now_s: float) -> None:
-        if flight.finished:
-            return
-        self.prefilled_remotely(flight, now_s)
-        flight.pod.first_token(flight, now_s)
-        if self.listener and not flight.adopted:
-            self.listener.first_token(flight)
-
-    def finish(self, flight: Flight, *, served: bool, cached_tokens: int | None = None) -> None:
-        """Ends a reservation; a second call does nothing. `served` means that it was prefilled."""
-        if flight.finished:
-            return
-        flight.finished = True
-        if flight.prefill:
-            self.finish(flight.prefill, served=served)
-            flight.prefill.pod.judge(flight.prefill, cached_tokens)
-        flight.pod.finish(flight, served=served, cached_tokens=cached_tokens)
-        if self.listener and not flight.adopted:
-            self.listener.finished(flight, served, cached_tokens)
-
-    def move(self, flight: Flight, request: Request, pod: str, now_s: float) -> Flight:
+    def move(self, old: Reservation, request: Request, pod: str, now_s: float) -> Reservation:
         """Follows a request that the proxy sent to another member of the pool."""
-        if pod not in self._pods or pod == flight.pod.name:
-            return flight
-        prefill, flight.prefill = flight.prefill, None
-        self.finish(flight, served=False)
-        moved = self._place(request, pod, now_s, split=flight.split) or flight
+        if pod not in self._pods or pod == old.pod.name:
+            return old
+        prefill, old.prefill = old.prefill, None
+        self.finish(old, served=False)
+        moved = self._place(request, pod, self._scorer(request, now_s), split=old.split) or old
         moved.prefill = prefill
         return moved
 
+    def _place(
+        self,
+        request: Request,
+        name: str,
+        scorer: Scorer,
+        split: bool = False,
+        adopted: bool = False,
+    ) -> Reservation | None:
+        if (pod := self._pods.get(name)) is None:
+            return None
+        stage = decode_stage(None, scorer) if split else None
+        chosen = scorer.candidate(pod, self._groups.of(None), stage)
+        decision = Decision(chosen, "load", scorer.request, [chosen], 1)
+        return self._reserve(request, scorer, decision, chosen, adopted)
+
+    def prefilled_remotely(self, reservation: Reservation, now_s: float) -> None:
+        """Ends a split request's reservation on its prefill pod."""
+        if reservation.prefill:
+            self.first_token(reservation.prefill, now_s)
+            self.finish(reservation.prefill, served=True)
+
     def response_stored(self, response_id: str, pod: str, *, adopted: bool = False) -> None:
+        """Notes which pod keeps a response, since requests that refer to it must go there."""
         self._stored_responses[response_id] = pod
         if len(self._stored_responses) > _MAX_STORED_RESPONSES:
             self._stored_responses.popitem(last=False)
         if self.listener and not adopted:
             self.listener.response_stored(response_id, pod)
+
+    # Questions, which reserve nothing.
+
+    def preview(self, request: Request, now_s: float) -> Decision | None:
+        """What `route` would decide."""
+        return self._decide(request, self._scorer(request, now_s))
+
+    def has_room(self, allowed: Collection[str], budget_s: float, now_s: float) -> bool | None:
+        """Whether some pod's predicted wait is within the budget. None when there is no pod."""
+        group, limit = self._groups.of(allowed), self.selector.overload_threshold
+        if not group.pods:
+            return None
+        stages = [group.decoders.pods]  # An idle prefill pod is no room: it cannot answer alone.
+        if self.selector.split == "always" and group.prefillers.pods:
+            stages.append(group.prefillers.pods)
+        scorer = self._scorer(Request(), now_s)
+        return all(any(scorer.wait_s(pod, limit) <= budget_s for pod in pods) for pods in stages)
+
+    def holders(self, prompt: Prompt) -> frozenset[str]:
+        """The pods whose events say that they hold the prompt's last block."""
+        return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_confirmed(prompt))
 
     def holder_of(self, response_id: str | None) -> str | None:
         return None if response_id is None else self._stored_responses.get(response_id)
@@ -236,110 +411,15 @@ class Router:
     def _adapter(self, model: str | None) -> str | None:
         return model if model in self._adapters else None
 
-    def _pricing(self, request: Request, now_s: float) -> Pricing:
-        prompt = request.prompt
-        tokens = prompt.tokens if prompt else _UNREADABLE_TOKENS
-        return Pricing(
-            RequestInputs(tokens, self._speed.s_per_token),
-            self._caches.lookup(prompt) if prompt else None,
-            self._adapter(request.model),
-            *(self._board, self._fading, self._typical, now_s),
-        )
 
-    def _decide(self, request: Request, pricing: Pricing) -> Decision | None:
-        group = self._groups.of(request.allowed)
-        if not group.pods:
-            return None
-        holder = self._pods.get(self.holder_of(request.response_id) or "")
-        if holder is not None and holder in group.pods:
-            # Any other pod would answer 404, so this outranks the overload threshold.
-            return _forced(pricing.candidate(holder, group), "stored_response", pricing)
-        decoders = group.decoders
-        return self.chooser.decide(request, pricing, decoders, self._prefillers(request, decoders))
-
-    def _prefillers(self, request: Request, decoders: Group) -> Group | None:
-        only_prefillers_left = decoders.pods[0].role == "prefill"
-        if not request.prompt or self.chooser.split == "never" or only_prefillers_left:
-            return None
-        prefillers = self._groups.of(request.prefill_allowed).prefillers
-        return prefillers if prefillers.pods else None
-
-    def _place(
-        self,
-        request: Request,
-        name: str,
-        now_s: float,
-        *,
-        adopted: bool = False,
-        split: bool = False,
-        hit: int | None = None,
-    ) -> Flight | None:
-        if (pod := self._pods.get(name)) is None:
-            return None
-        pricing = self._pricing(request, now_s)
-        if pricing.found and hit is not None:
-            pricing.told_tokens = min(hit, pricing.request.prompt_tokens)
-        vary = after_prefill_on(None, pricing) if split else None
-        decision = _forced(pricing.candidate(pod, self._groups.of(None), vary), "load", pricing)
-        return self._reserve(request, pricing, decision, decision.chosen, adopted=adopted)
-
-    def _reserve(
-        self,
-        request: Request,
-        pricing: Pricing,
-        decision: Decision,
-        priced: Candidate,
-        *,
-        adopted: bool = False,
-    ) -> Flight:
-        pod = self._pods[priced.pod]
-        work = work_of(priced, pricing.request.prompt_tokens, request.streamed)
-        flight = Flight(decision, priced, pod, request.prompt, request.streamed, work)
-        flight.adapter, flight.adopted = pricing.adapter, adopted
-        if pricing.found:
-            flight.believed_tokens = pricing.believed_tokens(pod)
-            flight.claim = pricing.found.claim(pod.cache)
-        pod.start(flight, pricing.now_s)
-        self._count(flight)
-        if self.listener and not adopted:
-            self.listener.started(flight)
-        return flight
-
-    def _count(self, flight: Flight) -> None:
-        pod, work, typical = flight.pod, flight.work, self._typical
-        self._turn += 1
-        pod.last_turn = self._turn
-        if work.prompt_tokens > pod.cache.capacity_tokens:
-            return  # The engine will refuse it, and it would skew the averages for long.
-        typical.prompt_tokens += round(
-            (work.prompt_tokens - typical.prompt_tokens) * _TYPICAL_DECAY
-        )
-        typical.weighted_tokens += (work.weighted_tokens - typical.weighted_tokens) * _TYPICAL_DECAY
-        # Intake fades over the time that the fleet takes to fill its caches once.
-        new_tokens = work.prompt_tokens - flight.priced.inputs.cached_tokens
-        kept_intake = math.exp(-new_tokens / self._groups.of(None).capacity_tokens)
-        self._fading.fade(kept_intake, *kept_shares(new_tokens, len(self._pods)))
-        self._fading.intake_tokens[pod.cache.slot] += new_tokens
-
-    def _add(self, name: str) -> None:
-        cache = self._caches.add()
-        load = PodLoad(PodSpeed(self._speed, self._fading, cache.slot))
-        pod = self._pods[name] = Pod(name, cache, load, self._board.changed)
-        self._board.add(pod)
-        self._pool_changed()
-
-    def _remove(self, pod: Pod) -> None:
-        del self._pods[pod.name]
-        self._caches.remove(pod.cache)
-        self._board.remove(pod)
-        pod.load.speed.retire()
-        self._pool_changed()
-
-    def _pool_changed(self) -> None:
-        self.pool_version += 1
-        self._groups.forget()
-        self._adapters = frozenset().union(*(pod.adapters for pod in self._pods.values()))
+def _check_reported_hit(reservation: Reservation, reported: int | None) -> None:
+    if reservation.pending and reported is not None:
+        cache, believed = reservation.pod.cache, reservation.believed_tokens
+        # The blocks can have been there, and gone while the request queued behind others.
+        queued = reservation.candidate.inputs.in_flight > 0
+        maybe_evicted = queued and reservation.evictions != cache.evictions
+        check_hit(cache, reservation.pending, believed, reported, maybe_evicted=maybe_evicted)
 
 
-def _forced(candidate: Candidate, reason: Reason, pricing: Pricing) -> Decision:
-    return Decision(candidate, reason, pricing.request, [candidate], 1)
+def _work_done(metrics: PodMetrics) -> tuple[int | None, int | None]:
+    return metrics.prompt_tokens_total, metrics.output_tokens_total

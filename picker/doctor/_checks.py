@@ -6,8 +6,7 @@ One cause gives one finding: a check says nothing of what an earlier one explain
 from collections.abc import Iterator
 from typing import Final, TypeAlias
 
-from picker.core.health import Cause
-from picker.core.index.trust import LOW_TRUST
+from picker.core import LOW_TRUST, Cause
 from picker.doctor._facts import Difference, PodFacts
 from picker.doctor._findings import Check, Finding
 from picker.fleet._status import EventsFault, ReadFault

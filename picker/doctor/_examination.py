@@ -10,9 +10,7 @@ from typing import Final, TypeAlias
 import aiohttp
 from msgspec import Struct
 
-from picker.core.facts import ModelsListed, Observation, PodRemoved
-from picker.core.names import address_of
-from picker.core.router import Router
+from picker.core import ModelsListed, Observation, PodRemoved, Router, address_of
 from picker.doctor._checks import check_pod
 from picker.doctor._facts import Hit, PodFacts, Tokens
 from picker.doctor._findings import Finding, of_severity

@@ -4,8 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from picker.core.facts import Role
-from picker.core.health import Cause
+from picker.core import Cause, Role
 from picker.fleet._status import EventsFault, ReadFault
 
 EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]

@@ -3,10 +3,7 @@
 import time
 from typing import Final
 
-from picker.core.facts import PodMetrics
-from picker.core.names import address_of
-from picker.core.router import Router
-from picker.core.scoring.pod import Pod
+from picker.core import Pod, PodMetrics, Router, address_of
 from picker.doctor._facts import EventsState, PodFacts, Tokens
 from picker.doctor._tokens import TokenComparison
 from picker.fleet._fleet import Fleet

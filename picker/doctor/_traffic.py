@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import Final
 
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 from picker.doctor._facts import PodFacts
 from picker.doctor._pool_checks import FALLBACK_FIXES
 from picker.fleet._status import PodStatus

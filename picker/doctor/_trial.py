@@ -11,10 +11,7 @@ from typing import Any, Final
 import aiohttp
 import msgspec
 
-from picker.core.index.keys import TOKEN_BYTES, TokenPrompt
-from picker.core.names import address_of
-from picker.core.router import Router
-from picker.core.scoring.decision import Request
+from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
 from picker.doctor._facts import Hit, StreamUsage
 from picker.prompts._model import Model
 from picker.prompts._pod import PodError, RefusedError

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from picker.core.facts import Observation
+from picker.core import Observation
 from picker.fleet._sequence import MAX_HELD_BATCHES, MAX_HELD_BYTES
 from picker.fleet._slices import in_slices
 from picker.fleet._sockets import Sockets

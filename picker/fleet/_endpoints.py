@@ -11,7 +11,7 @@ from pathlib import Path
 
 from picker._errors import InputError
 from picker._files import read_small_file
-from picker.core.facts import Role
+from picker.core import Role
 from picker.fleet._pool import ROLES, PoolMember
 
 FILE_POLL_S = 0.25

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_64_intdigest
 
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 from picker.fleet._sources import MAX_RANKS
 
 # Of the series that we read. Adapters' old samples pile up, so only the page's size bounds those.

@@ -5,7 +5,7 @@ import asyncio
 import aiohttp
 import msgspec
 
-from picker.core.facts import ServedModel
+from picker.core import ServedModel
 from picker.fleet._endpoints import host_of
 from picker.fleet._metrics import MetricsPage, PageTooLargeError, fingerprint
 from picker.fleet._plain_http import PlainConnection

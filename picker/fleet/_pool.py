@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from picker.core.facts import Role
+from picker.core import Role
 
 # Ours, and the values of llm-d's label.
 ROLES: dict[str, Role] = {

@@ -6,7 +6,7 @@ header counts from the first engine behind the port, and so do our names.
 
 from collections.abc import Callable, Collection
 
-from picker.core.facts import (
+from picker.core import (
     AdaptersLoaded,
     MetricsScraped,
     ModelsListed,
@@ -16,8 +16,8 @@ from picker.core.facts import (
     PodRemoved,
     Role,
     ServedModel,
+    rank_name,
 )
-from picker.core.names import rank_name
 from picker.fleet._metrics import Adapters, MetricsPage
 
 

@@ -1,6 +1,6 @@
 """Notices a pod whose metrics show blocks being stored while its events say nothing. No I/O."""
 
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 
 GRACE_S = 5.0
 _METRICS_LAG_S = 1.0  # An event can come before the page that counts its tokens.

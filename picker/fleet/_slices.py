@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from picker.core.facts import BlocksRemoved, Observation
+from picker.core import BlocksRemoved, Observation
 
 # Scattered blocks are each searched for, while a stored run costs little however long it is.
 _SLICE_REMOVALS = 256
@@ -18,12 +18,12 @@ def in_slices(observations: list[Observation]) -> list[list[Observation]]:
                 slices.append([])
                 weight = 0
             slices[-1].append(part)
-            weight += len(part.handles) if isinstance(part, BlocksRemoved) else _EVENT_WEIGHT
+            weight += len(part.hashes) if isinstance(part, BlocksRemoved) else _EVENT_WEIGHT
     return slices
 
 
 def _parts(whole: Observation) -> list[Observation]:
-    if not isinstance(whole, BlocksRemoved) or len(whole.handles) <= _SLICE_REMOVALS:
+    if not isinstance(whole, BlocksRemoved) or len(whole.hashes) <= _SLICE_REMOVALS:
         return [whole]
-    starts = range(0, len(whole.handles), _SLICE_REMOVALS)
-    return [replace(whole, handles=whole.handles[at : at + _SLICE_REMOVALS]) for at in starts]
+    starts = range(0, len(whole.hashes), _SLICE_REMOVALS)
+    return [replace(whole, hashes=whole.hashes[at : at + _SLICE_REMOVALS]) for at in starts]

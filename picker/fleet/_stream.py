@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
-from picker.core.facts import EventsLost, Observation
+from picker.core import EventsLost, Observation
 from picker.fleet._alarm import Alarm
 from picker.fleet._backlog import Backlog
 from picker.fleet._position import RECENT_BATCHES, StreamPosition

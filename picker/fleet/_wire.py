@@ -8,19 +8,19 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.msgpack import Decoder, decode
 
-from picker.core.facts import (
+from picker.core import (
+    MAX_KEYED_TOKENS,
     BlocksOffloaded,
     BlocksRemoved,
     CacheCleared,
     CacheIsHybrid,
+    EngineHash,
     EventsLost,
-    Handle,
     Observation,
     Tier,
     TokensStored,
     WindowStored,
 )
-from picker.core.index.keys import MAX_KEYED_TOKENS
 
 # A few bytes can decode to a large object, so the size of a frame is not bound enough.
 MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.
@@ -168,7 +168,7 @@ class EventReader:
         observations: list[Observation] = []
         # A window's blocks are placed by the full group's, whose event may come after theirs.
         of_window: list[Observation] = []
-        removed: list[Handle] = []  # The handles of the last observation, if it is a removal.
+        removed: list[EngineHash] = []  # The handles of the last observation, if it is a removal.
         medium, group = None, None  # Where those left.
         damaged = 0
         for item in batch.events:
@@ -262,10 +262,10 @@ def _append(observations: list[Observation], stored: Observation) -> None:
     if (
         isinstance(stored, BlocksOffloaded)
         and isinstance(last, BlocksOffloaded)
-        and isinstance(last.handles, list)
+        and isinstance(last.hashes, list)
         and last.tier == stored.tier
     ):
-        last.handles.extend(stored.handles)
+        last.hashes.extend(stored.hashes)
     else:
         observations.append(stored)
 

@@ -9,7 +9,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from picker._errors import InputError
-from picker.core.facts import ServedModel
+from picker.core import ServedModel
 
 _REQUIRED: Final = "tokenizer.json"
 _TEMPLATES: Final = {

@@ -5,9 +5,16 @@ from operator import attrgetter
 
 import msgspec
 
-from picker.core.scoring.cost import RULE_VERSION, PodInputs, RequestInputs, cost_terms
-from picker.core.scoring.decision import Candidate, Decision, cost_order
-from picker.records._schema import CandidateRecord, RuleRecord
+from picker.core import (
+    RULE_VERSION,
+    Candidate,
+    Decision,
+    PodInputs,
+    RequestInputs,
+    cost_order,
+    cost_terms,
+)
+from picker.records._schema import CandidateRecord, DecisionRecord, RuleRecord
 
 _RIVALS = 2
 _OPTIONAL = frozenset(["fetched_tokens", "fetch_s", "adapter_s", "remote_prefill_s"])
@@ -15,7 +22,29 @@ _cached_tokens = attrgetter("held_tokens")
 
 
 def rule_record(decision: Decision) -> RuleRecord:
-    return RuleRecord(version=RULE_VERSION, inputs=_rounded(decision.inputs))
+    inputs = _rounded(decision.inputs)
+    if decision.diverted is not None:
+        inputs["diverted"] = int(decision.diverted)
+    return RuleRecord(version=RULE_VERSION, inputs=inputs)
+
+
+def was_diverted(record: DecisionRecord) -> bool:
+    """Whether the queue's budget took the request from the policy's first choice."""
+    if record.rule and "diverted" in record.rule.inputs:
+        return bool(record.rule.inputs["diverted"])
+    # Older records do not say. With the queue on, nothing else passes over a cheaper pod.
+    return isinstance(record.priority, int) and _passed_over_cheaper(record)
+
+
+def choice_agrees(record: DecisionRecord) -> bool:
+    """Whether the chosen pod is the cheapest, or the record gives a cause for another."""
+    return not _passed_over_cheaper(record) or was_diverted(record)
+
+
+def _passed_over_cheaper(record: DecisionRecord) -> bool:
+    costs = [candidate.cost_s for candidate in record.candidates]
+    by_cost = record.reason in ("cache", "load", "unreadable")
+    return by_cost and any(cost < costs[0] for cost in costs)
 
 
 def candidate_records(decision: Decision) -> list[CandidateRecord]:

@@ -4,7 +4,7 @@ from base64 import urlsafe_b64encode
 from functools import lru_cache
 from hashlib import blake2b
 
-from picker.core.index.keys import TokenPrompt
+from picker.core import TokenPrompt
 
 # 42 bits. A hash only has to differ from the others that follow the same prefix.
 _HASH_CHARACTERS = 7

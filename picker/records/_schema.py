@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from picker.core.names import rank_name
+from picker.core import rank_name
 
 FORMAT_VERSION = 1
 DECISION_SUFFIX = ".jsonl"

@@ -33,10 +33,10 @@ class Announcer:
     def __init__(self, links: Collection[Link]) -> None:
         self._links = links
         self._numbers = itertools.count()
-        self._open: dict[Flight, int] = {}
-        self._prefilled: set[Flight] = set()
+        self._open: dict[Reservation, int] = {}
+        self._prefilled: set[Reservation] = set()
 
-    def started(self, flight: Flight) -> None:
+    def started(self, flight: Reservation) -> None:
         self._open[flight] = next(self._numbers)
         frames: dict[bool, bytes] = {}
         for link in self._links:
@@ -45,12 +45,12 @@ class Announcer:
                 frames[keyed] = self._picked(flight, keyed)
             link.send(frames[keyed])
 
-    def first_token(self, flight: Flight) -> None:
+    def first_token(self, flight: Reservation) -> None:
         if flight in self._open and flight not in self._prefilled:
             self._prefilled.add(flight)
             self._tell_all(FirstToken(self._open[flight]))
 
-    def finished(self, flight: Flight, served: bool, cached_tokens: int | None) -> None:
+    def finished(self, flight: Reservation, served: bool, cached_tokens: int | None) -> None:
         self._prefilled.discard(flight)
         if cached_tokens is not None and not 0 <= cached_tokens <= MAX_TOKENS:
             cached_tokens = None
@@ -64,7 +64,7 @@ class Announcer:
     def bring_up_to_date(self, link: Link) -> None:
         in_turns(self._retelling(list(self._open), link))
 
-    def _retelling(self, flights: list[Flight], link: Link) -> Iterator[None]:
+    def _retelling(self, flights: list[Reservation], link: Link) -> Iterator[None]:
         """News of one that has not been retold yet means nothing to the peer, and does no harm."""
         for flight in flights:
             if link.ended.is_set():
@@ -76,11 +76,11 @@ class Announcer:
                     link.send(frame(FirstToken(self._open[flight])))
             yield
 
-    def _picked(self, flight: Flight, keyed: bool) -> bytes:
+    def _picked(self, flight: Reservation, keyed: bool) -> bytes:
         tokens = min(flight.prompt.tokens, MAX_TOKENS) if flight.prompt else None
         # Told late, a prefill would seem to have taken no time. So it is told as no work.
-        cached = tokens if flight in self._prefilled else flight.priced.inputs.cached_tokens
-        keys = pack_prompt(flight.claim) if keyed and flight.claim else b""
+        cached = tokens if flight in self._prefilled else flight.candidate.inputs.cached_tokens
+        keys = pack_prompt(flight.pending) if keyed and flight.pending else b""
         adapter = flight.adapter
         return frame(
             Picked(
@@ -107,7 +107,7 @@ class AdoptedFlights:
 
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._open: dict[int, Flight] = {}
+        self._open: dict[int, Reservation] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -131,8 +131,8 @@ class AdoptedFlights:
     def finished(self, news: Finished) -> None:
         if flight := self._open.pop(news.flight, None):
             # With no keys to go by, the pod's count can contradict nothing in our index.
-            claim = flight.claim
-            keyed = claim is not None and len(claim.prompt.keys(claim.block_size)) > 0
+            pending = flight.pending
+            keyed = pending is not None and len(pending.prompt.keys(pending.block_size)) > 0
             cached_tokens = news.cached_tokens if keyed else None
             self._router.finish(flight, served=news.served, cached_tokens=cached_tokens)
 

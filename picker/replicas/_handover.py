@@ -9,8 +9,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from picker.core.index.snapshot import CacheRestorer, export_cache
-from picker.core.router import Router
+from picker.core import CacheRestorer, Router, export_cache
 from picker.fleet._fleet import Fleet
 from picker.replicas._link import Link
 from picker.replicas._messages import (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from picker._errors import InputError
-from picker.core.index.keys import tokens_covered
+from picker.core import tokens_covered
 from picker.report._model import Moment, Outcomes, Percentiles, Sharing, SharingStop, Traffic
 from picker.report._snapshots import mean_output_tokens
 from picker.report._store import Row, Store

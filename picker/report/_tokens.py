@@ -2,7 +2,7 @@
 
 import datetime
 
-from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+from picker.core import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.report._model import Dimension, Group, HitRate, Misses, Moment
 from picker.report._store import Row, Store
 

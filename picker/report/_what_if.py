@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from picker.calculators._savings import annual_co2_tonnes, annual_usd
 from picker.calculators._wording import counted
-from picker.core.scoring.policies import POLICIES
+from picker.core import POLICIES
 from picker.report._gain import NOISE_FACTOR, Gain
 from picker.report._model import (
     Fleet,

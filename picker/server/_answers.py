@@ -33,7 +33,9 @@ def judge_health(ejector: Ejector, flight: Flight, outcome: Outcome) -> None:
         ejector.not_found(flight.pod, outcome.reading.model)
 
 
-def true_usage(usage: Usage, pod: Pod | None, flight: Flight | None, outcome: Outcome) -> Usage:
+def true_usage(
+    usage: Usage, pod: Pod | None, flight: Reservation | None, outcome: Outcome
+) -> Usage:
     """Older vLLM leaves the cached count out when it is zero, even if set to report it."""
     if pod is None or outcome.prompt is None or usage.prompt_tokens is None:
         return usage

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from picker.core.admission.traffic_rules import Rewrites
+from picker.core import Rewrites
 from picker.extproc._verdicts import Refusal
 
 _MAX_NAME_CHARS = 256

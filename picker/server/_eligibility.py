@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
-from picker.core.names import address_of
-from picker.core.router import Router
+from picker.core import Router, address_of
 from picker.fleet._endpoints import host_of
 from picker.prompts._reading import Reading
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from picker.core.names import address_of
+from picker.core import address_of
 from picker.fleet._endpoints import host_of
 
 Config = dict[str, Any]

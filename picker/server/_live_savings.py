@@ -12,9 +12,7 @@ from prometheus_client.registry import Collector
 from picker.calculators._assumptions import Assumptions
 from picker.calculators._numbers import choose
 from picker.calculators._savings import annual_usd, replicas_needed
-from picker.core.index.keys import TokenPrompt
-from picker.core.index.round_robin import RoundRobinEstimate
-from picker.core.router import Router
+from picker.core import RoundRobinEstimate, Router, TokenPrompt
 from picker.records._schema import DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._outcome import Outcome

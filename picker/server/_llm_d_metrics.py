@@ -6,7 +6,7 @@ from statistics import fmean
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.core.router import Router
+from picker.core import Router
 
 # llm-d calls a pod saturated at either of these.
 _SATURATED_QUEUE = 5

@@ -13,9 +13,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.core.names import address_of
-from picker.core.router import Router
-from picker.core.scoring.pod import Pod
+from picker.core import Pod, Router, address_of
 from picker.fleet._fleet import Fleet
 from picker.prompts._reader import PromptReader
 from picker.records._schema import DecisionRecord
@@ -37,7 +35,7 @@ _TOKEN_COUNTS = {
 _POD_GAUGES: dict[str, tuple[str, Callable[[Pod], float | None]]] = {
     "requests_in_flight": ("Our open requests.", lambda pod: pod.own_in_flight),
     "pod_trust_ratio": ("How far its reported hits bear out the index.", lambda pod: pod.trust),
-    "index_blocks": ("Entries in the prefix index.", lambda pod: pod.cache.blocks),
+    "index_blocks": ("Entries in the prefix index.", lambda pod: pod.indexed_blocks),
     "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.load.speed.s_per_token),
     "pod_metrics_age_seconds": (
         "Time since the last good scrape.",

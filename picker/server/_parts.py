@@ -12,12 +12,18 @@ import aiohttp
 from picker._files import read_api_key
 from picker._tasks import Work
 from picker.calculators._assumptions import Assumptions
-from picker.core.facts import ModelsListed, Observation, PodAdded, PodRemoved, TokensStored
-from picker.core.index.lookup import BYTES_PER_BLOCK
-from picker.core.names import address_of
-from picker.core.router import Router
-from picker.core.scoring.policies import POLICIES
-from picker.core.scoring.split import Split
+from picker.core import (
+    BYTES_PER_BLOCK,
+    POLICIES,
+    ModelsListed,
+    Observation,
+    PodAdded,
+    PodRemoved,
+    Router,
+    Split,
+    TokensStored,
+    address_of,
+)
 from picker.doctor._facts import PickerFacts
 from picker.doctor._monitor import Monitor
 from picker.extproc._budget import BodyBudget

@@ -11,10 +11,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from picker import __version__
-from picker.core.index.keys import TOKEN_BYTES
-from picker.core.names import address_of
-from picker.core.router import Router
-from picker.core.scoring.pod import Pod
+from picker.core import TOKEN_BYTES, Pod, Router, address_of
 from picker.extproc._names import REQUEST_ID
 from picker.prompts._reading import Reading
 from picker.records._costs import candidate_record, candidate_records, rule_record
@@ -162,7 +159,7 @@ def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
         cordoned=cordoned,
         models=pod.models[:_MAX_MODELS],
         in_flight=pod.own_in_flight,
-        indexed_blocks=pod.cache.blocks,
+        indexed_blocks=pod.indexed_blocks,
         hears_events=pod.cache.hears_events,
         s_per_token=pod.load.speed.s_per_token,
         metrics_age_s=None if age_s is None else round(age_s, 3),

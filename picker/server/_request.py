@@ -39,7 +39,7 @@ class RoutedRequest:
         self._routing = routing
         self._outcome = Outcome()
         self._request = Request()
-        self._flight: Flight | None = None
+        self._flight: Reservation | None = None
         self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
         self._declared_bytes: int | None = None

@@ -9,9 +9,7 @@ from typing import Annotated, get_args
 from msgspec import Meta, Struct
 
 from picker._errors import InputError
-from picker.core.router import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD
-from picker.core.scoring.policies import POLICIES
-from picker.core.scoring.split import Split
+from picker.core import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
 from picker.fleet._endpoints import join_endpoint
 
 _PRIORITY = re.compile(r"\s*([^\s=]{1,253})\s*=\s*([+-]?[0-9]{1,9})\s*")

@@ -3,19 +3,19 @@
 from random import Random
 from typing import NamedTuple
 
-from picker.core.facts import (
+from picker.core import (
     BlocksRemoved,
     BlocksStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
     PodPlaced,
+    Policy,
+    Reservation,
+    Router,
+    Split,
 )
-from picker.core.router import Router
-from picker.core.scoring import decision as _decision
-from picker.core.scoring.pod import Flight
-from picker.core.scoring.policies import Policy
-from picker.core.scoring.split import Split
+from picker.core import Request as RouterRequest
 from picker.sim._traffic import Request, block_keys
 
 _ANY_NUMBER_OF_BLOCKS = 1 << 60
@@ -101,7 +101,7 @@ class LiveRouter(Balancer):
         self._max_prefix_tokens = max_prefix_tokens
         self._prefill_pods = prefill_pods
         self._names: list[str] = []
-        self._flights: dict[int, Flight] = {}
+        self._flights: dict[int, Reservation] = {}
         self.reads_events = True
 
     def add_pod(self, now_s: float) -> None:
@@ -113,7 +113,7 @@ class LiveRouter(Balancer):
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)
-        flight = self._router.route(_decision.Request(prompt, arrival.request.streamed), now_s)
+        flight = self._router.route(RouterRequest(prompt, arrival.request.streamed), now_s)
         assert flight is not None, "a workload starts with a pod"
         self._flights[arrival.number] = flight
         return int(flight.pod.name)

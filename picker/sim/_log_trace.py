@@ -9,7 +9,7 @@ from statistics import fmean, median_low
 import msgspec
 
 from picker._errors import InputError
-from picker.core.index.keys import tokens_covered
+from picker.core import tokens_covered
 from picker.records._reader import LogReader
 from picker.records._schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
 from picker.sim._mooncake import numbered_lines

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 import msgspec
 
 from picker._errors import InputError
-from picker.core.index.keys import TOKEN_BYTES, chain_keys, root_key
+from picker.core import TOKEN_BYTES, chain_keys, root_key
 from picker.prompts._local import LocalTokenizer
 from picker.prompts._offline import read_offline
 from picker.prompts._reading import Reading

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 from picker.sim._balancer import Arrival, Balancer
 from picker.sim._peer_indexes import Counted, History
 

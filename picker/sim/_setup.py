@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from random import Random
 
 from picker._errors import InputError
-from picker.core.router import DEFAULT_OVERLOAD_THRESHOLD
-from picker.core.scoring.policies import POLICIES
-from picker.core.scoring.split import Split
+from picker.core import DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
 from picker.sim._balancer import Balancer, LiveRouter
 from picker.sim._peers import PEERS, PrefixHash
 from picker.sim._profiles import DEFAULT_PROFILE, PROFILES, Profile

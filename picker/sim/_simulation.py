@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 from picker._errors import InputError
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 from picker.sim._balancer import Arrival, Balancer
 from picker.sim._engine import Cleared, Engine, Job, Removed, Stored
 from picker.sim._results import P99_FACTOR, Run, Served, Target, summarise

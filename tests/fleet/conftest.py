@@ -54,7 +54,7 @@ class Rig:
         ]
 
     def handles(self, pod=None):
-        return [handle for each in self.seen(TokensStored, pod) for handle in each.handles]
+        return [handle for each in self.seen(TokensStored, pod) for handle in each.hashes]
 
     def status(self, pod):
         return self.fleet.status()[pod.name]

@@ -31,7 +31,7 @@ def waiting(rig):
 
 
 def holders(rig):
-    return {each.handles[0]: each.pod for each in rig.seen(TokensStored)}
+    return {each.hashes[0]: each.pod for each in rig.seen(TokensStored)}
 
 
 async def test_role_is_told_when_it_changes_in_place(rig):

@@ -92,7 +92,7 @@ def test_every_release_is_read_alike(shared_data):
         assert first == [TokensStored(POD, [2**64 - 5, 7], None, packed(range(8)), 4)]
         assert (removal, clear) == ([BlocksRemoved(POD, [7])], [CacheCleared(POD)])
         named = [] if release["version"] == "0.10.2" else [("ad", "salt", b"\x01" * 32)]
-        assert [(each.adapter, each.salt, each.handles[0]) for each in with_adapter] == named
+        assert [(each.adapter, each.salt, each.hashes[0]) for each in with_adapter] == named
 
 
 def test_predictions_for_a_hybrid_model_equal_the_captured_hits(shared_data):
@@ -127,7 +127,7 @@ def test_a_window_group_is_read_after_the_full_group_and_apart_from_it():
 def test_image_captures_give_only_the_text_before_the_image(shared_data):
     blocks = {
         line["step"]: [
-            len(each.handles) if isinstance(each, TokensStored) else each
+            len(each.hashes) if isinstance(each, TokensStored) else each
             for each in read(b64decode(line["payload"]))
         ]
         for line in lines(shared_data / "vllm" / "kv_events_hybrid_mm.jsonl")
@@ -235,7 +235,7 @@ def test_resets_in_a_row_are_one():
 
 def test_removals_merge_but_never_across_a_store():
     observations = read(payload(removed(1), removed(2), stored(1), removed(1)))
-    assert [each.handles for each in observations] == [[1, 2], [1], [1]]
+    assert [each.hashes for each in observations] == [[1, 2], [1], [1]]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ anything = st.recursive(
 def test_any_value_in_any_field_keeps_tokens_and_blocks_in_step(field, value):
     for each in read(payload(stored(1, 2) | {field: value})):
         if isinstance(each, TokensStored):
-            assert len(each.tokens) == 4 * len(each.handles) * each.block_size > 0
+            assert len(each.tokens) == 4 * len(each.hashes) * each.block_size > 0
 
 
 @given(st.data())

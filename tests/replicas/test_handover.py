@@ -84,7 +84,7 @@ async def test_no_event_is_missed_or_counted_twice_under_traffic(node, replay_ba
             status = each.fleet.status()[vllm.endpoint]
             assert (status.restarts, status.lost_batches) == (0, 0)
             assert not any(each.expected_hit(content(seed), vllm.endpoint) for seed in sent)
-        assert len({each.router.pods[vllm.endpoint].cache.blocks for each in replicas}) == 1
+        assert len({each.router.pods[vllm.endpoint].indexed_blocks for each in replicas}) == 1
         assert [each.metric("picker_peer_inherited_pods") for each in replicas] == [0, 1, 1, 1]
 
 

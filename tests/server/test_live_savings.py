@@ -9,7 +9,7 @@ from picker._errors import InputError
 from picker.calculators._assumptions import DEFAULTS
 from picker.core.facts import MetricsScraped, PodMetrics
 from picker.core.scoring.decision import Request
-from picker.core.scoring.policies import POLICIES
+from picker.core.scoring.selector import POLICIES
 from picker.records._schema import DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings

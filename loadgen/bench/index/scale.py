@@ -16,15 +16,16 @@ from picker.core.scoring.decision import Request
 from picker.core.index.snapshot import CacheRestorer, export_cache
 from picker.core.facts import (
     CacheCleared,
+    CacheRestorer,
     EventsLost,
     MetricsScraped,
     PodAdded,
     PodMetrics,
     PodRemoved,
+    Request,
+    Router,
+    export_cache,
 )
-from picker.core.index.snapshot import CacheRestorer, export_cache
-from picker.core.router import Router
-from picker.core.scoring.decision import Request
 from picker.fleet._slices import in_slices
 from picker.fleet._wire import EventReader, read_batch
 
@@ -87,7 +88,7 @@ def fill(layout: Layout, blocks: int) -> Filled:
     gc.freeze()  # As the server does once it has started.
     before_mib = peak_memory_mib([os.getpid()])
     for kind, count in (("store", steps), ("replace", churn_steps)):
-        held_blocks = sum(pod.cache.blocks for pod in router.pods.values())
+        held_blocks = sum(pod.indexed_blocks for pod in router.pods.values())
         for _ in range(count):
             for publisher, reader in sources:
                 hear(kind, reader, publisher.step(evicting=kind == "replace"))
@@ -112,7 +113,7 @@ def _disturb(router: Router, names: list[str], watch: _Stopwatch) -> None:
     """Does each thing that touches the whole of a pod's cache."""
 
     def settle(kind: str) -> None:
-        while router.index.has_chores:
+        while router.index.has_deferred_work:
             with watch.timing(kind):
                 router.preview(Request(router.prompt(bytes(4096))), 0)
 

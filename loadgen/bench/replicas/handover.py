@@ -76,7 +76,7 @@ async def measure_handover(blocks: int, seed: int) -> Handover:
         taker.start(lambda: listeners[1])
         pause_s = await _longest_turn_s(asyncio.create_task(taker.inherit(lambda: False)))
         seconds = time.monotonic() - started_s
-    given, taken = (sum(pod.cache.blocks for pod in each.pods.values()) for each in (old, new))
+    given, taken = (sum(pod.indexed_blocks for pod in each.pods.values()) for each in (old, new))
     return Handover(given, taken, seconds, pause_s, taken == given and pause_s <= _MAX_PAUSE_S)
 
 

@@ -10,18 +10,18 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from picker.core.facts import (
+from picker.core import (
+    POLICIES,
+    TOKEN_BYTES,
     BlocksRemoved,
     BlocksStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
+    Request,
+    Reservation,
+    Router,
 )
-from picker.core.index.keys import TOKEN_BYTES
-from picker.core.router import Router
-from picker.core.scoring.decision import Request
-from picker.core.scoring.pod import Flight
-from picker.core.scoring.policies import POLICIES
 from picker.prompts._reading import Reading
 from picker.records._fingerprint import Fingerprinter
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
@@ -102,7 +102,7 @@ class _Server(Balancer):
         self._names: list[str] = []
         self._gauges: dict[str, PodMetrics] = {}
         self._totals: dict[str, Counter[str]] = {}
-        self._open: dict[int, tuple[Flight, Outcome]] = {}
+        self._open: dict[int, tuple[Reservation, Outcome]] = {}
         self._our_key: dict[int, int] = {}
         self._next_snapshot_s = 0.0
 
@@ -136,7 +136,7 @@ class _Server(Balancer):
             route="chat",
             policy=self._policy,
             pod=flight.pod.name,
-            priced=flight.priced,
+            priced=flight.candidate,
             streamed=request.streamed,
         )
         self._open[arrival.number] = flight, outcome

@@ -15,10 +15,12 @@ _Owner: TypeAlias = tuple[int, str | None]  # A priority and a tenant.
 
 @dataclass(slots=True, eq=False)
 class Waiter(Generic[_Item]):
+    """A request in the queue."""
+
     item: _Item
     priority: int
     tenant: str | None
-    lane: Hashable  # Requests of one lane can go to the same pods.
+    destination: Hashable  # Stands for the pods that it may go to.
     tokens: int
     number: int = field(default=0, init=False)
 
@@ -41,7 +43,7 @@ class FairQueue(Generic[_Item]):
 
     def __init__(self) -> None:
         self._arrivals: OrderedDict[Waiter[_Item], None] = OrderedDict()
-        self._lanes: dict[Hashable, dict[_Owner, OrderedDict[Waiter[_Item], None]]] = {}
+        self._lines: dict[Hashable, dict[_Owner, OrderedDict[Waiter[_Item], None]]] = {}
         self._accounts: dict[_Owner, _Account] = {}
         self._clocks: dict[int, int] = {}
         self._numbers = count()
@@ -56,21 +58,21 @@ class FairQueue(Generic[_Item]):
     def add(self, waiter: Waiter[_Item]) -> None:
         waiter.number = next(self._numbers)
         self._arrivals[waiter] = None
-        lines = self._lanes.setdefault(waiter.lane, {})
+        lines = self._lines.setdefault(waiter.destination, {})
         lines.setdefault(waiter.owner, OrderedDict())[waiter] = None
         clock = self._clocks.setdefault(waiter.priority, 0)
         self._accounts.setdefault(waiter.owner, _Account(clock)).held += 1
 
     def remove(self, waiter: Waiter[_Item]) -> None:
-        """Does nothing if it has left."""
+        """Takes a request out of the queue, if it is still there."""
         if waiter not in self._arrivals:
             return
-        owner, lines = waiter.owner, self._lanes[waiter.lane]
+        owner, lines = waiter.owner, self._lines[waiter.destination]
         del self._arrivals[waiter], lines[owner][waiter]
         if not lines[owner]:
             del lines[owner]
         if not lines:
-            del self._lanes[waiter.lane]
+            del self._lines[waiter.destination]
         self._accounts[owner].held -= 1
         if not self._accounts[owner].held:
             del self._accounts[owner]
@@ -78,25 +80,25 @@ class FairQueue(Generic[_Item]):
             self._clocks.clear()
 
     def pop(self, can_go: Callable[[_Item], bool]) -> Waiter[_Item] | None:
-        """The next to serve. One request speaks for each lane, and no lane holds up another."""
-        waiter = min(self._next_in_open_lanes(can_go), key=self._place, default=None)
+        """Takes the next to serve. `can_go` is asked once for each destination."""
+        waiter = min(self._ready_heads(can_go), key=self._place, default=None)
         if waiter:
-            # A tenant whose lane was blocked has fallen behind the clock, and must not bank that.
+            # A tenant whose pods were full has fallen behind the clock, and must not bank that.
             clock = max(self._clocks[waiter.priority], self._end(waiter))
             self._clocks[waiter.priority] = self._accounts[waiter.owner].served_tokens = clock
             self.remove(waiter)
         return waiter
 
     def shed(self) -> Waiter[_Item]:
-        """The newest request of the tenant with the most queued, at the lowest priority."""
-        newest = (next(reversed(line)) for lines in self._lanes.values() for line in lines.values())
+        """Takes the newest request of the tenant with the most queued, at the lowest priority."""
+        newest = (next(reversed(line)) for lines in self._lines.values() for line in lines.values())
         accounts = self._accounts
         waiter = max(newest, key=lambda w: (-w.priority, accounts[w.owner].held, w.number))
         self.remove(waiter)
         return waiter
 
-    def _next_in_open_lanes(self, can_go: Callable[[_Item], bool]) -> Iterator[Waiter[_Item]]:
-        for lines in self._lanes.values():
+    def _ready_heads(self, can_go: Callable[[_Item], bool]) -> Iterator[Waiter[_Item]]:
+        for lines in self._lines.values():
             heads = (next(iter(line)) for line in lines.values())
             if can_go((first := next(heads)).item):
                 yield first

@@ -1,166 +1,308 @@
-"""Where the engine's handles lie in the index, for one tier of one pod.
+"""The engine-hash table: which block of the tree each of the engine's own hashes stands for.
 
-Handles are kept packed, in stretches. An engine extends a prompt at its end and evicts it from
-its end, so nearly every handle asked for is the last of a stretch, and only those are in a dict.
-The others are found through their shelf.
+Events name a block's parent, and the blocks that leave, by the engine's hash alone. A dict entry
+for each would take several times the memory of the rest of the index, so hashes are kept packed, in
+segments. An engine extends a prompt at its end and evicts it from its end, so nearly every hash
+asked for is the last of a segment. Only those are in a dict. The others are found by searching
+buckets of segments, each small enough to sort without a noticeable pause.
+
+    node       [ a   b   c   d   e ]
+    segment      h1  h2  --  h4         live: a b d (h3 was dropped)
+    ends         h4 -> the segment      one dict look-up
+    a bucket     h1, h2 -> the segment  a binary search
+
+Invariants:
+
+- A segment lies within one node, and holds one reference to that node.
+- A segment's last hash is live, and is its key in `ends`. With no live hash, a segment is deleted.
+- A segment is in one bucket. A bucket's sorted list may be stale, so each match is checked.
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from picker.core.facts import Handle
-from picker.core.index.packing import KEY_BYTES, pack, pack_one
-from picker.core.index.shelves import Shelves
-from picker.core.index.tree import BlockIndex, Run, bitmap
+from picker.core.facts import EngineHash
+from picker.core.index.keys import KEY_BYTES, pack, pack_one, unpack
+from picker.core.index.tree import Node, RadixTree, bitmap
 
-# Scattered blocks take more room, so stretches are charged as at least this long on average.
-BLOCKS_PER_STRETCH = 16
+# Scattered blocks take more room, so segments are charged as at least this long on average.
+BLOCKS_PER_SEGMENT = 16
 
-# After this many searches for one event's handles, the rest are searched for together.
+# After this many searches for one event's hashes, the rest are searched for together.
 _SINGLE_SEARCHES = 4
 _MAX_FORKS = 64
 
+_MAX_SEGMENTS = 1024  # In one bucket.
+_FULL_BLOCKS = 16_384  # A bucket takes no new segment from here, but may grow to twice this.
+_SPREAD = 0x9E3779B97F4A7C15  # Moves a hash's low bits up, away from its segment's place.
+_HIGH_BITS = (1 << 64) - _MAX_SEGMENTS
+_SCANS_PER_SORT = 2
+_UNSORTED_BUCKETS = 4  # With more buckets than this, each is sorted as it fills.
 
-def pack_handles(handles: Sequence[Handle]) -> bytes:
-    """Any that does not fit in eight bytes is hashed."""
+
+def pack_hashes(hashes: Sequence[EngineHash]) -> bytes:
+    """The hashes at eight bytes each. Any that is longer is hashed again to fit."""
     try:
-        return (
-            pack_one(handles[0]) if len(handles) == 1 else struct.pack(f"{len(handles)}Q", *handles)
-        )
+        return pack_one(hashes[0]) if len(hashes) == 1 else struct.pack(f"{len(hashes)}Q", *hashes)
     except struct.error:
-        return pack([xxh3_64_intdigest(h) if isinstance(h, bytes) else h % 2**64 for h in handles])
+        return pack([xxh3_64_intdigest(h) if isinstance(h, bytes) else h % 2**64 for h in hashes])
 
 
-class Stretch(Struct, gc=False, eq=False):
+class Segment(Struct, gc=False, eq=False):
+    """The hashes of consecutive blocks of one node, from its block `start`."""
+
     number: int
-    shelf: int
-    run: Run
+    bucket: int
+    node: Node
     start: int
-    handles: bytes  # Its last one is live.
-    live: int  # A bitmap of the run.
+    hashes: bytes  # Its last one is live.
+    live: int  # A bitmap of the node's blocks: those whose hash has not been dropped.
 
     def part(self, start: int, blocks: int) -> bytes:
         at = (start - self.start) * KEY_BYTES
-        return self.handles[at : at + blocks * KEY_BYTES]
+        return self.hashes[at : at + blocks * KEY_BYTES]
 
-    def block_of(self, handle: bytes) -> int | None:
-        at = self.handles.find(handle)
+    def block_of(self, engine_hash: bytes) -> int | None:
+        at = self.hashes.find(engine_hash)
         while at >= 0:
             block = self.start + at // KEY_BYTES
             if not at % KEY_BYTES and self.live >> block & 1:
                 return block
-            at = self.handles.find(handle, at + 1)
+            at = self.hashes.find(engine_hash, at + 1)
         return None
 
 
-class Handles:
-    def __init__(self, index: BlockIndex) -> None:
-        self._index = index
-        self.ends: dict[bytes, Stretch] = {}
-        self._forks: dict[bytes, int] = {}  # Found lately, as prompts often part at one place.
-        self._shelves: Shelves[Stretch] = Shelves()
+class EngineHashTable:
+    """Maps the engine's hashes to blocks of the tree, for one tier of one pod."""
+
+    def __init__(self, tree: RadixTree) -> None:
+        self._tree = tree
+        self.ends: dict[bytes, Segment] = {}
+        self._forks: dict[bytes, int] = {}  # Found lately, as prompts often diverge at one block.
+        self._buckets = _Buckets()
         self._last_number = self._last_sealed = 0
-        self.stretches: dict[int, Stretch] = {}  # Oldest first.
+        self.segments: dict[int, Segment] = {}  # Oldest first.
         self.blocks = 0
 
     @property
     def weight(self) -> int:
         """How much of a budget of blocks this takes."""
-        return max(self.blocks, len(self.stretches) * BLOCKS_PER_STRETCH)
+        return max(self.blocks, len(self.segments) * BLOCKS_PER_SEGMENT)
 
-    def add(self, run: Run, start: int, handles: bytes, after: Stretch | None = None) -> None:
-        """`after` is the stretch that these may continue."""
-        blocks = len(handles) // KEY_BYTES
+    def add(self, node: Node, start: int, hashes: bytes, after: Segment | None = None) -> None:
+        """Files the hashes of a node's blocks from `start`, extending `after` if they follow it."""
+        blocks = len(hashes) // KEY_BYTES
         self.blocks += blocks
-        if after and self._can_extend(after, run, start):
-            stretch = after
-            self.ends.pop(stretch.handles[-KEY_BYTES:], None)
-            stretch.handles += handles
-            stretch.live |= (1 << blocks) - 1 << start
+        if after and self._can_extend(after, node, start):
+            segment = after
+            self.ends.pop(segment.hashes[-KEY_BYTES:], None)
+            segment.hashes += hashes
+            segment.live |= (1 << blocks) - 1 << start
         else:
             number = self._last_number = self._last_number + 1
-            shelf = self._shelves.with_room()
-            stretch = Stretch(number, shelf, run, start, handles, bitmap(start, blocks))
-            self.stretches[number] = stretch
-            run.users += 1
-        self.ends[handles[-KEY_BYTES:]] = stretch
-        self._shelves.grew(stretch, blocks)
+            bucket = self._buckets.with_room()
+            segment = Segment(number, bucket, node, start, hashes, bitmap(start, blocks))
+            self.segments[number] = segment
+            node.refs += 1
+        self.ends[hashes[-KEY_BYTES:]] = segment
+        self._buckets.grew(segment, blocks)
 
-    def seal(self) -> list[Stretch]:
-        """The stretches so far, which will only lose handles from now on."""
+    def seal(self) -> list[Segment]:
+        """Returns the segments so far, and stops them growing, so that a snapshot can read them."""
         self._last_sealed = self._last_number
-        return list(self.stretches.values())
+        return list(self.segments.values())
 
     def find(
-        self, handle: bytes, shelves: Sequence[int] | None = None
-    ) -> tuple[Stretch, int] | None:
-        """The handle's stretch, and its block in that stretch's run."""
-        if stretch := self.ends.get(handle):
-            return stretch, stretch.live.bit_length() - 1
-        stretch = self.stretches.get(self._forks.get(handle, 0))
-        if stretch and (block := stretch.block_of(handle)) is not None:
-            return stretch, block
-        for stretch in self._shelves.candidates(handle, shelves):
-            if (block := stretch.block_of(handle)) is not None:
+        self, engine_hash: bytes, buckets: Sequence[int] | None = None
+    ) -> tuple[Segment, int] | None:
+        """The hash's segment, and its block in that segment's node."""
+        if segment := self.ends.get(engine_hash):
+            return segment, segment.live.bit_length() - 1
+        segment = self.segments.get(self._forks.get(engine_hash, 0))
+        if segment and (block := segment.block_of(engine_hash)) is not None:
+            return segment, block
+        for segment in self._buckets.candidates(engine_hash, buckets):
+            if (block := segment.block_of(engine_hash)) is not None:
                 if len(self._forks) >= _MAX_FORKS:
                     self._forks.clear()
-                self._forks[handle] = stretch.number
-                return stretch, block
+                self._forks[engine_hash] = segment.number
+                return segment, block
         return None
 
-    def locate(self, handles: bytes) -> Iterable[tuple[Stretch, int]]:
-        """The known ones among these handles, last first, as bitmaps. They may be dropped."""
-        if len(handles) == KEY_BYTES and (stretch := self.ends.get(handles)):
-            return ((stretch, 1 << stretch.live.bit_length() - 1),)
-        return self._locate(handles)
+    def locate(self, hashes: bytes) -> Iterable[tuple[Segment, int]]:
+        """Where the known ones lie, last first, as bitmaps. The caller may drop each in turn."""
+        if len(hashes) == KEY_BYTES and (segment := self.ends.get(hashes)):
+            return ((segment, 1 << segment.live.bit_length() - 1),)
+        return self._locate(hashes)
 
-    def _locate(self, handles: bytes) -> Iterator[tuple[Stretch, int]]:
-        end, searches = len(handles), 0
+    def _locate(self, hashes: bytes) -> Iterator[tuple[Segment, int]]:
+        end, searches = len(hashes), 0
         homes: dict[bytes, list[int]] | None = None
         while end:
-            handle = handles[end - KEY_BYTES : end]
-            if homes is None and handle not in self.ends:
+            engine_hash = hashes[end - KEY_BYTES : end]
+            if homes is None and engine_hash not in self.ends:
                 searches += 1
                 if searches > _SINGLE_SEARCHES:
-                    homes = self._shelves.survey(handles[:end])
-            found = self.find(handle, None if homes is None else homes.get(handle, ()))
+                    homes = self._buckets.survey(hashes[:end])
+            found = self.find(engine_hash, None if homes is None else homes.get(engine_hash, ()))
             if found is None:
                 end -= KEY_BYTES
                 continue
-            stretch, last = found
-            # The live blocks that lead up to it, as far as their handles agree.
+            segment, last = found
+            # The live blocks that lead up to it, as far as their hashes agree.
             blocks = min(
-                last + 1 - (~stretch.live & bitmap(0, last)).bit_length(), end // KEY_BYTES
+                last + 1 - (~segment.live & bitmap(0, last)).bit_length(), end // KEY_BYTES
             )
-            size, stop = blocks * KEY_BYTES, (last + 1 - stretch.start) * KEY_BYTES
-            ours, theirs = stretch.handles[stop - size : stop], handles[end - size : end]
+            size, stop = blocks * KEY_BYTES, (last + 1 - segment.start) * KEY_BYTES
+            ours, theirs = segment.hashes[stop - size : stop], hashes[end - size : end]
             if ours != theirs:
                 differences = int.from_bytes(ours, "little") ^ int.from_bytes(theirs, "little")
                 blocks -= (differences.bit_length() + 63) // 64
             end -= blocks * KEY_BYTES
-            yield stretch, bitmap(last + 1 - blocks, blocks)
+            yield segment, bitmap(last + 1 - blocks, blocks)
 
-    def drop(self, stretch: Stretch, bits: int) -> None:
+    def drop(self, segment: Segment, bits: int) -> None:
         self.blocks -= bits.bit_count()
-        self.ends.pop(stretch.handles[-KEY_BYTES:], None)
-        stretch.live ^= bits
-        before = len(stretch.handles) // KEY_BYTES
-        kept = max(0, stretch.live.bit_length() - stretch.start)
-        stretch.handles = stretch.handles[: kept * KEY_BYTES]
-        self._shelves.shrank(stretch, before - kept)
+        self.ends.pop(segment.hashes[-KEY_BYTES:], None)
+        segment.live ^= bits
+        before = len(segment.hashes) // KEY_BYTES
+        kept = max(0, segment.live.bit_length() - segment.start)
+        segment.hashes = segment.hashes[: kept * KEY_BYTES]
+        self._buckets.shrank(segment, before - kept)
         if kept:
-            self.ends[stretch.handles[-KEY_BYTES:]] = stretch
+            self.ends[segment.hashes[-KEY_BYTES:]] = segment
         else:
-            del self.stretches[stretch.number]
-            self._index.release(stretch.run)
+            del self.segments[segment.number]
+            self._tree.release(segment.node)
 
-    def oldest(self, stretches: int) -> list[Stretch]:
-        return list(islice(self.stretches.values(), stretches))
+    def oldest(self, segments: int) -> list[Segment]:
+        return list(islice(self.segments.values(), segments))
 
-    def _can_extend(self, stretch: Stretch, run: Run, start: int) -> bool:
-        follows = stretch.run is run and stretch.live.bit_length() == start > 0
-        return follows and stretch.number > self._last_sealed and self._shelves.fits(stretch)
+    def _can_extend(self, segment: Segment, node: Node, start: int) -> bool:
+        follows = segment.node is node and segment.live.bit_length() == start > 0
+        return follows and segment.number > self._last_sealed and self._buckets.fits(segment)
+
+
+def _spread(hashes: bytes) -> NDArray[np.uint64]:
+    return np.frombuffer(hashes, np.uint64) * np.uint64(_SPREAD) & np.uint64(_HIGH_BITS)
+
+
+class _Bucket:
+    """Some segments, with a sorted list of their hashes that is remade when scans cost more."""
+
+    def __init__(self) -> None:
+        self.segments: dict[int, Segment] = {}
+        self.unsorted: dict[int, Segment] = {}  # Those that gained hashes since the last sort.
+        self.blocks = 0
+        self._sorted: Sequence[int] = ()  # A hash's high bits, and a place in `_numbers`.
+        self._numbers: Sequence[int] = ()
+        self._scanned = 0
+
+    @property
+    def fullness(self) -> float:
+        return max(len(self.segments) / _MAX_SEGMENTS, self.blocks / _FULL_BLOCKS)
+
+    def candidates(self, engine_hash: bytes, wanted: int) -> list[Segment]:
+        found = []
+        if self.unsorted:
+            self._count_scan()
+            found = [each for each in self.unsorted.values() if engine_hash in each.hashes]
+        entries = self._sorted
+        at = bisect_left(entries, wanted)
+        while at < len(entries) and entries[at] & _HIGH_BITS == wanted:
+            if segment := self.segments.get(self._numbers[entries[at] - wanted]):
+                found.append(segment)
+            at += 1
+        return found
+
+    def matches(self, wanted: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Which of these spread hashes may be here. They must be in order."""
+        self._count_scan()
+        entries = np.asarray(self._sorted, np.uint64)
+        found = np.zeros(len(wanted), np.bool_)
+        if len(entries):
+            nearest = entries.take(entries.searchsorted(wanted), mode="clip")
+            found = nearest & np.uint64(_HIGH_BITS) == wanted
+        if self.unsorted:
+            loose = _spread(b"".join([each.hashes for each in self.unsorted.values()]))
+            places = wanted.searchsorted(loose)
+            found[places[wanted.take(places, mode="clip") == loose]] = True
+        return found
+
+    def sort(self) -> None:
+        packed = [each.hashes for each in self.segments.values()]
+        entries = _spread(b"".join(packed))
+        lengths = [len(each) // KEY_BYTES for each in packed]
+        entries |= np.arange(len(packed), dtype=np.uint64).repeat(lengths)
+        entries.sort()
+        self._sorted, self._numbers = unpack(entries.tobytes()), unpack(pack(list(self.segments)))
+        self.unsorted = {}
+        self._scanned = 0
+
+    def _count_scan(self) -> None:
+        self._scanned += len(self.unsorted)
+        if self._scanned > _SCANS_PER_SORT * len(self.segments):
+            self.sort()
+
+
+class _Buckets:
+    """Finds the segment that has a hash in its middle, with no dict entry for each hash."""
+
+    def __init__(self) -> None:
+        self._buckets: list[_Bucket] = []
+        self._filling = 0
+
+    def with_room(self) -> int:
+        buckets = self._buckets
+        if buckets and buckets[self._filling].fullness < 1:
+            return self._filling
+        if len(buckets) > _UNSORTED_BUCKETS:
+            buckets[self._filling].sort()
+        # At least half of what it is next sorted for will be new.
+        roomy = (number for number, bucket in enumerate(buckets) if bucket.fullness <= 0.5)
+        self._filling = next(roomy, len(buckets))
+        if self._filling == len(buckets):
+            buckets.append(_Bucket())
+        return self._filling
+
+    def fits(self, segment: Segment) -> bool:
+        """Whether it may grow."""
+        return self._buckets[segment.bucket].blocks < 2 * _FULL_BLOCKS
+
+    def grew(self, segment: Segment, blocks: int) -> None:
+        bucket = self._buckets[segment.bucket]
+        bucket.segments[segment.number] = bucket.unsorted[segment.number] = segment
+        bucket.blocks += blocks
+
+    def shrank(self, segment: Segment, blocks: int) -> None:
+        bucket = self._buckets[segment.bucket]
+        bucket.blocks -= blocks
+        if not bucket.blocks:
+            self._buckets[segment.bucket] = _Bucket()
+        elif not segment.hashes:
+            del bucket.segments[segment.number]
+            bucket.unsorted.pop(segment.number, None)
+
+    def candidates(self, engine_hash: bytes, buckets: Sequence[int] | None) -> Iterator[Segment]:
+        """Segments that may hold the hash, on these buckets or on any."""
+        wanted = unpack(engine_hash)[0] * _SPREAD & _HIGH_BITS
+        if buckets is None:  # Newest first, roughly.
+            buckets = range(self._filling, self._filling - len(self._buckets), -1)
+        for number in buckets:
+            yield from self._buckets[number].candidates(engine_hash, wanted)
+
+    def survey(self, hashes: bytes) -> dict[bytes, list[int]]:
+        """The buckets that each of these hashes may be on."""
+        wanted, places = np.unique(_spread(hashes), return_index=True)
+        homes: dict[bytes, list[int]] = {}
+        for number, bucket in enumerate(self._buckets):
+            for at in (places[bucket.matches(wanted)] * KEY_BYTES).tolist():
+                homes.setdefault(hashes[at : at + KEY_BYTES], []).append(number)
+        return homes

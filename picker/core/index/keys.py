@@ -1,15 +1,32 @@
-"""Prompts as chains of block keys.
+"""Prompts as chains of block keys, packed eight bytes each.
 
-One key stands for the whole prefix. The chain's root holds the secret, the adapter and the salt.
+A key is the key before it times a constant, plus a digest of the block's tokens. So it stands for
+the whole prefix, and a prompt's keys are one running sum that numpy takes in a few passes. The
+chain's root holds the secret, the adapter and the salt.
 """
 
+import struct
+import sys
 from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import shake_128
+from operator import mul
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from picker.core.index.packing import TOKEN_BYTES as TOKEN_BYTES
-from picker.core.index.packing import block_keys, pack, unpack
+TOKEN_BYTES = 4
+KEY_BYTES = 8
+
+_MASK = (1 << 64) - 1
+_STEP = 0x9E3779B97F4A7C15
+_MIX = 0xD6E8FEB86659FD93
+# Up to here, plain integers are quicker than numpy's calls.
+_FEW_WORDS = 32
+# Longer prompts are keyed in slices, which bounds the tables of powers.
+_SLICE_TOKENS = 1 << 17
 
 # Text has no engine blocks to line up with, so it is cut coarsely, which is cheaper.
 TEXT_BLOCK_SIZE = 64
@@ -21,11 +38,13 @@ FINE_STEP_TOKENS = 64
 FINE_LIMIT_TOKENS = 2048
 COARSE_STEP_TOKENS = 512
 _FINE_CHECKPOINTS = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
-# A prompt that repeats itself can hold a run thousands of times, each off the blocks' edges.
+# A prompt that repeats itself can hold some tokens thousands of times, off the blocks' edges.
 _MAX_SEARCHES = 8
 
 
 class Prompt(Protocol):
+    """What routing needs to know of a prompt."""
+
     @property
     def tokens(self) -> int:
         """The whole length, even where the keys cover only the leading tokens."""
@@ -46,11 +65,12 @@ def tokens_covered(checkpoints: int) -> int:
 
 
 def root_key(seed: int, adapter: str | None, salt: str | None, *, exact: bool = True) -> int:
+    """What comes before a prompt's first key. Prompts with other roots share no key."""
     return xxh3_64_intdigest(ascii((adapter or None, salt or None, exact)).encode(), seed)
 
 
 def chain_keys(parent: int, content: bytes, block_size: int) -> list[int]:
-    """Each an xxh3 of a block, seeded with the one before. Checkpoints are made so, for good."""
+    """Keys for checkpoints: each an xxh3 of a block, seeded with the one before. Logs hold them."""
     step = block_size * TOKEN_BYTES
     return [
         parent := xxh3_64_intdigest(content[start : start + step], parent)
@@ -107,14 +127,14 @@ class TokenPrompt(KeyedPrompt):
             self._checkpoints = keys
         return self._checkpoints
 
-    def prefixes_before(self, run: bytes, block_size: int) -> set[bytes]:
-        """The packed keys of each prefix after which this prompt goes on with `run`."""
+    def prefixes_before(self, tokens: bytes, block_size: int) -> set[bytes]:
+        """The packed keys of each prefix after which this prompt goes on with `tokens`."""
         step = block_size * TOKEN_BYTES
         found: set[bytes] = set()
         blocks = 0
         for _ in range(_MAX_SEARCHES):
             # Two places already make the answer ambiguous.
-            if len(found) > 1 or (start := self._content.find(run, (blocks + 1) * step)) < 0:
+            if len(found) > 1 or (start := self._content.find(tokens, (blocks + 1) * step)) < 0:
                 return found
             blocks, remainder = divmod(start, step)
             if not remainder:
@@ -122,7 +142,7 @@ class TokenPrompt(KeyedPrompt):
         return set()
 
 
-def announceable_blocks(prompt: Prompt, block_size: int) -> int:
+def confirmable_blocks(prompt: Prompt, block_size: int) -> int:
     """How many of the prompt's leading keys an event could match."""
     if not prompt.exact:
         return 0
@@ -130,3 +150,66 @@ def announceable_blocks(prompt: Prompt, block_size: int) -> int:
     if isinstance(prompt, KeyedPrompt) and prompt.tail_start is not None:
         return min(blocks, prompt.tail_start // block_size)
     return blocks
+
+
+def _powers(base: int) -> NDArray[np.uint64]:
+    return np.full(_SLICE_TOKENS, base, np.uint64).cumprod(dtype=np.uint64)
+
+
+_FORWARD, _BACKWARD = _powers(_STEP), _powers(pow(_STEP, -1, 1 << 64))
+
+
+@lru_cache(maxsize=8)
+def _weights(words: int) -> NDArray[np.uint64]:
+    noise = shake_128(b"picker block").digest(8 * words)
+    return np.frombuffer(noise, np.uint64) | np.uint64(1)
+
+
+_FEW_WEIGHTS: list[int] = _weights(_FEW_WORDS).tolist()
+pack_one = struct.Struct("Q").pack
+
+
+def pack(numbers: Sequence[int]) -> bytes:
+    if isinstance(numbers, memoryview):
+        return numbers.tobytes()
+    return struct.pack(f"{len(numbers)}Q", *numbers)
+
+
+def unpack(packed: bytes) -> Sequence[int]:
+    return memoryview(packed).cast("Q")
+
+
+def next_key(keys: bytes, block: bytes) -> bytes:
+    """The key of the one block that follows these."""
+    words = memoryview(block).cast("I" if len(block) % 8 else "Q")
+    parent = int.from_bytes(keys[-KEY_BYTES:], sys.byteorder)
+    if len(words) > _FEW_WORDS:
+        return block_keys(parent, block, len(block) // TOKEN_BYTES)
+    digest = sum(map(mul, words, _FEW_WEIGHTS)) & _MASK
+    return pack_one((parent * _STEP + (digest ^ digest >> 32) * _MIX) & _MASK)
+
+
+def block_keys(parent: int, content: bytes, block_size: int) -> bytes:
+    """One key for each full block of uint32 tokens."""
+    count = len(content) // TOKEN_BYTES // block_size
+    # Two tokens to a word halves the work.
+    word, words = ("I", block_size) if block_size % 2 else ("Q", block_size // 2)
+    if count * words <= _FEW_WORDS:
+        keys, size = pack_one(parent), block_size * TOKEN_BYTES
+        for start in range(0, count * size, size):
+            keys += next_key(keys, content[start : start + size])
+        return keys[KEY_BYTES:]
+    blocks = np.frombuffer(content, word, count * words).reshape(count, words)
+    step = max(1, _SLICE_TOKENS // block_size)
+    slices = []
+    for start in range(0, count, step):
+        sums = blocks[start : start + step] @ _weights(words)
+        sums ^= sums >> np.uint64(32)
+        sums *= np.uint64(_MIX)
+        sums *= _BACKWARD[: len(sums)]
+        sums = sums.cumsum()
+        sums += np.uint64(parent)
+        sums *= _FORWARD[: len(sums)]
+        parent = int(sums[-1])
+        slices.append(sums.tobytes())
+    return b"".join(slices)

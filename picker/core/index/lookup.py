@@ -1,32 +1,55 @@
-"""Every pod's cache, and the one look-up that asks them all."""
+"""The look-up: one walk down the tree that tells what every pod holds of a prompt."""
 
-from dataclasses import dataclass, field
-from heapq import heappop, heappush
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from picker.core.facts import Tier
-from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt
-from picker.core.index.packing import pack
-from picker.core.index.pending import Claim
+from picker.core.index.hit_rule import longest_hit
+from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt, pack
 from picker.core.index.pod_cache import PodCache
-from picker.core.index.prefix_index import BYTES_PER_BLOCK as BYTES_PER_BLOCK
-from picker.core.index.prefix_index import Roster
-from picker.core.index.reach import depths
-from picker.core.index.tree import CPU, MAIN, STORAGE, Span, cut
+from picker.core.index.prefix_index import PrefixIndex
+from picker.core.index.tree import (
+    CPU,
+    FEW_BITMAPS,
+    MAIN,
+    STORAGE,
+    Node,
+    Span,
+    match_length,
+    slice_spans,
+)
+
+_HOLDERS_PER_BITMAP = 64  # Keeps a node's table no larger than the records that it sums up.
+
+_Counts: TypeAlias = NDArray[np.int64]
 
 
-@dataclass(slots=True)
 class Lookup:
-    """What each pod holds of one prompt, by its cache's slot."""
+    """What each pod holds of one prompt, in arrays by slot. It is valid until the index changes."""
 
-    prompt: Prompt
-    cached_tokens: NDArray[np.int64]  # One for each slot up to the highest in use.
-    # The tokens that follow those: in CPU memory, and then with storage too.
-    offloaded: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
-    keys: dict[int, bytes] = field(default_factory=dict, repr=False)  # By block size.
-    paths: dict[int, list[Span]] = field(default_factory=dict, repr=False)
+    def __init__(self, index: PrefixIndex, prompt: Prompt) -> None:
+        index.tree.do_deferred_work()
+        self.prompt, self._index = prompt, index
+        self._holders = index.holders_by_block_size
+        if not prompt.exact:
+            self._holders = {TEXT_BLOCK_SIZE: sum(self._holders.values())}
+        self._keys = {size: pack(prompt.keys(size)) for size in self._holders}
+        self._paths = {size: index.tree.find(keys) for size, keys in self._keys.items()}
+        self.matched_tokens = main = self._match(MAIN)
+        # The tokens that follow those: in CPU memory, and then with storage too.
+        self.offloaded: tuple[_Counts, _Counts] | None = None
+        if prompt.exact and index.offloading_holders:
+            cpu, storage = (np.maximum(self._match(tiers), main) for tiers in (CPU, STORAGE))
+            self.offloaded = cpu - main, storage - cpu
+
+    def hit_tokens(self, cache: PodCache) -> int:
+        """The matched tokens that the pod's engine would reuse."""
+        tokens, size = self.matched_tokens.item(cache.slot), cache.block_size
+        if not (tokens and self.prompt.exact):
+            return tokens
+        return size * cache.hit_rule.hit_length(cache.blocks, self._paths[size], tokens // size)
 
     def slowest_tier(self, slot: int) -> Tier | None:
         if self.offloaded is None:
@@ -34,66 +57,72 @@ class Lookup:
         cpu, storage = self.offloaded
         return "storage" if storage.item(slot) else "cpu" if cpu.item(slot) else None
 
-    def reusable_tokens(self, cache: PodCache) -> int:
-        """Its cached tokens, less those that its sliding-window group rules out."""
-        tokens = self.cached_tokens.item(cache.slot)
-        if not (tokens and cache.window and self.prompt.exact):
-            return tokens
-        size = cache.block_size
-        marked = cache.holdings.in_window(self.paths[size])
-        return size * cache.window.reusable(marked, tokens // size)
-
-    def claim(self, cache: PodCache) -> Claim:
+    def keys_for(self, cache: PodCache) -> bytes:
+        """The prompt's packed keys, at the pod's block size."""
         size = cache.block_size_for(self.prompt)
-        return cache.claim(self.prompt, self.keys.get(size) or pack(self.prompt.keys(size)))
+        return self._keys.get(size) or pack(self.prompt.keys(size))
+
+    def _match(self, tiers: int) -> _Counts:
+        """The leading tokens that each slot holds in the tiers up to this one."""
+        index = self._index
+        by_holder = np.zeros(index.tree.holder_count, np.int64)
+        for size, holders in self._holders.items():
+            among = holders if tiers == MAIN else holders & index.offloading_holders
+            if among and (path := self._paths[size]):
+                path = slice_spans(path, 0, longest_hit(self.prompt.tokens, size))
+                by_holder += size * _match_lengths(path, among, tiers, len(by_holder))
+        return by_holder[index.holder_by_slot]
 
 
-class Caches:
-    def __init__(self, max_blocks: int, key_seed: int) -> None:
-        self._key_seed = key_seed
-        self._roster = Roster(max_blocks)
-        self._free_slots: list[int] = []
-        self._slots = 0
-        self.index = self._roster.index
+def _match_lengths(path: list[Span], among: int, tiers: int, width: int) -> _Counts:
+    """How many of the path's leading blocks each holder in the mask `among` has, by holder."""
+    lengths = np.zeros(width, np.int64)
+    crowd = max(FEW_BITMAPS, width // _HOLDERS_PER_BITMAP)
+    stops: dict[int, int] = {}  # A match length -> the mask of the holders that end there.
+    depth = 0
+    for node, _, blocks in path:
+        if len(node.holders) > crowd:
+            held = np.minimum(_table(node, width)[tiers, :width], blocks, dtype=np.int64)
+            chosen = _unpack(among, width)
+            np.copyto(lengths, held + depth, where=chosen)
+            among &= int.from_bytes(np.packbits(held == blocks, bitorder="little").data, "little")
+        else:
+            onward, ended = 0, among
+            for bits, mask in node.holders.items():
+                if mask := mask & among:
+                    ended ^= mask
+                    if (stop := match_length(bits, tiers)) >= blocks:
+                        onward |= mask
+                    else:
+                        stops[depth + stop] = stops.get(depth + stop, 0) | mask
+            if ended:
+                stops[depth] = stops.get(depth, 0) | ended
+            among = onward
+        depth += blocks
+        if not among:
+            break
+    stops[depth] = stops.get(depth, 0) | among
+    for stop, stopped in stops.items():
+        if stop and stopped:
+            lengths[_chosen(stopped, width)] = stop
+    return lengths
 
-    def add(self) -> PodCache:
-        """The cache takes the lowest free slot."""
-        if not self._free_slots:
-            self._free_slots.append(self._slots)
-            self._slots += 1
-        return PodCache(self._roster, heappop(self._free_slots), self._key_seed)
 
-    def remove(self, cache: PodCache) -> None:
-        cache.abandon()
-        heappush(self._free_slots, cache.slot)
+def _table(node: Node, width: int) -> NDArray[np.uint16]:
+    """Each holder's match length within a node that is held in many different ways."""
+    if node.match_lengths is None or node.match_lengths.shape[1] < width:
+        node.match_lengths = np.zeros((STORAGE + 1, width + width // 8), np.uint16)
+        for bits, mask in node.holders.items():
+            chosen = _chosen(mask, width)
+            for tiers, row in enumerate(node.match_lengths[:, :width]):
+                row[chosen] = match_length(bits, tiers)
+    return node.match_lengths
 
-    def lookup(self, prompt: Prompt) -> Lookup:
-        roster = self._roster
-        self.index.tidy()
-        groups = roster.lanes_by_block_size
-        if not prompt.exact:
-            groups = {TEXT_BLOCK_SIZE: sum(groups.values())}
-        keys = {size: pack(prompt.keys(size)) for size in groups}
-        known = {size: self.index.find(keys[size]) for size in groups}
-        paths = [(size, known[size], lanes) for size, lanes in groups.items()]
-        found = Lookup(prompt, self._reach(prompt, paths, MAIN), keys=keys, paths=known)
-        if prompt.exact and roster.offloading_lanes:
-            paths = [(size, path, lanes & roster.offloading_lanes) for size, path, lanes in paths]
-            main = found.cached_tokens
-            cpu = np.maximum(self._reach(prompt, paths, CPU), main)
-            storage = np.maximum(self._reach(prompt, paths, STORAGE), main)
-            found.offloaded = cpu - main, storage - cpu
-        return found
 
-    def _reach(
-        self, prompt: Prompt, paths: list[tuple[int, list[Span], int]], tiers: int
-    ) -> NDArray[np.int64]:
-        """The tokens that each slot could reuse, drawing on the tiers up to this one."""
-        by_lane = np.zeros(self.index.lanes, np.int64)
-        for size, path, among in paths:
-            if path and among:
-                blocks = np.zeros(len(by_lane), np.int64)
-                # The engine always computes the last token, so the block that holds it is no hit.
-                depths(cut(path, 0, (prompt.tokens - 1) // size), among, tiers, blocks)
-                by_lane += size * blocks
-        return by_lane[self._roster.lane_by_slot]
+def _chosen(mask: int, width: int) -> int | NDArray[np.bool_]:
+    return _unpack(mask, width) if mask & (mask - 1) else mask.bit_length() - 1
+
+
+def _unpack(mask: int, width: int) -> NDArray[np.bool_]:
+    packed = np.frombuffer(mask.to_bytes(width // 8 + 1, "little"), np.uint8)
+    return np.unpackbits(packed, count=width, bitorder="little").view(np.bool_)

@@ -1,62 +1,87 @@
-"""What one pod holds of each run, and how we know.
+"""A pod's blocks: what one pod holds of each node of the tree, and how we know.
 
-A block is announced by the pod's events, remembered from a prompt that no event spoke of, or
-claimed by a prompt that awaits prefill. The index sees only their union.
+For each node, the pod has a bitmap for each way of knowing, and the tree is told only their union.
+An engine can hold a block twice, and two prompts can wait for one block, so confirmed and pending
+blocks are counted. The counts of a whole node are a few bitmaps: the blocks with any copy, then
+the binary digits of their spare copies. Here `a` has three copies, and `b` one:
+
+    node            a b c d e f
+    confirmed[0]    1 1 . . . .    any copy
+    confirmed[1]    . . . . . .    spares, ones
+    confirmed[2]    1 . . . . .    spares, twos
+    inferred        . . 1 . . .
+    pending[0]      . . . 1 1 .
+    published       1 1 1 1 1 .    what look-ups see
+
+`confirmed`, `hashed` and `published` repeat these 256 bits once for each tier.
+
+Invariants, between calls:
+
+- `published` is the union of the three, and is this pod's bitmap in `node.holders`.
+- A confirmed block is `hashed`: it has one entry in its tier's engine-hash table.
+- An inferred block is in exactly one of its node's `visits`.
+- A `NodeBlocks` holds one reference to its node, and goes once nothing is published or hashed.
 """
 
 from collections.abc import Iterator
 from itertools import count, islice
+from typing import TypeAlias
 
 from msgspec import Struct
 
-from picker.core.index.counts import NONE, Counts, main_copies, minus, plus, spared
-from picker.core.index.engine_hashes import BLOCKS_PER_STRETCH, Handles, Stretch
-from picker.core.index.packing import KEY_BYTES, next_key
+from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, EngineHashTable, Segment
+from picker.core.index.keys import KEY_BYTES, next_key
 from picker.core.index.tree import (
     CPU,
+    MAIN,
     MAIN_BITS,
-    RUN_BLOCKS,
+    NODE_BLOCKS,
     STORAGE,
     WINDOW,
-    BlockIndex,
-    Run,
+    Node,
+    RadixTree,
     Span,
     bitmap,
-    leading,
+    leading_ones,
 )
 
-_SPARE_STRETCHES = 8
+_SPARE_SEGMENTS = 8
 _TRIM_STEPS = 1024
 _OLDEST_KEPT = 64
 
+Counts: TypeAlias = tuple[int, ...]  # Copies of each block of a node, as drawn above.
+NO_COPIES: Counts = (0,)
 
-def _stretch_limit(blocks: int) -> int:
-    return max(0, blocks) // BLOCKS_PER_STRETCH + _SPARE_STRETCHES
+
+def _segment_limit(blocks: int) -> int:
+    return max(0, blocks) // BLOCKS_PER_SEGMENT + _SPARE_SEGMENTS
 
 
-class Holding(Struct, gc=False, eq=False):
-    run: Run
-    announced: Counts = NONE
-    claimed: Counts = NONE
-    remembered: int = 0
-    visits: tuple[tuple[int, int], ...] = ()  # The remembered blocks, by when they were last used.
+class NodeBlocks(Struct, gc=False, eq=False):
+    """One pod's part of one node."""
+
+    node: Node
+    confirmed: Counts = NO_COPIES
+    pending: Counts = NO_COPIES
+    inferred: int = 0
+    visits: tuple[tuple[int, int], ...] = ()  # The inferred blocks, by when they were last used.
     is_text: bool = False
-    named: int = 0  # The blocks that have a handle, which outlasts doubt.
-    stored_at: int = 0
-    shown: int = 0  # What the run has been told.
+    hashed: int = 0  # The blocks that have an engine hash on file, confirmed or not.
+    stored_at: int = 0  # When an event last confirmed one of its blocks.
+    published: int = 0  # The bitmap that the node has for this pod.
 
 
-class History:
-    """Least recently used out first, like the cache that it stands for."""
+class InferredBlocks:
+    """Inferred blocks in order of use, so that they leave as they would leave the pod's cache."""
 
     def __init__(self) -> None:
         # Oldest first. The collector would walk an OrderedDict, and leaves this one alone.
-        self.visits: dict[int, Holding] = {}
+        self.visits: dict[int, NodeBlocks] = {}
         self._oldest: list[int] = []  # A dict is slow to find its first after many deletions.
         self.blocks = 0
 
     def oldest(self) -> int:
-        """When its oldest visit was. It must have one."""
+        """The time of the oldest visit. There must be one."""
         while self._oldest and self._oldest[-1] not in self.visits:
             self._oldest.pop()
         if not self._oldest:
@@ -64,257 +89,311 @@ class History:
         return self._oldest[-1]
 
 
-class Holdings:
-    """A `tier` is the number of a bitmap's field, so 0 is the main cache."""
+class PodBlocks:
+    """All that one pod holds. A `tier` is the number of a bitmap's field: `MAIN`, `CPU`, etc."""
 
-    def __init__(self, index: BlockIndex, clock: "count[int]") -> None:
-        self._index = index
+    def __init__(self, tree: RadixTree, clock: "count[int]") -> None:
+        self._tree = tree
         self._clock = clock
-        self._doubts = 0
-        self.lane = index.take_lane()
-        self.by_run: dict[int, Holding] = {}
-        self.handles = [Handles(index) for _ in range(WINDOW + 1)]
-        # Events announce the same content under other keys, so text needs a history of its own.
-        self.history, self.text_history = History(), History()
-        self.copies = 0  # Announced in the main cache.
+        self._demotions = 0
+        self.holder = tree.add_holder()
+        self.by_node: dict[int, NodeBlocks] = {}
+        self.hashes = [EngineHashTable(tree) for _ in range(WINDOW + 1)]
+        # Events confirm the same content under other keys, so untokenised text is kept apart.
+        self.inferred, self.inferred_text = InferredBlocks(), InferredBlocks()
+        self.copies = 0  # Confirmed in the main cache.
 
-    def depths(self, path: list[Span]) -> tuple[int, int]:
-        """How many leading blocks are announced, and how many are that or remembered."""
-        announced = settled = 0
-        for run, _, blocks in path:
-            holding = self.by_run.get(run.number)
-            if holding is None:
-                break
-            bits = holding.announced[0]
-            if announced == settled:
-                announced += min(blocks, leading(bits))
-            reach = min(blocks, leading(bits | holding.remembered))
-            settled += reach
-            if reach < blocks:
-                break
-        return announced, settled
+    @property
+    def total(self) -> int:
+        """The blocks that take memory: those with a hash, and the inferred ones."""
+        hashed = sum(table.blocks for table in self.hashes)
+        return hashed + self.inferred.blocks + self.inferred_text.blocks
 
-    def announced(self, run: Run) -> int:
-        holding = self.by_run.get(run.number)
-        return holding.announced[0] & MAIN_BITS if holding else 0
+    def match_lengths(self, path: list[Span]) -> tuple[int, int]:
+        """How many leading blocks are confirmed, and how many are that or inferred."""
+        confirmed = known = 0
+        for node, _, blocks in path:
+            held = self.by_node.get(node.number)
+            if held is None:
+                break
+            bits = held.confirmed[0]
+            if confirmed == known:
+                confirmed += min(blocks, leading_ones(bits))
+            length = min(blocks, leading_ones(bits | held.inferred))
+            known += length
+            if length < blocks:
+                break
+        return confirmed, known
+
+    def unconfirmed(self, spans: list[Span]) -> Iterator[tuple[Node, int]]:
+        """Bitmaps of the blocks of these spans that no event has confirmed in the main tier."""
+        for node, start, blocks in spans:
+            held = self.by_node.get(node.number)
+            if bits := bitmap(start, blocks) & ~(held.confirmed[0] if held else 0):
+                yield node, bits
 
     def in_window(self, path: list[Span]) -> int:
-        """A bitmap of the whole path. Blocks that no event has spoken of are given the benefit."""
+        """A bitmap of the path's blocks in the window group. Pending and inferred ones count."""
         marked = depth = 0
-        for run, _, blocks in path:
-            if holding := self.by_run.get(run.number):
-                bits = holding.announced[0] >> WINDOW * RUN_BLOCKS
-                bits |= holding.remembered | holding.claimed[0]
+        for node, _, blocks in path:
+            if held := self.by_node.get(node.number):
+                bits = held.confirmed[0] >> WINDOW * NODE_BLOCKS
+                bits |= held.inferred | held.pending[0]
                 marked |= (bits & bitmap(0, blocks)) << depth
             depth += blocks
         return marked
 
-    def name(self, span: Span, handles: bytes, tier: int, after: Stretch | None = None) -> Holding:
-        """Files handles without saying that their blocks are there."""
-        run, start, blocks = span
-        holding, table = self._holding(run), self.handles[tier]
-        bits = bitmap(start + tier * RUN_BLOCKS, blocks)
-        if holding.named & bits:
-            # However many copies a block has, its handle is filed once.
-            for stretch, known in table.locate(handles):
-                if stretch.run is run:
-                    table.drop(stretch, known)
-        holding.named |= bits
-        table.add(run, start, handles, after)
-        return holding
+    def add_hashes(
+        self, span: Span, hashes: bytes, tier: int, after: Segment | None = None
+    ) -> NodeBlocks:
+        """Files the engine's hashes for a span, without confirming its blocks."""
+        node, start, blocks = span
+        held, table = self._of(node), self.hashes[tier]
+        bits = bitmap(start + tier * NODE_BLOCKS, blocks)
+        if held.hashed & bits:
+            # However many copies a block has, its hash is filed once.
+            for segment, known in table.locate(hashes):
+                if segment.node is node:
+                    table.drop(segment, known)
+        held.hashed |= bits
+        table.add(node, start, hashes, after)
+        return held
 
     def store(
-        self, spans: list[Span], handles: bytes, tier: int, after: Stretch | None = None
+        self, spans: list[Span], hashes: bytes, tier: int, after: Segment | None = None
     ) -> None:
+        """Confirms one more copy of each block of these spans, and files their hashes."""
         at = 0
         for span in spans:
             _, start, blocks = span
-            holding = self.name(span, handles[at : at + blocks * KEY_BYTES], tier, after)
+            held = self.add_hashes(span, hashes[at : at + blocks * KEY_BYTES], tier, after)
             at += blocks * KEY_BYTES
-            bits = bitmap(start + tier * RUN_BLOCKS, blocks)
+            bits = bitmap(start + tier * NODE_BLOCKS, blocks)
             if tier in (CPU, STORAGE):
-                bits &= ~holding.announced[0]  # An offload tier keeps one copy.
-            holding.announced = plus(holding.announced, bits)
+                bits &= ~held.confirmed[0]  # An offload tier keeps one copy.
+            held.confirmed = _plus(held.confirmed, bits)
             if not tier:
                 self.copies += blocks
-                holding.stored_at = next(self._clock)
-                if holding.remembered & bits:
-                    self._forget(holding, bits)
-            self._show(holding)
+                held.stored_at = next(self._clock)
+                if held.inferred & bits:
+                    self._forget(held, bits)
+            self._publish(held)
 
-    def append(self, parent: bytes, handle: bytes, tokens: bytes) -> bool:
-        """Stores one block if it lengthens its parent's run, as each block of an answer does."""
-        table = self.handles[0]
-        stretch = table.ends.get(parent)
-        if stretch is None:
+    def append(self, parent: bytes, engine_hash: bytes, tokens: bytes) -> bool:
+        """Stores one block if it lengthens its parent's node, as each block of an answer does."""
+        table = self.hashes[MAIN]
+        segment = table.ends.get(parent)
+        if segment is None:
             return False
-        run, block = stretch.run, stretch.live.bit_length()
-        if block * KEY_BYTES != len(run.keys) or block == RUN_BLOCKS:
+        node, block = segment.node, segment.live.bit_length()
+        if block * KEY_BYTES != len(node.keys) or block == NODE_BLOCKS:
             return False
-        self._index.append(run, next_key(run.keys, tokens))
-        table.add(run, block, handle, stretch)
+        self._tree.append(node, next_key(node.keys, tokens))
+        table.add(node, block, engine_hash, segment)
         # The block is new to the index, so nothing else can know of it.
-        holding, bit = self._holding(run), 1 << block
-        holding.named |= bit
-        holding.announced = (holding.announced[0] | bit, *holding.announced[1:])
-        holding.stored_at = next(self._clock)
+        held, bit = self._of(node), 1 << block
+        held.hashed |= bit
+        held.confirmed = (held.confirmed[0] | bit, *held.confirmed[1:])
+        held.stored_at = next(self._clock)
         self.copies += 1
-        self._show(holding)
+        self._publish(held)
         return True
 
-    def evict(self, handles: bytes, tier: int) -> None:
-        """Takes one copy of each, starting from the last."""
-        table, shift = self.handles[tier], tier * RUN_BLOCKS
-        for stretch, found in table.locate(handles):
-            holding = self._holding(stretch.run)
+    def evict(self, hashes: bytes, tier: int) -> None:
+        """Removes one copy of each of these blocks, starting from the last."""
+        table, shift = self.hashes[tier], tier * NODE_BLOCKS
+        for segment, found in table.locate(hashes):
+            held = self._of(segment.node)
             bits = found << shift
-            counts = holding.announced
-            gone = bits & ~spared(counts) if len(counts) > 1 else bits
+            counts = held.confirmed
+            gone = bits & ~_with_spares(counts) if len(counts) > 1 else bits
             if not tier:
                 self.copies -= (bits & counts[0]).bit_count()
-            holding.announced = minus(counts, bits)
-            holding.named &= ~gone
-            if holding.remembered & gone:
-                self._forget(holding, gone)
-            table.drop(stretch, gone >> shift)
-            self._show(holding)
+            held.confirmed = _minus(counts, bits)
+            held.hashed &= ~gone
+            if held.inferred & gone:
+                self._forget(held, gone)
+            table.drop(segment, gone >> shift)
+            self._publish(held)
 
-    def count(self, holding: Holding, announced: Counts) -> None:
-        self.copies += main_copies(announced) - main_copies(holding.announced)
-        holding.announced = announced
-        self._show(holding)
+    def set_confirmed(self, held: NodeBlocks, confirmed: Counts) -> None:
+        self.copies += _main_copies(confirmed) - _main_copies(held.confirmed)
+        held.confirmed = confirmed
+        self._publish(held)
 
-    def refute(self, run: Run, bits: int, since: int) -> None:
-        """These blocks missed, so they have at most the one copy that the request has made."""
-        if holding := self.by_run.get(run.number):
-            held, *spares = holding.announced
-            if holding.stored_at < since and held & bits:
+    def refute(self, node: Node, bits: int, since: int) -> None:
+        """Corrects blocks that a request missed: they have at most the one copy that it made."""
+        if held := self.by_node.get(node.number):
+            present, *spares = held.confirmed
+            if held.stored_at < since and present & bits:
                 # That copy's event is yet to come, and would be counted as a second.
-                self.remember(run, held & bits)
-                held &= ~bits
-            self.count(holding, (held, *(digit & ~bits for digit in spares)))
+                self.infer(node, present & bits)
+                present &= ~bits
+            self.set_confirmed(held, (present, *(digit & ~bits for digit in spares)))
 
-    def claim(self, spans: list[Span]) -> None:
-        for run, start, blocks in spans:
-            holding = self._holding(run)
-            holding.claimed = plus(holding.claimed, bitmap(start, blocks))
-            self._show(holding)
+    def add_pending(self, spans: list[Span]) -> None:
+        for node, start, blocks in spans:
+            held = self._of(node)
+            held.pending = _plus(held.pending, bitmap(start, blocks))
+            self._publish(held)
 
-    def unclaim(self, spans: list[Span]) -> None:
-        for run, start, blocks in spans:
-            holding = self.by_run[run.number]
-            holding.claimed = minus(holding.claimed, bitmap(start, blocks))
-            self._show(holding)
+    def remove_pending(self, spans: list[Span]) -> None:
+        for node, start, blocks in spans:
+            held = self.by_node[node.number]
+            held.pending = _minus(held.pending, bitmap(start, blocks))
+            self._publish(held)
 
-    def remember(self, run: Run, bits: int, *, is_text: bool = False) -> None:
-        """What is given last is the last to go."""
-        holding = self._holding(run)
-        if holding.remembered & bits:
-            self._forget(holding, bits)
-        if not holding.remembered:
-            holding.is_text = is_text
-        history = self.text_history if holding.is_text else self.history
+    def infer(self, node: Node, bits: int, *, is_text: bool = False) -> None:
+        """Marks blocks as inferred and as just used, so that they are the last to be trimmed."""
+        held = self._of(node)
+        if held.inferred & bits:
+            self._forget(held, bits)
+        if not held.inferred:
+            held.is_text = is_text
+        lru = self.inferred_text if held.is_text else self.inferred
         now = next(self._clock)
-        history.visits[now] = holding
-        history.blocks += bits.bit_count()
-        holding.visits += ((now, bits),)
-        holding.remembered |= bits
-        self._show(holding)
+        lru.visits[now] = held
+        lru.blocks += bits.bit_count()
+        held.visits += ((now, bits),)
+        held.inferred |= bits
+        self._publish(held)
 
-    def trim_history(self, history: History, blocks: int, budget: int = 1 << 62) -> None:
-        """Keeps at most `blocks`, in no more room than `budget` blocks are given."""
-        blocks, visits = max(0, min(blocks, budget)), _stretch_limit(budget)
+    def trim_inferred(self, lru: InferredBlocks, blocks: int, budget: int = 1 << 62) -> None:
+        """Drops the oldest inferred blocks, down to `blocks` and to the memory of `budget`."""
+        blocks, visits = max(0, min(blocks, budget)), _segment_limit(budget)
         for _ in range(_TRIM_STEPS):
-            excess = RUN_BLOCKS if len(history.visits) > visits else history.blocks - blocks
+            excess = NODE_BLOCKS if len(lru.visits) > visits else lru.blocks - blocks
             if excess <= 0:
                 return
-            when = history.oldest()
-            holding = history.visits[when]
-            bits = dict(holding.visits)[when]
+            when = lru.oldest()
+            held = lru.visits[when]
+            bits = dict(held.visits)[when]
             if bits.bit_count() > excess:
                 # The engine evicts a prompt's tail before its head.
-                cut = bits.bit_length() - excess
-                while (bits >> cut).bit_count() < excess:
-                    cut -= 1
-                bits = bits >> cut << cut
-            self._forget(holding, bits)
-            self._show(holding)
+                split_at = bits.bit_length() - excess
+                while (bits >> split_at).bit_count() < excess:
+                    split_at -= 1
+                bits = bits >> split_at << split_at
+            self._forget(held, bits)
+            self._publish(held)
 
-    def trim_handles(self, tier: int, budget: int) -> int:
-        """Drops the oldest once there are too many, and returns how many blocks that was."""
-        table, stretches = self.handles[tier], _stretch_limit(budget)
+    def trim_hashes(self, tier: int, budget: int) -> int:
+        """Drops the oldest confirmed blocks of a tier that is over budget. Returns how many."""
+        table, segments = self.hashes[tier], _segment_limit(budget)
         before = table.blocks
-        if before <= budget and len(table.stretches) <= stretches:
+        if before <= budget and len(table.segments) <= segments:
             return 0
         # A dict finds its oldest entry slowly after many deletions, so make room in batches.
-        blocks, stretches = budget - min(budget // 16, 4096), stretches - min(stretches // 16, 64)
-        for stretch in table.oldest(_TRIM_STEPS):
-            if table.blocks <= blocks and len(table.stretches) <= stretches:
+        blocks, segments = budget - min(budget // 16, 4096), segments - min(segments // 16, 64)
+        for segment in table.oldest(_TRIM_STEPS):
+            if table.blocks <= blocks and len(table.segments) <= segments:
                 break
-            holding, kept = self._holding(stretch.run), ~(stretch.live << tier * RUN_BLOCKS)
-            holding.named &= kept
-            table.drop(stretch, stretch.live)
-            self.count(holding, tuple(digit & kept for digit in holding.announced))
+            held, kept = self._of(segment.node), ~(segment.live << tier * NODE_BLOCKS)
+            held.hashed &= kept
+            table.drop(segment, segment.live)
+            self.set_confirmed(held, tuple(digit & kept for digit in held.confirmed))
         return before - table.blocks
 
-    def doubt(self) -> None:
-        """Turns announced blocks into history, and keeps their handles."""
-        self._doubts += 1
-        if self._doubts == 1:
-            self._index.begin(self._demote())
+    def demote_confirmed(self) -> None:
+        """After lost events, treats confirmed blocks as inferred, so that they age out.
+
+        Their engine hashes are kept, because later events may name them as parents.
+        """
+        self._demotions += 1
+        if self._demotions == 1:
+            self._tree.defer(self._demote())
 
     def discard(self) -> None:
-        """The lane must be out of use already, as emptying it may take many calls."""
-        self._index.begin(self._empty())
+        """Empties it by degrees. Look-ups must have stopped using its holder number."""
+        self._tree.defer(self._empty())
 
     def _demote(self) -> Iterator[None]:
-        while self._doubts:
-            self._doubts = 1  # Any more that arrive meanwhile call for one more pass.
-            for number in reversed(list(self.by_run)):
-                if holding := self.by_run.get(number):
-                    if bits := holding.announced[0] & MAIN_BITS:
-                        self.remember(holding.run, bits)
-                    self.count(holding, NONE)
+        while self._demotions:
+            self._demotions = 1  # Any more that arrive meanwhile call for one more pass.
+            for number in reversed(list(self.by_node)):
+                if held := self.by_node.get(number):
+                    if bits := held.confirmed[0] & MAIN_BITS:
+                        self.infer(held.node, bits)
+                    self.set_confirmed(held, NO_COPIES)
                 yield
-            self._doubts -= 1
+            self._demotions -= 1
 
     def _empty(self) -> Iterator[None]:
-        for table in self.handles:
-            for stretch in table.oldest(len(table.stretches)):
-                table.drop(stretch, stretch.live)
+        for table in self.hashes:
+            for segment in table.oldest(len(table.segments)):
+                table.drop(segment, segment.live)
                 yield
-        while self.by_run:
-            _, holding = self.by_run.popitem()
-            self._forget(holding, holding.remembered)
-            holding.run.move(self.lane, holding.shown, 0)
-            self._index.release(holding.run)
+        while self.by_node:
+            _, held = self.by_node.popitem()
+            self._forget(held, held.inferred)
+            held.node.set_blocks(self.holder, held.published, 0)
+            self._tree.release(held.node)
             yield
-        self._index.free_lane(self.lane)
+        self._tree.remove_holder(self.holder)
 
-    def _holding(self, run: Run) -> Holding:
-        holding = self.by_run.get(run.number)
-        if holding is None:
-            holding = self.by_run[run.number] = Holding(run)
-            run.users += 1
-        return holding
+    def _of(self, node: Node) -> NodeBlocks:
+        held = self.by_node.get(node.number)
+        if held is None:
+            held = self.by_node[node.number] = NodeBlocks(node)
+            node.refs += 1
+        return held
 
-    def _forget(self, holding: Holding, bits: int) -> None:
-        history = self.text_history if holding.is_text else self.history
-        history.blocks -= (holding.remembered & bits).bit_count()
-        holding.remembered &= ~bits
+    def _forget(self, held: NodeBlocks, bits: int) -> None:
+        lru = self.inferred_text if held.is_text else self.inferred
+        lru.blocks -= (held.inferred & bits).bit_count()
+        held.inferred &= ~bits
         visits = []
-        for when, visited in holding.visits:
+        for when, visited in held.visits:
             if rest := visited & ~bits:
                 visits.append((when, rest))
             else:
-                del history.visits[when]
-        holding.visits = tuple(visits)
+                del lru.visits[when]
+        held.visits = tuple(visits)
 
-    def _show(self, holding: Holding) -> None:
-        bits = holding.announced[0] | holding.remembered | holding.claimed[0]
-        if bits != holding.shown:
-            holding.run.move(self.lane, holding.shown, bits)
-            holding.shown = bits
-        if not (bits or holding.named):
-            del self.by_run[holding.run.number]
-            self._index.release(holding.run)
+    def _publish(self, held: NodeBlocks) -> None:
+        """Tells the tree what the pod now holds of a node. Every change ends here."""
+        bits = held.confirmed[0] | held.inferred | held.pending[0]
+        if bits != held.published:
+            held.node.set_blocks(self.holder, held.published, bits)
+            held.published = bits
+        if not (bits or held.hashed):
+            del self.by_node[held.node.number]
+            self._tree.release(held.node)
+
+
+def _with_spares(counts: Counts) -> int:
+    """The bitmap of blocks with more than one copy."""
+    bits = 0
+    for digit in counts[1:]:
+        bits |= digit
+    return bits
+
+
+def _plus(counts: Counts, bits: int) -> Counts:
+    """The counts with one more copy of each of these blocks: binary addition, on all at once."""
+    digits = [counts[0] | bits]
+    carry = counts[0] & bits
+    for digit in counts[1:]:
+        digits.append(digit ^ carry)
+        carry &= digit
+    return (*digits, carry) if carry else tuple(digits)
+
+
+def _minus(counts: Counts, bits: int) -> Counts:
+    """The counts with one copy fewer of each of these blocks. A spare goes first."""
+    if len(counts) == 1:
+        return (counts[0] & ~bits,)
+    borrow = _with_spares(counts) & bits
+    digits = [counts[0] & ~(bits ^ borrow)]
+    for digit in counts[1:]:
+        digits.append(digit ^ borrow)
+        borrow &= ~digit
+    return tuple(digits) if digits[-1] else tuple(digits[:-1])
+
+
+def _main_copies(counts: Counts) -> int:
+    """The sum of the counts in the main tier."""
+    copies = (counts[0] & MAIN_BITS).bit_count()
+    for power, digit in enumerate(counts[1:]):
+        copies += (digit & MAIN_BITS).bit_count() << power
+    return copies

@@ -1,54 +1,70 @@
-"""What a look-up needs to know of every pod, kept ready so that it need not ask each."""
+"""What all pods' caches share: the tree, the memory budget, and the numbering of pods.
+
+A pod has two numbers. Its *slot* is its place in every array of the pool, and lasts while it is a
+member. Its *holder* number is its bit in the tree's masks, and is known only to the index. When a
+cache is cleared, the pod takes a new holder number. So it looks empty at once, while the old
+number's blocks are freed by degrees.
+"""
+
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
-from picker.core.index.tree import BlockIndex
+from picker.core.index.tree import RadixTree
 
 BYTES_PER_BLOCK = 128  # The most that a block of the budget takes; a test holds it.
 _TREE_BYTES_PER_BLOCK = 56
 _LEAST_TREE_BYTES = 1 << 20
 
 
-class Roster:
-    def __init__(self, max_blocks: int) -> None:
+class PrefixIndex:
+    """The tree, and what a look-up needs to know of each pod, so that it need not ask them."""
+
+    def __init__(self, max_blocks: int, key_seed: int) -> None:
+        self.key_seed = key_seed
+        self.tree = RadixTree()
+        self.holder_by_slot: NDArray[np.intp] = np.zeros(0, np.intp)
+        self.holders_by_block_size: dict[int, int] = {}  # Masks, as is the next.
+        self.offloading_holders = 0
         self._max_blocks = max_blocks
-        self._entries: dict[int, tuple[int, int | None]] = {}
-        self.index = BlockIndex()
-        self.lane_by_slot: NDArray[np.intp] = np.zeros(0, np.intp)
-        self.lanes_by_block_size: dict[int, int] = {}
-        self.offloading_lanes = 0
+        self._members: dict[int, tuple[int, int | None]] = {}  # Slot -> holder and block size.
+
+    def __len__(self) -> int:
+        return len(self.tree)
+
+    @property
+    def has_deferred_work(self) -> bool:
+        return self.tree.has_deferred_work
 
     @property
     def blocks_per_pod(self) -> int:
-        return self._max_blocks // max(1, len(self._entries))
+        return self._max_blocks // max(1, len(self._members))
 
     @property
     def tree_is_full(self) -> bool:
-        """The tree keeps the keys that lead to a held block, which no pod is charged for."""
-        return self.index.size_bytes > self._max_blocks * _TREE_BYTES_PER_BLOCK + _LEAST_TREE_BYTES
+        """Whether keys that only lead to held blocks, and are charged to no pod, take too much."""
+        return self.tree.size_bytes > self._max_blocks * _TREE_BYTES_PER_BLOCK + _LEAST_TREE_BYTES
 
-    def enter(self, slot: int, lane: int, block_size: int | None) -> None:
-        """A pod with no block size caches nothing."""
-        self._strike(slot)
-        self._entries[slot] = lane, block_size
-        if (missing := slot + 1 - len(self.lane_by_slot)) > 0:
-            self.lane_by_slot = np.append(self.lane_by_slot, np.zeros(missing, np.intp))
-        self.lane_by_slot[slot] = lane
+    def lowest_free_slot(self) -> int:
+        return next(slot for slot in count() if slot not in self._members)
+
+    def register(self, slot: int, holder: int, block_size: int | None) -> None:
+        """Adds or updates a pod. One with no block size caches nothing."""
+        self.unregister(slot)
+        self._members[slot] = holder, block_size
+        if slot == len(self.holder_by_slot):
+            self.holder_by_slot = np.append(self.holder_by_slot, 0)
+        self.holder_by_slot[slot] = holder
         if block_size:
-            lanes = self.lanes_by_block_size.get(block_size, 0)
-            self.lanes_by_block_size[block_size] = lanes | 1 << lane
+            holders = self.holders_by_block_size.get(block_size, 0)
+            self.holders_by_block_size[block_size] = holders | 1 << holder
 
-    def leave(self, slot: int) -> None:
-        self._strike(slot)
-        self.lane_by_slot[slot] = 0
-        in_use = np.flatnonzero(self.lane_by_slot)
-        self.lane_by_slot = self.lane_by_slot[: in_use[-1] + 1 if len(in_use) else 0]
-
-    def _strike(self, slot: int) -> None:
-        lane, block_size = self._entries.pop(slot, (0, None))
-        self.offloading_lanes &= ~(1 << lane)
+    def unregister(self, slot: int) -> None:
+        holder, block_size = self._members.pop(slot, (0, None))
+        self.holder_by_slot[slot : slot + 1] = 0
+        self.offloading_holders &= ~(1 << holder)
         if block_size:
-            self.lanes_by_block_size[block_size] ^= 1 << lane
-            if not self.lanes_by_block_size[block_size]:
-                del self.lanes_by_block_size[block_size]
+            self.holders_by_block_size[block_size] ^= 1 << holder
+            if not self.holders_by_block_size[block_size]:
+                del self.holders_by_block_size[block_size]

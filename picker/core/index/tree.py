@@ -1,8 +1,21 @@
-"""Which pods hold which blocks: one tree of runs of keys, for the whole pool.
+"""The radix tree of block keys: one for the whole pool, which says who holds which blocks.
 
-A run is up to 256 consecutive blocks, so a set of its blocks is a bitmap. Each pod has a lane, and
-a set of pods is a bit mask. A run maps bitmaps to masks, which makes pods that hold the same
-blocks cost a look-up no more than one does.
+A node is up to 256 consecutive blocks, so a set of its blocks is a bitmap. Each pod's blocks have a
+holder number, so a set of pods is a bit mask. A node maps bitmaps to masks, and pods that hold the
+same blocks cost a look-up no more than one does. Here pods 1 and 2 hold the prompt `a b c d`, and
+pod 3 holds `a b x y`:
+
+    root -- [a b c d]   holders: a b c d -> {1, 2},  a b -> {3}
+                `-- [x y]   fork: 2,  holders: x y -> {3}
+
+Invariants:
+
+- A node is never split, and its keys only grow. A child forks off after any of its parent's blocks.
+  So the pair of a node and a block number stays valid for as long as the node lives.
+- A holder is in at most one of a node's masks, and no mask or bitmap in `holders` is empty.
+- A node lives while `refs` is above zero. Each child counts, so a path has no gaps.
+- Nodes are too many for the garbage collector to walk, so they are hidden from it and must form no
+  cycle. That is why a node names its parent and does not point to it.
 """
 
 from collections import deque
@@ -15,34 +28,35 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from picker.core.index.packing import KEY_BYTES
+from picker.core.index.keys import KEY_BYTES
 
-RUN_BLOCKS = 256
+NODE_BLOCKS = 256
 # A bitmap has one field of RUN_BLOCKS bits for each place where a pod can hold a block.
 MAIN, CPU, STORAGE, WINDOW = range(4)
-MAIN_BITS = (1 << RUN_BLOCKS) - 1
+MAIN_BITS = (1 << NODE_BLOCKS) - 1
 FEW_BITMAPS = 4
 
-_RUN_OVERHEAD_BYTES = 520
+_NODE_OVERHEAD_BYTES = 520
 _SHARDS = 61  # One large dict would stop the loop whenever it grew.
-_CHORE_STEPS = 256
+_DEFERRED_STEPS = 256
 
 
-# What there are many of is hidden from the collector, so it must never form a cycle.
-class Run(Struct, gc=False, eq=False):
-    number: int
-    name: int  # Its parent's number and its first key.
-    parent: int  # The parent's name.
+class Node(Struct, gc=False, eq=False):
+    """Consecutive blocks of one prompt, and which pods hold which of them."""
+
+    number: int  # Never reused.
+    edge: int  # What it is filed under: its parent's number and its own first key.
+    parent: int  # The parent's edge.
     fork: int  # How many of the parent's blocks come before it.
     keys: bytes  # Only ever grows.
-    holders: dict[int, int]
-    users: int = 0  # Its children, and whatever else refers to it.
-    # Where pods hold a run in many ways, a look-up reads each lane's reach here, a row a tier.
-    reaches: NDArray[np.uint16] | None = None
+    holders: dict[int, int]  # A bitmap of its blocks -> the mask of those that hold just these.
+    refs: int = 0  # Its children, and whatever else refers to it.
+    # Kept by look-ups where `holders` is long: each holder's match length, a row for each tier.
+    match_lengths: NDArray[np.uint16] | None = None
 
-    def move(self, lane: int, old: int, new: int) -> None:
-        """Records that a lane holds other blocks of this run than it did."""
-        holders, mask = self.holders, 1 << lane
+    def set_blocks(self, holder: int, old: int, new: int) -> None:
+        """Records that a holder now has the bitmap `new` of this node's blocks, and not `old`."""
+        holders, mask = self.holders, 1 << holder
         if old:
             if others := holders[old] ^ mask:
                 holders[old] = others
@@ -50,40 +64,45 @@ class Run(Struct, gc=False, eq=False):
                 del holders[old]
         if new:
             holders[new] = holders.get(new, 0) | mask
-        if self.reaches is not None:
-            if len(holders) < FEW_BITMAPS or lane >= self.reaches.shape[1]:
-                self.reaches = None
+        if self.match_lengths is not None:
+            if len(holders) < FEW_BITMAPS or holder >= self.match_lengths.shape[1]:
+                self.match_lengths = None
             else:
-                self.reaches[:, lane] = reach(new, MAIN), reach(new, CPU), reach(new, STORAGE)
+                lengths = (
+                    match_length(new, MAIN),
+                    match_length(new, CPU),
+                    match_length(new, STORAGE),
+                )
+                self.match_lengths[:, holder] = lengths
 
 
-Place: TypeAlias = tuple[Run, int]  # The point after so many of a run's blocks.
-Span: TypeAlias = tuple[Run, int, int]  # A run, its first block in question, and how many.
+Position: TypeAlias = tuple[Node, int]  # The point after so many of a node's blocks.
+Span: TypeAlias = tuple[Node, int, int]  # A node, its first block in question, and how many.
 
 
 def bitmap(start: int, blocks: int) -> int:
     return ((1 << blocks) - 1) << start
 
 
-def leading(bits: int) -> int:
+def leading_ones(bits: int) -> int:
     """How many blocks come before the first one that is missing."""
     return (bits ^ (bits + 1)).bit_length() - 1
 
 
-def reach(bits: int, tiers: int) -> int:
-    """How many of a run's leading blocks are held in the tiers up to this one."""
+def match_length(bits: int, tiers: int) -> int:
+    """How many of a node's leading blocks are held in the tiers up to this one."""
     if tiers:
-        bits |= bits >> RUN_BLOCKS | (bits >> 2 * RUN_BLOCKS if tiers > CPU else 0)
-    return leading(bits & MAIN_BITS)
+        bits |= bits >> NODE_BLOCKS | (bits >> 2 * NODE_BLOCKS if tiers > CPU else 0)
+    return leading_ones(bits & MAIN_BITS)
 
 
-def cut(spans: Sequence[Span], first: int, end: int) -> list[Span]:
+def slice_spans(spans: Sequence[Span], first: int, end: int) -> list[Span]:
     """The blocks from `first` up to `end`, counting along the spans."""
     part = []
-    for run, start, blocks in spans if first < end else ():
+    for node, start, blocks in spans if first < end else ():
         if first < blocks and end > 0:
             skipped = max(0, first)
-            part.append((run, start + skipped, min(blocks, end) - skipped))
+            part.append((node, start + skipped, min(blocks, end) - skipped))
         first -= blocks
         end -= blocks
     return part
@@ -99,112 +118,114 @@ def _shared_blocks(ours: bytes, keys: bytes, at: int) -> int:
     return ((differences & -differences).bit_length() - 1) // 64
 
 
-class BlockIndex:
+class RadixTree:
+    """The nodes, the holder numbers in use, and upkeep that is spread over many calls."""
+
     def __init__(self) -> None:
-        self._root = Run(1, 0, 0, 0, b"", {}, users=1)
-        self._shards: list[dict[int, Run]] = [{} for _ in range(_SHARDS)]
+        self._root = Node(1, 0, 0, 0, b"", {}, refs=1)
+        self._shards: list[dict[int, Node]] = [{} for _ in range(_SHARDS)]
         self._shards[0][0] = self._root
         self._numbers = count(2)
-        self._free_lanes: list[int] = []
-        self._chores: deque[Iterator[None]] = deque()
+        self._free_holders: list[int] = []
+        self._deferred: deque[Iterator[None]] = deque()
         self._blocks = 0
-        self._runs = 0
-        self.start: Place = (self._root, RUN_BLOCKS)
-        self.lanes = 1  # Lane 0 holds nothing, and stands for a slot with no pod.
+        self._nodes = 0
+        self.start: Position = (self._root, NODE_BLOCKS)
+        self.holder_count = 1  # Holder 0 holds nothing, and stands for a slot with no pod.
 
     def __len__(self) -> int:
-        """Blocks with a key here, which includes those that share a run with a held one."""
+        """Blocks with a key here, which includes those that share a node with a held one."""
         return self._blocks
 
     @property
     def size_bytes(self) -> int:
-        return self._blocks * KEY_BYTES + self._runs * _RUN_OVERHEAD_BYTES
+        return self._blocks * KEY_BYTES + self._nodes * _NODE_OVERHEAD_BYTES
 
     @property
-    def has_chores(self) -> bool:
-        return bool(self._chores)
+    def has_deferred_work(self) -> bool:
+        return bool(self._deferred)
 
-    def parent_of(self, run: Run) -> Run:
-        return self._shards[run.parent % _SHARDS][run.parent]
+    def parent_of(self, node: Node) -> Node:
+        return self._shards[node.parent % _SHARDS][node.parent]
 
     def find(self, keys: bytes) -> list[Span]:
-        """The path of the longest known prefix."""
+        """The path to the end of the longest prefix of these keys that is in the tree."""
         path = []
-        run, at = self._root, 0
+        node, at = self._root, 0
         while at < len(keys):
-            name = run.number << 64 | int.from_bytes(keys[at : at + KEY_BYTES])
-            child = self._shards[name % _SHARDS].get(name)
+            edge = node.number << 64 | int.from_bytes(keys[at : at + KEY_BYTES])
+            child = self._shards[edge % _SHARDS].get(edge)
             if child is None:
                 break
-            run = child
-            blocks = _shared_blocks(run.keys, keys, at)
-            path.append((run, 0, blocks))
+            node = child
+            blocks = _shared_blocks(node.keys, keys, at)
+            path.append((node, 0, blocks))
             at += blocks * KEY_BYTES
         return path
 
-    def grow(self, place: Place, keys: bytes) -> list[Span]:
-        """Where these keys lie, adding those that are new. The caller must use the last run."""
+    def insert(self, position: Position, keys: bytes) -> list[Span]:
+        """Adds keys after a position, and returns their spans. The last node needs a reference."""
         spans = []
-        run, start = place
+        node, start = position
         at = 0
         while True:
-            ours = run.keys[start * KEY_BYTES :]
+            ours = node.keys[start * KEY_BYTES :]
             blocks = _shared_blocks(ours, keys, at) if ours else 0
             at += blocks * KEY_BYTES
-            if blocks * KEY_BYTES == len(ours) and (room := RUN_BLOCKS - start - blocks):
+            if blocks * KEY_BYTES == len(ours) and (room := NODE_BLOCKS - start - blocks):
                 added = keys[at : at + room * KEY_BYTES]
-                run.keys += added
+                node.keys += added
                 at += len(added)
                 blocks += len(added) // KEY_BYTES
                 self._blocks += len(added) // KEY_BYTES
             if blocks:
-                spans.append((run, start, blocks))
+                spans.append((node, start, blocks))
             if at == len(keys):
                 return spans
-            run, start = self._child(run, start + blocks, keys[at : at + KEY_BYTES]), 0
+            node, start = self._child(node, start + blocks, keys[at : at + KEY_BYTES]), 0
 
-    def append(self, run: Run, key: bytes) -> None:
-        """The run must have room."""
-        run.keys += key
+    def append(self, node: Node, key: bytes) -> None:
+        """Adds one key to a node, which must have room."""
+        node.keys += key
         self._blocks += 1
 
-    def release(self, run: Run) -> None:
-        """Takes away one user. A run goes with its last."""
-        run.users -= 1
-        while not run.users:
-            del self._shards[run.name % _SHARDS][run.name]
-            self._blocks -= len(run.keys) // KEY_BYTES
-            self._runs -= 1
-            run = self.parent_of(run)
-            run.users -= 1
+    def release(self, node: Node) -> None:
+        """Drops one reference. A node is deleted with its last."""
+        node.refs -= 1
+        while not node.refs:
+            del self._shards[node.edge % _SHARDS][node.edge]
+            self._blocks -= len(node.keys) // KEY_BYTES
+            self._nodes -= 1
+            node = self.parent_of(node)
+            node.refs -= 1
 
-    def take_lane(self) -> int:
-        if self._free_lanes:
-            return heappop(self._free_lanes)
-        self.lanes += 1
-        return self.lanes - 1
+    def add_holder(self) -> int:
+        if self._free_holders:
+            return heappop(self._free_holders)
+        self.holder_count += 1
+        return self.holder_count - 1
 
-    def free_lane(self, lane: int) -> None:
-        heappush(self._free_lanes, lane)
+    def remove_holder(self, holder: int) -> None:
+        heappush(self._free_holders, holder)
 
-    def begin(self, chore: Iterator[None]) -> None:
-        """Starts work that may be too long for one call. `tidy` goes on with it."""
-        self._chores.append(chore)
-        self.tidy()
+    def defer(self, work: Iterator[None]) -> None:
+        """Starts work that may be too long for one call. `do_deferred_work` continues it."""
+        self._deferred.append(work)
+        self.do_deferred_work()
 
-    def tidy(self) -> None:
-        steps = _CHORE_STEPS
-        while self._chores and steps:
-            steps -= len(list(islice(self._chores[0], steps)))
+    def do_deferred_work(self) -> None:
+        steps = _DEFERRED_STEPS
+        while self._deferred and steps:
+            steps -= len(list(islice(self._deferred[0], steps)))
             if steps:
-                self._chores.popleft()
+                self._deferred.popleft()
 
-    def _child(self, parent: Run, fork: int, key: bytes) -> Run:
-        name = parent.number << 64 | int.from_bytes(key)
-        shard = self._shards[name % _SHARDS]
-        run = shard.get(name)
-        if run is None:
-            run = shard[name] = Run(next(self._numbers), name, parent.name, fork, b"", {})
-            parent.users += 1
-            self._runs += 1
-        return run
+    def _child(self, parent: Node, fork: int, key: bytes) -> Node:
+        edge = parent.number << 64 | int.from_bytes(key)
+        shard = self._shards[edge % _SHARDS]
+        node = shard.get(edge)
+        if node is None:
+            node = shard[edge] = Node(next(self._numbers), edge, parent.edge, fork, b"", {})
+            parent.refs += 1
+            self._nodes += 1
+        return node

@@ -1,0 +1,59 @@
+"""What each pod would cost a request, in seconds, and the choice among them.
+
+`scorer` builds the cost's inputs and applies its formula. `selector` chooses by the result.
+
+To add a term to the cost, all in `scorer`:
+
+1. Give `PodInputs` a field for each new input, with a default, so that older logs still load.
+2. Fill it in `Scorer._inputs`. That runs on one pod's numbers and on a whole pool's arrays, so use
+   arithmetic and no branch on a pod's values. What is counted for each pod comes from `LoadRow`.
+3. Add the term to `CostTerms`, to its `total_s` and to `cost_terms`.
+4. If stored inputs would now give other costs, raise `RULE_VERSION`.
+
+The decision log and `picker explain` then show it. Describe it in docs/routing.md.
+"""
+
+from picker.core.scoring.averages import UNREADABLE_TOKENS, MovingAverages, PodSpeed
+from picker.core.scoring.decision import Decision, Request
+from picker.core.scoring.load import PodLoad, Work
+from picker.core.scoring.load_table import LoadTable
+from picker.core.scoring.pod import Pod, PodGroups
+from picker.core.scoring.scorer import (
+    RULE_VERSION,
+    Candidate,
+    PodInputs,
+    RequestInputs,
+    Scorer,
+    cost_order,
+    cost_terms,
+    weighted_tokens,
+)
+from picker.core.scoring.selector import POLICIES, Policy, Selector, cheapest
+from picker.core.scoring.split import Split, decode_stage
+
+__all__ = [
+    "POLICIES",
+    "RULE_VERSION",
+    "UNREADABLE_TOKENS",
+    "Candidate",
+    "Decision",
+    "LoadTable",
+    "MovingAverages",
+    "Pod",
+    "PodGroups",
+    "PodInputs",
+    "PodLoad",
+    "PodSpeed",
+    "Policy",
+    "Request",
+    "RequestInputs",
+    "Scorer",
+    "Selector",
+    "Split",
+    "Work",
+    "cheapest",
+    "cost_order",
+    "cost_terms",
+    "decode_stage",
+    "weighted_tokens",
+]

@@ -9,6 +9,8 @@ _SLOTS_IF_UNKNOWN = 64
 
 
 class AdapterSlots:
+    """The adapters that we believe are resident, least recently used first."""
+
     def __init__(self) -> None:
         self._slots = _SLOTS_IF_UNKNOWN
         # The metrics name only adapters with requests, but an idle one stays until pushed out.
@@ -42,7 +44,7 @@ class AdapterSlots:
         self._resident = OrderedDict.fromkeys(name for name in self._resident if name in listed)
 
     def touch(self, adapter: str) -> None:
-        """It has just been used, so it is on the GPU."""
+        """Notes that an adapter has just been used, so that it is on the GPU."""
         self._resident[adapter] = None
         self._resident.move_to_end(adapter)
         while len(self._resident) > self._slots:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from picker.core.facts import PodMetrics
-from picker.core.scoring.cost import PodInputs, queue_s
-from picker.core.scoring.speed import MIN_SPELL_TOKENS, PodSpeed
+from picker.core.scoring.averages import MIN_SPELL_TOKENS, PodSpeed
 
 _METRICS_FRESH_S = 5.0
 # A pod that is never idle still has to report its speed now and then.
@@ -29,7 +28,7 @@ class Work:
 
 
 class LoadRow(NamedTuple):
-    """The part of a pod's load that does not change with time."""
+    """The part of a pod's load that does not change with time: numbers, or arrays for a pool."""
 
     in_flight: int
     context_tokens: int
@@ -39,15 +38,19 @@ class LoadRow(NamedTuple):
     unseen_tokens: float  # Of the prefill in hand, if only the clock can end it. Else infinite.
     stalled_tokens: float
     mean_start_s: float
-    others: int
+    others: int  # Requests that its metrics show and that we did not send.
     others_waiting: int
     others_until_s: float
+    last_turn: int
 
 
 class PodLoad:
-    def __init__(self, speed: PodSpeed) -> None:
+    """One pod's requests, and its queue of prefills. It puts itself in `stale` at each change."""
+
+    def __init__(self, speed: PodSpeed, stale: dict[int, "PodLoad"]) -> None:
         self.speed = speed
         self.in_flight = 0
+        self.last_turn = 0  # The number of the pick that last chose it.
         self.metrics: PodMetrics | None = None
         self._context_tokens = 0
         # Each request in flight is stalled by the prefill of all that were sent after it. Sums over
@@ -57,7 +60,7 @@ class PodLoad:
         self._queue: dict[Work, None] = {}
         self._queued_tokens = 0.0
         self._since_s = 0.0
-        # A spell is a stretch with a prefill outstanding. None once a guess has spoilt it.
+        # A spell is a period with a prefill outstanding. None once a guess has spoilt it.
         self._spell_start_s: float | None = None
         self._spell_tokens = 0.0
         self._spell_requests = 0
@@ -68,12 +71,14 @@ class PodLoad:
         self._peak = self._previous_peak = 0
         self._others = self._others_waiting = 0
         self._others_until_s = 0.0
+        self._stale = stale
+        self._changed()
 
     def metrics_age_s(self, now_s: float) -> float | None:
         return None if self._scraped_s is None else now_s - self._scraped_s
 
     def requests(self, now_s: float) -> int:
-        """With those that we did not send."""
+        """The requests in flight, with those that we did not send."""
         return self.in_flight + (self._others if now_s <= self._others_until_s else 0)
 
     def next_prefill_s(self) -> float:
@@ -81,60 +86,46 @@ class PodLoad:
         head = next(iter(self._queue), None)
         return head.weighted_tokens * self.speed.s_per_token if head else 0.0
 
-    def wait_s(self, typical: Work, now_s: float) -> float:
-        """How long a new request would queue. A pod out of memory shows it only by delay."""
-        predicted_s = queue_s(self.inputs(0, 0.0, typical, now_s))
-        if not self._queue:
-            return predicted_s
-        return max(predicted_s, now_s - next(iter(self._queue)).start_s - self.next_prefill_s())
+    def overdue_s(self, now_s: float) -> float:
+        """How much longer than it should the prefill in hand has taken."""
+        head = next(iter(self._queue), None)
+        return now_s - head.start_s - self.next_prefill_s() if head else 0.0
 
     def kv_usage(self, capacity_tokens: int, now_s: float) -> float:
-        """As scraped, with the prompts that have come and gone since. Zero if unknown."""
+        """The scraped usage, plus the prompts that have come and gone since. Zero if unknown."""
         if self.metrics is None or self.metrics.kv_usage is None or now_s > self._others_until_s:
             return 0.0
         added_tokens = self._context_tokens - self._scraped_context_tokens
         return self.metrics.kv_usage + added_tokens / capacity_tokens
 
+    def read(self, now_s: float) -> tuple[LoadRow, float]:
+        """Its row and its seconds per token, once unseen prefills that are due have ended."""
+        s_per_token = self.speed.s_per_token
+        if self._queue:
+            self._end_unseen_prefills(s_per_token, now_s)
+        return self._row or self.row(), s_per_token
+
     def row(self) -> LoadRow:
-        head = next(iter(self._queue), None)
-        return LoadRow(
-            self.in_flight,
+        head, requests = next(iter(self._queue), None), self.in_flight
+        self._row: LoadRow | None = LoadRow(
+            requests,
             self._context_tokens,
             self._queued_tokens,
             head is not None,
             self._since_s,
             math.inf if head is None or head.end_is_seen else head.weighted_tokens,
-            self._stalled_tokens(),
-            self._sum_start_s / self.in_flight if self.in_flight else 0.0,
+            max(0.0, self._sent_tokens - self._sum_sent_tokens / requests) if requests > 1 else 0.0,
+            self._sum_start_s / requests if requests else 0.0,
             self._others,
             self._others_waiting,
             self._others_until_s,
+            self.last_turn,
         )
+        return self._row
 
-    def drain(self, now_s: float) -> None:
-        self._drain(self.speed.s_per_token, now_s)
-
-    def inputs(self, cached_tokens: int, turnover: float, typical: Work, now_s: float) -> PodInputs:
-        """Requests that we did not send are each taken to be `typical`."""
-        s_per_token = self.speed.s_per_token
-        self._drain(s_per_token, now_s)
-        if now_s > self._others_until_s:
-            self._others = self._others_waiting = 0
-        elapsed_s = now_s - self._since_s if self._queue else 0.0
-        stalled_tokens, stalled_share = self._stall(s_per_token, elapsed_s, now_s)
-        return PodInputs(
-            cached_tokens,
-            self.in_flight + self._others,
-            self._context_tokens + self._others * typical.prompt_tokens,
-            self._queued_tokens + self._others_waiting * typical.weighted_tokens,
-            elapsed_s,
-            s_per_token,
-            stalled_tokens,
-            stalled_share,
-            turnover,
-        )
-
-    def start(self, work: Work, now_s: float, *, prefills: bool = True) -> None:
+    def start(self, work: Work, turn: int, now_s: float, *, prefills: bool) -> None:
+        self.last_turn = turn
+        self._changed()
         if prefills and not self._queue:
             self._since_s = self._spell_start_s = now_s
             self._spell_tokens, self._spell_requests = 0.0, 0
@@ -163,6 +154,7 @@ class PodLoad:
             self._end_spell()
 
     def finish(self, work: Work) -> None:
+        self._changed()
         if work in self._queue:
             self._dequeue(work)
             self._spell_start_s = None
@@ -174,6 +166,7 @@ class PodLoad:
             self.speed.set_busy(False)
 
     def scraped(self, metrics: PodMetrics, now_s: float) -> None:
+        self._changed()
         self.metrics, self._scraped_s = metrics, now_s
         self._scraped_context_tokens = self._context_tokens
         self._others_until_s = now_s + _METRICS_FRESH_S
@@ -187,19 +180,14 @@ class PodLoad:
             totals = (metrics.prefill_s_total, metrics.prefill_tokens_total)
             self._learn_from_totals(*totals, metrics.prefill_requests_total or 0, now_s)
 
-    def _stall(self, s_per_token: float, elapsed_s: float, now_s: float) -> tuple[float, float]:
-        """In tokens and as a share of time, up to the end of the queue: that much is certain."""
-        if not (tokens := self._stalled_tokens()):
-            return 0.0, 0.0
-        wait_s = s_per_token * self._queued_tokens - elapsed_s
-        lived_s = (now_s + wait_s if wait_s > 0 else now_s) - self._sum_start_s / self.in_flight
-        stalled_s = s_per_token * tokens
-        return tokens, stalled_s / lived_s if stalled_s < lived_s else 1.0
+    def retire(self) -> None:
+        """Gives up its slot. Its requests may outlast it, and must not touch the next pod's."""
+        self._stale = {}
+        self.speed.retire()
 
-    def _stalled_tokens(self) -> float:
-        if self.in_flight < 2:
-            return 0.0
-        return max(0.0, self._sent_tokens - self._sum_sent_tokens / self.in_flight)
+    def _changed(self) -> None:
+        self._row = None
+        self._stale[self.speed.slot] = self
 
     def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
         old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)
@@ -209,7 +197,7 @@ class PodLoad:
         if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
             self.speed.learn(seconds - old_seconds, tokens - old_tokens, requests - old_requests)
 
-    def _drain(self, s_per_token: float, now_s: float) -> None:
+    def _end_unseen_prefills(self, s_per_token: float, now_s: float) -> None:
         while self._queue:
             head = next(iter(self._queue))
             end_s = self._since_s + s_per_token * head.weighted_tokens
@@ -230,6 +218,7 @@ class PodLoad:
         self._spell_start_s, self._spell_tokens, self._spell_requests = end_s, 0.0, 0
 
     def _dequeue(self, work: Work) -> None:
+        self._changed()
         del self._queue[work]
         # Restarting from zero keeps rounding errors from building up.
         self._queued_tokens = self._queued_tokens - work.weighted_tokens if self._queue else 0.0

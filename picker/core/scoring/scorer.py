@@ -1,107 +1,300 @@
-"""Prices one request on the pods of a group."""
+"""The cost of sending a request to a pod, in seconds: its inputs and its formula.
 
+docs/routing.md explains each term. Neither the inputs nor the formula branch on a pod's values, so
+the same code scores one pod from numbers, and a large pool at once from arrays.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
-from picker.core.index.lookup import Lookup
-from picker.core.index.trust import credit
-from picker.core.scoring.cost import PodInputs, RequestInputs, cost_terms
-from picker.core.scoring.decision import Candidate
-from picker.core.scoring.fading import Fading
-from picker.core.scoring.groups import Group
-from picker.core.scoring.load import Work
-from picker.core.scoring.load_table import Board
-from picker.core.scoring.pod import Pod
+from picker.core.facts import Tier
+from picker.core.index import Lookup, credit
+from picker.core.scoring.averages import MovingAverages
+from picker.core.scoring.load import LoadRow
+from picker.core.scoring.load_table import LoadTable
+from picker.core.scoring.pod import Pod, PodGroup
 
-# Up to here, pricing each pod is quicker than pricing them all at once.
-MAX_PRICED_ONE_BY_ONE = 16
-_RIVALS = 3
+# Written into each decision. Raise it when stored inputs would give other terms, and keep the old
+# formula, so that `picker explain` can still recompute older logs.
+RULE_VERSION = 1
+
+_CONTEXT_SCALE_TOKENS = 65_536
+_QUEUE = 2.0
+_STALL = 0.5
+_DECODE_DRAG = 0.2
+_REQUEST_TOKENS = 2000  # A request slows each decode step as much as this much context does.
+_FLEET_LOSS = 4.0
 # Estimates of the time that a token takes to load, as a share of computing it.
 _CPU_FETCH_SHARE = 0.15
 _STORAGE_FETCH_SHARE = 0.6
+# A pod keeps a sliding window where two prompts have diverged. So a match that lacks its window is
+# worth this much: sending the request there makes the next one hit.
 _NEXT_HIT_SHARE = 0.5
+# The rest of a cache is for the output of the requests that are running.
+_FULL_KV_USAGE = 0.9
 
-# Gives the inputs as they would be if the request were served another way. It must take arrays.
-Variation: TypeAlias = Callable[[PodInputs], PodInputs]
+# Up to here, scoring each pod is quicker than scoring them all at once.
+MAX_SCORED_ONE_BY_ONE = 16
+_RIVALS = 3
+
+
+class RequestInputs(Struct, frozen=True):
+    """The cost's inputs that are the same for every pod."""
+
+    prompt_tokens: int
+    fleet_s_per_token: float
+
+
+class PodInputs(Struct, frozen=True, omit_defaults=True):
+    """The cost's inputs for one pod. The decision log stores them under these names."""
+
+    cached_tokens: int
+    in_flight: int
+    context_tokens: int
+    queued_tokens: float  # Weighted, and still to be prefilled.
+    elapsed_s: float  # Spent on that queue already.
+    s_per_token: float
+    stalled_tokens: float  # Later prefill that the mean request in flight has had to sit through.
+    stalled_share: float  # Of their time so far.
+    turnover: float  # How fast its cache takes in new tokens; the fleet's mean is 1.
+    fetched_tokens: int = 0  # Copied in from an offload tier or a prefill pod, and not computed.
+    fetch_s: float = 0.0
+    adapter_s: float = 0.0
+    remote_prefill_s: float = 0.0  # The whole cost on the prefill pod.
+    decodes: int = 1  # 0 for a prefill pod, which has no streams to slow.
+
+
+class CostTerms(Struct, frozen=True, omit_defaults=True):
+    """The cost of one request on one pod, term by term."""
+
+    queue_wait_s: float
+    prefill_s: float
+    stall_s: float
+    decode_s: float
+    fleet_loss_s: float
+    eviction_s: float
+    fetch_s: float = 0.0
+    adapter_s: float = 0.0
+    remote_prefill_s: float = 0.0
+
+    @property
+    def total_s(self) -> float:
+        on_pod_s = self.queue_wait_s + self.prefill_s + self.stall_s + self.decode_s
+        elsewhere_s = self.fetch_s + self.adapter_s + self.remote_prefill_s
+        return on_pod_s + self.fleet_loss_s + self.eviction_s + elsewhere_s
+
+
+def weighted_tokens(prompt_tokens: int, cached_tokens: int) -> float:
+    """Uncached tokens, weighed up by the context that each must attend to."""
+    uncached = prompt_tokens - cached_tokens
+    return uncached * (1 + (prompt_tokens - uncached / 2) / _CONTEXT_SCALE_TOKENS)
+
+
+def _queue_s(pod: PodInputs) -> float:
+    """How long the pod needs for the prefill that it has queued."""
+    left_s = pod.s_per_token * pod.queued_tokens - pod.elapsed_s
+    return (left_s + abs(left_s)) / 2
+
+
+def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
+    """The cost formula."""
+    work = weighted_tokens(request.prompt_tokens, pod.cached_tokens + pod.fetched_tokens)
+    fleet_work_s = request.fleet_s_per_token * work
+    # A slow pod has less to spare before its streams lag, so its speed counts twice for them.
+    stream_s_per_token = pod.s_per_token * pod.s_per_token / request.fleet_s_per_token * pod.decodes
+    context = pod.context_tokens + request.prompt_tokens + _REQUEST_TOKENS * (pod.in_flight + 1)
+    # The stall that it puts on each stream there, and the one that it can expect in its turn.
+    stall_tokens = work * pod.in_flight + pod.stalled_tokens
+    return CostTerms(
+        queue_wait_s=_QUEUE * _queue_s(pod),
+        prefill_s=pod.s_per_token * work,
+        stall_s=_STALL * stream_s_per_token * stall_tokens * pod.stalled_share,
+        decode_s=_DECODE_DRAG * stream_s_per_token * context,
+        fleet_loss_s=_FLEET_LOSS * fleet_work_s,
+        eviction_s=(fleet_work_s + request.fleet_s_per_token * pod.fetched_tokens) * pod.turnover,
+        fetch_s=pod.fetch_s,
+        adapter_s=pod.adapter_s,
+        remote_prefill_s=pod.remote_prefill_s,
+    )
+
+
+class Candidate(Struct, frozen=True):
+    """One pod, scored for one request."""
+
+    pod: str
+    inputs: PodInputs
+    terms: CostTerms
+    cost_s: float
+    last_turn: int  # Breaks ties, so that equal pods take turns.
+    metrics_age_s: float | None
+    tier: Tier | None = None  # Where its fetched tokens are, unless on a prefill pod.
+    is_hybrid: bool = False
+    unusable_tokens: int = 0  # Scored as cached, though only a later request could reuse them.
+
+    @property
+    def held_tokens(self) -> int:
+        """The tokens that it can reuse, from any of its tiers."""
+        cached_tokens = self.inputs.cached_tokens - self.unusable_tokens
+        return cached_tokens + (self.inputs.fetched_tokens if self.tier else 0)
+
+
+cost_order = attrgetter("cost_s", "last_turn")
+
+
+# Turns inputs into those of a split request's prefill or decode stage. It must take arrays too.
+Stage: TypeAlias = Callable[[PodInputs], PodInputs]
 
 
 @dataclass(slots=True)
-class Pricing:
+class Scorer:
+    """Scores pods for one request, at one moment."""
+
     request: RequestInputs
-    found: Lookup | None
+    lookup: Lookup | None  # None if the prompt could not be read.
     adapter: str | None
-    board: Board
-    fading: Fading
-    typical: Work
+    table: LoadTable
+    averages: MovingAverages
     now_s: float
-    told_tokens: int | None = None  # A peer's prediction, in place of our own.
+    peer_hit_tokens: int | None = None  # Another replica's prediction, in place of our own.
+
+    def shortlist(self, group: PodGroup, stage: Stage | None = None) -> list[Candidate]:
+        """All of a small group. Of a large one, the cheapest few and the one with the best hit."""
+        scale, pods = self._turnover_scale(group), group.pods
+        if len(pods) > MAX_SCORED_ONE_BY_ONE:
+            pods = [pods[place] for place in self._screen(group, scale, stage)]
+        return [self._candidate(pod, scale, stage) for pod in pods]
+
+    def candidate(self, pod: Pod, group: PodGroup, stage: Stage | None = None) -> Candidate:
+        return self._candidate(pod, self._turnover_scale(group), stage)
 
     def believed_tokens(self, pod: Pod) -> int:
-        if self.told_tokens is not None:
-            return self.told_tokens
-        return self.found.reusable_tokens(pod.cache) if self.found else 0
+        """The hit that the index predicts on a pod, before any distrust."""
+        if self.peer_hit_tokens is not None:
+            return self.peer_hit_tokens
+        return self.lookup.hit_tokens(pod.cache) if self.lookup else 0
 
-    def shortlist(self, group: Group, vary: Variation | None = None) -> list[Candidate]:
-        scale = self._intake_scale(group)
-        pods = group.pods
-        if len(pods) > MAX_PRICED_ONE_BY_ONE:
-            pods = [pods[place] for place in self._screen(group, scale, vary)]
-        return [self._candidate(pod, scale, vary) for pod in pods]
+    def wait_s(self, pod: Pod, max_requests: int) -> float:
+        """How long a request would queue. Endless on a full pod: nothing tells when that ends."""
+        load, now_s = pod.load, self.now_s
+        if load.requests(now_s) >= max_requests:
+            return math.inf
+        if load.kv_usage(pod.cache.capacity_tokens, now_s) > _FULL_KV_USAGE:
+            return math.inf
+        # A pod that is out of memory shows it only by delay.
+        return max(_queue_s(self._inputs(*load.read(now_s))), load.overdue_s(now_s))
 
-    def candidate(self, pod: Pod, group: Group, vary: Variation | None = None) -> Candidate:
-        return self._candidate(pod, self._intake_scale(group), vary)
+    def _hit(self, pod: Pod) -> tuple[int, int]:
+        """The tokens to score as cached, and how many of them only a later request could reuse."""
+        believed, share, unusable = self.believed_tokens(pod), credit(pod.cache.trust), 0
+        if self.lookup and self.peer_hit_tokens is None:
+            gap = self.lookup.matched_tokens.item(pod.cache.slot) - believed
+            unusable = gap and int(gap * _NEXT_HIT_SHARE * share)
+        return (believed if share == 1 else int(believed * share)) + unusable, unusable
 
-    def _intake_scale(self, group: Group) -> float:
-        intake = float(self.fading.intake_tokens.take(group.whole.slots).sum())
-        return group.whole.capacity_tokens / intake if intake >= 1 else 0.0
-
-    def _candidate(self, pod: Pod, scale: float, vary: Variation | None) -> Candidate:
-        slot, now_s = pod.cache.slot, self.now_s
-        found = self.found if self.told_tokens is None else None
-        believed, unusable = self.believed_tokens(pod), 0
-        if found and pod.cache.window:
-            # A pod keeps a window where it sees two prompts part, so the next one will hit there.
-            gap = found.cached_tokens.item(slot) - believed
-            unusable = int(gap * _NEXT_HIT_SHARE * credit(pod.trust))
-        cached_tokens = int(believed * credit(pod.trust)) + unusable
-        turnover = scale * self.fading.intake_tokens.item(slot) / pod.cache.capacity_tokens
-        inputs = pod.load.inputs(cached_tokens, turnover, self.typical, now_s)
-        tier = None
-        if found and found.offloaded and (tier := found.slowest_tier(slot)):
-            inputs = self._fetching(inputs, *(tokens.item(slot) for tokens in found.offloaded))
-        if self.adapter:
-            inputs = replace(inputs, adapter_s=pod.adapter_slots.cost_s(self.adapter))
-        if vary:
-            inputs = vary(inputs)
-            tier = None if inputs.remote_prefill_s else tier
-        terms = cost_terms(self.request, inputs)
-        age_s = pod.load.metrics_age_s(now_s)
-        of_cache = tier, pod.cache.is_hybrid, unusable
-        return Candidate(pod.name, inputs, terms, terms.total_s, pod.last_turn, age_s, *of_cache)
-
-    def _screen(self, group: Group, scale: float, vary: Variation | None) -> list[int]:
-        """The places of the cheapest few pods, and of the one that holds the most."""
-        found = self.found
-        believed: Any = found.cached_tokens.take(group.slots) if found else 0
-        inputs: Any
-        inputs, turns = self.board.read(group, believed, scale, self.typical, self.now_s)
-        held_tokens = inputs.cached_tokens
-        if found and found.offloaded:
-            inputs = self._fetching(inputs, *(each.take(group.slots) for each in found.offloaded))
-            held_tokens = held_tokens + inputs.fetched_tokens
-        if adapter := self.adapter:
-            adapter_s = np.array([pod.adapter_slots.cost_s(adapter) for pod in group.pods])
-            inputs = replace(inputs, adapter_s=adapter_s)
-        costs: Any = cost_terms(self.request, vary(inputs) if vary else inputs).total_s
-        cheapest = np.where(costs == costs.min(), turns, np.inf).argmin()
-        rivals = costs.argpartition(_RIVALS)[:_RIVALS].tolist()
-        return sorted({int(cheapest), int(held_tokens.argmax()), *rivals})
-
-    def _fetching(self, inputs: PodInputs, cpu_tokens: Any, storage_tokens: Any) -> PodInputs:
+    def _inputs(
+        self,
+        load: LoadRow,
+        s_per_token: float,
+        cached_tokens: Any = 0,
+        turnover: Any = 0.0,
+        offloaded: Any = None,
+        adapter_s: Any = 0.0,
+        maximum: Any = max,
+    ) -> PodInputs:
+        """Builds the cost's inputs, from one pod's numbers or from arrays of a group's."""
+        now_s, averages = self.now_s, self.averages
+        # Requests that we did not send are each taken to be typical, while the scrape is fresh.
+        is_fresh = load.others_until_s >= now_s
+        others, waiting = load.others * is_fresh, load.others_waiting * is_fresh
+        elapsed_s = (now_s - load.since_s) * load.is_prefilling
+        # The stall is measured up to the end of the queue, because that much is certain.
+        left_s = s_per_token * load.queued_tokens - elapsed_s
+        lived_s = now_s + left_s * (left_s > 0) - load.mean_start_s
+        stalled_s = s_per_token * load.stalled_tokens
+        inputs = PodInputs(
+            cached_tokens,
+            load.in_flight + others,
+            load.context_tokens + others * averages.typical_prompt_tokens,
+            load.queued_tokens + waiting * averages.typical_weighted_tokens,
+            elapsed_s,
+            s_per_token,
+            load.stalled_tokens,
+            stalled_s / maximum(lived_s, stalled_s + 1e-300),  # At most 1, and never 0 / 0.
+            turnover,
+            adapter_s=adapter_s,
+        )
+        if offloaded is None:
+            return inputs
+        cpu_tokens, storage_tokens = offloaded
         work = _CPU_FETCH_SHARE * cpu_tokens + _STORAGE_FETCH_SHARE * storage_tokens
         fetch_s = self.request.fleet_s_per_token * work
         return replace(inputs, fetched_tokens=cpu_tokens + storage_tokens, fetch_s=fetch_s)
+
+    def _candidate(self, pod: Pod, scale: float, stage: Stage | None) -> Candidate:
+        cache, lookup, tier, offloaded = pod.cache, self.lookup, None, None
+        if lookup and lookup.offloaded and self.peer_hit_tokens is None:
+            tier = lookup.slowest_tier(cache.slot)
+            offloaded = [tokens.item(cache.slot) for tokens in lookup.offloaded] if tier else None
+        cached, unusable = self._hit(pod)
+        turnover = scale * self.averages.intake_tokens.item(cache.slot) / cache.capacity_tokens
+        adapter_s = pod.adapter_slots.cost_s(self.adapter) if self.adapter else 0.0
+        load, s_per_token = pod.load.read(self.now_s)
+        inputs = self._inputs(load, s_per_token, cached, turnover, offloaded, adapter_s)
+        if stage:
+            inputs = stage(inputs)
+            tier = None if inputs.remote_prefill_s else tier
+        terms, age_s = cost_terms(self.request, inputs), pod.load.metrics_age_s(self.now_s)
+        of_cache = tier, cache.hit_rule.is_hybrid, unusable
+        return Candidate(pod.name, inputs, terms, terms.total_s, load.last_turn, age_s, *of_cache)
+
+    def _screen(self, group: PodGroup, scale: float, stage: Stage | None) -> list[int]:
+        """The places of a large group's best pods, with no loop over the others if it can be.
+
+        A pod's hit is at most its match, and a larger hit never costs more. So pods are ranked by
+        their matches, and that stands if the winners' hits are all of their matches. If not, those
+        are corrected and the group is ranked again. If that fails too, every match is corrected.
+        """
+        pods, lookup = group.pods, self.lookup
+        cached = lookup.matched_tokens.take(group.slots) if lookup else np.zeros(len(pods), int)
+        unusable = np.zeros(len(pods), int)
+        places = self._rank(group, scale, stage, cached, unusable)
+        for everyone in (False, True):
+            if all(self._hit(pods[place])[0] == cached.item(place) for place in places):
+                break
+            for place in np.flatnonzero(cached).tolist() if everyone else places:
+                cached[place], unusable[place] = self._hit(pods[place])
+            places = self._rank(group, scale, stage, cached, unusable)
+        return places
+
+    def _rank(
+        self, group: PodGroup, scale: float, stage: Stage | None, cached: Any, unusable: Any
+    ) -> list[int]:
+        """The places of the cheapest few pods, and of the one that holds the most."""
+        lookup, slots, offloaded = self.lookup, group.slots, None
+        if lookup and lookup.offloaded:
+            offloaded = [tokens.take(slots) for tokens in lookup.offloaded]
+        turnover = scale * self.averages.intake_tokens[slots] / group.capacities
+        adapter_s: Any = 0.0
+        if self.adapter:
+            adapter_s = np.array([pod.adapter_slots.cost_s(self.adapter) for pod in group.pods])
+        load, speeds = self.table.read(group, self.now_s)
+        inputs = self._inputs(load, speeds, cached, turnover, offloaded, adapter_s, np.maximum)
+        inputs = stage(inputs) if stage else inputs
+        costs: Any = cost_terms(self.request, inputs).total_s
+        held = cached - unusable
+        if offloaded and not inputs.remote_prefill_s:
+            held += inputs.fetched_tokens
+        cheapest = np.where(costs == costs.min(), load.last_turn, np.inf).argmin()
+        rivals = costs.argpartition(_RIVALS)[:_RIVALS].tolist()
+        return sorted({int(cheapest), int(held.argmax()), *rivals})
+
+    def _turnover_scale(self, group: PodGroup) -> float:
+        intake = float(self.averages.intake_tokens.take(group.whole.slots).sum())
+        return group.whole.capacity_tokens / intake if intake >= 1 else 0.0

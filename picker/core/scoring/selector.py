@@ -1,21 +1,79 @@
-"""Turns prices into a decision: the policy, the overload threshold, and the split."""
+"""Chooses a pod by its score: the policy, then the queue's budget and the overload threshold.
 
+The default policy is `cheapest`. The other four are baselines to measure it against.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from random import Random
+from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
-from picker.core.scoring.decision import Candidate, Decision, Reason, Request, Spill
-from picker.core.scoring.groups import Group
-from picker.core.scoring.pod import Pod
-from picker.core.scoring.policies import Choice, Policy, cheapest, overflow_policy
-from picker.core.scoring.scorer import Pricing, Variation
-from picker.core.scoring.split import Split, after_prefill_on, best_prefiller, can_pair, is_worth_it
+from picker.core.index import Prompt
+from picker.core.scoring.decision import Decision, Reason, Request, Spill
+from picker.core.scoring.pod import Pod, PodGroup
+from picker.core.scoring.scorer import Candidate, Scorer, Stage, cost_order
+from picker.core.scoring.split import Split, best_prefiller, can_pair, decode_stage
+
+# Long enough to get past a chat template's header.
+_HASHED_TOKENS = 1024
+_HASH_STEP_TOKENS = 64
+
+
+class Choice(NamedTuple):
+    """What a policy chooses from. It returns a pod's name."""
+
+    pods: Sequence[Pod]
+    candidates: Sequence[Candidate]  # The cheapest of them is among these.
+    prompt: Prompt | None
+    rng: Random
+    now_s: float
+
+
+Policy: TypeAlias = Callable[[Choice], str]
+
+
+def cheapest(choice: Choice) -> str:
+    return min(choice.candidates, key=cost_order).pod
+
+
+def round_robin(choice: Choice) -> str:
+    return min(choice.pods, key=attrgetter("load.last_turn")).name
+
+
+def at_random(choice: Choice) -> str:
+    return choice.rng.choice(choice.pods).name
+
+
+def least_requests(choice: Choice) -> str:
+    now_s = choice.now_s
+    return min(choice.pods, key=lambda pod: (pod.load.requests(now_s), pod.load.last_turn)).name
+
+
+def prefix_hash(choice: Choice) -> str:
+    """Rendezvous hashing, so that a change of pool moves only the prefixes that it must."""
+    keys = choice.prompt.keys(_HASH_STEP_TOKENS) if choice.prompt else ()
+    if not len(keys):
+        return least_requests(choice)
+    key = int(keys[min(len(keys), _HASHED_TOKENS // _HASH_STEP_TOKENS) - 1])
+    return max(choice.pods, key=lambda pod: xxh3_64_intdigest(pod.name.encode(), key)).name
+
+
+POLICIES: dict[str, Policy] = {
+    "cost": cheapest,
+    "round-robin": round_robin,
+    "random": at_random,
+    "least-requests": least_requests,
+    "prefix-hash": prefix_hash,
+}
 
 
 @dataclass(slots=True)
-class Chooser:
-    """Its settings can change between picks."""
+class Selector:
+    """Turns scores into a decision. Its settings can change between picks."""
 
     pool: dict[str, Pod]
     rng: Random
@@ -24,84 +82,89 @@ class Chooser:
     split: Split
 
     def decide(
-        self, request: Request, pricing: Pricing, decoders: Group, prefillers: Group | None
+        self, request: Request, scorer: Scorer, decoders: PodGroup, prefillers: PodGroup | None
     ) -> Decision:
-        local = self._among(decoders, request, pricing, None)
-        if prefillers is None:
+        """Chooses a pod, and a second one to prefill for it where that costs less."""
+        local = self._among(decoders, request, scorer, None)
+        if prefillers is None or not prefillers.pods:
             return local
-        prefiller = best_prefiller(pricing, prefillers)
-        vary = after_prefill_on(prefiller, pricing)
+        prefiller = best_prefiller(scorer, prefillers)
         if self.policy is cheapest:
-            remote = self._among(decoders, request, pricing, vary)
+            remote = self._among(decoders, request, scorer, decode_stage(prefiller, scorer))
         else:
-            remote = self._repriced(local, decoders, pricing, vary)
+            remote = self._rescored(local, decoders, scorer, prefiller)
         decoder = self.pool[remote.chosen.pod]
         if not can_pair(self.pool[prefiller.pod], decoder):
             if not (paired := [pod for pod in prefillers.pods if can_pair(pod, decoder)]):
                 return local
-            prefiller = best_prefiller(pricing, prefillers.part(paired))
-            remote = self._repriced(remote, decoders, pricing, after_prefill_on(prefiller, pricing))
-        if is_worth_it(self.split, local.chosen, remote.chosen):
+            prefiller = best_prefiller(scorer, prefillers.part(paired))
+            remote = self._rescored(remote, decoders, scorer, prefiller)
+        if self.split == "always" or remote.chosen.cost_s < local.chosen.cost_s:
             return replace(remote, prefill=prefiller)
         return local
 
-    def _repriced(
-        self, made: Decision, group: Group, pricing: Pricing, vary: Variation
-    ) -> Decision:
-        chosen = pricing.candidate(self.pool[made.chosen.pod], group, vary)
-        return replace(made, chosen=chosen, candidates=[chosen])
-
     def _among(
-        self, group: Group, request: Request, pricing: Pricing, vary: Variation | None
+        self, group: PodGroup, request: Request, scorer: Scorer, stage: Stage | None
     ) -> Decision:
-        candidates = pricing.shortlist(group, vary)
+        candidates = scorer.shortlist(group, stage)
 
-        def pick(policy: Policy, pods: list[Pod], priced: list[Candidate]) -> Candidate:
-            name = policy(Choice(pods, priced, request.prompt, self.rng, pricing.now_s))
+        def pick(policy: Policy, pods: list[Pod], scored: list[Candidate]) -> Candidate:
+            name = policy(Choice(pods, scored, request.prompt, self.rng, scorer.now_s))
             for candidate in candidates:
                 if candidate.pod == name:
                     return candidate
-            candidates.append(pricing.candidate(self.pool[name], group, vary))
+            candidates.append(scorer.candidate(self.pool[name], group, stage))
             return candidates[-1]
 
-        chosen = wanted = pick(self.policy, group.pods, candidates)
+        def pick_again(pods: list[Pod]) -> Candidate:
+            policy = least_requests if self.policy is prefix_hash else self.policy
+            return pick(policy, pods, scorer.shortlist(group.part(pods), stage))
+
+        chosen = first = pick(self.policy, group.pods, candidates)
+        if ready := self._within_budget_instead(chosen, group, request, scorer):
+            other = pick_again(ready)
+            # Under overload a large hit is worth a wait: computing it again would cost capacity.
+            if chosen.held_tokens <= (other.held_tokens + scorer.request.prompt_tokens) / 2:
+                chosen = other
+        diverted = None if request.budget_s is None else chosen is not first
         reason: Reason = "baseline"
         spill = None
-        if ready := self._within_budget_instead(wanted, group, request, pricing):
-            priced = pricing.shortlist(group.part(ready), vary)
-            other = pick(overflow_policy(self.policy), ready, priced)
-            # Under overload a large hit is worth a wait: computing it again would cost capacity.
-            if wanted.held_tokens <= (other.held_tokens + pricing.request.prompt_tokens) / 2:
-                chosen = wanted = other
-        if roomier := self._roomier_than(wanted, group, pricing.now_s):
-            priced = pricing.shortlist(group.part(roomier), vary)
-            chosen = pick(overflow_policy(self.policy), roomier, priced)
-            reason = "spill"
+        if roomier := self._roomier_than(chosen, group, scorer.now_s):
+            wanted, chosen, reason = chosen, pick_again(roomier), "spill"
             spill = Spill(wanted.pod, max(0, wanted.held_tokens - chosen.held_tokens))
         elif self.policy is cheapest:
             best = max(candidate.held_tokens for candidate in candidates)
             reason = "cache" if 0 < best == chosen.held_tokens else "load"
             reason = reason if request.prompt else "unreadable"
-        return Decision(chosen, reason, pricing.request, candidates, len(group.pods), spill)
+        pool_size = len(group.pods)
+        return Decision(chosen, reason, scorer.request, candidates, pool_size, spill, diverted)
 
     def _within_budget_instead(
-        self, wanted: Candidate, group: Group, request: Request, pricing: Pricing
+        self, wanted: Candidate, group: PodGroup, request: Request, scorer: Scorer
     ) -> list[Pod]:
-        """Else the queue would move into the pods, where priorities mean nothing."""
-        if (budget_s := request.budget_s) is None:
+        """The pods whose wait is within the queue's budget, if the wanted one's is not.
+
+        Without this the queue would move into the pods, where priorities mean nothing.
+        """
+        budget_s, limit = request.budget_s, self.overload_threshold
+        if budget_s is None or scorer.wait_s(self.pool[wanted.pod], limit) <= budget_s:
             return []
+        return [pod for pod in group.pods if scorer.wait_s(pod, limit) <= budget_s]
 
-        def has_room(pod: Pod) -> bool:
-            return pod.wait_s(pricing.typical, self.overload_threshold, pricing.now_s) <= budget_s
-
-        return [] if has_room(self.pool[wanted.pod]) else list(filter(has_room, group.pods))
-
-    def _roomier_than(self, wanted: Candidate, group: Group, now_s: float) -> list[Pod]:
+    def _roomier_than(self, wanted: Candidate, group: PodGroup, now_s: float) -> list[Pod]:
+        """The pods below the overload threshold, if the wanted one has reached it."""
         limit = self.overload_threshold
         if wanted.inputs.in_flight < limit:
             return []
         roomier = [pod for pod in group.pods if pod.load.requests(now_s) < limit]
-        if roomier or self.pool[wanted.pod].load.in_flight < limit:
+        if roomier or self.pool[wanted.pod].in_flight < limit:
             return roomier
         # Scraped load can be out of date; by our own counts the threshold always holds.
         return [pod for pod in group.pods if pod.load.in_flight < limit]
+
+    def _rescored(
+        self, made: Decision, group: PodGroup, scorer: Scorer, prefiller: Candidate
+    ) -> Decision:
+        pod = self.pool[made.chosen.pod]
+        chosen = scorer.candidate(pod, group, decode_stage(prefiller, scorer))
+        return replace(made, chosen=chosen, candidates=[chosen])

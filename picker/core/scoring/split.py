@@ -1,14 +1,11 @@
-"""Prefill on one pod and decode on another, priced by the same formula as doing both on one."""
+"""Prefill on one pod and decode on another, scored by the same formula as doing both on one."""
 
 from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from picker.core.scoring.cost import PodInputs
-from picker.core.scoring.decision import Candidate, cost_order
-from picker.core.scoring.groups import Group
-from picker.core.scoring.pod import Pod
-from picker.core.scoring.scorer import Pricing, Variation
+from picker.core.scoring.pod import Pod, PodGroup
+from picker.core.scoring.scorer import Candidate, PodInputs, Scorer, Stage, cost_order
 
 Split: TypeAlias = Literal["auto", "always", "never"]
 
@@ -17,21 +14,21 @@ _TRANSFER_S = 0.02
 _TRANSFER_SHARE = 0.05
 
 
-def best_prefiller(pricing: Pricing, prefillers: Group) -> Candidate:
-    candidates = pricing.shortlist(prefillers, lambda inputs: replace(inputs, decodes=0))
+def best_prefiller(scorer: Scorer, prefillers: PodGroup) -> Candidate:
+    candidates = scorer.shortlist(prefillers, lambda inputs: replace(inputs, decodes=0))
     return min(candidates, key=cost_order)
 
 
 def can_pair(prefiller: Pod, decoder: Pod) -> bool:
-    """A sidecar copies the rank header to the prefill pod, which refuses a rank that it lacks."""
+    """Whether their ranks agree. A sidecar asks the prefill pod for the decode pod's rank."""
     return decoder.rank is None or decoder.rank == (prefiller.rank or 0)
 
 
-def after_prefill_on(prefiller: Candidate | None, pricing: Pricing) -> Variation:
-    """A decode pod takes in all that it does not hold. None leaves the prefill pod's cost out."""
-    request = pricing.request
+def decode_stage(prefiller: Candidate | None, scorer: Scorer) -> Stage:
+    """The stage in which a pod fetches all that it lacks. None leaves out the prefill's cost."""
+    request = scorer.request
 
-    def vary(inputs: PodInputs) -> PodInputs:
+    def stage(inputs: PodInputs) -> PodInputs:
         tokens = request.prompt_tokens - inputs.cached_tokens
         return replace(
             inputs,
@@ -40,8 +37,4 @@ def after_prefill_on(prefiller: Candidate | None, pricing: Pricing) -> Variation
             remote_prefill_s=prefiller.cost_s if prefiller else _TRANSFER_S,
         )
 
-    return vary
-
-
-def is_worth_it(split: Split, local: Candidate, remote: Candidate) -> bool:
-    return split == "always" or remote.cost_s < local.cost_s
+    return stage

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from picker._errors import InputError
-from picker.core.facts import Role
+from picker.core import Role
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._pool import ROLES, PoolMember
 

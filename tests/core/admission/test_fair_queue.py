@@ -14,15 +14,15 @@ from picker.core.scoring.decision import Request
 from tests.support.routing import router_with, store, tokens
 
 
-def hold(queue, tenant, *, priority=0, lane="any", size=1000, times=1):
+def hold(queue, tenant, *, priority=0, destination="any", size=1000, times=1):
     for _ in range(times):
-        waiter = Waiter(lane, priority, tenant, lane, size)
+        waiter = Waiter(destination, priority, tenant, destination, size)
         queue.add(waiter)
     return waiter
 
 
-def serve(queue, times, lanes=("any",)):
-    return [queue.pop(lambda lane: lane in lanes).tenant for _ in range(times)]
+def serve(queue, times, destinations=("any",)):
+    return [queue.pop(lambda destination: destination in destinations).tenant for _ in range(times)]
 
 
 def test_a_higher_priority_goes_first_however_late_it_came():
@@ -61,19 +61,19 @@ def test_an_endless_run_of_new_tenants_does_not_starve_an_old_one():
     assert served.count("old") >= 5
 
 
-def test_a_blocked_lane_holds_up_no_other_and_banks_no_credit():
+def test_a_blocked_destination_holds_up_no_other_and_banks_no_credit():
     queue = FairQueue()
-    hold(queue, "stuck", priority=9, lane="down")
-    hold(queue, "flood", lane="slow", times=50)
+    hold(queue, "stuck", priority=9, destination="down")
+    hold(queue, "flood", destination="slow", times=50)
     hold(queue, "other", times=60)
     assert set(serve(queue, 50)) == {"other"}
 
-    hold(queue, "late", lane="slow", times=50)
+    hold(queue, "late", destination="slow", times=50)
 
     assert 4 <= serve(queue, 10, ["slow"]).count("late") <= 6
 
 
-def test_a_blocked_lane_is_asked_about_once_however_many_tenants_wait():
+def test_a_blocked_destination_is_asked_about_once_however_many_tenants_wait():
     queue, asked = FairQueue(), []
     for tenant in range(500):
         hold(queue, str(tenant))
@@ -111,16 +111,20 @@ def test_any_history_keeps_the_order_and_leaves_nothing_behind(steps):
     queue, held, ever = FairQueue(), [], []
     for step, *given_ in steps:
         if step == "add":
-            priority, tenant, lane, size = given_
-            held.append(hold(queue, tenant, priority=priority, lane=lane, size=size))
+            priority, tenant, destination, size = given_
+            held.append(hold(queue, tenant, priority=priority, destination=destination, size=size))
             ever.append(held[-1])
         elif step == "pop":
-            ready = [waiter for waiter in held if waiter.lane in given_[0]]
+            ready = [waiter for waiter in held if waiter.destination in given_[0]]
             served = queue.pop(given_[0].__contains__)
             assert (served is None) == (not ready)
             if served:
                 assert served.priority == max(waiter.priority for waiter in ready)
-                line = [w for w in ready if (w.owner, w.lane) == (served.owner, served.lane)]
+                line = [
+                    w
+                    for w in ready
+                    if (w.owner, w.destination) == (served.owner, served.destination)
+                ]
                 assert served is line[0]
                 held.remove(served)
         elif step == "remove" and ever:

@@ -15,7 +15,9 @@ from picker.core.facts import (
     PodRemoved,
     TokensStored,
 )
-from picker.core.index.lookup import BYTES_PER_BLOCK, Caches
+from picker.core.index.events import apply_event
+from picker.core.index.pod_cache import PodCache
+from picker.core.index.prefix_index import BYTES_PER_BLOCK, PrefixIndex
 from picker.core.router import DEFAULT_INDEX_MEMORY_MB
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
@@ -62,13 +64,13 @@ def test_keys_that_only_lead_to_a_held_block_are_bounded_too(used_bytes):
     assert used_bytes() <= budget_bytes
 
 
-def test_the_default_budget_holds_ten_million_announced_blocks():
+def test_the_default_budget_holds_ten_million_confirmed_blocks():
     scale = 100  # One pod of a hundred.
-    cache = Caches((DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK // scale, 0).add()
+    cache = PodCache(PrefixIndex((DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK // scale, 0))
     for start in range(0, 10_000_000 // scale, 20):
-        cache.observe(BlocksStored("a", range(start, start + 20), 16))
+        apply_event(cache, BlocksStored("a", range(start, start + 20), 16))
 
-    assert (cache.blocks, cache.dropped_blocks) == (10_000_000 // scale, 0)
+    assert (cache.blocks.total, cache.dropped_blocks) == (10_000_000 // scale, 0)
 
 
 def test_announcing_the_same_blocks_again_takes_no_more_room():
@@ -76,7 +78,7 @@ def test_announcing_the_same_blocks_again_takes_no_more_room():
     for _ in range(20):
         store(router, "a", tokens(8000))
 
-    assert router.pods["a"].cache.blocks == len(router.index) == 500
+    assert router.pods["a"].indexed_blocks == len(router.index) == 500
 
 
 def fill(router, pod, prompts=2000):
@@ -113,8 +115,8 @@ def test_a_large_cache_in_doubt_counts_throughout():
     router = router_with("a")
     fill(router, "a")
     router.observe(EventsLost("a"), 0)
-    held = router.pods["a"].cache.holdings
+    held = router.pods["a"].cache.blocks
     assert held.copies > 1000
 
     assert {expected_hit(router, "a", tokens(17, seed)) for seed in range(0, 2000, 50)} == {16}
-    assert (held.copies, held.history.blocks) == (0, 2000)
+    assert (held.copies, held.inferred.blocks) == (0, 2000)

@@ -20,8 +20,7 @@ from picker.core.facts import (
     TokensStored,
     WindowStored,
 )
-from picker.core.index.keys import KeyedPrompt, TokenPrompt
-from picker.core.index.packing import block_keys, unpack
+from picker.core.index.keys import KeyedPrompt, TokenPrompt, block_keys, unpack
 from picker.core.index.trust import LOW_TRUST
 from picker.core.scoring.decision import Request
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
@@ -334,7 +333,7 @@ def test_served_prompts_are_kept_only_while_short_or_the_latest():
     for seed in range(4):
         serve(router, tokens(100_000, seed))
 
-    assert len(router.pods["a"].cache._orphans._served) == 1
+    assert len(router.pods["a"].cache.pending._served) == 1
 
 
 def test_peers_prompts_do_not_push_out_the_one_that_places_a_late_event():

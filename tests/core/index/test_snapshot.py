@@ -56,7 +56,7 @@ def test_offloaded_blocks_are_handed_over():
     inputs = new.preview(Request(new.prompt(tokens(70))), 0).chosen.inputs
 
     assert inputs == old.preview(Request(old.prompt(tokens(70))), 0).chosen.inputs
-    assert new.pods["a"].cache.blocks == 5
+    assert new.pods["a"].indexed_blocks == 5
 
 
 def test_an_export_is_small_pieces_that_leave_later_events_to_the_receiver_and_hold_no_token_ids():
@@ -108,7 +108,7 @@ def test_a_damaged_piece_is_refused_or_leaves_a_sound_index(data):
 def test_a_peers_pick_is_claimed_from_its_keys_alone(exact):
     ours, theirs = router_with("a"), router_with("a")
     flight = theirs.route(Request(theirs.prompt(tokens(200), exact=exact)), 0)
-    packed = pack_prompt(flight.claim)
+    packed = pack_prompt(flight.pending)
 
     ours.route(Request(unpack_prompt(packed)), 0)
 

@@ -1,60 +1,103 @@
-"""A large pool is priced in arrays, and must get the picks that pricing each pod would give."""
+"""A large pool is scored in arrays, and must get the picks that scoring each pod would give."""
 
 from random import Random
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
-from picker.core.facts import MetricsScraped, PodAdded, PodMetrics, PodPlaced, PodRemoved
-from picker.core.scoring import scorer as _pricing
+from picker.core.facts import (
+    AdaptersLoaded,
+    BlocksOffloaded,
+    BlocksRemoved,
+    MetricsScraped,
+    ModelsListed,
+    PodAdded,
+    PodMetrics,
+    PodPlaced,
+    PodRemoved,
+    ServedModel,
+    WindowStored,
+)
+from picker.core.scoring import scorer
 from picker.core.scoring.decision import Request
 from tests.support.routing import router_with, store, tokens
 
+PODS = [f"pod-{number}" for number in range(24)]
+MODELS = (ServedModel("base"), ServedModel("x", parent="base"), ServedModel("y", parent="base"))
+
+
+def test_a_large_pool_finds_the_one_pod_that_still_has_the_window():
+    router, prompt = router_with(*PODS), tokens(8000)
+    for pod in PODS:
+        hashes = store(router, pod, prompt)
+        router.observe(WindowStored(pod, hashes if pod == "pod-13" else hashes[:1], 16, 128), 0)
+
+    decision = router.preview(Request(router.prompt(prompt + tokens(50, 1))), 0)
+
+    assert (decision.chosen.pod, decision.chosen.held_tokens) == ("pod-13", 8000)
+
 
 def some_prompt(rng):
-    return tokens(rng.choice([0, 320, 3200]), rng.randrange(4)) + tokens(
-        rng.randrange(1, 4000), rng.random()
-    )
+    shared = tokens(rng.choice([0, 320, 3200, 3200]), rng.randrange(2))
+    return shared + tokens(rng.randrange(1, 2000), rng.random())
 
 
-def disturb(router, flights, rng, now_s):
-    pod = rng.choice(sorted(router.pods))
-    match rng.randrange(6):
-        case 0:
-            store(router, pod, some_prompt(rng))
-        case 1:
+def disturb(router, reservations, rng, now_s):
+    pod = rng.choice(PODS)
+    match rng.randrange(9):
+        case 0 | 1 | 2:
+            hashes = store(router, pod, some_prompt(rng), adapter=rng.choice([None, None, "x"]))
+            head = rng.randint(0, len(hashes))
+            if rng.random() < 0.5:
+                router.observe(WindowStored(pod, hashes[: head // 4], 16, 128), now_s)
+            elif rng.random() < 0.6:
+                router.observe(BlocksOffloaded(pod, hashes, rng.choice(["cpu", "storage"])), now_s)
+                router.observe(BlocksRemoved(pod, hashes[head // 4 :]), now_s)
+        case 3:
             load = {"running": rng.randrange(9), "waiting": rng.randrange(3)}
             metrics = PodMetrics(**load, cache_tokens=rng.choice([50_000, 400_000]))
             router.observe(MetricsScraped(pod, metrics), now_s)
-        case 2 if flights:
-            router.first_token(rng.choice(flights), now_s)
-        case 3 if flights:
-            flight = flights.pop(rng.randrange(len(flights)))
-            router.finish(flight, served=True, cached_tokens=rng.choice([None, 0]))
-        case 4:
-            router.observe(PodRemoved(pod), now_s)
-            router.observe(PodAdded(pod), now_s)
+        case 4 if reservations:
+            router.first_token(rng.choice(reservations), now_s)
+        case 5 if reservations:
+            ended = reservations.pop(rng.randrange(len(reservations)))
+            router.finish(ended, served=True, cached_tokens=rng.choice([None, 0]))
+        case 6:
+            router.observe(AdaptersLoaded(pod, frozenset(rng.choice(["", "x", "y"])), 1), now_s)
+        case 7:  # Two misses in a row lose the pod its trust.
+            prompt = some_prompt(rng)
+            store(router, pod, prompt)
+            placed = [router.place(Request(router.prompt(prompt)), pod, now_s) for _ in range(2)]
+            for each in placed:
+                router.finish(each, served=True, cached_tokens=0)
+        case 8 if rng.random() < 0.3:
+            for fact in (PodRemoved(pod), PodAdded(pod), ModelsListed(pod, MODELS)):
+                router.observe(fact, now_s)
 
 
-@settings(max_examples=12, phases=[Phase.generate])
-@given(st.integers(), st.booleans())
-def test_the_screen_finds_the_cheapest_pod_and_the_best_hit(seed, with_prefillers):
-    rng, flights, now_s = Random(seed), [], 0.0
-    router = router_with(*(f"pod-{number}" for number in range(24)))
-    for number in range(4 * with_prefillers):
-        router.observe(PodPlaced(f"pod-{number}", "prefill", None), now_s)
-    for _ in range(80):
+@pytest.mark.parametrize("seed", range(12))
+def test_large_and_small_pools_pick_the_same_pod_from_the_same_state(seed, monkeypatch):
+    rng, reservations, now_s = Random(seed), [], 0.0
+    router = router_with(*PODS, overload_threshold=(2, 256, 256)[seed % 3])
+    for number, pod in enumerate(PODS):
+        router.observe(ModelsListed(pod, MODELS), now_s)
+        if seed % 2 and number < 4:
+            router.observe(PodPlaced(pod, "prefill"), now_s)
+    for _ in range(60):
         now_s += rng.expovariate(30)
-        disturb(router, flights, rng, now_s)
-        request = Request(router.prompt(some_prompt(rng)), streamed=rng.random() < 0.7)
-        router.preview(request, now_s)  # The first look can teach it the pods' speed.
-        screened = router.preview(request, now_s)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_pricing, "MAX_PRICED_ONE_BY_ONE", 1000)
-            flights.append(router.route(request, now_s))
-        whole = flights[-1].decision
+        for _ in range(3):
+            disturb(router, reservations, rng, now_s)
+        model, budget_s = rng.choice(["base", "base", "x", "y"]), rng.choice([None, 0.05])
+        prompt = router.prompt(some_prompt(rng), model=model)
+        request = Request(prompt, rng.random() < 0.7, model=model, budget_s=budget_s)
+        router.preview(
+            request, now_s
+        )  # Ends the unseen prefills that are due, which teaches speed.
+        large = router.preview(request, now_s)
+        with monkeypatch.context() as patch:
+            patch.setattr(scorer, "MAX_SCORED_ONE_BY_ONE", len(PODS))
+            reservations.append(router.route(request, now_s))
+        small = reservations[-1].decision
 
-        assert len(screened.candidates) < len(whole.candidates)
-        assert screened.chosen.cost_s == pytest.approx(whole.chosen.cost_s)
-        assert screened.best_cached_tokens == whole.best_cached_tokens
+        assert len(large.candidates) < len(small.candidates)
+        for part in ("chosen", "prefill", "reason", "spill", "diverted", "best_cached_tokens"):
+            assert getattr(large, part) == getattr(small, part)

@@ -1,0 +1,36 @@
+"""Keeps one pod's blocks within its cache's size, and within its share of the index's memory."""
+
+from picker.core.index.keys import TEXT_BLOCK_SIZE
+from picker.core.index.pod_blocks import PodBlocks
+from picker.core.index.prefix_index import PrefixIndex
+from picker.core.index.tree import CPU, MAIN, STORAGE, WINDOW
+
+
+def room_for_inferred(blocks: PodBlocks, capacity_blocks: int) -> int:
+    """The part of the cache that events do not account for, which inferred blocks stand for."""
+    # They keep a little room regardless, for blocks whose event is still on its way.
+    return max(capacity_blocks - blocks.copies, capacity_blocks // 8)
+
+
+def trim(index: PrefixIndex, blocks: PodBlocks, capacity_tokens: int, block_size: int) -> int:
+    """Drops the oldest blocks that do not fit, and returns how many confirmed ones that was.
+
+    Of the pod's share, six eighths are for confirmed blocks, tier by tier. Inferred blocks get an
+    eighth and whatever those leave. Inferred text gets the last eighth.
+    """
+    index.tree.do_deferred_work()
+    share = index.blocks_per_pod
+    if index.tree_is_full:
+        share = min(share, blocks.total * 7 // 8)
+    eighth = share // 8
+    room, dropped = 6 * eighth, 0
+    for tier in (MAIN, WINDOW, CPU, STORAGE):
+        if (table := blocks.hashes[tier]).blocks:
+            dropped += blocks.trim_hashes(tier, max(0, room))
+            room -= table.weight
+    if blocks.inferred.blocks:
+        kept = room_for_inferred(blocks, capacity_tokens // block_size)
+        blocks.trim_inferred(blocks.inferred, kept, max(0, room) + eighth)
+    if blocks.inferred_text.blocks:
+        blocks.trim_inferred(blocks.inferred_text, capacity_tokens // TEXT_BLOCK_SIZE, eighth)
+    return dropped

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from picker._errors import InputError
 from picker.cli._output import json_option
-from picker.records._costs import agrees, recompute
+from picker.records._costs import agrees, choice_agrees, recompute, was_diverted
 from picker.records._reader import LogReader
 from picker.records._schema import CandidateRecord, DecisionRecord
 
@@ -66,9 +66,7 @@ def _matches(record: DecisionRecord, recomputed: list[_Terms | None]) -> bool | 
     known = [terms for terms in recomputed if terms is not None]
     if not known or len(known) < len(recomputed):
         return None
-    costs = [candidate.cost_s for candidate in record.candidates]
-    by_cost = record.reason in ("cache", "load", "unreadable")
-    return all(map(agrees, _priced(record), known)) and (not by_cost or costs[0] == min(costs))
+    return all(map(agrees, _priced(record), known)) and choice_agrees(record)
 
 
 def _show(record: DecisionRecord, recomputed: list[_Terms | None], matches: bool | None) -> None:
@@ -104,6 +102,8 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
     }
     if spill := record.spill:
         rows["Spill"] = f"from {spill.endpoint}, giving up {spill.lost_tokens} cached tokens"
+    if was_diverted(record):
+        rows["Diverted"] = "the first choice's wait was over the queue's budget"
     if record.tier:
         rows["Tier"] = f"part of the hit is fetched from {record.tier}"
     if record.requested_model:

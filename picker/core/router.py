@@ -10,26 +10,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
-from picker.core.facts import (
-    AdaptersLoaded,
-    BlocksRemoved,
-    CacheCleared,
-    EventsLost,
-    MetricsScraped,
-    ModelsListed,
-    Observation,
-    PodAdded,
-    PodMetrics,
-    PodPlaced,
-    PodRemoved,
-    TokensStored,
-)
+from picker.core import facts
 from picker.core.index import (
     BYTES_PER_BLOCK,
     TOKEN_BYTES,
     Lookup,
     PendingBlocks,
-    PodCache,
     PrefixIndex,
     Prompt,
     TokenPrompt,
@@ -42,11 +28,8 @@ from picker.core.scoring import (
     Candidate,
     Decision,
     LoadTable,
-    MovingAverages,
     Pod,
     PodGroups,
-    PodLoad,
-    PodSpeed,
     Policy,
     Request,
     RequestInputs,
@@ -120,8 +103,7 @@ class Router:
         self._stored_responses: OrderedDict[str, str] = OrderedDict()
         self._work_of: dict[PendingBlocks, Work] = {}  # For each open reservation.
         self._turn = 0
-        self._averages = MovingAverages()
-        self._table = LoadTable(self._averages)
+        self._table = LoadTable()
         self.pods: Mapping[str, Pod] = self._pods
         self.stored_responses: Mapping[str, str] = self._stored_responses
         self.index = PrefixIndex(max_index_blocks, key_seed)
@@ -158,11 +140,11 @@ class Router:
         return reservation
 
     def _scorer(self, request: Request, now_s: float) -> Scorer:
-        prompt, averages = request.prompt, self._averages
+        prompt, averages = request.prompt, self._table.averages
         tokens = prompt.tokens if prompt else UNREADABLE_TOKENS
         inputs = RequestInputs(tokens, averages.fleet.s_per_token)
         lookup = Lookup(self.index, prompt) if prompt else None
-        return Scorer(inputs, lookup, self._adapter(request.model), self._table, averages, now_s)
+        return Scorer(inputs, lookup, self._adapter(request.model), self._table, now_s)
 
     def _decide(self, request: Request, scorer: Scorer) -> Decision | None:
         group = self._groups.of(request.allowed)
@@ -212,8 +194,8 @@ class Router:
         # The engine will refuse a longer prompt, which would skew the averages for long.
         if tokens <= cache.capacity_tokens:
             pool = len(self._pods), self._groups.of(None).capacity_tokens
-            self._averages.note_request(tokens, work.weighted_tokens)
-            self._averages.note_intake(cache.slot, tokens - inputs.cached_tokens, *pool)
+            self._table.averages.note_request(tokens, work.weighted_tokens)
+            self._table.averages.note_intake(cache.slot, tokens - inputs.cached_tokens, *pool)
         if self.listener and not adopted:
             self.listener.started(reservation)
         return reservation
@@ -256,40 +238,45 @@ class Router:
 
     # Facts about the pool.
 
-    def observe(self, fact: Observation, now_s: float) -> None:
+    def observe(self, fact: facts.Observation, now_s: float) -> None:
         """Takes in one fact. Those about a pod that is no member are ignored."""
         pod = self._pods.get(fact.pod)
         if pod is None:
-            if isinstance(fact, PodAdded):
-                self._add(fact.pod)
+            if isinstance(fact, facts.PodAdded):
+                self._pods[fact.pod] = Pod(fact.pod, self.index, self._table)
+                self._pool_changed()
             return
         match fact:
-            case TokensStored() | BlocksRemoved():  # By far the commonest, so they come first.
+            case (
+                facts.TokensStored() | facts.BlocksRemoved()
+            ):  # By far the commonest, so they come first.
                 self._kv_event(pod, fact, now_s)
-            case MetricsScraped():
+            case facts.MetricsScraped():
                 self._scraped(pod, fact.metrics, now_s)
-            case CacheCleared() | EventsLost():  # These can be our own inference: no sign of life.
+            case (
+                facts.CacheCleared() | facts.EventsLost()
+            ):  # These can be our own inference: no sign of life.
                 apply_event(pod.cache, fact)
-            case AdaptersLoaded():
+            case facts.AdaptersLoaded():
                 pod.adapter_slots.scraped(fact.names, fact.slots)
-            case ModelsListed():
+            case facts.ModelsListed():
                 pod.reports_hits.clear()  # It may have restarted with other flags.
                 pod.models = tuple(model.name for model in fact.models if not model.parent)
                 pod.adapters = frozenset(model.name for model in fact.models if model.parent)
                 pod.adapter_slots.keep_only(pod.adapters)
                 self._pool_changed()
-            case PodPlaced():
+            case facts.PodPlaced():
                 pod.role, pod.rank = fact.role, fact.rank
                 self._pool_changed()
-            case PodRemoved():
+            case facts.PodRemoved():
                 del self._pods[pod.name]
                 pod.cache.abandon()
                 pod.load.retire()
                 self._pool_changed()
-            case _ if not isinstance(fact, PodAdded):
+            case _ if not isinstance(fact, facts.PodAdded):
                 self._kv_event(pod, fact, now_s)
 
-    def _kv_event(self, pod: Pod, event: Observation, now_s: float) -> None:
+    def _kv_event(self, pod: Pod, event: facts.Observation, now_s: float) -> None:
         pod.health.progress_s = now_s
         for pending in apply_event(pod.cache, event):
             pod.cache.release(pending, prefilled=True)
@@ -298,7 +285,7 @@ class Router:
             if pending.shows_first_token:
                 pod.load.prefilled(self._work_of[pending], now_s)
 
-    def _scraped(self, pod: Pod, metrics: PodMetrics, now_s: float) -> None:
+    def _scraped(self, pod: Pod, metrics: facts.PodMetrics, now_s: float) -> None:
         before, capacity_tokens = pod.metrics, pod.cache.capacity_tokens
         if before is None or _work_done(before) != _work_done(metrics):
             pod.health.progress_s = now_s
@@ -306,12 +293,6 @@ class Router:
         pod.cache.learn_shape(metrics)
         if capacity_tokens != pod.cache.capacity_tokens:
             self._groups.forget()
-
-    def _add(self, name: str) -> None:
-        cache = PodCache(self.index)
-        load = PodLoad(PodSpeed(self._averages, cache.slot), self._table.stale)
-        self._pods[name] = Pod(name, cache, load)
-        self._pool_changed()
 
     def _pool_changed(self) -> None:
         self.pool_version += 1
@@ -384,6 +365,10 @@ class Router:
         if self.listener and not adopted:
             self.listener.response_stored(response_id, pod)
 
+    def adapter_used(self, pod: str, adapter: str) -> None:
+        """Notes a sign that a member has an adapter on its GPU."""
+        self._pods[pod].adapter_slots.touch(adapter)
+
     # Questions, which reserve nothing.
 
     def preview(self, request: Request, now_s: float) -> Decision | None:
@@ -421,5 +406,5 @@ def _check_reported_hit(reservation: Reservation, reported: int | None) -> None:
         check_hit(cache, reservation.pending, believed, reported, maybe_evicted=maybe_evicted)
 
 
-def _work_done(metrics: PodMetrics) -> tuple[int | None, int | None]:
+def _work_done(metrics: facts.PodMetrics) -> tuple[int | None, int | None]:
     return metrics.prompt_tokens_total, metrics.output_tokens_total

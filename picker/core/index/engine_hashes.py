@@ -29,8 +29,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from picker.core.facts import EngineHash
+from picker.core.index.bitmaps import bitmap
 from picker.core.index.keys import KEY_BYTES, pack, pack_one, unpack
-from picker.core.index.tree import Node, RadixTree, bitmap
+from picker.core.index.tree import Node, RadixTree
 
 # Scattered blocks take more room, so segments are charged as at least this long on average.
 BLOCKS_PER_SEGMENT = 16

@@ -14,13 +14,14 @@ from picker.core.facts import (
     TokensStored,
     WindowStored,
 )
+from picker.core.index.bitmaps import CPU, MAIN, STORAGE, WINDOW
 from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, Segment, pack_hashes
 from picker.core.index.hit_rule import SlidingWindow
 from picker.core.index.keys import KEY_BYTES, block_keys, root_key, unpack
 from picker.core.index.memory import room_for_inferred
 from picker.core.index.pending import PendingBlocks
 from picker.core.index.pod_cache import PodCache
-from picker.core.index.tree import CPU, MAIN, STORAGE, WINDOW, Position
+from picker.core.index.tree import Position
 
 _TIERS: dict[str | None, int] = {None: MAIN, "cpu": CPU, "storage": STORAGE, "window": WINDOW}
 # A look at the memory budget costs as much as storing a block, so it waits for this many.

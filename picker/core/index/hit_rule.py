@@ -9,8 +9,9 @@ pools are screened on that assumption.
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from picker.core.index.bitmaps import bitmap
 from picker.core.index.pod_blocks import PodBlocks
-from picker.core.index.tree import Span, bitmap
+from picker.core.index.tree import Span
 
 
 def longest_hit(prompt_tokens: int, block_size: int) -> int:

@@ -6,20 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from picker.core.facts import Tier
+from picker.core.index.bitmaps import CPU, MAIN, STORAGE, match_length
 from picker.core.index.hit_rule import longest_hit
 from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt, pack
 from picker.core.index.pod_cache import PodCache
 from picker.core.index.prefix_index import PrefixIndex
-from picker.core.index.tree import (
-    CPU,
-    FEW_BITMAPS,
-    MAIN,
-    STORAGE,
-    Node,
-    Span,
-    match_length,
-    slice_spans,
-)
+from picker.core.index.tree import FEW_BITMAPS, Node, Span, slice_spans
 
 _HOLDERS_PER_BITMAP = 64  # Keeps a node's table no larger than the records that it sums up.
 

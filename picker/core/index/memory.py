@@ -1,9 +1,9 @@
 """Keeps one pod's blocks within its cache's size, and within its share of the index's memory."""
 
+from picker.core.index.bitmaps import CPU, MAIN, STORAGE, WINDOW
 from picker.core.index.keys import TEXT_BLOCK_SIZE
 from picker.core.index.pod_blocks import PodBlocks
 from picker.core.index.prefix_index import PrefixIndex
-from picker.core.index.tree import CPU, MAIN, STORAGE, WINDOW
 
 
 def room_for_inferred(blocks: PodBlocks, capacity_blocks: int) -> int:

@@ -25,32 +25,32 @@ Invariants, between calls:
 
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import TypeAlias
 
 from msgspec import Struct
 
-from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, EngineHashTable, Segment
-from picker.core.index.keys import KEY_BYTES, next_key
-from picker.core.index.tree import (
+from picker.core.index.bitmaps import (
     CPU,
     MAIN,
     MAIN_BITS,
+    NO_COPIES,
     NODE_BLOCKS,
     STORAGE,
     WINDOW,
-    Node,
-    RadixTree,
-    Span,
+    Counts,
     bitmap,
     leading_ones,
+    main_copies,
+    minus,
+    plus,
+    with_spares,
 )
+from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, EngineHashTable, Segment
+from picker.core.index.keys import KEY_BYTES, next_key
+from picker.core.index.tree import Node, RadixTree, Span
 
 _SPARE_SEGMENTS = 8
 _TRIM_STEPS = 1024
 _OLDEST_KEPT = 64
-
-Counts: TypeAlias = tuple[int, ...]  # Copies of each block of a node, as drawn above.
-NO_COPIES: Counts = (0,)
 
 
 def _segment_limit(blocks: int) -> int:
@@ -171,7 +171,7 @@ class PodBlocks:
             bits = bitmap(start + tier * NODE_BLOCKS, blocks)
             if tier in (CPU, STORAGE):
                 bits &= ~held.confirmed[0]  # An offload tier keeps one copy.
-            held.confirmed = _plus(held.confirmed, bits)
+            held.confirmed = plus(held.confirmed, bits)
             if not tier:
                 self.copies += blocks
                 held.stored_at = next(self._clock)
@@ -206,10 +206,10 @@ class PodBlocks:
             held = self._of(segment.node)
             bits = found << shift
             counts = held.confirmed
-            gone = bits & ~_with_spares(counts) if len(counts) > 1 else bits
+            gone = bits & ~with_spares(counts) if len(counts) > 1 else bits
             if not tier:
                 self.copies -= (bits & counts[0]).bit_count()
-            held.confirmed = _minus(counts, bits)
+            held.confirmed = minus(counts, bits)
             held.hashed &= ~gone
             if held.inferred & gone:
                 self._forget(held, gone)
@@ -217,7 +217,7 @@ class PodBlocks:
             self._publish(held)
 
     def set_confirmed(self, held: NodeBlocks, confirmed: Counts) -> None:
-        self.copies += _main_copies(confirmed) - _main_copies(held.confirmed)
+        self.copies += main_copies(confirmed) - main_copies(held.confirmed)
         held.confirmed = confirmed
         self._publish(held)
 
@@ -234,13 +234,13 @@ class PodBlocks:
     def add_pending(self, spans: list[Span]) -> None:
         for node, start, blocks in spans:
             held = self._of(node)
-            held.pending = _plus(held.pending, bitmap(start, blocks))
+            held.pending = plus(held.pending, bitmap(start, blocks))
             self._publish(held)
 
     def remove_pending(self, spans: list[Span]) -> None:
         for node, start, blocks in spans:
             held = self.by_node[node.number]
-            held.pending = _minus(held.pending, bitmap(start, blocks))
+            held.pending = minus(held.pending, bitmap(start, blocks))
             self._publish(held)
 
     def infer(self, node: Node, bits: int, *, is_text: bool = False) -> None:
@@ -359,41 +359,3 @@ class PodBlocks:
         if not (bits or held.hashed):
             del self.by_node[held.node.number]
             self._tree.release(held.node)
-
-
-def _with_spares(counts: Counts) -> int:
-    """The bitmap of blocks with more than one copy."""
-    bits = 0
-    for digit in counts[1:]:
-        bits |= digit
-    return bits
-
-
-def _plus(counts: Counts, bits: int) -> Counts:
-    """The counts with one more copy of each of these blocks: binary addition, on all at once."""
-    digits = [counts[0] | bits]
-    carry = counts[0] & bits
-    for digit in counts[1:]:
-        digits.append(digit ^ carry)
-        carry &= digit
-    return (*digits, carry) if carry else tuple(digits)
-
-
-def _minus(counts: Counts, bits: int) -> Counts:
-    """The counts with one copy fewer of each of these blocks. A spare goes first."""
-    if len(counts) == 1:
-        return (counts[0] & ~bits,)
-    borrow = _with_spares(counts) & bits
-    digits = [counts[0] & ~(bits ^ borrow)]
-    for digit in counts[1:]:
-        digits.append(digit ^ borrow)
-        borrow &= ~digit
-    return tuple(digits) if digits[-1] else tuple(digits[:-1])
-
-
-def _main_copies(counts: Counts) -> int:
-    """The sum of the counts in the main tier."""
-    copies = (counts[0] & MAIN_BITS).bit_count()
-    for power, digit in enumerate(counts[1:]):
-        copies += (digit & MAIN_BITS).bit_count() << power
-    return copies

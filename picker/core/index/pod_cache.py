@@ -7,13 +7,14 @@ and `memory` bounds it.
 from itertools import count
 
 from picker.core.facts import PodMetrics
+from picker.core.index.bitmaps import CPU, STORAGE
 from picker.core.index.hit_rule import HitRule
 from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt, confirmable_blocks, pack
 from picker.core.index.memory import trim
 from picker.core.index.pending import PendingBlocks, PendingPrompts
 from picker.core.index.pod_blocks import PodBlocks
 from picker.core.index.prefix_index import PrefixIndex
-from picker.core.index.tree import CPU, STORAGE, slice_spans
+from picker.core.index.tree import slice_spans
 
 # Used until the pod's events or metrics say otherwise.
 _ASSUMED_BLOCK_SIZE = 16

@@ -11,22 +11,14 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Struct
 from msgspec.msgpack import Decoder, decode, encode
 
+from picker.core.index.bitmaps import NODE_BLOCKS, WINDOW, Counts, bitmap, leading_ones
 from picker.core.index.engine_hashes import Segment
 from picker.core.index.hit_rule import SlidingWindow
 from picker.core.index.keys import KEY_BYTES, MAX_KEYED_TOKENS, KeyedPrompt, Prompt, pack
 from picker.core.index.pending import PendingBlocks
-from picker.core.index.pod_blocks import Counts, InferredBlocks, PodBlocks
+from picker.core.index.pod_blocks import InferredBlocks, PodBlocks
 from picker.core.index.pod_cache import PodCache
-from picker.core.index.tree import (
-    NODE_BLOCKS,
-    WINDOW,
-    Node,
-    RadixTree,
-    Span,
-    bitmap,
-    leading_ones,
-    slice_spans,
-)
+from picker.core.index.tree import Node, RadixTree, Span, slice_spans
 
 MAX_PIECE_BYTES = 1 << 20
 

@@ -28,12 +28,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from picker.core.index.bitmaps import CPU, MAIN, NODE_BLOCKS, STORAGE, match_length
 from picker.core.index.keys import KEY_BYTES
 
-NODE_BLOCKS = 256
-# A bitmap has one field of RUN_BLOCKS bits for each place where a pod can hold a block.
-MAIN, CPU, STORAGE, WINDOW = range(4)
-MAIN_BITS = (1 << NODE_BLOCKS) - 1
 FEW_BITMAPS = 4
 
 _NODE_OVERHEAD_BYTES = 520
@@ -78,22 +75,6 @@ class Node(Struct, gc=False, eq=False):
 
 Position: TypeAlias = tuple[Node, int]  # The point after so many of a node's blocks.
 Span: TypeAlias = tuple[Node, int, int]  # A node, its first block in question, and how many.
-
-
-def bitmap(start: int, blocks: int) -> int:
-    return ((1 << blocks) - 1) << start
-
-
-def leading_ones(bits: int) -> int:
-    """How many blocks come before the first one that is missing."""
-    return (bits ^ (bits + 1)).bit_length() - 1
-
-
-def match_length(bits: int, tiers: int) -> int:
-    """How many of a node's leading blocks are held in the tiers up to this one."""
-    if tiers:
-        bits |= bits >> NODE_BLOCKS | (bits >> 2 * NODE_BLOCKS if tiers > CPU else 0)
-    return leading_ones(bits & MAIN_BITS)
 
 
 def slice_spans(spans: Sequence[Span], first: int, end: int) -> list[Span]:

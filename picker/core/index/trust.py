@@ -3,9 +3,10 @@
 A pod's trust runs from 0.1 to 1. With low trust its hits count for less and its blocks age out.
 """
 
+from picker.core.index.bitmaps import bitmap
 from picker.core.index.pending import PendingBlocks
 from picker.core.index.pod_cache import PodCache
-from picker.core.index.tree import bitmap, slice_spans
+from picker.core.index.tree import slice_spans
 
 # A shorter hit says little, as a block or two can be lost to rounding.
 _MIN_JUDGED_TOKENS = 128

@@ -13,10 +13,9 @@ To add a term to the cost, all in `scorer`:
 The decision log and `picker explain` then show it. Describe it in docs/routing.md.
 """
 
-from picker.core.scoring.averages import UNREADABLE_TOKENS, MovingAverages, PodSpeed
+from picker.core.scoring.averages import UNREADABLE_TOKENS
 from picker.core.scoring.decision import Decision, Request
-from picker.core.scoring.load import PodLoad, Work
-from picker.core.scoring.load_table import LoadTable
+from picker.core.scoring.load import LoadTable, Work
 from picker.core.scoring.pod import Pod, PodGroups
 from picker.core.scoring.scorer import (
     RULE_VERSION,
@@ -38,12 +37,9 @@ __all__ = [
     "Candidate",
     "Decision",
     "LoadTable",
-    "MovingAverages",
     "Pod",
     "PodGroups",
     "PodInputs",
-    "PodLoad",
-    "PodSpeed",
     "Policy",
     "Request",
     "RequestInputs",

@@ -4,6 +4,7 @@ Speed is learned from spells: periods in which a pod had a prefill outstanding.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -44,16 +45,11 @@ class FleetSpeed:
             self.s_per_token = seconds / tokens
 
 
-def blended(seconds: float, tokens: float, fleet: FleetSpeed) -> float:
-    """A pod's seconds per token: its own evidence, weighed against the fleet's."""
-    return (seconds + _POD_PRIOR_TOKENS * fleet.s_per_token) / (tokens + _POD_PRIOR_TOKENS)
-
-
 class MovingAverages:
     """The pool's averages. Each pod's decay at every pick, so they are in arrays, by slot."""
 
-    def __init__(self) -> None:
-        self.fleet = FleetSpeed()
+    def __init__(self, fleet: FleetSpeed | None = None) -> None:
+        self.fleet = fleet or FleetSpeed()
         self.typical_prompt_tokens = UNREADABLE_TOKENS
         self.typical_weighted_tokens: float = UNREADABLE_TOKENS
         self._use(np.zeros((4, 0)))
@@ -62,6 +58,24 @@ class MovingAverages:
         if (missing := slot + 1 - len(self.busy)) > 0:
             self._use(np.pad(self._rows, ((0, 0), (0, missing))))
         self._rows[:, slot] = 0
+
+    def s_per_token(self, slots: Any) -> Any:
+        """The speed of one slot, or of an array of them: its own evidence and the fleet's."""
+        if type(slots) is int:  # Python's floats are quicker than numpy's.
+            seconds, tokens = self.prefill_s.item(slots), self.prefill_tokens.item(slots)
+        else:
+            seconds, tokens = self.prefill_s[slots], self.prefill_tokens[slots]
+        return (seconds + _POD_PRIOR_TOKENS * self.fleet.s_per_token) / (tokens + _POD_PRIOR_TOKENS)
+
+    def learn_speed(self, slot: int, seconds: float, tokens: float, requests: int) -> None:
+        if tokens < MIN_SPELL_TOKENS or not 0 < seconds < math.inf:
+            return
+        if tokens < requests * _MIN_MEAN_TOKENS:
+            self.fleet.guess(seconds, tokens)
+            return
+        self.prefill_s[slot] = self.prefill_s[slot] * _POD_DECAY + seconds
+        self.prefill_tokens[slot] = self.prefill_tokens[slot] * _POD_DECAY + tokens
+        self.fleet.learn(seconds, tokens)
 
     def note_request(self, prompt_tokens: int, weighted_tokens: float) -> None:
         change = prompt_tokens - self.typical_prompt_tokens
@@ -82,35 +96,3 @@ class MovingAverages:
     def _use(self, rows: np.ndarray) -> None:
         self._rows, self._evidence = rows, rows[:2]
         self.prefill_s, self.prefill_tokens, self.intake_tokens, self.busy = rows
-
-
-class PodSpeed:
-    """One pod's seconds per prefill token: its column of the moving averages."""
-
-    def __init__(self, averages: MovingAverages, slot: int) -> None:
-        self._averages, self._fleet, self.slot = averages, averages.fleet, slot
-        averages.reset(slot)
-
-    @property
-    def s_per_token(self) -> float:
-        own, slot = self._averages, self.slot
-        return blended(own.prefill_s.item(slot), own.prefill_tokens.item(slot), self._fleet)
-
-    def learn(self, seconds: float, tokens: float, requests: int) -> None:
-        if tokens < MIN_SPELL_TOKENS or not 0 < seconds < math.inf:
-            return
-        if tokens < requests * _MIN_MEAN_TOKENS:
-            self._fleet.guess(seconds, tokens)
-            return
-        own, slot = self._averages, self.slot
-        own.prefill_s[slot] = own.prefill_s[slot] * _POD_DECAY + seconds
-        own.prefill_tokens[slot] = own.prefill_tokens[slot] * _POD_DECAY + tokens
-        self._fleet.learn(seconds, tokens)
-
-    def retire(self) -> None:
-        """Moves to averages of its own, so that its slot can go to another pod."""
-        self._averages, self.slot = MovingAverages(), 0
-        self._averages.reset(0)
-
-    def set_busy(self, busy: bool) -> None:
-        self._averages.busy[self.slot] = busy

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from picker.core.facts import PodMetrics
-from picker.core.scoring.averages import MIN_SPELL_TOKENS, PodSpeed
+from picker.core.scoring.averages import MIN_SPELL_TOKENS, MovingAverages
 
 _METRICS_FRESH_S = 5.0
 # A pod that is never idle still has to report its speed now and then.
@@ -45,10 +47,11 @@ class LoadRow(NamedTuple):
 
 
 class PodLoad:
-    """One pod's requests, and its queue of prefills. It puts itself in `stale` at each change."""
+    """One pod's requests, and its queue of prefills."""
 
-    def __init__(self, speed: PodSpeed, stale: dict[int, "PodLoad"]) -> None:
-        self.speed = speed
+    def __init__(self, table: "LoadTable", slot: int) -> None:
+        self._averages, self._stale, self._slot = table.averages, table.stale, slot
+        self._averages.reset(slot)
         self.in_flight = 0
         self.last_turn = 0  # The number of the pick that last chose it.
         self.metrics: PodMetrics | None = None
@@ -71,8 +74,11 @@ class PodLoad:
         self._peak = self._previous_peak = 0
         self._others = self._others_waiting = 0
         self._others_until_s = 0.0
-        self._stale = stale
         self._changed()
+
+    @property
+    def s_per_token(self) -> float:
+        return float(self._averages.s_per_token(self._slot))
 
     def metrics_age_s(self, now_s: float) -> float | None:
         return None if self._scraped_s is None else now_s - self._scraped_s
@@ -84,7 +90,7 @@ class PodLoad:
     def next_prefill_s(self) -> float:
         """How long the prefill in hand should take."""
         head = next(iter(self._queue), None)
-        return head.weighted_tokens * self.speed.s_per_token if head else 0.0
+        return head.weighted_tokens * self.s_per_token if head else 0.0
 
     def overdue_s(self, now_s: float) -> float:
         """How much longer than it should the prefill in hand has taken."""
@@ -100,7 +106,7 @@ class PodLoad:
 
     def read(self, now_s: float) -> tuple[LoadRow, float]:
         """Its row and its seconds per token, once unseen prefills that are due have ended."""
-        s_per_token = self.speed.s_per_token
+        s_per_token = self._averages.s_per_token(self._slot)
         if self._queue:
             self._end_unseen_prefills(s_per_token, now_s)
         return self._row or self.row(), s_per_token
@@ -131,7 +137,7 @@ class PodLoad:
             self._spell_tokens, self._spell_requests = 0.0, 0
         if not self.in_flight:
             self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
-            self.speed.set_busy(True)
+            self._averages.busy[self._slot] = True
         self._sent_tokens += work.weighted_tokens
         work.start_s, work.sent_tokens = now_s, self._sent_tokens
         self._sum_start_s += now_s
@@ -163,7 +169,7 @@ class PodLoad:
         self._sum_sent_tokens -= work.sent_tokens
         self.in_flight -= 1
         if not self.in_flight:
-            self.speed.set_busy(False)
+            self._averages.busy[self._slot] = False
 
     def scraped(self, metrics: PodMetrics, now_s: float) -> None:
         self._changed()
@@ -182,12 +188,12 @@ class PodLoad:
 
     def retire(self) -> None:
         """Gives up its slot. Its requests may outlast it, and must not touch the next pod's."""
-        self._stale = {}
-        self.speed.retire()
+        self._averages, self._stale, self._slot = MovingAverages(self._averages.fleet), {}, 0
+        self._averages.reset(0)
 
     def _changed(self) -> None:
         self._row = None
-        self._stale[self.speed.slot] = self
+        self._stale[self._slot] = self
 
     def _learn_from_totals(self, seconds: float, tokens: int, requests: int, now_s: float) -> None:
         old_seconds, old_tokens, old_requests = self._prefill_totals or (seconds, tokens, requests)
@@ -195,7 +201,8 @@ class PodLoad:
             return
         self._prefill_totals = (seconds, tokens, requests)
         if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
-            self.speed.learn(seconds - old_seconds, tokens - old_tokens, requests - old_requests)
+            change = seconds - old_seconds, tokens - old_tokens, requests - old_requests
+            self._averages.learn_speed(self._slot, *change)
 
     def _end_unseen_prefills(self, s_per_token: float, now_s: float) -> None:
         while self._queue:
@@ -213,7 +220,8 @@ class PodLoad:
         """At the latest end of a prefill, where the next spell begins."""
         start_s, end_s = self._spell_start_s, self._since_s
         if start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
-            self.speed.learn(end_s - start_s, self._spell_tokens, self._spell_requests)
+            spell = end_s - start_s, self._spell_tokens, self._spell_requests
+            self._averages.learn_speed(self._slot, *spell)
             self._last_spell_s = end_s
         self._spell_start_s, self._spell_tokens, self._spell_requests = end_s, 0.0, 0
 
@@ -222,3 +230,32 @@ class PodLoad:
         del self._queue[work]
         # Restarting from zero keeps rounding errors from building up.
         self._queued_tokens = self._queued_tokens - work.weighted_tokens if self._queue else 0.0
+
+
+class LoadTable:
+    """Every pod's load in arrays, by slot, so that a large pool is scored with no loop.
+
+    A pod's `LoadRow` is copied here at the first read after it has changed.
+    """
+
+    def __init__(self) -> None:
+        self.averages = MovingAverages()
+        self._table = np.zeros((len(LoadRow._fields), 0))
+        self._loads: dict[int, PodLoad] = {}
+        self.stale: dict[int, PodLoad] = {}
+
+    def read(self, slots: np.ndarray, now_s: float) -> tuple[Any, Any]:
+        """What `PodLoad.read` gives, with an array for these slots in place of each number."""
+        rows, s_per_token = self._take(slots)
+        due = np.flatnonzero(rows.since_s + s_per_token * rows.unseen_tokens <= now_s).tolist()
+        for place in due:
+            self._loads[slots.item(place)].read(now_s)  # This ends its prefills that are due.
+        return self._take(slots) if due else (rows, s_per_token)
+
+    def _take(self, slots: np.ndarray) -> tuple[Any, Any]:
+        for slot, load in self.stale.items():
+            if (missing := slot + 1 - self._table.shape[1]) > 0:
+                self._table = np.pad(self._table, ((0, 0), (0, missing + slot)))
+            self._table[:, slot], self._loads[slot] = load.row(), load
+        self.stale.clear()
+        return LoadRow(*self._table.take(slots, axis=1)), self.averages.s_per_token(slots)

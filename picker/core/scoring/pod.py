@@ -7,18 +7,19 @@ import numpy as np
 
 from picker.core.facts import PodMetrics, Role
 from picker.core.health import Health
-from picker.core.index import PodCache
+from picker.core.index import PodCache, PrefixIndex
 from picker.core.scoring.adapters import AdapterSlots
-from picker.core.scoring.load import PodLoad
+from picker.core.scoring.load import LoadTable, PodLoad
 
 _MAX_GROUPS = 1024
 
 
 class Pod:
-    """All that is known of one member of the pool. Outside the core, read its properties."""
+    """All that is known of one member of the pool."""
 
-    def __init__(self, name: str, cache: PodCache, load: PodLoad) -> None:
-        self.name, self.cache, self.load = name, cache, load
+    def __init__(self, name: str, index: PrefixIndex, table: LoadTable) -> None:
+        self.name, self.cache = name, PodCache(index)
+        self.load = PodLoad(table, self.cache.slot)
         self.health = Health()
         self.adapter_slots = AdapterSlots()
         self.role: Role = "both"
@@ -38,7 +39,7 @@ class Pod:
 
     @property
     def s_per_token(self) -> float:
-        return self.load.speed.s_per_token
+        return self.load.s_per_token
 
     @property
     def trust(self) -> float:

@@ -16,9 +16,7 @@ from msgspec.structs import replace
 
 from picker.core.facts import Tier
 from picker.core.index import Lookup, credit
-from picker.core.scoring.averages import MovingAverages
-from picker.core.scoring.load import LoadRow
-from picker.core.scoring.load_table import LoadTable
+from picker.core.scoring.load import LoadRow, LoadTable
 from picker.core.scoring.pod import Pod, PodGroup
 
 # Written into each decision. Raise it when stored inputs would give other terms, and keep the old
@@ -160,7 +158,6 @@ class Scorer:
     lookup: Lookup | None  # None if the prompt could not be read.
     adapter: str | None
     table: LoadTable
-    averages: MovingAverages
     now_s: float
     peer_hit_tokens: int | None = None  # Another replica's prediction, in place of our own.
 
@@ -209,7 +206,7 @@ class Scorer:
         maximum: Any = max,
     ) -> PodInputs:
         """Builds the cost's inputs, from one pod's numbers or from arrays of a group's."""
-        now_s, averages = self.now_s, self.averages
+        now_s, averages = self.now_s, self.table.averages
         # Requests that we did not send are each taken to be typical, while the scrape is fresh.
         is_fresh = load.others_until_s >= now_s
         others, waiting = load.others * is_fresh, load.others_waiting * is_fresh
@@ -243,7 +240,8 @@ class Scorer:
             tier = lookup.slowest_tier(cache.slot)
             offloaded = [tokens.item(cache.slot) for tokens in lookup.offloaded] if tier else None
         cached, unusable = self._hit(pod)
-        turnover = scale * self.averages.intake_tokens.item(cache.slot) / cache.capacity_tokens
+        intake_tokens = self.table.averages.intake_tokens.item(cache.slot)
+        turnover = scale * intake_tokens / cache.capacity_tokens
         adapter_s = pod.adapter_slots.cost_s(self.adapter) if self.adapter else 0.0
         load, s_per_token = pod.load.read(self.now_s)
         inputs = self._inputs(load, s_per_token, cached, turnover, offloaded, adapter_s)
@@ -280,11 +278,11 @@ class Scorer:
         lookup, slots, offloaded = self.lookup, group.slots, None
         if lookup and lookup.offloaded:
             offloaded = [tokens.take(slots) for tokens in lookup.offloaded]
-        turnover = scale * self.averages.intake_tokens[slots] / group.capacities
+        turnover = scale * self.table.averages.intake_tokens[slots] / group.capacities
         adapter_s: Any = 0.0
         if self.adapter:
             adapter_s = np.array([pod.adapter_slots.cost_s(self.adapter) for pod in group.pods])
-        load, speeds = self.table.read(group, self.now_s)
+        load, speeds = self.table.read(slots, self.now_s)
         inputs = self._inputs(load, speeds, cached, turnover, offloaded, adapter_s, np.maximum)
         inputs = stage(inputs) if stage else inputs
         costs: Any = cost_terms(self.request, inputs).total_s
@@ -296,5 +294,5 @@ class Scorer:
         return sorted({int(cheapest), int(held.argmax()), *rivals})
 
     def _turnover_scale(self, group: PodGroup) -> float:
-        intake = float(self.averages.intake_tokens.take(group.whole.slots).sum())
+        intake = float(self.table.averages.intake_tokens.take(group.whole.slots).sum())
         return group.whole.capacity_tokens / intake if intake >= 1 else 0.0

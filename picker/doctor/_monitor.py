@@ -125,7 +125,7 @@ class Monitor(Collector):
             if traffic is None or owner is not pod or traffic.restarts != status.restarts:
                 traffic = PodTraffic(status)
             self._traffic[pod.name] = pod, traffic
-            traffic.add_to(facts, status, pod.load.metrics, now_s)
+            traffic.add_to(facts, status, pod.metrics, now_s)
             facts.in_flight, facts.trust = pod.own_in_flight, round(pod.trust, 3)
             facts.set_aside = pod.health.cause
             pods.append(facts)

@@ -43,7 +43,7 @@ class Survey:
 
 
 def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> PodFacts:
-    metrics, age_s = pod.load.metrics or _NOT_SCRAPED, pod.load.metrics_age_s(now_s)
+    metrics, age_s = pod.metrics or _NOT_SCRAPED, pod.load.metrics_age_s(now_s)
     missing = (series for field, series in SERIES.items() if getattr(metrics, field) is None)
     return PodFacts(
         endpoint=pod.name,

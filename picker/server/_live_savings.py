@@ -84,7 +84,7 @@ class LiveSavings(Collector):
             sums["work_avoided"] += theirs_s - ours_s
             sums["baseline_work"] += theirs_s + _decode_s(tokens, output_tokens)
         if pod := self._router.pods.get(record.pod or ""):
-            self._avoided_s += (theirs_s - ours_s) * pod.load.speed.s_per_token / _PROFILE.token_s
+            self._avoided_s += (theirs_s - ours_s) * pod.s_per_token / _PROFILE.token_s
 
     def collect(self) -> Iterator[Metric]:
         self._refresh(time.monotonic())
@@ -127,7 +127,7 @@ class LiveSavings(Collector):
                 pod_requests=scraped.prefill_requests_total or 0,
             )
             for name, pod in pods.items()
-            if (scraped := pod.load.metrics)
+            if (scraped := pod.metrics)
         }
         for pod, now in totals.items():
             # A restart makes the totals fall, and that step is left out.

@@ -25,7 +25,7 @@ class LlmdCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         pods = self._router.pods
-        scraped = [pod.load.metrics for pod in pods.values() if pod.load.metrics]
+        scraped = [pod.metrics for pod in pods.values() if pod.metrics]
         queues = [each.waiting for each in scraped if each.waiting is not None]
         usages = [each.kv_usage for each in scraped if each.kv_usage is not None]
         saturations = [

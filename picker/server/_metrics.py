@@ -36,7 +36,7 @@ _POD_GAUGES: dict[str, tuple[str, Callable[[Pod], float | None]]] = {
     "requests_in_flight": ("Our open requests.", lambda pod: pod.own_in_flight),
     "pod_trust_ratio": ("How far its reported hits bear out the index.", lambda pod: pod.trust),
     "index_blocks": ("Entries in the prefix index.", lambda pod: pod.indexed_blocks),
-    "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.load.speed.s_per_token),
+    "pod_prefill_seconds_per_token": ("As learned.", lambda pod: pod.s_per_token),
     "pod_metrics_age_seconds": (
         "Time since the last good scrape.",
         lambda pod: pod.load.metrics_age_s(time.monotonic()),
@@ -178,7 +178,7 @@ class StateCollector(Collector):
         for name, (text, read) in _POD_GAUGES.items():
             yield _gauge(name, text, {pod: read(state) for pod, state in pods})
         for name, (field, text) in _SCRAPED_GAUGES.items():
-            yield _gauge(name, text, {p: getattr(s.load.metrics, field, None) for p, s in pods})
+            yield _gauge(name, text, {p: getattr(s.metrics, field, None) for p, s in pods})
         for name, (field, text) in _INDEX_COUNTERS.items():
             yield _counter(name, text, {pod: getattr(state.cache, field) for pod, state in pods})
         for name, (field, text) in _FLEET_COUNTERS.items():

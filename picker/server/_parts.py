@@ -207,7 +207,7 @@ class Parts:
                 self.reader.set_pod(fact.pod, fact.models)
             case TokensStored(adapter=str(adapter), tier=None):
                 # Scrapes miss short requests that others sent.
-                self.router.pods[fact.pod].adapter_slots.touch(adapter)
+                self.router.adapter_used(fact.pod, adapter)
             case PodAdded():
                 self.metrics.pod_added(fact.pod)
             case PodRemoved():

@@ -161,7 +161,7 @@ def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
         in_flight=pod.own_in_flight,
         indexed_blocks=pod.indexed_blocks,
         hears_events=pod.cache.hears_events,
-        s_per_token=pod.load.speed.s_per_token,
+        s_per_token=pod.s_per_token,
         metrics_age_s=None if age_s is None else round(age_s, 3),
-        **(asdict(pod.load.metrics) if pod.load.metrics else {}),
+        **(asdict(pod.metrics) if pod.metrics else {}),
     )

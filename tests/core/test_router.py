@@ -125,7 +125,7 @@ def test_no_policy_passes_the_threshold_while_a_pod_is_under_it(policy, threshol
     flights = []
     for prefix, ended, scraped in script:
         router.observe(MetricsScraped("abc"[prefix], PodMetrics(running=scraped)), 0)
-        before = {name: pod.load.in_flight for name, pod in router.pods.items()}
+        before = {name: pod.in_flight for name, pod in router.pods.items()}
         flights.append(hold(router, tokens(3000, prefix)))
         assert before[flights[-1].pod.name] < threshold or min(before.values()) >= threshold
         if ended < len(flights):
@@ -190,7 +190,7 @@ def test_load_follows_the_pod_that_served():
     request = Request(router.prompt(tokens(100)), allowed=["a"])
     flight = router.move(router.route(request, 0), request, "b", 0)
 
-    assert [pod.load.in_flight for pod in router.pods.values()] == [0, 1]
+    assert [pod.in_flight for pod in router.pods.values()] == [0, 1]
     router.finish(flight, served=True)
     router.finish(flight, served=True)
-    assert [pod.load.in_flight for pod in router.pods.values()] == [0, 0]
+    assert [pod.in_flight for pod in router.pods.values()] == [0, 0]

@@ -77,7 +77,7 @@ class Node:
         return self.router.preview(request, time.monotonic()).chosen.inputs.cached_tokens
 
     def in_flight(self, pod=PODS[0]):
-        return self.router.pods[pod].load.in_flight
+        return self.router.pods[pod].in_flight
 
 
 class Relay:

@@ -108,7 +108,7 @@ async def test_newcomer_counts_requests_that_were_already_open(node):
     await b.start(a)
 
     await until(b.in_flight)
-    assert b.router.pods[PODS[0]].load.speed.s_per_token == pytest.approx(speed)
+    assert b.router.pods[PODS[0]].s_per_token == pytest.approx(speed)
 
 
 @pytest.mark.parametrize("fault", ["not ready", "damaged", "hangs", "dies", "endless"])

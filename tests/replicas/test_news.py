@@ -42,9 +42,9 @@ def test_any_news_is_taken_or_malformed_and_routing_goes_on(messages):
     for message in messages:
         with contextlib.suppress(MalformedError):
             takers[type(message)](message)
-        assert sum(pod.load.in_flight for pod in router.pods.values()) == len(flights)
+        assert sum(pod.in_flight for pod in router.pods.values()) == len(flights)
     for number in range(4):
         flights.finished(Finished(number, False, None))
 
-    assert [pod.load.in_flight for pod in router.pods.values()] == [0, 0]
+    assert [pod.in_flight for pod in router.pods.values()] == [0, 0]
     assert router.route(Request(router.prompt(tokens(100))), 0) is not None

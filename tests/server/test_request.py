@@ -126,7 +126,7 @@ async def test_the_record_names_the_pod_that_served(routing, log):
     )
 
     assert (log[0].candidates[0].endpoint, log[0].endpoint) == PODS
-    assert [pod.load.in_flight for pod in routing.router.pods.values()] == [0, 0]
+    assert [pod.in_flight for pod in routing.router.pods.values()] == [0, 0]
 
 
 async def test_an_empty_subset_is_503(routing, log):

@@ -107,6 +107,6 @@ def test_the_index_equals_the_pod_model(script):
     for pod in BLOCK_SIZES:
         world.run(pod, 10_000)
         world.assert_agreement(pod)
-        assert world.router.pods[pod].load.in_flight == 0
+        assert world.router.pods[pod].in_flight == 0
         world.restart(pod)
     assert len(world.router.index) == 0

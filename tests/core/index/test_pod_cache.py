@@ -121,7 +121,7 @@ def test_a_request_that_outlives_its_pod_leaves_nothing_for_the_next():
     router.finish(flight, served=True)
 
     assert expected_hit(router, "new", tokens(64)) == 0
-    assert router.pods["new"].load.in_flight == 0
+    assert router.pods["new"].in_flight == 0
 
 
 def test_a_prompt_in_flight_counts_until_it_is_cancelled():

@@ -55,7 +55,7 @@ def test_a_wrong_prediction_costs_the_prefill_pod_trust_and_not_the_decode_pod()
         store(router, name, tokens(4000))
     flight = route(router, tokens(4100))
     router.first_token(flight, 1)
-    assert (router.pods["p"].load.in_flight, router.pods["d"].load.in_flight) == (0, 1)
+    assert (router.pods["p"].in_flight, router.pods["d"].in_flight) == (0, 1)
 
     router.finish(flight, served=True, cached_tokens=0)
 

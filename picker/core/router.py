@@ -14,7 +14,6 @@ from picker.core import facts
 from picker.core.index import (
     BYTES_PER_BLOCK,
     TOKEN_BYTES,
-    Lookup,
     PendingBlocks,
     PrefixIndex,
     Prompt,
@@ -24,7 +23,6 @@ from picker.core.index import (
     root_key,
 )
 from picker.core.scoring import (
-    UNREADABLE_TOKENS,
     Candidate,
     Decision,
     LoadTable,
@@ -32,13 +30,11 @@ from picker.core.scoring import (
     PodGroups,
     Policy,
     Request,
-    RequestInputs,
     Scorer,
     Selector,
     Split,
     Work,
     cheapest,
-    decode_stage,
     weighted_tokens,
 )
 
@@ -140,11 +136,9 @@ class Router:
         return reservation
 
     def _scorer(self, request: Request, now_s: float) -> Scorer:
-        prompt, averages = request.prompt, self._table.averages
-        tokens = prompt.tokens if prompt else UNREADABLE_TOKENS
-        inputs = RequestInputs(tokens, averages.fleet.s_per_token)
-        lookup = Lookup(self.index, prompt) if prompt else None
-        return Scorer(inputs, lookup, self._adapter(request.model), self._table, now_s)
+        scorer = Scorer(self.index, self._table, request.prompt, now_s)
+        scorer.adapter = self._adapter(request.model)
+        return scorer
 
     def _decide(self, request: Request, scorer: Scorer) -> Decision | None:
         group = self._groups.of(request.allowed)
@@ -169,12 +163,8 @@ class Router:
         adopted: bool = False,
     ) -> Reservation:
         """Counts the request in the pod's load, and its prompt's blocks as pending there."""
-        pod, inputs, tokens = (
-            self._pods[candidate.pod],
-            candidate.inputs,
-            scorer.request.prompt_tokens,
-        )
-        cache, adapter = pod.cache, scorer.adapter
+        pod, inputs = self._pods[candidate.pod], candidate.inputs
+        cache, adapter, tokens = pod.cache, scorer.adapter, scorer.request.prompt_tokens
         spared = inputs.cached_tokens - candidate.unusable_tokens + inputs.fetched_tokens
         work = Work(tokens, weighted_tokens(tokens, spared), end_is_seen=request.streamed)
         asked = request.prompt, request.streamed, work, adapter
@@ -346,7 +336,7 @@ class Router:
     ) -> Reservation | None:
         if (pod := self._pods.get(name)) is None:
             return None
-        stage = decode_stage(None, scorer) if split else None
+        stage = scorer.decode_stage(None) if split else None
         chosen = scorer.candidate(pod, self._groups.of(None), stage)
         decision = Decision(chosen, "load", scorer.request, [chosen], 1)
         return self._reserve(request, scorer, decision, chosen, adopted)
@@ -383,7 +373,7 @@ class Router:
         stages = [group.decoders.pods]  # An idle prefill pod is no room: it cannot answer alone.
         if self.selector.split == "always" and group.prefillers.pods:
             stages.append(group.prefillers.pods)
-        scorer = self._scorer(Request(), now_s)
+        scorer = Scorer(self.index, self._table, None, now_s)
         return all(any(scorer.wait_s(pod, limit) <= budget_s for pod in pods) for pods in stages)
 
     def holders(self, prompt: Prompt) -> frozenset[str]:

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from picker.cli._explain import explain
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.records._costs import candidate_records, rule_record
 from picker.records._schema import DecisionRecord
 from tests.support.routing import router_with, store, tokens

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core.facts import MetricsScraped, PodMetrics, PodRemoved
-from picker.core.scoring.decision import Request, Spill
-from picker.core.scoring.selector import POLICIES
+from picker.core.scoring.selector import POLICIES, Request, Spill
 from tests.support.routing import router_with, serve, store, tokens
 
 

@@ -8,7 +8,7 @@ import zmq.asyncio
 
 from picker.core.facts import TokensStored
 from picker.core.router import Router
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.fleet import _pace, _replay, _sources, _stream
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember

@@ -24,7 +24,7 @@ from picker.core.facts import (
 )
 from picker.core.index.keys import MAX_KEYED_TOKENS
 from picker.core.router import Router
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.fleet._pod_api import parse_models
 from picker.fleet._wire import MAX_BLOCK_SIZE, MAX_EVENTS, EventReader, read_batch
 from tests.fleet.scripted_pod import as_array, packed, payload, removed, stored

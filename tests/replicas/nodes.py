@@ -8,7 +8,7 @@ from random import Random
 
 from picker.core.facts import PodAdded
 from picker.core.router import Router
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.fleet._endpoints import join_endpoint
 from picker.fleet._fleet import Fleet
 from picker.fleet._pool import PoolMember

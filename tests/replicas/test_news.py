@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.replicas._flights import AdoptedFlights
 from picker.replicas._messages import MAX_TOKENS, Finished, FirstToken, MalformedError, Picked
 from tests.support.routing import router_with, tokens

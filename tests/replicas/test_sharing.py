@@ -7,7 +7,7 @@ import time
 import pytest
 
 from picker._errors import InputError
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.replicas import _addresses, _link, _mesh, _turns
 from picker.replicas._addresses import parse_peers
 from tests.replicas.nodes import PODS, Relay

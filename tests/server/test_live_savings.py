@@ -8,8 +8,7 @@ import pytest
 from picker._errors import InputError
 from picker.calculators._assumptions import DEFAULTS
 from picker.core.facts import MetricsScraped, PodMetrics
-from picker.core.scoring.decision import Request
-from picker.core.scoring.selector import POLICIES
+from picker.core.scoring.selector import POLICIES, Request
 from picker.records._schema import DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings

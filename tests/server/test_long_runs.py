@@ -6,7 +6,7 @@ import time
 from prometheus_client import generate_latest
 
 from picker.core.facts import MetricsScraped, PodAdded, PodMetrics, PodRemoved
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support import extproc as proxy
 from tests.support.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with

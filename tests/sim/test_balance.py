@@ -9,8 +9,8 @@ from statistics import fmean
 import msgspec
 import pytest
 
-from picker.core.scoring.decision import Request as RouteRequest
 from picker.core.scoring.selector import POLICIES
+from picker.core.scoring.selector import Request as RouteRequest
 from picker.sim._balancer import LiveRouter
 from picker.sim._results import Target
 from picker.sim._setup import Setup

@@ -5,7 +5,7 @@ from random import Random
 
 from picker.core.facts import PodAdded, TokensStored
 from picker.core.router import Router
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 
 
 def router_with(*pods, **options):

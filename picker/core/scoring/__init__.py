@@ -13,8 +13,6 @@ To add a term to the cost, all in `scorer`:
 The decision log and `picker explain` then show it. Describe it in docs/routing.md.
 """
 
-from picker.core.scoring.averages import UNREADABLE_TOKENS
-from picker.core.scoring.decision import Decision, Request
 from picker.core.scoring.load import LoadTable, Work
 from picker.core.scoring.pod import Pod, PodGroups
 from picker.core.scoring.scorer import (
@@ -27,13 +25,19 @@ from picker.core.scoring.scorer import (
     cost_terms,
     weighted_tokens,
 )
-from picker.core.scoring.selector import POLICIES, Policy, Selector, cheapest
-from picker.core.scoring.split import Split, decode_stage
+from picker.core.scoring.selector import (
+    POLICIES,
+    Decision,
+    Policy,
+    Request,
+    Selector,
+    Split,
+    cheapest,
+)
 
 __all__ = [
     "POLICIES",
     "RULE_VERSION",
-    "UNREADABLE_TOKENS",
     "Candidate",
     "Decision",
     "LoadTable",
@@ -50,6 +54,5 @@ __all__ = [
     "cheapest",
     "cost_order",
     "cost_terms",
-    "decode_stage",
     "weighted_tokens",
 ]

@@ -6,7 +6,6 @@ the same code scores one pod from numbers, and a large pool at once from arrays.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -15,7 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from picker.core.facts import Tier
-from picker.core.index import Lookup, credit
+from picker.core.index import Lookup, PrefixIndex, Prompt, credit
+from picker.core.scoring.averages import UNREADABLE_TOKENS
 from picker.core.scoring.load import LoadRow, LoadTable
 from picker.core.scoring.pod import Pod, PodGroup
 
@@ -32,6 +32,8 @@ _FLEET_LOSS = 4.0
 # Estimates of the time that a token takes to load, as a share of computing it.
 _CPU_FETCH_SHARE = 0.15
 _STORAGE_FETCH_SHARE = 0.6
+_TRANSFER_SHARE = 0.05  # From a prefill pod.
+_TRANSFER_S = 0.02  # An estimate too: the second HTTP call, and the handshake.
 # A pod keeps a sliding window where two prompts have diverged. So a match that lacks its window is
 # worth this much: sending the request there makes the next one hit.
 _NEXT_HIT_SHARE = 0.5
@@ -150,16 +152,18 @@ cost_order = attrgetter("cost_s", "last_turn")
 Stage: TypeAlias = Callable[[PodInputs], PodInputs]
 
 
-@dataclass(slots=True)
 class Scorer:
-    """Scores pods for one request, at one moment."""
+    """Scores pods for one request, at one moment. Making one looks the prompt up."""
 
-    request: RequestInputs
-    lookup: Lookup | None  # None if the prompt could not be read.
-    adapter: str | None
-    table: LoadTable
-    now_s: float
-    peer_hit_tokens: int | None = None  # Another replica's prediction, in place of our own.
+    def __init__(
+        self, index: PrefixIndex, table: LoadTable, prompt: Prompt | None, now_s: float
+    ) -> None:
+        self._table, self._averages, self.now_s = table, table.averages, now_s
+        tokens = prompt.tokens if prompt else UNREADABLE_TOKENS
+        self.request = RequestInputs(tokens, table.averages.fleet.s_per_token)
+        self.lookup = Lookup(index, prompt) if prompt else None
+        self.adapter: str | None = None  # The LoRA adapter that it needs.
+        self.peer_hit_tokens: int | None = None  # Another replica's prediction, in place of ours.
 
     def shortlist(self, group: PodGroup, stage: Stage | None = None) -> list[Candidate]:
         """All of a small group. Of a large one, the cheapest few and the one with the best hit."""
@@ -170,6 +174,19 @@ class Scorer:
 
     def candidate(self, pod: Pod, group: PodGroup, stage: Stage | None = None) -> Candidate:
         return self._candidate(pod, self._turnover_scale(group), stage)
+
+    def decode_stage(self, prefiller: Candidate | None) -> Stage:
+        """The stage where a pod fetches all that it lacks. None leaves out the prefill pod."""
+        remote_s = prefiller.cost_s if prefiller else _TRANSFER_S
+
+        def stage(inputs: PodInputs) -> PodInputs:
+            tokens = self.request.prompt_tokens - inputs.cached_tokens
+            fetch_s = _TRANSFER_S + _TRANSFER_SHARE * self.request.fleet_s_per_token * tokens
+            return replace(
+                inputs, fetched_tokens=tokens, fetch_s=fetch_s, remote_prefill_s=remote_s
+            )
+
+        return stage
 
     def believed_tokens(self, pod: Pod) -> int:
         """The hit that the index predicts on a pod, before any distrust."""
@@ -206,7 +223,7 @@ class Scorer:
         maximum: Any = max,
     ) -> PodInputs:
         """Builds the cost's inputs, from one pod's numbers or from arrays of a group's."""
-        now_s, averages = self.now_s, self.table.averages
+        now_s, averages = self.now_s, self._averages
         # Requests that we did not send are each taken to be typical, while the scrape is fresh.
         is_fresh = load.others_until_s >= now_s
         others, waiting = load.others * is_fresh, load.others_waiting * is_fresh
@@ -240,8 +257,7 @@ class Scorer:
             tier = lookup.slowest_tier(cache.slot)
             offloaded = [tokens.item(cache.slot) for tokens in lookup.offloaded] if tier else None
         cached, unusable = self._hit(pod)
-        intake_tokens = self.table.averages.intake_tokens.item(cache.slot)
-        turnover = scale * intake_tokens / cache.capacity_tokens
+        turnover = scale * self._averages.intake_tokens.item(cache.slot) / cache.capacity_tokens
         adapter_s = pod.adapter_slots.cost_s(self.adapter) if self.adapter else 0.0
         load, s_per_token = pod.load.read(self.now_s)
         inputs = self._inputs(load, s_per_token, cached, turnover, offloaded, adapter_s)
@@ -278,11 +294,11 @@ class Scorer:
         lookup, slots, offloaded = self.lookup, group.slots, None
         if lookup and lookup.offloaded:
             offloaded = [tokens.take(slots) for tokens in lookup.offloaded]
-        turnover = scale * self.table.averages.intake_tokens[slots] / group.capacities
+        turnover = scale * self._averages.intake_tokens[slots] / group.capacities
         adapter_s: Any = 0.0
         if self.adapter:
             adapter_s = np.array([pod.adapter_slots.cost_s(self.adapter) for pod in group.pods])
-        load, speeds = self.table.read(slots, self.now_s)
+        load, speeds = self._table.read(slots, self.now_s)
         inputs = self._inputs(load, speeds, cached, turnover, offloaded, adapter_s, np.maximum)
         inputs = stage(inputs) if stage else inputs
         costs: Any = cost_terms(self.request, inputs).total_s
@@ -294,5 +310,5 @@ class Scorer:
         return sorted({int(cheapest), int(held.argmax()), *rivals})
 
     def _turnover_scale(self, group: PodGroup) -> float:
-        intake = float(self.table.averages.intake_tokens.take(group.whole.slots).sum())
+        intake = float(self._averages.intake_tokens.take(group.whole.slots).sum())
         return group.whole.capacity_tokens / intake if intake >= 1 else 0.0

@@ -3,24 +3,65 @@
 The default policy is `cheapest`. The other four are baselines to measure it against.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from random import Random
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from picker.core.index import Prompt
-from picker.core.scoring.decision import Decision, Reason, Request, Spill
 from picker.core.scoring.pod import Pod, PodGroup
-from picker.core.scoring.scorer import Candidate, Scorer, Stage, cost_order
-from picker.core.scoring.split import Split, best_prefiller, can_pair, decode_stage
+from picker.core.scoring.scorer import Candidate, RequestInputs, Scorer, Stage, cost_order
 
 # Long enough to get past a chat template's header.
 _HASHED_TOKENS = 1024
 _HASH_STEP_TOKENS = 64
+
+Reason: TypeAlias = Literal["cache", "load", "spill", "baseline", "unreadable", "stored_response"]
+Split: TypeAlias = Literal["auto", "always", "never"]  # When a second pod prefills.
+
+
+class Request(Struct, frozen=True):
+    """What a pick needs to know of a request."""
+
+    prompt: Prompt | None = None  # None when it could not be read.
+    streamed: bool = False
+    allowed: Collection[str] | None = None  # Where it may go; None is the whole pool.
+    response_id: str | None = None  # The stored response that it refers to.
+    model: str | None = None
+    prefill_allowed: Collection[str] | None = None  # The same, for a remote prefill.
+    budget_s: float | None = None  # The admission queue's: pods with a longer wait are avoided.
+
+
+class Spill(Struct, frozen=True):
+    """The pod that the policy wanted, and the hit that the overload threshold gave up."""
+
+    pod: str
+    lost_tokens: int
+
+
+class Decision(Struct, frozen=True):
+    """The chosen pod, and all that the decision log says of why."""
+
+    chosen: Candidate
+    reason: Reason
+    inputs: RequestInputs
+    # All of a small pool. Of a large one, the cheapest few and the one that holds the most.
+    candidates: list[Candidate]
+    pool_size: int
+    spill: Spill | None = None
+    # Whether the queue's budget took it from the policy's first choice. None with no budget.
+    diverted: bool | None = None
+    prefill: Candidate | None = None  # The pod that prefills for the chosen one.
+
+    @property
+    def best_cached_tokens(self) -> int:
+        best = max(candidate.held_tokens for candidate in self.candidates)
+        return max(best, self.prefill.held_tokens) if self.prefill else best
 
 
 class Choice(NamedTuple):
@@ -88,16 +129,16 @@ class Selector:
         local = self._among(decoders, request, scorer, None)
         if prefillers is None or not prefillers.pods:
             return local
-        prefiller = best_prefiller(scorer, prefillers)
+        prefiller = _best_prefiller(scorer, prefillers)
         if self.policy is cheapest:
-            remote = self._among(decoders, request, scorer, decode_stage(prefiller, scorer))
+            remote = self._among(decoders, request, scorer, scorer.decode_stage(prefiller))
         else:
             remote = self._rescored(local, decoders, scorer, prefiller)
         decoder = self.pool[remote.chosen.pod]
-        if not can_pair(self.pool[prefiller.pod], decoder):
-            if not (paired := [pod for pod in prefillers.pods if can_pair(pod, decoder)]):
+        if not _can_pair(self.pool[prefiller.pod], decoder):
+            if not (paired := [pod for pod in prefillers.pods if _can_pair(pod, decoder)]):
                 return local
-            prefiller = best_prefiller(scorer, prefillers.part(paired))
+            prefiller = _best_prefiller(scorer, prefillers.part(paired))
             remote = self._rescored(remote, decoders, scorer, prefiller)
         if self.split == "always" or remote.chosen.cost_s < local.chosen.cost_s:
             return replace(remote, prefill=prefiller)
@@ -166,5 +207,15 @@ class Selector:
         self, made: Decision, group: PodGroup, scorer: Scorer, prefiller: Candidate
     ) -> Decision:
         pod = self.pool[made.chosen.pod]
-        chosen = scorer.candidate(pod, group, decode_stage(prefiller, scorer))
+        chosen = scorer.candidate(pod, group, scorer.decode_stage(prefiller))
         return replace(made, chosen=chosen, candidates=[chosen])
+
+
+def _best_prefiller(scorer: Scorer, prefillers: PodGroup) -> Candidate:
+    candidates = scorer.shortlist(prefillers, lambda inputs: replace(inputs, decodes=0))
+    return min(candidates, key=cost_order)
+
+
+def _can_pair(prefiller: Pod, decoder: Pod) -> bool:
+    """Whether their ranks agree. A sidecar asks the prefill pod for the decode pod's rank."""
+    return decoder.rank is None or decoder.rank == (prefiller.rank or 0)

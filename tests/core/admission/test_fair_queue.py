@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from picker.core.admission.fair_queue import REQUEST_TOKENS, FairQueue, Waiter
 from picker.core.facts import MetricsScraped, PodMetrics, PodPlaced
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support.routing import router_with, store, tokens
 
 

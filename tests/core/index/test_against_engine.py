@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from picker.core.facts import BlocksRemoved, CacheCleared, TokensStored
 from picker.core.index.keys import chain_keys
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from picker.sim._engine import Engine, Job, Removed, Stored
 from picker.sim._profiles import PROFILES
 from tests.support.routing import expected_hit, router_with, tokens

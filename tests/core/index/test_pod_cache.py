@@ -22,7 +22,7 @@ from picker.core.facts import (
 )
 from picker.core.index.keys import KeyedPrompt, TokenPrompt, block_keys, unpack
 from picker.core.index.trust import LOW_TRUST
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
 

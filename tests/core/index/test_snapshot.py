@@ -15,7 +15,7 @@ from picker.core.index.snapshot import (
     pack_prompt,
     unpack_prompt,
 )
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support.routing import expected_hit, router_with, serve, store, tokens
 
 

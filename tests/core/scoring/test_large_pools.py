@@ -18,7 +18,7 @@ from picker.core.facts import (
     WindowStored,
 )
 from picker.core.scoring import scorer
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support.routing import router_with, store, tokens
 
 PODS = [f"pod-{number}" for number in range(24)]

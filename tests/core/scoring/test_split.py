@@ -3,7 +3,7 @@
 import pytest
 
 from picker.core.facts import PodPlaced
-from picker.core.scoring.decision import Request
+from picker.core.scoring.selector import Request
 from tests.support.routing import router_with, store, tokens
 
 

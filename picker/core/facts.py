@@ -139,7 +139,7 @@ class CacheCleared(Struct, frozen=True):
 
 
 class EventsLost(Struct, frozen=True):
-    """Some of the pod's events are gone for good, so what earlier ones said is now in doubt."""
+    """Some of the pod's events are gone for good, so its confirmed blocks may have left."""
 
     pod: str
 

@@ -23,6 +23,7 @@ KEY_BYTES = 8
 _MASK = (1 << 64) - 1
 _STEP = 0x9E3779B97F4A7C15
 _MIX = 0xD6E8FEB86659FD93
+_MIX_WORD, _HALF_WORD = np.uint64(_MIX), np.uint64(32)
 # Up to here, plain integers are quicker than numpy's calls.
 _FEW_WORDS = 32
 # Longer prompts are keyed in slices, which bounds the tables of powers.
@@ -204,8 +205,8 @@ def block_keys(parent: int, content: bytes, block_size: int) -> bytes:
     slices = []
     for start in range(0, count, step):
         sums = blocks[start : start + step] @ _weights(words)
-        sums ^= sums >> np.uint64(32)
-        sums *= np.uint64(_MIX)
+        sums ^= sums >> _HALF_WORD
+        sums *= _MIX_WORD
         sums *= _BACKWARD[: len(sums)]
         sums = sums.cumsum()
         sums += np.uint64(parent)

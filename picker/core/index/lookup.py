@@ -5,7 +5,6 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from picker.core.facts import Tier
 from picker.core.index.bitmaps import CPU, MAIN, STORAGE, match_length
 from picker.core.index.hit_rule import longest_hit
 from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt, pack
@@ -36,18 +35,12 @@ class Lookup:
             cpu, storage = (np.maximum(self._match(tiers), main) for tiers in (CPU, STORAGE))
             self.offloaded = cpu - main, storage - cpu
 
-    def hit_tokens(self, cache: PodCache) -> int:
-        """The matched tokens that the pod's engine would reuse."""
-        tokens, size = self.matched_tokens.item(cache.slot), cache.block_size
-        if not (tokens and self.prompt.exact):
-            return tokens
-        return size * cache.hit_rule.hit_length(cache.blocks, self._paths[size], tokens // size)
-
-    def slowest_tier(self, slot: int) -> Tier | None:
-        if self.offloaded is None:
-            return None
-        cpu, storage = self.offloaded
-        return "storage" if storage.item(slot) else "cpu" if cpu.item(slot) else None
+    def matched_and_hit_tokens(self, cache: PodCache) -> tuple[int, int]:
+        """The leading tokens that a pod has, and how many of them its engine would reuse."""
+        matched, rule, size = self.matched_tokens.item(cache.slot), cache.hit_rule, cache.block_size
+        if not (matched and self.prompt.exact):
+            return matched, matched
+        return matched, size * rule.hit_length(cache.blocks, self._paths[size], matched // size)
 
     def keys_for(self, cache: PodCache) -> bytes:
         """The prompt's packed keys, at the pod's block size."""

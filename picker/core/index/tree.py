@@ -65,12 +65,8 @@ class Node(Struct, gc=False, eq=False):
             if len(holders) < FEW_BITMAPS or holder >= self.match_lengths.shape[1]:
                 self.match_lengths = None
             else:
-                lengths = (
-                    match_length(new, MAIN),
-                    match_length(new, CPU),
-                    match_length(new, STORAGE),
-                )
-                self.match_lengths[:, holder] = lengths
+                for tiers in (MAIN, CPU, STORAGE):
+                    self.match_lengths[tiers, holder] = match_length(new, tiers)
 
 
 Position: TypeAlias = tuple[Node, int]  # The point after so many of a node's blocks.

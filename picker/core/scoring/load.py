@@ -35,7 +35,7 @@ class LoadRow(NamedTuple):
     in_flight: int
     context_tokens: int
     queued_tokens: float
-    is_prefilling: bool
+    is_prefilling: float  # 1 or 0.
     since_s: float
     unseen_tokens: float  # Of the prefill in hand, if only the clock can end it. Else infinite.
     stalled_tokens: float
@@ -117,7 +117,7 @@ class PodLoad:
             requests,
             self._context_tokens,
             self._queued_tokens,
-            head is not None,
+            0.0 if head is None else 1.0,
             self._since_s,
             math.inf if head is None or head.end_is_seen else head.weighted_tokens,
             max(0.0, self._sent_tokens - self._sum_sent_tokens / requests) if requests > 1 else 0.0,
@@ -247,7 +247,7 @@ class LoadTable:
     def read(self, slots: np.ndarray, now_s: float) -> tuple[Any, Any]:
         """What `PodLoad.read` gives, with an array for these slots in place of each number."""
         rows, s_per_token = self._take(slots)
-        due = np.flatnonzero(rows.since_s + s_per_token * rows.unseen_tokens <= now_s).tolist()
+        due = (rows.since_s + s_per_token * rows.unseen_tokens <= now_s).nonzero()[0].tolist()
         for place in due:
             self._loads[slots.item(place)].read(now_s)  # This ends its prefills that are due.
         return self._take(slots) if due else (rows, s_per_token)

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from picker.core.facts import Tier
-from picker.core.index import Lookup, PrefixIndex, Prompt, credit
+from picker.core.index import LOW_TRUST, Lookup, PrefixIndex, Prompt, credit
 from picker.core.scoring.averages import UNREADABLE_TOKENS
 from picker.core.scoring.load import LoadRow, LoadTable
 from picker.core.scoring.pod import Pod, PodGroup
@@ -45,14 +45,14 @@ MAX_SCORED_ONE_BY_ONE = 16
 _RIVALS = 3
 
 
-class RequestInputs(Struct, frozen=True):
+class RequestInputs(Struct, frozen=True, gc=False):
     """The cost's inputs that are the same for every pod."""
 
     prompt_tokens: int
     fleet_s_per_token: float
 
 
-class PodInputs(Struct, frozen=True, omit_defaults=True):
+class PodInputs(Struct, frozen=True, gc=False, omit_defaults=True):
     """The cost's inputs for one pod. The decision log stores them under these names."""
 
     cached_tokens: int
@@ -71,7 +71,7 @@ class PodInputs(Struct, frozen=True, omit_defaults=True):
     decodes: int = 1  # 0 for a prefill pod, which has no streams to slow.
 
 
-class CostTerms(Struct, frozen=True, omit_defaults=True):
+class CostTerms(Struct, frozen=True, gc=False, omit_defaults=True):
     """The cost of one request on one pod, term by term."""
 
     queue_wait_s: float
@@ -100,7 +100,7 @@ def weighted_tokens(prompt_tokens: int, cached_tokens: int) -> float:
 def _queue_s(pod: PodInputs) -> float:
     """How long the pod needs for the prefill that it has queued."""
     left_s = pod.s_per_token * pod.queued_tokens - pod.elapsed_s
-    return (left_s + abs(left_s)) / 2
+    return (left_s + abs(left_s)) * 0.5
 
 
 def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
@@ -125,7 +125,7 @@ def cost_terms(request: RequestInputs, pod: PodInputs) -> CostTerms:
     )
 
 
-class Candidate(Struct, frozen=True):
+class Candidate(Struct, frozen=True, gc=False):
     """One pod, scored for one request."""
 
     pod: str
@@ -192,7 +192,7 @@ class Scorer:
         """The hit that the index predicts on a pod, before any distrust."""
         if self.peer_hit_tokens is not None:
             return self.peer_hit_tokens
-        return self.lookup.hit_tokens(pod.cache) if self.lookup else 0
+        return self.lookup.matched_and_hit_tokens(pod.cache)[1] if self.lookup else 0
 
     def wait_s(self, pod: Pod, max_requests: int) -> float:
         """How long a request would queue. Endless on a full pod: nothing tells when that ends."""
@@ -202,71 +202,69 @@ class Scorer:
         if load.kv_usage(pod.cache.capacity_tokens, now_s) > _FULL_KV_USAGE:
             return math.inf
         # A pod that is out of memory shows it only by delay.
-        return max(_queue_s(self._inputs(*load.read(now_s))), load.overdue_s(now_s))
+        return max(_queue_s(self._inputs(*load.read(now_s), 0, 0.0)), load.overdue_s(now_s))
 
     def _hit(self, pod: Pod) -> tuple[int, int]:
         """The tokens to score as cached, and how many of them only a later request could reuse."""
-        believed, share, unusable = self.believed_tokens(pod), credit(pod.cache.trust), 0
-        if self.lookup and self.peer_hit_tokens is None:
-            gap = self.lookup.matched_tokens.item(pod.cache.slot) - believed
-            unusable = gap and int(gap * _NEXT_HIT_SHARE * share)
-        return (believed if share == 1 else int(believed * share)) + unusable, unusable
+        cache, lookup = pod.cache, self.lookup
+        if lookup is None or self.peer_hit_tokens is not None:
+            return int(self.believed_tokens(pod) * credit(cache.trust)), 0
+        matched, hit = lookup.matched_and_hit_tokens(cache)
+        if hit == matched and cache.trust >= LOW_TRUST:
+            return hit, 0
+        unusable = int((matched - hit) * _NEXT_HIT_SHARE * credit(cache.trust))
+        return int(hit * credit(cache.trust)) + unusable, unusable
 
-    def _inputs(
-        self,
-        load: LoadRow,
-        s_per_token: float,
-        cached_tokens: Any = 0,
-        turnover: Any = 0.0,
-        offloaded: Any = None,
-        adapter_s: Any = 0.0,
-        maximum: Any = max,
-    ) -> PodInputs:
+    def _inputs(self, load: LoadRow, s_per_token: float, cached: Any, turnover: Any) -> PodInputs:
         """Builds the cost's inputs, from one pod's numbers or from arrays of a group's."""
-        now_s, averages = self.now_s, self._averages
+        now_s, averages, stalled_tokens = self.now_s, self._averages, load.stalled_tokens
         # Requests that we did not send are each taken to be typical, while the scrape is fresh.
         is_fresh = load.others_until_s >= now_s
         others, waiting = load.others * is_fresh, load.others_waiting * is_fresh
         elapsed_s = (now_s - load.since_s) * load.is_prefilling
         # The stall is measured up to the end of the queue, because that much is certain.
         left_s = s_per_token * load.queued_tokens - elapsed_s
-        lived_s = now_s + left_s * (left_s > 0) - load.mean_start_s
-        stalled_s = s_per_token * load.stalled_tokens
-        inputs = PodInputs(
-            cached_tokens,
+        lived_s = now_s + (left_s + abs(left_s)) * 0.5 - load.mean_start_s
+        stalled_s = s_per_token * stalled_tokens
+        return PodInputs(
+            cached,
             load.in_flight + others,
             load.context_tokens + others * averages.typical_prompt_tokens,
             load.queued_tokens + waiting * averages.typical_weighted_tokens,
             elapsed_s,
             s_per_token,
-            load.stalled_tokens,
-            stalled_s / maximum(lived_s, stalled_s + 1e-300),  # At most 1, and never 0 / 0.
+            stalled_tokens,
+            stalled_s / _larger(lived_s, stalled_s + 1e-300),  # At most 1, and never 0 / 0.
             turnover,
-            adapter_s=adapter_s,
         )
-        if offloaded is None:
-            return inputs
-        cpu_tokens, storage_tokens = offloaded
+
+    def _with_fetch(self, inputs: PodInputs, cpu_tokens: Any, storage_tokens: Any) -> PodInputs:
         work = _CPU_FETCH_SHARE * cpu_tokens + _STORAGE_FETCH_SHARE * storage_tokens
         fetch_s = self.request.fleet_s_per_token * work
         return replace(inputs, fetched_tokens=cpu_tokens + storage_tokens, fetch_s=fetch_s)
 
     def _candidate(self, pod: Pod, scale: float, stage: Stage | None) -> Candidate:
-        cache, lookup, tier, offloaded = pod.cache, self.lookup, None, None
-        if lookup and lookup.offloaded and self.peer_hit_tokens is None:
-            tier = lookup.slowest_tier(cache.slot)
-            offloaded = [tokens.item(cache.slot) for tokens in lookup.offloaded] if tier else None
+        cache, lookup = pod.cache, self.lookup
+        tier: Tier | None = None
         cached, unusable = self._hit(pod)
         turnover = scale * self._averages.intake_tokens.item(cache.slot) / cache.capacity_tokens
-        adapter_s = pod.adapter_slots.cost_s(self.adapter) if self.adapter else 0.0
         load, s_per_token = pod.load.read(self.now_s)
-        inputs = self._inputs(load, s_per_token, cached, turnover, offloaded, adapter_s)
+        inputs = self._inputs(load, s_per_token, cached, turnover)
+        offloaded = lookup.offloaded if lookup and self.peer_hit_tokens is None else None
+        if offloaded:
+            cpu, storage = offloaded[0].item(cache.slot), offloaded[1].item(cache.slot)
+            tier = "storage" if storage else "cpu" if cpu else None
+            inputs = self._with_fetch(inputs, cpu, storage)
+        if self.adapter:
+            inputs = replace(inputs, adapter_s=pod.adapter_slots.cost_s(self.adapter))
         if stage:
             inputs = stage(inputs)
             tier = None if inputs.remote_prefill_s else tier
         terms, age_s = cost_terms(self.request, inputs), pod.load.metrics_age_s(self.now_s)
-        of_cache = tier, cache.hit_rule.is_hybrid, unusable
-        return Candidate(pod.name, inputs, terms, terms.total_s, load.last_turn, age_s, *of_cache)
+        turn, is_hybrid = load.last_turn, cache.hit_rule.is_hybrid
+        return Candidate(
+            pod.name, inputs, terms, terms.total_s, turn, age_s, tier, is_hybrid, unusable
+        )
 
     def _screen(self, group: PodGroup, scale: float, stage: Stage | None) -> list[int]:
         """The places of a large group's best pods, with no loop over the others if it can be.
@@ -291,24 +289,28 @@ class Scorer:
         self, group: PodGroup, scale: float, stage: Stage | None, cached: Any, unusable: Any
     ) -> list[int]:
         """The places of the cheapest few pods, and of the one that holds the most."""
-        lookup, slots, offloaded = self.lookup, group.slots, None
-        if lookup and lookup.offloaded:
-            offloaded = [tokens.take(slots) for tokens in lookup.offloaded]
+        slots, offloaded = group.slots, self.lookup.offloaded if self.lookup else None
         turnover = scale * self._averages.intake_tokens[slots] / group.capacities
-        adapter_s: Any = 0.0
-        if self.adapter:
-            adapter_s = np.array([pod.adapter_slots.cost_s(self.adapter) for pod in group.pods])
-        load, speeds = self._table.read(slots, self.now_s)
-        inputs = self._inputs(load, speeds, cached, turnover, offloaded, adapter_s, np.maximum)
+        load, s_per_token = self._table.read(slots, self.now_s)
+        inputs: Any = self._inputs(load, s_per_token, cached, turnover)
+        if offloaded:
+            inputs = self._with_fetch(inputs, offloaded[0][slots], offloaded[1][slots])
+        if adapter := self.adapter:
+            adapter_s = np.array([pod.adapter_slots.cost_s(adapter) for pod in group.pods])
+            inputs = replace(inputs, adapter_s=adapter_s)
         inputs = stage(inputs) if stage else inputs
         costs: Any = cost_terms(self.request, inputs).total_s
         held = cached - unusable
         if offloaded and not inputs.remote_prefill_s:
             held += inputs.fetched_tokens
-        cheapest = np.where(costs == costs.min(), load.last_turn, np.inf).argmin()
+        cheapest = np.where(costs == costs[costs.argmin()], load.last_turn, np.inf).argmin()
         rivals = costs.argpartition(_RIVALS)[:_RIVALS].tolist()
         return sorted({int(cheapest), int(held.argmax()), *rivals})
 
     def _turnover_scale(self, group: PodGroup) -> float:
-        intake = float(self._averages.intake_tokens.take(group.whole.slots).sum())
+        intake = float(np.add.reduce(self._averages.intake_tokens[group.whole.slots]))
         return group.whole.capacity_tokens / intake if intake >= 1 else 0.0
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return (a if a > b else b) if type(a) is float else np.maximum(a, b)

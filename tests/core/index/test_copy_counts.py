@@ -89,7 +89,7 @@ def prediction(index, cache, content):
     prompt = TokenPrompt(content, root_key(0, None, None), tokens=len(content), exact=True)
     found = Lookup(index, prompt)
     offloaded = [each[cache.slot] for each in found.offloaded] if found.offloaded else (0, 0)
-    counts = found.matched_tokens[cache.slot], found.hit_tokens(cache), *offloaded
+    counts = *found.matched_and_hit_tokens(cache), *offloaded
     return tuple(count // SIZE for count in counts)
 
 
@@ -125,7 +125,7 @@ def test_the_index_equals_a_plain_count_of_copies(seed):
 
 @pytest.mark.parametrize("events_per_piece", [0, 1])
 @pytest.mark.parametrize("seed", range(15))
-def test_a_hand_over_and_later_events_never_claim_more_than_the_pod_has(seed, events_per_piece):
+def test_a_hand_over_and_later_events_never_believe_more_than_the_pod_has(seed, events_per_piece):
     rng, prompts, theirs = world(seed)
     ours = PrefixIndex(1 << 24, 0)
     plain, sender, receiver = PlainPod(rng, prompts), PodCache(theirs), PodCache(ours)

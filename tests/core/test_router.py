@@ -16,9 +16,9 @@ def hold(router, content=None, now_s=0, **request):
 
 
 def inputs_of(router, pod, now_s):
-    flight = hold(router, now_s=now_s, allowed=[pod])
-    router.finish(flight, served=False)
-    return flight.decision.chosen.inputs
+    reservation = hold(router, now_s=now_s, allowed=[pod])
+    router.finish(reservation, served=False)
+    return reservation.decision.chosen.inputs
 
 
 def test_no_eligible_pod_gives_no_flight():
@@ -49,9 +49,9 @@ def test_new_prefixes_spread_over_idle_pods_that_differ_a_little_in_speed():
     router = router_with("fast", "slow")
     for pod, seconds in (("fast", 1.0), ("slow", 1.05)):
         router.first_token(
-            flight := hold(router, tokens(9000, pod), 0, streamed=True, allowed=[pod]), seconds
+            reservation := hold(router, tokens(9000, pod), 0, streamed=True, allowed=[pod]), seconds
         )
-        router.finish(flight, served=True)
+        router.finish(reservation, served=True)
 
     picks = Counter(serve(router, tokens(2000, seed)).chosen.pod for seed in range(40))
 
@@ -61,9 +61,9 @@ def test_new_prefixes_spread_over_idle_pods_that_differ_a_little_in_speed():
 def test_prefill_speed_is_learned_from_first_tokens():
     router = router_with("a")
     for turn in range(30):
-        flight = hold(router, tokens(4000, turn), now_s=10 * turn, streamed=True)
-        router.first_token(flight, 10 * turn + 2)
-        router.finish(flight, served=True)
+        reservation = hold(router, tokens(4000, turn), now_s=10 * turn, streamed=True)
+        router.first_token(reservation, 10 * turn + 2)
+        router.finish(reservation, served=True)
 
     assert inputs_of(router, "a", 300).s_per_token == pytest.approx(2 / 4000, rel=0.2)
 
@@ -97,8 +97,8 @@ def test_load_that_we_did_not_send_counts_while_the_scrape_is_fresh():
 
 def test_our_own_requests_are_not_counted_again_from_a_late_gauge():
     router = router_with("a")
-    for flight in [hold(router) for _ in range(5)]:
-        router.finish(flight, served=True)
+    for reservation in [hold(router) for _ in range(5)]:
+        router.finish(reservation, served=True)
     router.observe(MetricsScraped("a", PodMetrics(running=5, waiting=0)), 0)
 
     assert inputs_of(router, "a", 0).in_flight == 0
@@ -121,14 +121,14 @@ def test_a_spill_names_the_hit_that_it_gave_up():
 )
 def test_no_policy_passes_the_threshold_while_a_pod_is_under_it(policy, threshold, script):
     router = router_with("a", "b", "c", policy=POLICIES[policy], overload_threshold=threshold)
-    flights = []
+    reservations = []
     for prefix, ended, scraped in script:
         router.observe(MetricsScraped("abc"[prefix], PodMetrics(running=scraped)), 0)
         before = {name: pod.in_flight for name, pod in router.pods.items()}
-        flights.append(hold(router, tokens(3000, prefix)))
-        assert before[flights[-1].pod.name] < threshold or min(before.values()) >= threshold
-        if ended < len(flights):
-            router.finish(flights.pop(ended), served=True)
+        reservations.append(hold(router, tokens(3000, prefix)))
+        assert before[reservations[-1].pod.name] < threshold or min(before.values()) >= threshold
+        if ended < len(reservations):
+            router.finish(reservations.pop(ended), served=True)
 
 
 def test_round_robin_takes_turns_whatever_is_cached():
@@ -187,9 +187,9 @@ def test_a_follow_up_returns_to_its_stored_response_even_past_the_threshold():
 def test_load_follows_the_pod_that_served():
     router = router_with("a", "b")
     request = Request(router.prompt(tokens(100)), allowed=["a"])
-    flight = router.move(router.route(request, 0), request, "b", 0)
+    reservation = router.move(router.route(request, 0), request, "b", 0)
 
     assert [pod.in_flight for pod in router.pods.values()] == [0, 1]
-    router.finish(flight, served=True)
-    router.finish(flight, served=True)
+    router.finish(reservation, served=True)
+    router.finish(reservation, served=True)
     assert [pod.in_flight for pod in router.pods.values()] == [0, 0]

@@ -20,13 +20,13 @@ def tokens(count, seed=0):
     return shake_128(str(seed).encode()).digest(4 * count)
 
 
-def store(router, pod, content, *, block_size=16, handles=None, **identity):
+def store(router, pod, content, *, block_size=16, hashes=None, **identity):
     step = 4 * block_size
     blocks = len(content) // step
-    handles = handles or [hash(content[: (n + 1) * step]) for n in range(blocks)]
-    event = TokensStored(pod, handles, None, content[: blocks * step], block_size, **identity)
+    hashes = hashes or [hash(content[: (n + 1) * step]) for n in range(blocks)]
+    event = TokensStored(pod, hashes, None, content[: blocks * step], block_size, **identity)
     router.observe(event, 0)
-    return handles
+    return hashes
 
 
 def serve(router, content, **identity):

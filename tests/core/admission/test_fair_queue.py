@@ -170,34 +170,34 @@ def test_there_is_room_while_any_allowed_pod_is_within_the_budget():
 
 def test_a_prefill_that_is_overdue_counts_as_a_wait():
     router = router_with("a")
-    flight = occupy(router, "a")
+    reservation = occupy(router, "a")
 
     assert router.has_room(["a"], 0.1, 1.1)
     assert not router.has_room(["a"], 0.1, 5)
-    router.first_token(flight, 5)
+    router.first_token(reservation, 5)
     assert router.has_room(["a"], 0.1, 5)
 
 
 def test_a_pod_at_the_overload_threshold_has_no_room():
     router = router_with("a", overload_threshold=1)
-    flight = occupy(router, "a")
-    router.first_token(flight, 1)
+    reservation = occupy(router, "a")
+    router.first_token(reservation, 1)
 
     assert not router.has_room(["a"], 60, 1)
-    router.finish(flight, served=True)
+    router.finish(reservation, served=True)
     assert router.has_room(["a"], 60, 1)
 
 
 def test_a_pod_with_its_memory_full_has_room_once_a_request_ends_or_the_scrape_is_stale():
     router = router_with("a")
-    flight = occupy(router, "a")
-    router.first_token(flight, 1)
+    reservation = occupy(router, "a")
+    router.first_token(reservation, 1)
     metrics = PodMetrics(kv_usage=0.95, cache_tokens=100_000, block_size=16)
     router.observe(MetricsScraped("a", metrics), 1)
 
     assert not router.has_room(["a"], 60, 1)
     assert router.has_room(["a"], 60, 30)
-    router.finish(flight, served=True)
+    router.finish(reservation, served=True)
     assert router.has_room(["a"], 60, 1)
 
 

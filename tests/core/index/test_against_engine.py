@@ -39,12 +39,12 @@ class World:
             self.router.observe(BlocksRemoved(pod, [0]), 0)
 
     def send(self, prompt, output_tokens):
-        flight = self.router.route(Request(self.router.prompt(prompt), streamed=True), 0)
-        pod = flight.decision.chosen.pod
+        reservation = self.router.route(Request(self.router.prompt(prompt), streamed=True), 0)
+        pod = reservation.decision.chosen.pod
         whole = prompt + tokens(output_tokens, "output")
         job = Job(whole, len(prompt) // 4, output_tokens, self.engine_keys(pod, whole))
         self.engines[pod].submit(job, 0)
-        self.open[job] = flight
+        self.open[job] = reservation
         self.seen.add(whole)
 
     def run(self, pod, runs):
@@ -63,12 +63,12 @@ class World:
     def cancel(self, index):
         if index < len(self.open):
             job = list(self.open)[index]
-            flight = self.open.pop(job)
-            self.engines[flight.pod.name].abort(job, 0)
-            self.router.finish(flight, served=False)
+            reservation = self.open.pop(job)
+            self.engines[reservation.pod.name].abort(job, 0)
+            self.router.finish(reservation, served=False)
 
     def restart(self, pod):
-        for job in [job for job, flight in self.open.items() if flight.pod.name == pod]:
+        for job in [job for job, reservation in self.open.items() if reservation.pod.name == pod]:
             self.router.finish(self.open.pop(job), served=False)
         self.engines[pod] = Engine(PROFILE, BLOCK_SIZES[pod])
         self.seeds[pod] += 1
@@ -99,7 +99,7 @@ def test_the_index_equals_the_pod_model(script):
     world = World()
     for name, *arguments in script:
         getattr(world, name)(*arguments)
-        busy = {flight.pod.name for flight in world.open.values()}
+        busy = {reservation.pod.name for reservation in world.open.values()}
         if name != "send":
             for pod in BLOCK_SIZES.keys() - busy:
                 world.assert_agreement(pod)

@@ -36,10 +36,10 @@ def test_memory_levels_off_under_churn_with_removals_withheld(used_bytes, blocks
     levels = []
     for seed in range(rounds):
         for pod in ("a", "b"):
-            handles = [rng.randbytes(32) for _ in range(blocks)]
-            store(router, pod, tokens(16 * blocks, seed=f"{pod}{seed}"), handles=handles)
+            hashes = [rng.randbytes(32) for _ in range(blocks)]
+            store(router, pod, tokens(16 * blocks, seed=f"{pod}{seed}"), hashes=hashes)
             router.observe(BlocksRemoved(pod, [seed]), 0)
-        serve(router, tokens(16 * blocks, seed=f"unannounced {seed}"))
+        serve(router, tokens(16 * blocks, seed=f"unconfirmed {seed}"))
         serve(router, tokens(16 * blocks + 64, seed=f"text {seed}"), exact=False)
         if seed % 10 == 0:
             router.observe(PodAdded("passing"), 0)
@@ -111,7 +111,7 @@ def test_a_large_cache_is_gone_at_once_and_freed_by_degrees(facts):
     assert len(router.index) == 1
 
 
-def test_a_large_cache_in_doubt_counts_throughout():
+def test_a_large_cache_after_lost_events_counts_throughout():
     router = router_with("a")
     fill(router, "a")
     router.observe(EventsLost("a"), 0)

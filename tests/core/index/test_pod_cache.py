@@ -28,7 +28,7 @@ from tests.support.routing import expected_hit, router_with, serve, store, token
 
 def test_keys_come_from_tokens_whatever_the_engine_hashes():
     router, prompt = router_with("a", "b", "c"), tokens(2000)
-    store(router, "b", prompt, handles=[Random(n).randbytes(32) for n in range(125)])
+    store(router, "b", prompt, hashes=[Random(n).randbytes(32) for n in range(125)])
 
     assert {serve(router, prompt).chosen.pod for _ in range(20)} == {"b"}
 
@@ -53,33 +53,33 @@ def test_overlap_is_compared_in_tokens_across_block_sizes():
 
 def test_a_hole_ends_the_match():
     router = router_with("a")
-    handles = store(router, "a", tokens(160))
-    router.observe(BlocksRemoved("a", [handles[3]]), 0)
+    hashes = store(router, "a", tokens(160))
+    router.observe(BlocksRemoved("a", [hashes[3]]), 0)
 
     assert expected_hit(router, "a", tokens(200)) == 48
 
 
 def test_a_block_stays_until_its_last_copy_goes():
     router = router_with("a")
-    handles = store(router, "a", tokens(16))
+    hashes = store(router, "a", tokens(16))
     store(router, "a", tokens(16))
 
-    router.observe(BlocksRemoved("a", [*handles, 12345]), 0)
+    router.observe(BlocksRemoved("a", [*hashes, 12345]), 0)
     assert expected_hit(router, "a", tokens(20)) == 16
-    router.observe(BlocksRemoved("a", handles), 0)
+    router.observe(BlocksRemoved("a", hashes), 0)
     assert expected_hit(router, "a", tokens(20)) == 0
 
 
 def test_a_reported_miss_corrects_a_copy_that_never_existed():
     router = router_with("a")
-    handles = store(router, "a", tokens(32))
-    store(router, "a", tokens(32))  # re-announced, as in vLLM's full report mode
-    router.observe(BlocksRemoved("a", handles), 0)
+    hashes = store(router, "a", tokens(32))
+    store(router, "a", tokens(32))  # re-confirmed, as in vLLM's full report mode
+    router.observe(BlocksRemoved("a", hashes), 0)
 
-    flight = router.route(Request(router.prompt(tokens(40))), 0)
+    reservation = router.route(Request(router.prompt(tokens(40))), 0)
     store(router, "a", tokens(32))
-    router.finish(flight, served=True, cached_tokens=0)
-    router.observe(BlocksRemoved("a", handles), 0)
+    router.finish(reservation, served=True, cached_tokens=0)
+    router.observe(BlocksRemoved("a", hashes), 0)
 
     assert expected_hit(router, "a", tokens(40)) == 0
 
@@ -114,11 +114,11 @@ def test_restarted_or_replaced_pod_loses_its_blocks(facts):
 
 def test_a_request_that_outlives_its_pod_leaves_nothing_for_the_next():
     router = router_with("old")
-    flight = router.route(Request(router.prompt(tokens(64))), 0)
+    reservation = router.route(Request(router.prompt(tokens(64))), 0)
     router.observe(PodRemoved("old"), 0)
     router.observe(PodAdded("new"), 0)
-    router.first_token(flight, 1)
-    router.finish(flight, served=True)
+    router.first_token(reservation, 1)
+    router.finish(reservation, served=True)
 
     assert expected_hit(router, "new", tokens(64)) == 0
     assert router.pods["new"].in_flight == 0
@@ -178,9 +178,9 @@ def test_an_event_that_trails_the_response_takes_over_from_history():
 
 def test_a_prefix_older_than_the_router_is_learned_through_a_prompt_in_flight():
     router, prompt = router_with("a"), tokens(100)
-    flight = router.route(Request(router.prompt(prompt)), 0)
+    reservation = router.route(Request(router.prompt(prompt)), 0)
     router.observe(TokensStored("a", [5, 6], 4, prompt[64 * 4 : 96 * 4], 16), 0)
-    router.finish(flight, served=True, cached_tokens=64)
+    router.finish(reservation, served=True, cached_tokens=64)
     assert expected_hit(router, "a", prompt) == 96
 
     router.observe(BlocksRemoved("a", [6, 5, 4]), 0)
@@ -203,7 +203,7 @@ def test_an_orphan_that_fits_two_places_is_not_guessed():
     assert router.pods["a"].cache.orphan_blocks == 1
 
 
-def test_blocks_in_doubt_still_count_but_age_out():
+def test_blocks_after_lost_events_still_count_but_age_out():
     router = router_with("a")
     router.observe(MetricsScraped("a", PodMetrics(block_size=16, cache_tokens=1024)), 0)
     store(router, "a", tokens(1024, seed=1))
@@ -263,8 +263,8 @@ def test_any_one_token_changes_every_later_key():
 
 
 def miss(router, content):
-    flight = router.route(Request(router.prompt(content), allowed=["a"]), 0)
-    router.finish(flight, served=True, cached_tokens=0)
+    reservation = router.route(Request(router.prompt(content), allowed=["a"]), 0)
+    router.finish(reservation, served=True, cached_tokens=0)
 
 
 def test_a_hybrid_pod_whose_other_groups_we_cannot_follow_keeps_its_trust():
@@ -281,15 +281,15 @@ def test_a_hybrid_pod_whose_other_groups_we_cannot_follow_keeps_its_trust():
 
 def test_a_prefix_with_no_window_draws_the_request_that_will_make_one():
     router = router_with("cold", "a")
-    handles = store(router, "a", tokens(1600))
-    router.observe(WindowStored("a", handles[-2:], 16, 32), 0)
+    hashes = store(router, "a", tokens(1600))
+    router.observe(WindowStored("a", hashes[-2:], 16, 32), 0)
 
     chosen = serve(router, tokens(800) + tokens(100, seed=1)).chosen
 
     assert (chosen.pod, chosen.held_tokens) == ("a", 0)
 
 
-def test_an_announced_reset_restores_trust():
+def test_an_confirmed_reset_restores_trust():
     router = router_with("a")
     for seed in range(2):
         store(router, "a", tokens(1000, seed))
@@ -304,9 +304,9 @@ def test_storage_beats_a_cold_pod_and_loses_to_cpu_memory_in_a_pool_of_any_size(
     for cold in (1, 40):
         router = router_with(*map(str, range(cold)), "storage", "cpu")
         for tier in ("storage", "cpu"):
-            handles = store(router, tier, tokens(1600))
-            router.observe(BlocksOffloaded(tier, handles, tier), 0)
-            router.observe(BlocksRemoved(tier, handles), 0)
+            hashes = store(router, tier, tokens(1600))
+            router.observe(BlocksOffloaded(tier, hashes, tier), 0)
+            router.observe(BlocksRemoved(tier, hashes), 0)
             chosen = router.preview(Request(router.prompt(tokens(1601))), 0).chosen
 
             assert (chosen.pod, chosen.tier, chosen.held_tokens) == (tier, tier, 1600)

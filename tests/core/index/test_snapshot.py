@@ -29,9 +29,9 @@ def test_a_restored_cache_predicts_the_same_and_follows_later_events():
     old, new = router_with("a"), router_with("other", "a")
     prompt = tokens(32 * 600)
     store(new, "other", prompt[: 4 * 32 * 100] + tokens(64, seed=9), block_size=32)
-    handles = store(old, "a", prompt, block_size=32)
+    hashes = store(old, "a", prompt, block_size=32)
     store(old, "a", prompt[: 4 * 32 * 200], block_size=32)
-    old.observe(BlocksRemoved("a", [handles[400]]), 0)
+    old.observe(BlocksRemoved("a", [hashes[400]]), 0)
     serve(old, tokens(100, seed=1))
     serve(old, tokens(200, seed=2), exact=False)
 
@@ -40,17 +40,17 @@ def test_a_restored_cache_predicts_the_same_and_follows_later_events():
     assert expected_hit(new, "a", prompt) == 32 * 400
     assert expected_hit(new, "a", tokens(100, seed=1)) == 96
     assert expected_hit(new, "a", tokens(200, seed=2), exact=False) == 192
-    new.observe(TokensStored("a", [1], handles[399], prompt[4 * 32 * 400 : 4 * 32 * 401], 32), 0)
+    new.observe(TokensStored("a", [1], hashes[399], prompt[4 * 32 * 400 : 4 * 32 * 401], 32), 0)
     assert expected_hit(new, "a", prompt) == 32 * 599
-    new.observe(BlocksRemoved("a", handles[::-1]), 0)
+    new.observe(BlocksRemoved("a", hashes[::-1]), 0)
     assert expected_hit(new, "a", prompt) == 32 * 200
 
 
 def test_offloaded_blocks_are_handed_over():
     old, new = router_with("a"), router_with("a")
-    handles = store(old, "a", tokens(64))
-    old.observe(BlocksOffloaded("a", handles, "cpu"), 0)
-    old.observe(BlocksRemoved("a", handles[1:]), 0)
+    hashes = store(old, "a", tokens(64))
+    old.observe(BlocksOffloaded("a", hashes, "cpu"), 0)
+    old.observe(BlocksRemoved("a", hashes[1:]), 0)
     restore(new, export_cache(old.pods["a"].cache))
 
     inputs = new.preview(Request(new.prompt(tokens(70))), 0).chosen.inputs
@@ -62,10 +62,10 @@ def test_offloaded_blocks_are_handed_over():
 def test_an_export_is_small_pieces_that_leave_later_events_to_the_receiver_and_hold_no_token_ids():
     old, new = router_with("a"), router_with("a")
     for seed in range(400):
-        handles = store(old, "a", tokens(32, seed))
+        hashes = store(old, "a", tokens(32, seed))
     export = export_cache(old.pods["a"].cache)
     pieces = [next(export)]
-    old.observe(TokensStored("a", [1], handles[-1], tokens(48, 399)[4 * 32 :], 16), 0)
+    old.observe(TokensStored("a", [1], hashes[-1], tokens(48, 399)[4 * 32 :], 16), 0)
     store(old, "a", tokens(32, "later"))
     pieces += export
     restore(new, pieces)
@@ -105,10 +105,10 @@ def test_a_damaged_piece_is_refused_or_leaves_a_sound_index(data):
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_a_peers_pick_is_claimed_from_its_keys_alone(exact):
+def test_a_peers_pick_is_reserved_from_its_keys_alone(exact):
     ours, theirs = router_with("a"), router_with("a")
-    flight = theirs.route(Request(theirs.prompt(tokens(200), exact=exact)), 0)
-    packed = pack_prompt(flight.pending)
+    reservation = theirs.route(Request(theirs.prompt(tokens(200), exact=exact)), 0)
+    packed = pack_prompt(reservation.pending)
 
     ours.route(Request(unpack_prompt(packed)), 0)
 

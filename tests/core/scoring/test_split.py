@@ -43,20 +43,20 @@ def test_the_prefill_pod_has_the_rank_that_the_header_names(prefillers, decode_r
     router = pool("always", d=decode_rank, **prefillers)
     store(router, "p0", tokens(4000))
 
-    flight = route(router, tokens(4000))
+    reservation = route(router, tokens(4000))
 
-    assert (flight.prefill and flight.prefill.pod.name) == expected
-    assert flight.split == bool(expected)
+    assert (reservation.prefill and reservation.prefill.pod.name) == expected
+    assert reservation.split == bool(expected)
 
 
 def test_a_wrong_prediction_costs_the_prefill_pod_trust_and_not_the_decode_pod():
     router = pool("always", p=None, d=None)
     for name in router.pods:
         store(router, name, tokens(4000))
-    flight = route(router, tokens(4100))
-    router.first_token(flight, 1)
+    reservation = route(router, tokens(4100))
+    router.first_token(reservation, 1)
     assert (router.pods["p"].in_flight, router.pods["d"].in_flight) == (0, 1)
 
-    router.finish(flight, served=True, cached_tokens=0)
+    router.finish(reservation, served=True, cached_tokens=0)
 
     assert router.pods["p"].trust < router.pods["d"].trust == 1

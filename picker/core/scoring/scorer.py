@@ -254,7 +254,7 @@ class Scorer:
         if offloaded:
             cpu, storage = offloaded[0].item(cache.slot), offloaded[1].item(cache.slot)
             tier = "storage" if storage else "cpu" if cpu else None
-            inputs = self._with_fetch(inputs, cpu, storage)
+            inputs = self._with_fetch(inputs, cpu, storage) if tier else inputs
         if self.adapter:
             inputs = replace(inputs, adapter_s=pod.adapter_slots.cost_s(self.adapter))
         if stage:

@@ -18,7 +18,7 @@ def one_by_one(observations):
     return [
         (type(each), getattr(each, "tier", None), handle)
         for each in observations
-        for handle in getattr(each, "handles", [None])
+        for handle in getattr(each, "hashes", [None])
     ]
 
 

@@ -11,7 +11,7 @@ import pytest
 from picker.replicas import _handover, _replicas
 from tests.replicas.nodes import PODS
 from tests.support.chats import BASE, pod
-from tests.support.routing import tokens
+from tests.support.routing import router_with, tokens
 from tests.support.waiting import until
 
 CACHE_TOKENS = 4096
@@ -103,7 +103,7 @@ async def test_newcomer_counts_requests_that_were_already_open(node):
     a, b = node(), node()
     await a.start(a)
     a.router.first_token(a.pick(tokens(50_000)), time.monotonic())
-    speed = b.router._speed.s_per_token
+    speed = router_with("new").pods["new"].s_per_token  # The first guess.
 
     await b.start(a)
 

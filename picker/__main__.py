@@ -1,3 +1,3 @@
-from picker.cli._main import main
+from picker.cli.program import main
 
 main()

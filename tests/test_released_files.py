@@ -7,10 +7,10 @@ import msgspec
 import yaml
 from click.testing import CliRunner
 
-from picker.cli._explain import explain
-from picker.cli._report import report
-from picker.cli._savings import savings
-from picker.cli._serve import _reread
+from picker.cli.analysis.report import report
+from picker.cli.analysis.savings import savings
+from picker.cli.explain import explain
+from picker.cli.serve import _reread
 from picker.records._reader import LogReader
 
 FOLDER = Path(__file__).parent / "fixtures" / "release-1"

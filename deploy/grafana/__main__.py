@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from deploy.grafana._boards import BOARDS
-from deploy.grafana._render import render
+from deploy.grafana.boards import BOARDS
+from deploy.grafana.render import render
 
 for board in BOARDS:
     path = Path(__file__).parent / "dashboards" / f"picker-{board.name}.json"

@@ -13,10 +13,10 @@ from loadgen import options
 from loadgen.client.sender import ClientSettings, play
 from loadgen.client.summary import Summary, summarise
 from picker._errors import InputError
-from picker.cli._output import progress_bar
-from picker.sim._mooncake import read_mooncake
-from picker.sim._traffic import Workload
-from picker.sim._workloads import WARM_UP_SHARE, WORKLOADS, generate
+from picker.analysis.traces.mooncake import read_mooncake
+from picker.analysis.traces.traffic import Workload
+from picker.analysis.traces.workloads import WARM_UP_SHARE, WORKLOADS, generate
+from picker.cli.output import progress_bar
 
 DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0

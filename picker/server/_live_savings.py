@@ -9,14 +9,13 @@ from typing import TypeVar
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.calculators._assumptions import Assumptions
-from picker.calculators._numbers import choose
-from picker.calculators._savings import annual_usd, replicas_needed
+from picker.analysis.calculators.assumptions import Assumptions
+from picker.analysis.calculators.numbers import choose
+from picker.analysis.calculators.savings import annual_usd, replicas_needed
 from picker.core import RoundRobinEstimate, Router, TokenPrompt
 from picker.records._schema import DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._outcome import Outcome
-from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
 
 _Entry = TypeVar("_Entry")
 

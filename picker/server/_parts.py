@@ -11,7 +11,7 @@ import aiohttp
 
 from picker._files import read_api_key
 from picker._tasks import Work
-from picker.calculators._assumptions import Assumptions
+from picker.analysis.calculators.assumptions import Assumptions
 from picker.core import (
     BYTES_PER_BLOCK,
     POLICIES,

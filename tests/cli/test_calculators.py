@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from picker.cli._main import main
+from picker.cli.program import main
 from tests.support.sample_report import write_log
 
 SAVINGS = "savings --gpu H100 --model-size 70B --rps 100 --tokens 1024 --workload agentic"

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from picker.cli._explain import explain
+from picker.cli.explain import explain
 from picker.core.scoring.selector import Request
 from picker.records._costs import candidate_records, rule_record
 from picker.records._schema import DecisionRecord

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.cli._main import main, picker
-from picker.cli._settings import read_settings, settings_options
+from picker.cli.program import main, picker
+from picker.cli.settings import read_settings, settings_options
 from picker.server._secrets import load_secret
 from picker.server._settings import Settings
 

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from picker.cli._main import main
-from picker.sim._setup import Setup
-from picker.sim._workloads import generate
+from picker.analysis.sim.setup import Setup
+from picker.analysis.traces.workloads import generate
+from picker.cli.program import main
 from tests.support.simulated_log import logged
 
 SHORT = "--workload long-prefix --duration 40 --pods 2"

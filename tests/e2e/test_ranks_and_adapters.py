@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from picker.sim._profiles import DEFAULT_PROFILE, PROFILES
+from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES
 from tests.support import chats
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, words

@@ -5,9 +5,9 @@ import re
 import pytest
 import yaml
 
-from deploy.grafana._boards import BOARDS
-from deploy.grafana._queries import POOL
-from deploy.grafana._render import render
+from deploy.grafana.boards import BOARDS
+from deploy.grafana.queries import POOL
+from deploy.grafana.render import render
 from tests.support.prometheus import DASHBOARDS, dashboard_queries, dashboards, promtool
 
 

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from picker._errors import InputError
-from picker.calculators._assumptions import DEFAULTS
+from picker.analysis.calculators.assumptions import DEFAULTS
 from picker.core.facts import MetricsScraped, PodMetrics
 from picker.core.scoring.selector import POLICIES, Request
 from picker.records._schema import DecisionRecord

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from picker.analysis.report import schema as m
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
-from picker.report import _model as m
 
 START = 1_790_000_000
 

@@ -3,8 +3,6 @@
 from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.records._costs import candidate_records
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
-from picker.sim._simulation import simulate
-from picker.sim._traffic import block_keys
 
 
 def logged(workload, setup):

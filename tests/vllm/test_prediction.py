@@ -14,8 +14,8 @@ from statistics import median
 import pytest
 
 from loadgen.client import ClientSettings, play
-from picker.report._build import build_report
-from picker.sim._traffic import Request, Segment
+from picker.analysis.report.build import build_report
+from picker.analysis.traces.traffic import Request, Segment
 from tests.support.picker_process import PickerProcess
 from tests.support.real_vllm import BLOCK_SIZE, MODEL, real_vllm
 

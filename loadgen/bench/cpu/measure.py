@@ -32,7 +32,7 @@ from loadgen.stack import (
     wait_until,
 )
 from loadgen.vocabulary import Vocabulary, load_vocabulary
-from picker.calculators._assumptions import DEFAULTS
+from picker.analysis.calculators.assumptions import DEFAULTS
 from picker.core.facts import PodAdded
 from picker.core.index.keys import TOKEN_BYTES
 from picker.core.router import Router

@@ -12,7 +12,7 @@ import uvloop
 
 from loadgen.bench.overhead.pods import SteadyPods
 from loadgen.pod import PodSettings, SimulatedPod
-from picker.sim._profiles import Profile
+from picker.analysis.calculators.profiles import Profile
 
 _REPLAY_BATCHES = 1000
 

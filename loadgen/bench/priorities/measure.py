@@ -17,10 +17,6 @@ from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags
 from loadgen.vocabulary import load_vocabulary
 from picker.extproc._names import OBJECTIVE_HEADERS, TENANT_HEADERS
-from picker.sim._setup import Setup
-from picker.sim._simulation import simulate
-from picker.sim._traffic import Request, Segment
-from picker.sim._workloads import generate
 
 MAX_SLOWDOWN = 1.5
 MIN_FAIR_SHARE = 0.9

@@ -32,11 +32,6 @@ from picker.server._metrics import Metrics
 from picker.server._outcome import Outcome
 from picker.server._recorder import Recorder
 from picker.server._settings import Settings
-from picker.sim._balancer import Arrival, Balancer
-from picker.sim._results import Summary
-from picker.sim._setup import Setup
-from picker.sim._simulation import simulate
-from picker.sim._traffic import Workload, block_keys, with_reply
 
 _START_TIME = 1_780_000_000.0
 _SNAPSHOT_INTERVAL_S = 15.0

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from loadgen.bench.report.log import virtual_log
 from picker._errors import InputError
+from picker.analysis.sim.setup import Setup
+from picker.analysis.traces.workloads import generate
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX
-from picker.sim._setup import Setup
-from picker.sim._workloads import generate
 
 _TILE_REQUESTS = 20_000
 _RATE_RPS = 10.0

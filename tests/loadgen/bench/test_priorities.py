@@ -4,7 +4,7 @@ import pytest
 
 from loadgen.bench.priorities.measure import URGENT, Plan, fair_shares, figures, traffic
 from loadgen.client import Result
-from picker.sim._traffic import Request, Segment
+from picker.analysis.traces.traffic import Request, Segment
 
 
 def test_what_a_tenant_leaves_of_its_share_goes_to_the_others():

@@ -7,7 +7,7 @@ from loadgen.bench.replicas.handover import measure_handover
 from loadgen.bench.replicas.trial import Arrangement, Trial, run_trial
 from loadgen.bench.routing import Measurement, Plan
 from loadgen.client import choose_traffic
-from picker.sim._profiles import DEFAULT_PROFILE
+from picker.analysis.calculators.profiles import DEFAULT_PROFILE
 
 
 def trial(hit_rate=0.9, ttft_p90_s=1.0, errors=0, replaced=0):

@@ -8,7 +8,7 @@ import pytest
 from loadgen.client.sender import ClientSettings, play
 from loadgen.client.summary import summarise
 from loadgen.stack import free_ports, running_pods
-from picker.sim._traffic import Request, Segment
+from picker.analysis.traces.traffic import Request, Segment
 
 TURN_1 = Request(0.0, (Segment(1, 100), Segment(2, 30)), 40, reply_id=3)
 TURN_2 = Request(5.0, (*TURN_1.segments, Segment(3, 40), Segment(4, 25)), 5)

@@ -14,7 +14,7 @@ import zmq
 import zmq.asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
-from picker.sim._profiles import PROFILES
+from picker.analysis.calculators.profiles import PROFILES
 
 OWN = Path(__file__).parents[2] / "fixtures" / "vllm"
 SMALL_SERVER = {

@@ -1,0 +1,161 @@
+"""KV memory and latency budgets, after Alcaraz and Julien's KV-cache latency budgeter."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Literal
+
+from msgspec import Struct
+
+from picker._errors import InputError
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.numbers import (
+    AT_LEAST_ONE,
+    COUNT_OR_NONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    choose,
+    exact,
+    plain,
+)
+
+Verdict = Literal["kv_compression", "weight_quantization", "tie"]
+
+_TRAVERSAL = re.compile("cypher|gremlin|travers", re.IGNORECASE)
+SPEEDUP_SETTINGS = {
+    "pagerank": "on an A100",
+    "louvain": "over NetworkX",
+    "pagerank-multi-gpu": "over 100 Spark nodes",
+    "betweenness": "on LiveJournal",
+}
+
+
+class Concurrency(Struct, frozen=True):
+    users: int
+    kv_memory_gb: float
+    peak_kv_gb: float
+
+
+class KvCompression(Struct, frozen=True):
+    baseline_users: int
+    weight_quant_users: int
+    kv_compression_users: int
+    verdict: Verdict
+    peak_kv_gb: float
+
+
+class Speedup(Struct, frozen=True):
+    algorithm: str
+    speedup: float
+    gpu_seconds: float  # with the transfer
+    transfer_seconds: float
+    effective_speedup: float
+
+
+class Pipeline(Struct, frozen=True):
+    low_ms: float
+    high_ms: float
+    within_target: bool
+    target_ms: float
+
+
+class Memento(Struct, frozen=True):
+    recipe: tuple[str, ...] = (
+        "Fine-tune the model in two stages, on 228,000 reasoning traces.",
+        "The tuned model summarises each block of its reasoning and then masks the block, "
+        "so its KV can be freed while the answer is still being written.",
+    )
+    how_to_measure: tuple[str, ...] = (
+        "Log typical traffic before the change and after it, with `picker serve --decision-log`.",
+        "Run `picker report` on each log and compare peak KV per user. The log counts tokens "
+        "written, masked ones too, so confirm the fall in the pods' own KV usage.",
+        "Divide before by after, and give that to `picker budget kv-compress --kv-factor`.",
+    )
+    note: str = "The reduction factor is unpublished, so none is stated or assumed here."
+    reduction_factor: None = None
+
+
+def concurrency(
+    gpu_gb: float, weights_gb: float, peak_kv_gb: float, assumptions: Assumptions = DEFAULTS
+) -> Concurrency:
+    """A user is one request in flight."""
+    memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
+    users = math.floor(memory / POSITIVE.check("peak KV", peak_kv_gb))
+    return Concurrency(users, float(memory), peak_kv_gb)
+
+
+def peak_kv_from_cache(
+    gpu_gb: float, weights_gb: float, tokens: float, cache_tokens: int, assumptions: Assumptions
+) -> float:
+    """For a pod with this memory, whose cache is known to hold `cache_tokens`."""
+    memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
+    # Rounded down to a byte, so that a cache of exactly n requests holds n.
+    return max(1, math.floor(memory * exact(tokens) / cache_tokens * 10**9)) / 10**9
+
+
+def kv_compress(
+    gpu_gb: float,
+    weights_gb: float,
+    peak_kv_gb: float,
+    kv_factor: float,
+    assumptions: Assumptions = DEFAULTS,
+) -> KvCompression:
+    memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
+    peak = POSITIVE.check("peak KV", peak_kv_gb)
+    weights_freed = exact(weights_gb) * (1 - 1 / exact(assumptions.weight_factor))
+    quantised = math.floor((memory + weights_freed) / peak)
+    compressed = math.floor(memory * AT_LEAST_ONE.check("the KV factor", kv_factor) / peak)
+    verdict: Verdict = "kv_compression" if compressed > quantised else "weight_quantization"
+    if compressed == quantised:
+        verdict = "tie"
+    return KvCompression(math.floor(memory / peak), quantised, compressed, verdict, peak_kv_gb)
+
+
+def graph_speedup(
+    algorithm: str,
+    cpu_seconds: float,
+    transfer_seconds: float = 0,
+    assumptions: Assumptions = DEFAULTS,
+) -> Speedup:
+    if _TRAVERSAL.search(algorithm):
+        raise InputError(
+            "Cypher and Gremlin traversals get no GPU speed-up; the figures hold only for "
+            f"analytics on a graph in GPU memory: {', '.join(assumptions.graph_speedups)}"
+        )
+    algorithm = choose("algorithm", algorithm, assumptions.graph_speedups)
+    speedup = assumptions.graph_speedups[algorithm]
+    cpu = POSITIVE.check("CPU seconds", cpu_seconds)
+    gpu = cpu / exact(speedup) + NOT_NEGATIVE.check("transfer seconds", transfer_seconds)
+    return Speedup(algorithm, speedup, float(gpu), transfer_seconds, float(cpu / gpu))
+
+
+def pipeline(
+    slm_calls: float, graph_ops: float, parallel: float = 1, assumptions: Assumptions = DEFAULTS
+) -> Pipeline:
+    calls = COUNT_OR_NONE.check("model calls", slm_calls)
+    operations = COUNT_OR_NONE.check("graph operations", graph_ops)
+    if not calls + operations:
+        raise InputError("a pipeline needs 1 or more model calls or graph operations")
+    width = AT_LEAST_ONE.check("the parallel factor", parallel)
+    if width > calls + operations:
+        raise InputError(
+            f"the parallel factor, {plain(parallel)}, is above the number of steps, "
+            f"{plain(slm_calls + graph_ops)}"
+        )
+    call, operation = assumptions.slm_call_ms, assumptions.graph_op_ms
+    low = (calls * exact(call.low) + operations * exact(operation.low)) / width
+    high = (calls * exact(call.high) + operations * exact(operation.high)) / width
+    target_ms = assumptions.target_ms
+    return Pipeline(float(low), float(high), high <= exact(target_ms), target_ms)
+
+
+def _kv_memory_gb(gpu_gb: float, weights_gb: float, assumptions: Assumptions) -> Fraction:
+    gpu, weights = POSITIVE.check("GPU memory", gpu_gb), POSITIVE.check("weights", weights_gb)
+    memory = gpu - weights - exact(assumptions.overhead_gb)
+    if memory <= 0:
+        raise InputError(
+            f"the weights do not fit: {plain(weights_gb)} GB and "
+            f"{plain(assumptions.overhead_gb)} GB of overhead leave nothing of "
+            f"{plain(gpu_gb)} GB for KV; give the memory of all the GPUs in one replica"
+        )
+    return memory

@@ -1,0 +1,146 @@
+"""Replicas, money and carbon freed by cache-aware routing, after llm-d's calculator."""
+
+import math
+from fractions import Fraction
+
+from msgspec import Struct
+
+from picker._errors import InputError
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.numbers import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, choose, exact
+
+
+class AnswerGain(Struct, frozen=True):
+    output_tokens: int
+    multiplier: float
+
+
+class Savings(Struct, frozen=True, kw_only=True):
+    gpu: str
+    model_size: str
+    workload: str
+    replicas_before: int
+    replicas_after: int
+    gpus_per_replica: int
+    gpus_freed: int
+    annual_cost_before_usd: float
+    annual_cost_after_usd: float
+    annual_savings_usd: float
+    co2_tonnes: float
+    load_rps: float | None  # in requests of the reference size; None if replicas were given
+    need_before: float  # replicas before rounding up
+    need_after: float
+    ttft_multiplier: float  # prefill on a hit, and nothing else
+    mean_prefill_multiplier: float
+    end_to_end_multiplier: float
+    end_to_end_by_output: list[AnswerGain]
+    why_nothing: str | None
+
+
+def estimate_savings(
+    *,
+    gpu: str,
+    model_size: str,
+    workload: str,
+    rps: float | None = None,
+    replicas: float | None = None,
+    tokens: float | None = None,
+    assumptions: Assumptions = DEFAULTS,
+) -> Savings:
+    gpu = choose("GPU", gpu, assumptions.gpu_hourly_usd)
+    model_size = choose("model size", model_size, assumptions.model_sizes)
+    workload = choose("workload", workload, assumptions.workloads)
+    size, kind = assumptions.model_sizes[model_size], assumptions.workloads[workload]
+    tokens = assumptions.reference_tokens if tokens is None else tokens
+    POSITIVE.check("tokens", tokens)
+
+    if rps is not None and replicas is None:
+        load = _load(rps, tokens, assumptions)
+        need = load * exact(assumptions.headroom) / exact(size.replica_rps)
+    elif replicas is not None and rps is None:
+        # Today's fleet is taken to be the right size, headroom included.
+        load, need = None, COUNT.check("replicas", replicas)
+    else:
+        raise InputError("give either a request rate (--rps) or today's replicas (--replicas)")
+    need_after = need * (1 - exact(kind.factor))
+    before, after = math.ceil(need), max(1, math.ceil(need_after))
+    freed = (before - after) * size.gpus_per_replica
+
+    hourly_usd = assumptions.gpu_hourly_usd[gpu]
+    prefill_left = 1 - assumptions.hit_rate + assumptions.hit_rate / kind.prefill_speedup
+    prefill_s = tokens / assumptions.prefill_tokens_per_s
+    gains = {
+        length: end_to_end_multiplier(prefill_s, prefill_s * prefill_left, length, assumptions)
+        for length in sorted({16, 1024, assumptions.output_tokens})
+    }
+    return Savings(
+        gpu=gpu,
+        model_size=model_size,
+        workload=workload,
+        replicas_before=before,
+        replicas_after=after,
+        gpus_per_replica=size.gpus_per_replica,
+        gpus_freed=freed,
+        annual_cost_before_usd=_usd(before * size.gpus_per_replica, hourly_usd, assumptions),
+        annual_cost_after_usd=_usd(after * size.gpus_per_replica, hourly_usd, assumptions),
+        annual_savings_usd=_usd(freed, hourly_usd, assumptions),
+        co2_tonnes=annual_co2_tonnes(freed, assumptions),
+        load_rps=None if load is None else float(load),
+        need_before=float(need),
+        need_after=float(need_after),
+        ttft_multiplier=kind.prefill_speedup,
+        mean_prefill_multiplier=1 / prefill_left,
+        end_to_end_multiplier=gains[assumptions.output_tokens],
+        end_to_end_by_output=[AnswerGain(*each) for each in gains.items()],
+        why_nothing=None if freed else _why_nothing(before, need_after, kind.factor),
+    )
+
+
+def replicas_needed(
+    rps: float,
+    tokens: float,
+    replica_rps: float,
+    factor: float = 0,
+    assumptions: Assumptions = DEFAULTS,
+) -> int:
+    work = _load(rps, tokens, assumptions) * (1 - SHARE.check("factor", factor))
+    capacity = POSITIVE.check("replica_rps", replica_rps)
+    return max(1, math.ceil(work * exact(assumptions.headroom) / capacity))
+
+
+def annual_usd(gpus: float, hourly_usd: float, assumptions: Assumptions = DEFAULTS) -> float:
+    NOT_NEGATIVE.check("the hourly price", hourly_usd)
+    return _usd(gpus, hourly_usd, assumptions)
+
+
+def annual_co2_tonnes(gpus: float, assumptions: Assumptions = DEFAULTS) -> float:
+    return float(exact(gpus) * exact(assumptions.co2_tonnes_per_gpu))
+
+
+def end_to_end_multiplier(
+    prefill_before_s: float, prefill_after_s: float, output_tokens: int, assumptions: Assumptions
+) -> float:
+    """How much sooner a whole answer ends, on an idle pod. Prefill yields the first token."""
+    decode_s = (output_tokens - 1) / assumptions.decode_tokens_per_s
+    return (prefill_before_s + decode_s) / (prefill_after_s + decode_s)
+
+
+def _usd(gpus: float, hourly_usd: float, assumptions: Assumptions) -> float:
+    return float(exact(gpus) * exact(hourly_usd) * exact(assumptions.hours_per_year))
+
+
+def _load(rps: float, tokens: float, assumptions: Assumptions) -> Fraction:
+    tokens_per_s = POSITIVE.check("rps", rps) * POSITIVE.check("tokens", tokens)
+    return tokens_per_s / assumptions.reference_tokens
+
+
+def _why_nothing(replicas: int, need_after: Fraction, factor: float) -> str:
+    if replicas == 1:
+        return "One replica serves this load already, and the last replica cannot go."
+    if factor == 0:
+        return "The savings factor is 0, so the work stays the same."
+    shown = math.ceil(need_after * 100) / 100
+    return (
+        f"A replica goes whole or not at all. The work left after routing fills {shown:,.2f} "
+        f"replicas, which still takes {replicas:,}. The gain is extra room for bursts."
+    )

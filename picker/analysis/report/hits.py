@@ -1,0 +1,176 @@
+"""Hits and misses of the whole log, and of its parts. Nothing here is sampled or simulated."""
+
+import datetime
+
+from picker.analysis.report.schema import Dimension, Group, HitRate, Misses, Moment
+from picker.analysis.report.store import Row, Store
+from picker.core._prompt import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+
+MAX_GROUPS = 1000
+_MAX_MOMENTS = 120
+_REQUESTS_PER_MOMENT = 20
+# Enough of the tokens for one source to speak for all of them.
+FULL_COVERAGE = 0.9
+
+_FINE_HASHES = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
+# DuckDB's least and greatest skip a NULL, where these two must pass it on.
+_MACROS = f"""
+CREATE MACRO covered(hashes) AS CASE WHEN hashes <= {_FINE_HASHES} THEN hashes * {FINE_STEP_TOKENS}
+    ELSE {FINE_LIMIT_TOKENS} + (hashes - {_FINE_HASHES}) * {COARSE_STEP_TOKENS} END;
+CREATE MACRO capped(part, whole) AS
+    CASE WHEN part > whole THEN whole WHEN part <= whole THEN part END::INTEGER
+"""
+
+_REQUESTS = """
+CREATE TABLE requests AS
+WITH scaled AS (
+    SELECT lines.* EXCLUDE (prefix, filename), fork, depth,
+        -- Text is matched in units of four bytes, and the pod may since have given the true length.
+        coalesce(CASE WHEN token_source = 'text' AND NOT is_batch THEN tokens / read_tokens END, 1)
+            AS scale,
+        capped(cached_tokens, tokens) AS reported,
+        capped(scale * coalesce(predicted_tokens, best_tokens, 0), tokens) AS stand_in,
+        -- A batch's usage covers all its prompts, so what we knew of the first is no match for it.
+        CASE WHEN NOT is_batch THEN capped(scale * predicted_tokens, tokens) END AS predicted,
+        CASE WHEN NOT is_batch THEN capped(scale * best_tokens, tokens) END AS best
+    FROM (SELECT *, CASE WHEN NOT is_batch THEN rowid END AS hashed_line FROM lines) AS lines
+    LEFT JOIN forks ON line = hashed_line WHERE outcome = 'served'
+), reach AS (
+    -- Hashes put a prefix's end between two steps. A pod that once held it gave the exact place.
+    SELECT fork, min(best) AS reach FROM scaled
+    WHERE depth > 0 AND best > scale * covered(depth) AND best < scale * covered(depth + 1)
+    GROUP BY fork
+)
+SELECT time, replica, tenant, model, policy, endpoint, reason, token_source, token_fallback,
+    pool_size, tokens, read_tokens, output_tokens, ttft_s, duration_s, depth, reported, predicted,
+    -- Each term is capped at `tokens`, and NULL with it. Here, greatest should skip a NULL.
+    coalesce(reported, stand_in) AS hit,
+    greatest(hit, predicted) AS expected,
+    greatest(expected, best) AS held,
+    greatest(held, capped(coalesce(reach, scale * covered(depth)), tokens - 1)
+        // $block_size * $block_size) AS seen
+FROM scaled LEFT JOIN reach USING (fork)
+"""
+
+_SUMS = """
+    count(*) AS requests,
+    coalesce(sum(tokens), 0) AS tokens,
+    sum(reported) AS reported, sum(tokens) FILTER (reported IS NOT NULL) AS reported_of,
+    sum(predicted) AS predicted, sum(tokens) FILTER (predicted IS NOT NULL) AS predicted_of,
+    coalesce(sum(hit), 0) AS hit, coalesce(sum(expected), 0) AS expected,
+    coalesce(sum(held), 0) AS held, coalesce(sum(seen), 0) AS seen,
+    quantile_cont(ttft_s, [0.5, 0.9]) AS ttft_s
+"""
+_COUNTER_SUMS = "sum(queried_tokens) AS engine_queried, sum(hit_tokens) AS engine_hit"
+_KEYS = {"model": "model", "tenant": "tenant", "pod": "endpoint", "hour": "floor(time / 3600)"}
+
+
+def tabulate_requests(store: Store, block_size: int) -> None:
+    """Adds the table `requests`. Each row has hit <= expected <= held <= seen <= tokens."""
+    store.run(_MACROS)
+    store.run(_REQUESTS, block_size=block_size)
+
+
+def whole_log(store: Store) -> Group:
+    totals = store.row(f"SELECT {_SUMS} FROM requests")
+    return _group(None, totals | store.row(f"SELECT {_COUNTER_SUMS} FROM counters"))
+
+
+def groups(store: Store, by: Dimension) -> list[Group]:
+    """Hours in order, and the rest by size."""
+    key = _KEYS[by]
+    order = "key DESC" if by == "hour" else "tokens DESC, key"
+    query = f"SELECT {key} AS key, {_SUMS} FROM requests GROUP BY key ORDER BY {order}"
+    rows = store.rows(f"{query} LIMIT {MAX_GROUPS}")
+    counters = _counters_by(store, key) if by in ("pod", "hour") else {}
+    return [
+        _group(
+            hour_name(row["key"]) if by == "hour" else row["key"],
+            row | counters.get(row["key"], {}),
+        )
+        for row in (rows[::-1] if by == "hour" else rows)
+    ]
+
+
+def hour_name(hour: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(hour * 3600, datetime.UTC):%Y-%m-%d %H:00}"
+
+
+def series(store: Store, start: float, end: float, requests: int) -> list[Moment]:
+    if end <= start:
+        return []
+    count = max(1, min(_MAX_MOMENTS, requests // _REQUESTS_PER_MOMENT))
+    span_s = (end - start) / count
+    key = f"least(floor((time - {start!r}::DOUBLE) / {span_s!r}::DOUBLE), {count - 1})"
+    query = f"SELECT {key} AS key, {_SUMS}, max(pool_size) AS pods FROM requests GROUP BY key"
+    rows = {row["key"]: row for row in store.rows(query)}
+    counters = _counters_by(store, key)
+    moments = []
+    for number in range(count):
+        row = rows.get(number)
+        group = _group(None, row | counters.get(number, {})) if row else None
+        moments.append(
+            Moment(
+                time=start + number * span_s,
+                rps=group.requests / span_s if group else 0.0,
+                measured=group.hit_rate.measured if group else None,
+                predicted=group.hit_rate.predicted if group else None,
+                ceiling=group.hit_rate.ceiling if group else None,
+                ttft_p50_s=group.ttft_p50_s if group else None,
+                ttft_p90_s=group.ttft_p90_s if group else None,
+                pods=row["pods"] if row else None,
+            )
+        )
+    return moments
+
+
+def share(part: float | None, whole: float | None) -> float | None:
+    return None if part is None or not whole or whole < 0 else min(1.0, max(0.0, part / whole))
+
+
+def _counters_by(store: Store, key: str) -> dict[object, Row]:
+    rows = store.rows(f"SELECT {key} AS key, {_COUNTER_SUMS} FROM counters GROUP BY key")
+    return {row["key"]: row for row in rows}
+
+
+def _group(name: str | None, sums: Row) -> Group:
+    tokens, queried = sums["tokens"], sums.get("engine_queried")
+    coverage = share(sums["reported_of"], tokens) or 0.0
+    engine = share(sums.get("engine_hit"), queried)
+    snapshot_coverage = queried / tokens if queried and queried > 0 and tokens else None
+    # Counters that saw twice our tokens say as little about them as those that saw half.
+    overlap = min(snapshot_coverage, 1 / snapshot_coverage) if snapshot_coverage else 0.0
+    from_snapshots = engine is not None and coverage < min(overlap, FULL_COVERAGE)
+    measured = engine if from_snapshots else share(sums["reported"], sums["reported_of"])
+
+    hit, expected, held, seen = (sums[name] for name in ("hit", "expected", "held", "seen"))
+    if from_snapshots and engine is not None and overlap >= FULL_COVERAGE:
+        # Predictions stood in for the missing reports, and the counters say how far off they were.
+        hit = round(engine * tokens)
+        expected, held, seen = max(hit, expected), max(hit, held), max(hit, seen)
+    ttft_p50_s, ttft_p90_s = sums["ttft_s"] or (None, None)
+    return Group(
+        name=name,
+        requests=sums["requests"],
+        prompt_tokens=tokens,
+        hit_rate=HitRate(
+            measured=measured,
+            predicted=share(sums["predicted"], sums["predicted_of"]),
+            baseline=None,
+            ceiling=share(seen, tokens),
+            available=share(held, tokens),
+            source=None if measured is None else "snapshots" if from_snapshots else "responses",
+            coverage=coverage,
+            engine=engine,
+            snapshot_coverage=snapshot_coverage,
+        ),
+        misses=Misses(
+            new_content=tokens - seen,
+            evicted=seen - held,
+            load_tradeoff=held - expected,
+            wrong_index=expected - hit,
+        ),
+        factor=None,
+        ttft_p50_s=ttft_p50_s,
+        ttft_p90_s=ttft_p90_s,
+    )

@@ -1,0 +1,197 @@
+"""The plain facts of a log: its span, outcomes, lengths, latencies and where sharing ends."""
+
+from dataclasses import dataclass
+
+from picker._errors import InputError
+from picker.analysis.report.hits import share
+from picker.analysis.report.schema import (
+    Moment,
+    Outcomes,
+    Percentiles,
+    Sharing,
+    SharingStop,
+    Traffic,
+)
+from picker.analysis.report.snapshots import mean_output_tokens
+from picker.analysis.report.store import Row, Store
+from picker.core._prompt import tokens_covered
+
+_STOPS = 8
+# A change of policy or secret counts once this many requests, or this share, came after it.
+_ERA_REQUESTS = 1000
+_ERA_SHARE = 0.1
+_EDGE_REQUESTS = 200
+
+_LEVELS = [0.5, 0.9, 0.95, 0.99, 1]
+_SPREADS = {
+    "kv_tokens": "tokens + coalesce(output_tokens, $usual_output::DOUBLE)",
+    "ttft_s": "ttft_s",
+    "tpot_s": "CASE WHEN output_tokens > 1 THEN (duration_s - ttft_s) / (output_tokens - 1) END",
+    "duration_s": "duration_s",
+}
+
+_LATEST_STRETCH = """
+WITH changes AS (
+    SELECT time, policy, key_id,
+        hash(policy, key_id) IS DISTINCT FROM lag(hash(policy, key_id)) OVER in_time AS changed,
+        row_number() OVER in_time AS place
+    FROM lines WHERE outcome != 'skipped' WINDOW in_time AS (ORDER BY time, policy, key_id)
+), numbered AS (
+    SELECT *, sum(changed::INT) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS stretch
+    FROM changes
+)
+SELECT policy, min(time) AS since, max(time) AS until FROM numbered
+GROUP BY stretch, policy HAVING count(*) >= $enough ORDER BY stretch DESC LIMIT 1
+"""
+_LATEST_POLICY = """
+SELECT policy, min(time) AS since, max(time) AS until FROM lines WHERE outcome != 'skipped'
+GROUP BY policy, key_id ORDER BY count(*) >= $enough DESC, max(time) DESC, policy LIMIT 1
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    requests: int
+    skipped_lines: int
+    usual_flaw: str | None  # Of the skipped decision lines; it goes on from "the line".
+    copies: int
+    start: float
+    end: float
+    outcomes: Outcomes
+    router_replicas: int  # At one time: each restart brings a new name.
+    pods_at_start: int | None
+    pods_at_end: int | None
+    policy: str
+    # The latest stretch that had only that policy, and one secret.
+    policy_since: float
+    policy_until: float
+    policies: int
+    secrets: int
+
+
+def read_overview(store: Store) -> Overview:
+    rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
+    counts = {row["outcome"]: row["lines"] for row in rows}
+    skipped = counts.pop("skipped", 0)
+    flaw = store.row("SELECT mode(flaw) AS flaw FROM lines")["flaw"]
+    if not counts:
+        raise InputError(_why_empty(skipped, flaw, store.bodiless))
+    requests = sum(counts.values())
+    decisions = "FROM lines WHERE outcome != 'skipped'"
+    span = store.row(
+        f"""SELECT min(time) AS start, max(time) AS end, count(DISTINCT policy) AS policies,
+        count(DISTINCT key_id) AS secrets {decisions}"""
+    )
+    era = _era(store, requests, is_mixed=span["policies"] > 1 or span["secrets"] > 1)
+    replicas = store.row(
+        f"""WITH changes AS (
+            SELECT unnest([min(time), max(time)]) AS time, unnest([1, -1]) AS change
+            {decisions} GROUP BY replica)
+        SELECT max(running) AS most
+        FROM (SELECT sum(change) OVER (ORDER BY time, change DESC) AS running FROM changes)"""
+    )
+    # A gateway's subset can make the pool look smaller to one request, hence the most of several.
+    pods_at_start, pods_at_end = (
+        store.row(
+            f"""SELECT max(pool_size) AS pods FROM (SELECT pool_size {decisions}
+            AND pool_size IS NOT NULL ORDER BY time {order} LIMIT $edge)""",
+            edge=max(1, min(_EDGE_REQUESTS, requests // 20)),
+        )["pods"]
+        for order in ("ASC", "DESC")
+    )
+    broken = store.row("SELECT count(*) AS lines FROM snapshot_lines WHERE NOT whole")["lines"]
+    return Overview(
+        requests=requests,
+        skipped_lines=skipped + broken,
+        usual_flaw=flaw,
+        copies=store.copies,
+        outcomes=Outcomes(**{name: counts.get(name, 0) for name in Outcomes.__struct_fields__}),
+        router_replicas=replicas["most"],
+        pods_at_start=pods_at_start,
+        pods_at_end=pods_at_end,
+        policy=era["policy"],
+        policy_since=era["since"],
+        policy_until=era["until"],
+        **span,
+    )
+
+
+def _why_empty(skipped: int, flaw: str | None, bodiless: int) -> str:
+    causes = ["the log holds no decision"]
+    if bodiless:
+        causes.append(f"requests with no body, such as health checks: {bodiless:,}")
+    if skipped:
+        causes.append(f"lines that are not one: {skipped:,}, and the usual one {flaw}")
+    return "; ".join(causes)
+
+
+def _era(store: Store, requests: int, *, is_mixed: bool) -> Row:
+    """Where replicas differed all along there is no stretch, and the replay then refuses."""
+    enough = min(_ERA_REQUESTS, _ERA_SHARE * requests)
+    stretches = store.rows(_LATEST_STRETCH, enough=enough) if is_mixed else []
+    return stretches[0] if stretches else store.row(_LATEST_POLICY, enough=enough)
+
+
+def read_traffic(store: Store, overview: Overview, series: list[Moment]) -> Traffic:
+    totals = store.row(
+        """SELECT count(tokens) AS requests, coalesce(sum(tokens), 0) AS prompt,
+        coalesce(sum(output_tokens), 0) AS output, avg(output_tokens) AS mean_output,
+        count(output_tokens) AS outputs FROM requests WHERE tokens IS NOT NULL"""
+    )
+    requests, span_s = totals["requests"], overview.end - overview.start
+    usual_output = mean_output_tokens(store) or totals["mean_output"]
+    output = totals["output"] + round((usual_output or 0) * (requests - totals["outputs"]))
+    columns = ", ".join(
+        f"{{samples: count({value}), found: quantile_cont({value}, {_LEVELS})}} AS {name}"
+        for name, value in _SPREADS.items()
+    )
+    query = f"SELECT {columns} FROM requests WHERE tokens IS NOT NULL"
+    spreads = store.row(query, usual_output=usual_output)
+    return Traffic(
+        prompt_tokens=totals["prompt"],
+        output_tokens=output,
+        mean_rps=requests / span_s if span_s > 0 else None,
+        peak_rps=max((moment.rps for moment in series), default=None),
+        mean_tokens=(totals["prompt"] + output) / requests if requests else None,
+        **{name: _percentiles(**spread) for name, spread in spreads.items()},
+    )
+
+
+def read_sharing(store: Store) -> Sharing:
+    totals = store.row(
+        """SELECT sum(tokens) AS tokens, count(depth) AS hashed,
+        coalesce(sum(tokens) FILTER (token_source IS NULL), 0) AS blind,
+        coalesce(sum(tokens) FILTER (token_source = 'text'), 0) AS text,
+        avg(seen) FILTER (token_source IS NOT NULL) AS shared,
+        avg(tokens - seen) FILTER (token_source IS NOT NULL) AS unique
+        FROM requests WHERE tokens IS NOT NULL"""
+    )
+    rows = store.rows(
+        f"""SELECT depth, count(*) AS requests, sum(tokens - seen) AS unshared FROM requests
+        WHERE depth IS NOT NULL AND tokens IS NOT NULL GROUP BY depth
+        ORDER BY unshared DESC, depth LIMIT {_STOPS}"""
+    )
+    stops = [
+        SharingStop(
+            from_token=tokens_covered(row["depth"]),
+            to_token=tokens_covered(row["depth"] + 1),
+            request_share=row["requests"] / totals["hashed"],
+            unshared_tokens=row["unshared"],
+        )
+        for row in rows
+    ]
+    return Sharing(
+        stop=stops[0] if stops else None,
+        stops=sorted(stops, key=lambda stop: stop.from_token),
+        mean_shared_tokens=totals["shared"],
+        mean_unique_tokens=totals["unique"],
+        blind_share=share(totals["blind"], totals["tokens"]),
+        text_share=share(totals["text"], totals["tokens"]),
+    )
+
+
+def _percentiles(samples: int, found: list[float] | None) -> Percentiles | None:
+    if not found:
+        return None
+    p50, p90, p95, p99, highest = found
+    return Percentiles(samples=samples, p50=p50, p90=p90, p95=p95, p99=p99, max=highest)

@@ -1,0 +1,345 @@
+"""Everything in a report that needs a replay: the baseline, savings, forecast and fleet size."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from picker.analysis.calculators.savings import annual_co2_tonnes, annual_usd
+from picker.analysis.calculators.wording import counted
+from picker.analysis.report.options import Options
+from picker.analysis.report.overview import Overview
+from picker.analysis.report.replay.gain import NOISE_FACTOR, Gain
+from picker.analysis.report.replay.pod_model import pod_model
+from picker.analysis.report.replay.replays import Replays
+from picker.analysis.report.replay.sizing import Freed, Sizer, cheapest_to_lose, choose_target
+from picker.analysis.report.replay.windows import Windows, choose_windows
+from picker.analysis.report.schema import (
+    Fleet,
+    Forecast,
+    HitRate,
+    Need,
+    Pricing,
+    Replay,
+    Savings,
+    Sizing,
+    Traffic,
+)
+from picker.analysis.report.snapshots import has_separate_pools, typical_snapshots
+from picker.analysis.report.store import Store
+from picker.analysis.traces.decision_log import log_trace
+from picker.core._policies import POLICIES
+
+_ROUTED = "cost"
+_STRAY_SHARE = 0.05  # Of a window, under another secret or policy.
+_MIN_CREDIT = 0.8
+_FAILED_SHARE = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What is known before any replay."""
+
+    overview: Overview
+    fleet: Fleet
+    traffic: Traffic
+    hit_rate: HitRate
+    pricing: Pricing
+
+
+@dataclass(slots=True)
+class WhatIf:
+    savings: Savings
+    made: Gain | None = None  # Of the log's policy over the baseline.
+    promised: Gain | None = None  # Of `cost` over the log's policy.
+    forecast: Forecast | None = None
+    sizing: Sizing | None = None
+    replay: Replay | None = None
+    no_replay_because: str | None = None
+    no_sizing_because: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[], None]) -> WhatIf:
+    windows = _windows(store, facts, options)
+    if isinstance(windows, str):
+        return _without_replay(facts, windows)
+    snapshots = typical_snapshots(store, facts.fleet.pods)
+    model = pod_model(windows.peak.records, snapshots, options.profile, facts.fleet.cache_tokens)
+    traces = [log_trace(records, snapshots) for records in windows.samples]
+    if model.timing.cache_tokens < max(trace.workload.block_size for trace in traces):
+        return _without_replay(facts, "the pods' caches are too small to model")
+    replays = Replays(windows, traces, model, _hit_scale(facts.hit_rate), on_run)
+    peak = log_trace(windows.peak.records, snapshots).workload
+    target, target_source = choose_target(
+        peak, model.timing, options.ttft_slo_s, options.tpot_slo_s
+    )
+    sizer = Sizer(peak, windows.peak, model.timing, target, options.assumptions.headroom, on_run)
+    return _Analysis(facts, options, replays, sizer, target_source).run()
+
+
+def _windows(store: Store, facts: Facts, options: Options) -> Windows | str:
+    """Or why there can be no replay."""
+    if not options.replay_requests:
+        return "the replay is switched off"
+    if has_separate_pools(store):
+        return "the logs are of separate pools; report on each by itself"
+    fleet, duration_s = facts.fleet, facts.traffic.duration_s
+    cache_tokens = fleet.cache_tokens or options.assumptions.cache_tokens
+    windows = choose_windows(
+        store,
+        since=facts.overview.policy_since,
+        until=facts.overview.policy_until,
+        budget=options.replay_requests,
+        fleet_cache_tokens=cache_tokens * (fleet.pods_at_end or 1),
+        slow_request_s=duration_s.p90 if duration_s else 0.0,
+    )
+    if isinstance(windows, str):
+        return windows
+    for records in (*windows.samples, windows.peak.records):
+        secrets = Counter(record.key_id for record in records)
+        if max(secrets.values()) < (1 - _STRAY_SHARE) * len(records):
+            return "replicas hashed prompts with different secrets; give all one --secret-file"
+        if sum(r.policy != facts.overview.policy for r in records) > _STRAY_SHARE * len(records):
+            return "the log mixes policies, and has no long stretch of one"
+    return windows
+
+
+def _without_replay(facts: Facts, cause: str) -> WhatIf:
+    savings = Savings(replicas_removed=_removed(facts.fleet))
+    note = f"No baseline, savings or fleet size: {cause}."
+    return WhatIf(savings, no_replay_because=cause, no_sizing_because=cause, notes=[note])
+
+
+def _hit_scale(hit_rate: HitRate) -> float:
+    if hit_rate.source == "snapshots" and hit_rate.predicted and hit_rate.measured is not None:
+        return hit_rate.measured / hit_rate.predicted
+    return 1.0
+
+
+def _removed(fleet: Fleet) -> int | None:
+    if fleet.pods_at_start is None or fleet.pods_at_end is None:
+        return None
+    at_start = fleet.pods_at_start + fleet.cordoned_at_start
+    return max(0, at_start - fleet.pods_at_end - fleet.cordoned_at_end)
+
+
+class _Analysis:
+    def __init__(
+        self, facts: Facts, options: Options, replays: Replays, sizer: Sizer, target_source: str
+    ) -> None:
+        self._facts = facts
+        self._options = options
+        self._replays = replays
+        self._sizer = sizer
+        self._target_source = target_source
+        # In shadow mode the user's balancer chose, and the baseline is our picture of it.
+        policy = facts.overview.policy
+        self._policy = policy if policy in POLICIES else options.baseline
+        unread = replays.windows.unread
+        self._notes = [f"The replay is incomplete, as {unread}."] if unread else []
+
+    def run(self) -> WhatIf:
+        facts, replays = self._facts, self._replays
+        made = Gain(replays, self._options.baseline, self._policy, is_forecast=False)
+        promised = None
+        if self._policy != _ROUTED:
+            promised = Gain(replays, self._policy, _ROUTED, is_forecast=True)
+        main = promised or made
+        if promised and any(pod.prefix_caching is False for pod in facts.fleet.pods):
+            return _without_replay(facts, "some pods have prefix caching switched off")
+        if not replays.windows.whole_log and not main.is_settled:
+            return _without_replay(facts, self._too_short("the baseline's caches to fill"))
+
+        obstacle = self._sizing_obstacle()
+        savings = self._savings(made, None if obstacle else self._freed(made))
+        result = WhatIf(replace(savings, replicas_removed=_removed(facts.fleet)), made, promised)
+        freed = None if obstacle else self._freed(main)
+        if obstacle:
+            result.no_sizing_because = obstacle
+            self._notes.append(f"No fleet size: {obstacle}.")
+        else:
+            result.sizing = self._sizing(main, freed)
+        if promised:
+            pods = self._fleet_after(result.sizing, freed)
+            if freed and result.sizing:
+                freed = freed.among_running(self._running, result.sizing.routed)
+            result.forecast = Forecast(
+                hit_rate=promised.forecast_hit_rate(),
+                pods=pods,
+                hit_rate_on_fewest=promised.forecast_hit_rate(pods) if pods else None,
+                savings=self._savings(promised, freed),
+            )
+        result.replay = self._replay()
+        result.notes = list(dict.fromkeys(self._notes))
+        return result
+
+    def _too_short(self, purpose: str) -> str:
+        windows = self._replays.windows
+        if windows.whole_log:
+            return f"the log is too short for {purpose}"
+        wanted = max(windows.wanted_requests, 2 * self._options.replay_requests)
+        return f"the replay is too short for {purpose}; try --replay-requests {wanted}"
+
+    def _sizing_obstacle(self) -> str | None:
+        if doubt := self._replays.model.doubt:
+            return f"{doubt}; --profile can give the pod's constants"
+        return None if self._sizer.is_long_enough else self._too_short("queues to settle")
+
+    def _needs(self, policy: str) -> list[int | None]:
+        replayed, scored = self._replays.under(policy), self._replays.scored
+        work_s = float((replayed.prefill_s + replayed.decode_s)[scored].mean())
+        return self._sizer.needs(policy, work_s)
+
+    def _freed(self, gain: Gain) -> Freed | None:
+        if not self._beats_noise(gain):
+            return Freed(0, 0, 0)
+        self._needs(gain.before_policy)
+        self._needs(gain.after_policy)
+        freed = self._sizer.freed(gain.before_policy, gain.after_policy)
+        if freed is None:
+            self._notes.append(
+                "No fleet that was tried holds the latency target under both policies."
+            )
+            return None
+        if gain.credit(self._replays.scored) < _MIN_CREDIT:
+            cause = "the logged hits do not bear out the replay"
+        elif not gain.is_settled:
+            cause = self._too_short("the baseline's caches to fill")
+        else:
+            return freed
+        self._notes.append(f"No replica is put down to routing: {cause}.")
+        return Freed(0, 0, freed.high)
+
+    def _beats_noise(self, gain: Gain) -> bool:
+        factor = None if gain.is_trivial else gain.factor(self._replays.scored)
+        return factor is not None and factor.value >= NOISE_FACTOR and (factor.low or 0) > 0
+
+    def _savings(self, gain: Gain, freed: Freed | None) -> Savings:
+        replays, pricing, assumptions = (
+            self._replays,
+            self._facts.pricing,
+            self._options.assumptions,
+        )
+        factor, prefill = gain.factor(replays.scored), gain.prefill_factor(replays.scored)
+        cuts = (gain.miss_cut(), gain.latency_cut("ttft_s"), gain.latency_cut("duration_s"))
+        miss_cut, ttft_cut, duration_cut = (cut.value if cut else None for cut in cuts)
+        avoided_tokens = round(gain.hit_gain(replays.counted) * replays.windows.log_tokens)
+        routers = self._facts.overview.router_replicas
+        router_cost_usd = annual_usd(routers, self._options.router_hourly_usd, assumptions)
+        savings = Savings(
+            factor=factor.value if factor else None,
+            factor_low=factor.low if factor else None,
+            factor_high=factor.high if factor else None,
+            prefill_factor=prefill.value if prefill else None,
+            miss_cut=miss_cut,
+            ttft_cut=ttft_cut,
+            duration_cut=duration_cut,
+            prefill_tokens_avoided=avoided_tokens,
+            prefill_s_avoided=avoided_tokens * gain.prefill_s_per_avoided_token(),
+            router_cost_usd=router_cost_usd,
+        )
+        if freed is None and self._beats_noise(gain):
+            return savings
+        freed = freed or Freed(0, 0, 0)
+        gpus = freed.replicas * pricing.gpus_per_replica
+        return replace(
+            savings,
+            replicas_freed=freed.replicas,
+            replicas_freed_low=freed.low,
+            replicas_freed_high=freed.high,
+            replicas_not_bought=self._not_bought(gain, freed),
+            gpus_freed=gpus,
+            annual_savings_usd=annual_usd(gpus, pricing.hourly_usd, assumptions) - router_cost_usd,
+            co2_tonnes=annual_co2_tonnes(gpus, assumptions),
+        )
+
+    def _not_bought(self, gain: Gain, freed: Freed) -> int:
+        if gain.is_forecast or not freed.replicas:
+            return 0
+        _, needed, _ = self._needs(gain.before_policy)
+        return max(0, min(freed.replicas, (needed or 0) - self._running))
+
+    @property
+    def _running(self) -> int:
+        return self._facts.fleet.pods_at_end or self._sizer.pods
+
+    def _sizing(self, gain: Gain, freed: Freed | None) -> Sizing:
+        sizer, windows, overview = self._sizer, self._replays.windows, self._facts.overview
+        baseline, routed = self._need(gain.before_policy), self._need(gain.after_policy)
+        sizing = Sizing(
+            pods=sizer.pods,
+            peak_start=windows.peak.records[0].time + sizer.start_s,
+            peak_rps=sizer.peak_rps,
+            headroom=self._options.assumptions.headroom,
+            ttft_slo_s=sizer.target.ttft_s,
+            tpot_slo_s=sizer.target.tpot_s,
+            target_source=self._target_source,
+            baseline=baseline,
+            routed=routed,
+            spare_replicas=max(0, sizer.pods - baseline.pods) if baseline.pods else None,
+            trials=sizer.trials(),
+            cheapest_to_lose=[],
+        )
+        unserved = overview.outcomes.failed + overview.outcomes.rejected
+        if unserved > _FAILED_SHARE * overview.requests:
+            self._notes.append(
+                f"{unserved:,} requests failed or were refused; the fleet size omits their load."
+            )
+        now = self._running
+        if baseline.pods and baseline.pods > now and freed and freed.replicas:
+            unbought = "The forecast leaves out" if gain.is_forecast else "The saving includes"
+            self._notes.append(
+                f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. "
+                f"{unbought} the pods that need not be bought."
+            )
+        surplus = now - (self._fleet_after(sizing, freed) or now)
+        return replace(sizing, cheapest_to_lose=cheapest_to_lose(windows.latest, surplus))
+
+    def _need(self, policy: str) -> Need:
+        low, pods, high = self._needs(policy)
+        replays = self._replays
+        hits = replays.under(policy, pods).hit_tokens if pods else None
+        hit_rate = None if hits is None else replays.rate(hits, replays.counted)
+        return Need(policy=policy, pods=pods, low=low, high=high, hit_rate=hit_rate)
+
+    @staticmethod
+    def _fleet_after(sizing: Sizing | None, freed: Freed | None) -> int | None:
+        """A replica that we would not claim is not one to advise removing."""
+        if sizing is None or sizing.routed.pods is None:
+            return None
+        if sizing.baseline.pods is None or freed is None:
+            return sizing.routed.pods
+        return max(sizing.routed.pods, sizing.baseline.pods - freed.replicas)
+
+    def _replay(self) -> Replay:
+        replays, windows = self._replays, self._replays.windows
+        count, warm_up = len(replays.traces), windows.warm_up_requests
+        sampled = (
+            f"{counted(count, 'evenly spaced window')} of {len(windows.samples[0]):,} requests"
+        )
+        peak = len(windows.peak.records) - windows.peak.lead_requests
+        method = (
+            f"Replayed: {'the whole log' if windows.whole_log else sampled}, with the first "
+            f"{warm_up:,} as a warm-up. For the fleet size: the busiest {peak:,} requests in a "
+            f"row, after the {windows.peak.lead_requests:,} before them."
+        )
+        if self._facts.fleet.cache_tokens is None:
+            self._notes.append(
+                "No snapshot gives the pods' cache size, so the replay takes "
+                f"{replays.model.timing.cache_tokens:,} tokens. More would help the baseline."
+            )
+        if guessed := sum(trace.guessed_outputs for trace in replays.traces):
+            self._notes.append(
+                f"{guessed:,} replayed requests have no output length, so a typical one stands in."
+            )
+        return Replay(
+            requests=len(replays.records),
+            windows=count,
+            whole_log=windows.whole_log,
+            method=method,
+            profile=replays.model.source,
+            hit_rate=replays.rate(replays.under(self._policy).hit_tokens, replays.counted),
+            logged_hit_rate=replays.rate(replays.logged_hit_tokens, replays.counted),
+        )

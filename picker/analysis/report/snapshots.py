@@ -1,0 +1,117 @@
+"""What the fleet snapshots say: each pod's shape, and how far its counters rose."""
+
+from statistics import median_low
+
+from picker.analysis.report.schema import Pod
+from picker.analysis.report.store import Store
+from picker.records._schema import FORMAT_VERSION, FleetSnapshot, PodSnapshot
+
+_MAX_PODS = 2000
+
+# Replicas scrape the same pods, so their readings are merged by when each was taken. A fall
+# between two replicas' readings can then be mere lag: it is kept, and cancels in any sum.
+_COUNTERS = """
+CREATE TABLE counters AS
+WITH readings AS (
+    SELECT *, time - coalesce(metrics_age_s, 0) AS read_at,
+        cache_query_tokens_total AS queried, cache_hit_tokens_total AS hit
+    FROM (SELECT time, replica, unnest(pods, recursive := true) FROM snapshot_lines WHERE whole)
+    WHERE endpoint IS NOT NULL
+), steps AS (
+    SELECT *, lag(queried IGNORE NULLS) OVER pod AS old_queried,
+        lag(hit IGNORE NULLS) OVER pod AS old_hit,
+        lag(output_tokens_total IGNORE NULLS) OVER pod AS old_output,
+        lag(prefill_requests_total IGNORE NULLS) OVER pod AS old_requests,
+        coalesce(abs(process_start_time - lag(process_start_time IGNORE NULLS) OVER pod) > 2, false)
+            OR coalesce(queried < old_queried
+                AND (replica = lag(replica) OVER pod OR queried < old_queried / 2), false) AS reset
+    FROM readings WINDOW pod AS (PARTITION BY endpoint ORDER BY read_at, queried)
+)
+SELECT time, replica, endpoint, hears_events, prefix_caching, waiting, block_size, cache_tokens,
+    reset,
+    CASE WHEN hit IS NOT NULL THEN queried - if(reset, 0, old_queried) END AS queried_tokens,
+    CASE WHEN queried IS NOT NULL THEN hit - if(reset, 0, old_hit) END AS hit_tokens,
+    output_tokens_total - if(reset, 0, old_output) AS output_tokens,
+    prefill_requests_total - if(reset, 0, old_requests) AS requests
+FROM steps
+"""
+
+# An idle pod sends no events either, so only readings taken after it worked can call it deaf.
+_PODS = f"""
+SELECT endpoint,
+    arg_max(cache_tokens, time) FILTER (cache_tokens > 0) AS cache_tokens,
+    arg_max(block_size, time) FILTER (block_size > 0) AS block_size,
+    avg(hears_events::INT) FILTER (hears_events OR queried_tokens > 0) >= 0.5 AS hears_events,
+    arg_max(prefix_caching, time) AS prefix_caching,
+    count(*) FILTER (reset) AS counter_resets
+FROM counters GROUP BY endpoint ORDER BY max(time) DESC, endpoint LIMIT {_MAX_PODS}
+"""
+
+# Pods that one replica knew and another never did, while both ran.
+_SEPARATE_POOLS = """
+WITH pools AS (
+    SELECT replica, list(DISTINCT endpoint) AS pods, min(time) AS first, max(time) AS last
+    FROM counters GROUP BY replica
+)
+SELECT count(*) > 0 AS separate FROM pools a JOIN pools b
+    ON a.replica < b.replica AND a.first < b.last AND b.first < a.last
+WHERE NOT list_has_any(a.pods, b.pods)
+"""
+
+
+def read_pods(store: Store) -> list[Pod]:
+    """Also adds the table `counters`."""
+    store.run(_COUNTERS)
+    return sorted((Pod(**row) for row in store.rows(_PODS)), key=lambda pod: pod.endpoint)
+
+
+def count_cordoned(store: Store) -> dict[str, int]:
+    return store.row(
+        """SELECT coalesce(arg_min(cordoned, time), 0) AS cordoned_at_start,
+        coalesce(arg_max(cordoned, time), 0) AS cordoned_at_end
+        FROM (SELECT time, len([pod FOR pod IN pods IF pod.cordoned]) AS cordoned
+            FROM snapshot_lines WHERE whole AND len(pods) > 0)"""
+    )
+
+
+def middle(values: list[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return median_low(known) if known else None
+
+
+def has_separate_pools(store: Store) -> bool:
+    return bool(store.row(_SEPARATE_POOLS)["separate"])
+
+
+def mean_output_tokens(store: Store) -> float | None:
+    query = "SELECT sum(output_tokens) AS tokens, sum(requests) AS requests FROM counters"
+    totals = store.row(query)
+    if (totals["tokens"] or 0) > 0 and (totals["requests"] or 0) > 0:
+        return float(totals["tokens"] / totals["requests"])
+    return None
+
+
+def typical_snapshots(store: Store, pods: list[Pod]) -> list[FleetSnapshot]:
+    """All snapshots boiled down to two, of one typical pod, for a replay to take its shape from."""
+    output_tokens = mean_output_tokens(store)
+    return [
+        FleetSnapshot(
+            version=FORMAT_VERSION,
+            time=requests,
+            replica="",
+            pods=[
+                PodSnapshot(
+                    endpoint="",
+                    in_flight=0,
+                    indexed_blocks=0,
+                    hears_events=True,
+                    s_per_token=0.0,
+                    block_size=middle([pod.block_size for pod in pods]),
+                    cache_tokens=middle([pod.cache_tokens for pod in pods]),
+                    output_tokens_total=round(requests * output_tokens) if output_tokens else None,
+                    prefill_requests_total=requests,
+                )
+            ],
+        )
+        for requests in (0, 1)
+    ]

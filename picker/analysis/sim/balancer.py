@@ -1,0 +1,143 @@
+"""What stands in front of the simulated pods, and the live router in that role."""
+
+from random import Random
+from typing import NamedTuple
+
+from picker.analysis.traces.traffic import Request, block_keys
+from picker.core import _decision
+from picker.core._observations import (
+    BlocksRemoved,
+    BlocksStored,
+    MetricsScraped,
+    PodAdded,
+    PodMetrics,
+    PodPlaced,
+    Policy,
+    Reservation,
+    Router,
+    Split,
+)
+from picker.core._pod import Flight
+from picker.core._policies import Policy
+from picker.core._router import Router
+from picker.core._split import Split
+
+_ANY_NUMBER_OF_BLOCKS = 1 << 60
+
+
+class Arrival(NamedTuple):
+    number: int  # its place in the workload
+    request: Request
+    prompt_tokens: int
+    keys: list[int]  # of the prompt's full blocks
+
+
+class Balancer:
+    """Pods are numbered from zero, in the order in which they join."""
+
+    scrape_interval_s: float | None = None
+    reads_events = False
+
+    def add_pod(self, now_s: float) -> None:
+        raise NotImplementedError
+
+    def route(self, arrival: Arrival, now_s: float) -> int:
+        raise NotImplementedError
+
+    def prefiller(self, number: int) -> int | None:
+        """The other pod that is to prefill a request just routed, if any."""
+
+    def first_token(self, number: int, now_s: float) -> None:
+        """Called for streamed requests only."""
+
+    def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
+        """`cached_tokens` is None when the pod refused the request."""
+
+    def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None: ...
+
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None: ...
+
+    def removed(self, pod: int, keys: list[int], now_s: float) -> None: ...
+
+
+class _Prompt:
+    __slots__ = ("_arrival", "_block_size", "_read_tokens", "tokens")
+    exact = True
+
+    def __init__(self, arrival: Arrival, block_size: int, max_tokens: int | None) -> None:
+        self._arrival = arrival
+        self._block_size = block_size
+        self.tokens = arrival.prompt_tokens
+        self._read_tokens = min(self.tokens, max_tokens or self.tokens)
+
+    def keys(self, block_size: int) -> list[int]:
+        arrival = self._arrival
+        same_size = block_size == self._block_size
+        keys = arrival.keys if same_size else block_keys(arrival.request, block_size)
+        blocks = self._read_tokens // block_size
+        return keys if len(keys) == blocks else keys[:blocks]
+
+
+class LiveRouter(Balancer):
+    """The router that `picker serve` runs, told what the server would tell it."""
+
+    scrape_interval_s = 0.5
+
+    def __init__(
+        self,
+        policy: Policy,
+        rng: Random,
+        *,
+        block_size: int,
+        overload_threshold: int,
+        max_prefix_tokens: int | None,
+        prefill_pods: int = 0,
+        split: Split = "auto",
+    ) -> None:
+        self._router = Router(
+            rng,
+            policy=policy,
+            overload_threshold=overload_threshold,
+            split=split,
+            max_index_blocks=_ANY_NUMBER_OF_BLOCKS,
+        )
+        self._block_size = block_size
+        self._max_prefix_tokens = max_prefix_tokens
+        self._prefill_pods = prefill_pods
+        self._names: list[str] = []
+        self._flights: dict[int, Reservation] = {}
+        self.reads_events = True
+
+    def add_pod(self, now_s: float) -> None:
+        pod = len(self._names)
+        self._names.append(str(pod))
+        self._router.observe(PodAdded(str(pod)), now_s)
+        if pod < self._prefill_pods:
+            self._router.observe(PodPlaced(str(pod), "prefill"), now_s)
+
+    def route(self, arrival: Arrival, now_s: float) -> int:
+        prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)
+        flight = self._router.route(RouterRequest(prompt, arrival.request.streamed), now_s)
+        assert flight is not None, "a workload starts with a pod"
+        self._flights[arrival.number] = flight
+        return int(flight.pod.name)
+
+    def prefiller(self, number: int) -> int | None:
+        prefill = self._flights[number].prefill
+        return int(prefill.pod.name) if prefill else None
+
+    def first_token(self, number: int, now_s: float) -> None:
+        self._router.first_token(self._flights[number], now_s)
+
+    def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
+        flight = self._flights.pop(number)
+        self._router.finish(flight, served=cached_tokens is not None, cached_tokens=cached_tokens)
+
+    def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:
+        self._router.observe(MetricsScraped(self._names[pod], metrics), now_s)
+
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
+        self._router.observe(BlocksStored(self._names[pod], keys, self._block_size, parent), now_s)
+
+    def removed(self, pod: int, keys: list[int], now_s: float) -> None:
+        self._router.observe(BlocksRemoved(self._names[pod], keys), now_s)

@@ -1,0 +1,88 @@
+"""What all other routers' rules have in common: their counts, and taking the lowest cost."""
+
+from random import Random
+
+from picker.analysis.sim.balancer import Arrival, Balancer
+from picker.analysis.sim.other_routers.indexes import Counted, History
+from picker.core._observations import PodMetrics
+
+
+class PodView:
+    """What a peer knows of one pod."""
+
+    def __init__(self, number: int, index: History | Counted) -> None:
+        self.number = number
+        self.index = index
+        self.in_flight = 0
+        self.queued_tokens = 0  # uncached, of requests that have shown no first token
+        self.sent_since_scrape = 0
+        self.running = 0
+        self.waiting = 0
+        self.kv_usage = 0.0
+
+
+class Peer(Balancer):
+    def __init__(self, rng: Random, block_size: int, cache_tokens: int) -> None:
+        self._rng = rng
+        self._block_size = block_size
+        self._cache_tokens = cache_tokens
+        self._pods: list[PodView] = []
+        self._served_by: dict[int, PodView] = {}
+        self._queued_tokens: dict[int, int] = {}
+
+    def add_pod(self, now_s: float) -> None:
+        blocks = self._history_tokens() // self._block_size
+        index = Counted() if self.reads_events else History(blocks)
+        self._pods.append(PodView(len(self._pods), index))
+
+    def route(self, arrival: Arrival, now_s: float) -> int:
+        matched = [pod.index.depth(arrival.keys) * self._block_size for pod in self._pods]
+        pod = self._pods[self._lowest(self._costs(arrival, matched))]
+        if not self.reads_events:
+            pod.index.add(arrival.keys)
+        uncached = arrival.prompt_tokens - matched[pod.number]
+        pod.in_flight += 1
+        pod.sent_since_scrape += 1
+        pod.queued_tokens += uncached
+        self._served_by[arrival.number] = pod
+        self._queued_tokens[arrival.number] = uncached
+        return pod.number
+
+    def first_token(self, number: int, now_s: float) -> None:
+        self._served_by[number].queued_tokens -= self._queued_tokens.pop(number)
+
+    def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
+        pod = self._served_by.pop(number)
+        pod.in_flight -= 1
+        pod.queued_tokens -= self._queued_tokens.pop(number, 0)
+
+    def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:
+        view = self._pods[pod]
+        view.running, view.waiting = metrics.running or 0, metrics.waiting or 0
+        view.kv_usage = metrics.kv_usage or 0.0
+        view.sent_since_scrape = 0
+
+    def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
+        self._pods[pod].index.add(keys)
+
+    def removed(self, pod: int, keys: list[int], now_s: float) -> None:
+        index = self._pods[pod].index
+        assert isinstance(index, Counted)
+        index.remove(keys)
+
+    def _history_tokens(self) -> int:
+        return self._cache_tokens
+
+    def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
+        """One for each pod, given the tokens that it is thought to hold. The lowest wins."""
+        raise NotImplementedError
+
+    def _lowest(self, costs: list[float]) -> int:
+        lowest = min(costs)
+        if costs.count(lowest) == 1:
+            return costs.index(lowest)
+        return self._rng.choice([pod for pod, cost in enumerate(costs) if cost == lowest])
+
+    def _matched_shares(self, arrival: Arrival, matched: list[int]) -> list[float]:
+        keyed_tokens = len(arrival.keys) * self._block_size or 1
+        return [tokens / keyed_tokens for tokens in matched]

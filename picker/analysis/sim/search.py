@@ -1,0 +1,129 @@
+"""What-if searches: the highest rate, and the fewest pods, at which a target holds."""
+
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+from picker.analysis.sim.results import Served, Summary, Target, summarise
+from picker.analysis.sim.setup import Setup
+from picker.analysis.sim.simulation import Progress, simulate
+from picker.analysis.traces.traffic import Workload, block_keys
+from picker.analysis.traces.workloads import RateOutOfRangeError
+
+AtRate: TypeAlias = Callable[[float], Workload]
+
+MAX_PODS = 1024
+_TOLERANCE = 1.015
+_MAX_TRIALS = 30
+_MAX_STEP = 2.0
+_REACH = 1000  # times the first rate tried, either way
+# Near its limit, latency grows about as this power of the rate.
+_ELASTICITY = 2.5
+_EVENNESS = 0.85  # the share of its capacity that a well-routed fleet can use
+_MIN_WORK_S = 0.005
+
+
+class Goodput(NamedTuple):
+    rate_rps: float  # the highest that was tried and held; zero if none did
+    bounded: bool  # False if no rate within reach broke the target, as on a very short trace
+
+
+def strain(
+    workload: Workload, setup: Setup, target: Target, progress: Progress | None = None
+) -> float:
+    """The worst ratio of a latency to its limit. Rough when far above 1."""
+    run = simulate(workload, setup, give_up_on=target, progress=progress)
+    found = target.strain(run.summary)
+    return max(found, _TOLERANCE) if run.abandoned else found
+
+
+def likely_goodput_rps(workload: Workload, setup: Setup, target: Target, seen: Summary) -> float:
+    """Where to start a search, from the work that a request took in a run at any rate."""
+    work_s = (seen.prefill_work_s + seen.decode_work_s) / seen.requests if seen.requests else 0.0
+    busy_share = _EVENNESS * max(0.1, 1 - setup.profile.step_s / target.tpot_s)
+    speed = sum(1 / pod.slowdown for pod in workload.pods)
+    return busy_share * speed / max(work_s, _MIN_WORK_S)
+
+
+def goodput(
+    at_rate: AtRate,
+    setup: Setup,
+    target: Target,
+    start_rps: float,
+    progress: Progress | None = None,
+) -> Goodput:
+    return highest_rate(lambda rate: strain(at_rate(rate), setup, target, progress), start_rps)
+
+
+def highest_rate(strain_at: Callable[[float], float], start_rps: float) -> Goodput:
+    """Finds where strain reaches 1, to within 1.5%. A good start saves trials."""
+    held_rps, held_strain = 0.0, 0.0
+    broke_rps, broke_strain = inf, inf
+    rate_rps, least_step = start_rps, _TOLERANCE
+    for _ in range(_MAX_TRIALS):
+        try:
+            found = strain_at(rate_rps)
+        except RateOutOfRangeError:
+            break
+        if found <= 1:
+            held_rps, held_strain = rate_rps, found
+        else:
+            broke_rps, broke_strain = rate_rps, found
+        if broke_rps <= held_rps * _TOLERANCE * (1 + 1e-9):
+            break
+        if held_rps and broke_rps < inf:
+            # The inverse of time per token falls in a straight line as the rate grows.
+            share = (1 / held_strain - 1) / (1 / held_strain - 1 / broke_strain)
+            gap_rps = broke_rps - held_rps
+            if share * gap_rps < held_rps * (_TOLERANCE - 1) / 3 and broke_strain < _MAX_STEP:
+                break
+            rate_rps = held_rps + min(max(0.9 * share, 0.2), 0.8) * gap_rps
+            continue
+        step = min(max(max(found, 1 / found) ** (1 / _ELASTICITY), least_step), _MAX_STEP)
+        least_step = min(least_step**2, _MAX_STEP)  # so that a flat stretch is soon crossed
+        rate_rps = rate_rps * step if held_rps else rate_rps / step
+        if not 1 / _REACH < rate_rps / start_rps < _REACH:
+            break
+    return Goodput(held_rps, broke_rps < inf)
+
+
+def fewest_pods(
+    workload: Workload, setup: Setup, target: Target, progress: Progress | None = None
+) -> int | None:
+    """None if more pods do not help, as when one prompt alone takes longer than the target."""
+
+    def strain_on(pods: int) -> float:
+        return strain(workload.on_pods(pods), setup, target, progress)
+
+    too_few, enough = setup.prefill_pods, len(workload.pods)
+    most = min(MAX_PODS, len(workload.requests))
+    while strain_on(enough) > 1:
+        if enough >= most or (
+            enough == len(workload.pods) and _out_of_reach(workload, setup, target)
+        ):
+            return None
+        too_few, enough = enough, min(2 * enough, most)
+    while enough - too_few > 1:
+        pods = (enough + too_few) // 2
+        if strain_on(pods) <= 1:
+            enough = pods
+        else:
+            too_few = pods
+    return enough
+
+
+def _out_of_reach(workload: Workload, setup: Setup, target: Target) -> bool:
+    """Whether the target breaks even with an idle pod and every possible hit for each request."""
+    profile, size = setup.profile, workload.block_size
+    seen: set[int] = set()
+    best = []
+    for number, request in enumerate(workload.requests):
+        keys, tokens = block_keys(request, size), request.prompt_tokens
+        cached = size * len(seen.intersection(keys[: (tokens - 1) // size]))
+        seen.update(keys)
+        output = request.output_tokens
+        if request.arrival_s >= workload.scored_from_s and tokens + output <= profile.cache_tokens:
+            ttft_s = profile.overhead_s + profile.step_s + profile.prefill_work_s(tokens, cached)
+            decode_s = (output - 1) * profile.step_s + profile.decode_work_s(tokens, output)
+            best.append(Served(number, 0, 0, tokens, cached, output, ttft_s, ttft_s + decode_s))
+    return target.strain(summarise(best, profile, workload.scored_requests - len(best))) > 1

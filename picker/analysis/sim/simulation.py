@@ -1,0 +1,253 @@
+"""One run: a balancer in front of modelled pods, on a virtual clock."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from heapq import heappop, heappush
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+from picker._errors import InputError
+from picker.analysis.sim.balancer import Arrival, Balancer
+from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
+from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
+from picker.analysis.sim.setup import Setup
+from picker.analysis.traces.traffic import Workload, block_keys
+from picker.core._observations import PodMetrics
+
+Progress: TypeAlias = Callable[[int], None]  # told how many more requests were sent
+_Events: TypeAlias = list[Stored[int] | Removed | Cleared]
+
+_PROGRESS_REQUESTS = 1024
+_RUN_END = -1
+# A run is abandoned at twice the late requests that a target allows. One that misses by less goes
+# on to its end, as a search learns from the size of the miss.
+_HOPELESS_SHARE = 0.2
+_HOPELESS_TAIL_SHARE = 0.05
+
+
+def simulate(
+    workload: Workload,
+    setup: Setup,
+    *,
+    balancer: Balancer | None = None,
+    give_up_on: Target | None = None,
+    progress: Progress | None = None,
+) -> Run:
+    """The same arguments give the same run. A `balancer` takes the place of the setup's policy."""
+    if setup.profile.cache_tokens < workload.block_size:
+        raise InputError(f"a cache must hold at least one block of {workload.block_size} tokens")
+    balancer = balancer or setup.balancer(workload.block_size)
+    with _no_cycle_collection():
+        return _Simulation(workload, setup, balancer, give_up_on).run(progress)
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """A run leaves few cycles, and looking for them among the cached blocks is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class _Pod:
+    def __init__(self, engine: Engine[int]) -> None:
+        self.engine = engine
+        self._prefill_s = 0.0
+        self._prefill_tokens = 0
+        self._requests = 0
+
+    def count(self, job: Job[int]) -> None:
+        """As in vLLM, a request enters the totals when it ends."""
+        assert job.first_token_s is not None
+        assert job.admitted_s is not None
+        self._prefill_s += job.first_token_s - job.admitted_s
+        self._prefill_tokens += job.prompt_tokens - job.cached_tokens
+        self._requests += 1
+
+    def metrics(self) -> PodMetrics:
+        engine = self.engine
+        return PodMetrics(
+            running=engine.running,
+            waiting=engine.waiting,
+            kv_usage=engine.kv_usage,
+            block_size=engine.block_size,
+            cache_tokens=engine.pool.capacity * engine.block_size,
+            prefill_s_total=self._prefill_s,
+            prefill_requests_total=self._requests,
+            prefill_tokens_total=self._prefill_tokens,
+        )
+
+
+class _Split(NamedTuple):
+    prefiller: int
+    first_half: Job[int]
+    decoder: int
+    second_half: Job[int]
+
+
+class _Simulation:
+    def __init__(
+        self, workload: Workload, setup: Setup, balancer: Balancer, target: Target | None
+    ) -> None:
+        self._workload = workload
+        self._setup = setup
+        self._balancer = balancer
+        self._target = target
+        self._event_lag_s = setup.event_lag_s if balancer.reads_events else None
+        self._joining = deque(sorted(workload.pods, key=lambda plan: plan.joins_s))
+        self._pods: list[_Pod] = []
+        # A heap of time, pod, and the request whose transfer ends then, or _RUN_END. A run that is
+        # cut short leaves a stale entry.
+        self._due: list[tuple[float, int, int]] = []
+        self._splits: dict[int, _Split] = {}
+        self._events: deque[tuple[float, int, _Events]] = deque()
+        self._served: list[Served] = []
+        self._too_large = self._scored_too_large = 0
+        self._slow_starts = self._very_slow_starts = self._slow_streams = 0
+
+    def run(self, progress: Progress | None) -> Run:
+        workload, interval_s = self._workload, self._balancer.scrape_interval_s
+        scored = workload.scored_requests
+        scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
+        next_scrape_s = next(scrapes, inf)
+        samples: deque[tuple[float, list[PodMetrics]]] = deque()
+        abandoned = False
+        for number, request in enumerate(workload.requests):
+            now_s = request.arrival_s
+            while next_scrape_s <= now_s:
+                self._advance(next_scrape_s)
+                seen_s = next_scrape_s + self._setup.metrics_lag_s
+                samples.append((seen_s, [pod.metrics() for pod in self._pods]))
+                next_scrape_s = next(scrapes, inf)
+            while samples and samples[0][0] <= now_s:
+                seen_s, sample = samples.popleft()
+                self._advance(seen_s)
+                for pod, metrics in enumerate(sample):
+                    self._balancer.scraped(pod, metrics, seen_s)
+            self._advance(now_s)
+            while self._joining and (self._joining[0].joins_s <= now_s or not self._pods):
+                self._join(now_s)
+            self._send(number, now_s)
+            if abandoned := self._hopeless(scored):
+                break
+            if progress and number % _PROGRESS_REQUESTS == _PROGRESS_REQUESTS - 1:
+                progress(_PROGRESS_REQUESTS)
+        else:
+            self._advance(inf)
+        self._served.sort()
+        counted = [each for each in self._served if each.arrival_s >= workload.scored_from_s]
+        summary = summarise(counted, self._setup.profile, self._scored_too_large)
+        return Run(self._served, self._too_large, summary, abandoned)
+
+    def _scrape_times_s(self, interval_s: float) -> Iterator[float]:
+        """Only the scrapes that some pick will see as the latest."""
+        last = 0
+        for request in self._workload.requests:
+            tick = int((request.arrival_s - self._setup.metrics_lag_s) / interval_s)
+            if tick > last:
+                last = tick
+                yield tick * interval_s
+
+    def _hopeless(self, scored: int) -> bool:
+        return (
+            max(self._slow_starts, self._slow_streams) > _HOPELESS_SHARE * scored + 1
+            or self._very_slow_starts > _HOPELESS_TAIL_SHARE * scored + 1
+        )
+
+    def _join(self, now_s: float) -> None:
+        slowdown = self._joining.popleft().slowdown
+        pod = _Pod(Engine(self._setup.profile, self._workload.block_size, slowdown))
+        self._pods.append(pod)
+        self._balancer.add_pod(now_s)
+        self._balancer.scraped(len(self._pods) - 1, pod.metrics(), now_s)
+
+    def _send(self, number: int, now_s: float) -> None:
+        request, block_size = self._workload.requests[number], self._workload.block_size
+        tokens = request.prompt_tokens
+        keys = block_keys(request, block_size)
+        prompt_keys = keys if request.reply_id is None else keys[: tokens // block_size]
+        pod = self._balancer.route(Arrival(number, request, tokens, prompt_keys), now_s)
+        job = Job(number, tokens, request.output_tokens, keys)
+        if not self._pods[pod].engine.fits(job):
+            self._too_large += 1
+            self._scored_too_large += now_s >= self._workload.scored_from_s
+            self._balancer.finish(number, None, now_s)
+        elif (prefiller := self._balancer.prefiller(number)) is None:
+            self._submit(pod, job, now_s)
+        else:
+            job.prefilled_elsewhere = True
+            split = self._splits[number] = _Split(prefiller, Job(number, tokens, 1, keys), pod, job)
+            self._submit(prefiller, split.first_half, now_s)
+
+    def _submit(self, pod: int, job: Job[int], now_s: float) -> None:
+        engine = self._pods[pod].engine
+        planned_end_s = engine.busy_until_s
+        engine.submit(job, now_s)
+        end_s = engine.start(now_s) if planned_end_s is None else engine.busy_until_s
+        if end_s is not None and end_s != planned_end_s:
+            heappush(self._due, (end_s, pod, _RUN_END))
+
+    def _advance(self, until_s: float) -> None:
+        due, events = self._due, self._events
+        while due and due[0][0] <= until_s:
+            now_s, pod, transferred = heappop(due)
+            if transferred != _RUN_END:
+                self._submit(pod, self._splits[transferred].second_half, now_s)
+                continue
+            engine = self._pods[pod].engine
+            if engine.busy_until_s != now_s:
+                continue
+            if events and events[0][0] <= now_s:
+                self._deliver_events(now_s)
+            first_tokens, finished, new_events = engine.finish()
+            for job in first_tokens:
+                reaches_client = job.prefilled_elsewhere or job.tag not in self._splits
+                if reaches_client and self._workload.requests[job.tag].streamed:
+                    self._balancer.first_token(job.tag, now_s)
+            for job in finished:
+                self._finish(pod, job, now_s)
+            if new_events and self._event_lag_s is not None:
+                events.append((now_s + self._event_lag_s, pod, new_events))
+            if (end_s := engine.start(now_s)) is not None:
+                heappush(due, (end_s, pod, _RUN_END))
+        if events and events[0][0] <= until_s:
+            self._deliver_events(until_s)
+
+    def _deliver_events(self, until_s: float) -> None:
+        while self._events and self._events[0][0] <= until_s:
+            now_s, pod, events = self._events.popleft()
+            for event in events:
+                if isinstance(event, Stored):
+                    parent = event.job.keys[event.first_block - 1] if event.first_block else None
+                    self._balancer.stored(pod, event.keys, parent, now_s)
+                elif isinstance(event, Removed):
+                    self._balancer.removed(pod, event.keys, now_s)
+
+    def _finish(self, pod: int, job: Job[int], now_s: float) -> None:
+        assert job.first_token_s is not None
+        self._pods[pod].count(job)
+        prefiller, cached_tokens = None, job.cached_tokens
+        if split := self._splits.get(job.tag):
+            if job is split.first_half:
+                transfer_s = self._pods[split.decoder].engine.transfer_s(split.second_half)
+                heappush(self._due, (now_s + transfer_s, split.decoder, job.tag))
+                return
+            del self._splits[job.tag]
+            prefiller, cached_tokens = split.prefiller, split.first_half.cached_tokens
+        self._balancer.finish(job.tag, cached_tokens, now_s)
+        arrival_s = self._workload.requests[job.tag].arrival_s
+        ttft_s = job.first_token_s - arrival_s + self._setup.profile.overhead_s
+        decode_s = now_s - job.first_token_s
+        tokens = (job.prompt_tokens, cached_tokens, job.output_tokens)
+        times_s = (ttft_s, ttft_s + decode_s)
+        self._served.append(Served(job.tag, arrival_s, pod, *tokens, *times_s, prefiller))
+        if (target := self._target) and arrival_s >= self._workload.scored_from_s:
+            self._slow_starts += ttft_s > target.ttft_s
+            self._very_slow_starts += ttft_s > P99_FACTOR * target.ttft_s
+            self._slow_streams += decode_s > target.tpot_s * (job.output_tokens - 1)

@@ -1,0 +1,100 @@
+"""Mooncake traces: a JSON object per line, with one content id per 512 prompt tokens."""
+
+import gzip
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import Annotated
+
+import msgspec
+
+from picker._errors import InputError
+from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
+from picker.analysis.traces.workloads import WARM_UP_SHARE
+
+BLOCK_TOKENS = 512
+MAX_LINE_BYTES = 64 << 20
+_MIN_TICKS = 20
+_MAX_TICK_S = 5.0
+
+
+class _Line(msgspec.Struct, order=True):
+    timestamp: float  # milliseconds
+    hash_ids: list[int]
+    input_length: Annotated[int, msgspec.Meta(ge=1)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)]
+
+
+def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
+    decode = msgspec.json.Decoder(_Line).decode
+    lines = []
+    for number, text in numbered_lines(path):
+        try:
+            line = decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        blocks = -(-line.input_length // BLOCK_TOKENS)
+        if len(line.hash_ids) != blocks:
+            raise InputError(
+                f"{path}, line {number}: {line.input_length} tokens need {blocks} hash_ids, one "
+                f"per {BLOCK_TOKENS}, but there are {len(line.hash_ids)}"
+            )
+        lines.append(line)
+    if not lines:
+        raise InputError(f"{path} holds no requests")
+    lines.sort()  # by every field, so that ties in time do not depend on the file's order
+    requests = _unrounded([_request(line, lines[0].timestamp) for line in lines])
+    return Workload(
+        "mooncake",
+        requests,
+        (PodPlan(),) * pods,
+        scored_from_s=WARM_UP_SHARE * requests[-1].arrival_s,
+        block_size=BLOCK_TOKENS,
+        ttft_slo_s=6.0,
+    )
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, however the file was saved: gzip, CRLF, a byte-order mark."""
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                number += 1
+                if len(line) > MAX_LINE_BYTES:
+                    raise InputError(f"{path}, line {number}: over {MAX_LINE_BYTES >> 20} MiB")
+                if text := line.removeprefix(BOM_UTF8).strip():
+                    yield number, text
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}, line {number + 1}: broken gzip data: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _unrounded(requests: list[Request]) -> list[Request]:
+    """Spreads times that were rounded to a coarse tick, as the published trace's were to 3 s.
+
+    Left as they are, they make bursts that never happened, which no router that polls can follow.
+    """
+    ticks_s = sorted({request.arrival_s for request in requests})
+    if len(ticks_s) < _MIN_TICKS or len(requests) < 2 * len(ticks_s):
+        return requests
+    gaps_s = [later - earlier for earlier, later in pairwise(ticks_s)]
+    tick_s = median(gaps_s)
+    if tick_s > _MAX_TICK_S or min(gaps_s) < 0.9 * tick_s:
+        return requests
+    random = Random(0)
+    return sorted(r._replace(arrival_s=r.arrival_s + random.uniform(0, tick_s)) for r in requests)
+
+
+def _request(line: _Line, origin_ms: float) -> Request:
+    *full, last = line.hash_ids
+    segments = [Segment(content, BLOCK_TOKENS) for content in full]
+    segments.append(Segment(last, line.input_length - len(full) * BLOCK_TOKENS))
+    # An engine samples one token even for a reply that turns out empty.
+    return Request((line.timestamp - origin_ms) / 1000, tuple(segments), max(1, line.output_length))

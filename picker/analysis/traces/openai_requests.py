@@ -1,0 +1,130 @@
+"""A JSON Lines file of OpenAI requests, bare or in batch form. Prompts are hashed, never kept."""
+
+from bisect import bisect_left
+from pathlib import Path
+from random import Random
+from typing import Annotated, NamedTuple, TypeAlias
+
+import msgspec
+
+from picker._errors import InputError
+from picker.analysis.traces.mooncake import numbered_lines
+from picker.analysis.traces.traffic import (
+    DEFAULT_OUTPUT_TOKENS,
+    ENGINE_BLOCK_SIZE,
+    PodPlan,
+    Request,
+    Segment,
+    Workload,
+    coarse_block_size,
+    leading,
+)
+from picker.core._prompt import TOKEN_BYTES, chain_keys, root_key
+from picker.prompts._local import LocalTokenizer
+from picker.prompts._offline import read_offline
+from picker.prompts._reading import Reading
+
+DEFAULT_RATE_RPS = 5.0
+
+_Limit: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] | None
+_ABSENT = msgspec.Raw(b"")
+_GENERATING_ROUTES = ("completions", "responses", "messages")
+
+
+class RequestFile(NamedTuple):
+    workload: Workload
+    timed: bool  # if not, arrivals are Poisson, in the file's order
+    other_routes: int  # batch lines that generate no text, such as embeddings
+
+
+class _Line(msgspec.Struct):
+    timestamp: float | None = None  # milliseconds, as in a Mooncake trace
+    url: str | None = None
+    body: msgspec.Raw = _ABSENT
+
+    @property
+    def generates(self) -> bool:
+        return not self.url or self.url.partition("?")[0].rstrip("/").endswith(_GENERATING_ROUTES)
+
+
+class _Body(msgspec.Struct):
+    messages: msgspec.Raw = _ABSENT
+    input: msgspec.Raw = _ABSENT
+    max_completion_tokens: _Limit = None
+    max_output_tokens: _Limit = None
+    max_tokens: _Limit = None
+
+    @property
+    def path(self) -> str:
+        if self.messages:
+            return "/v1/chat/completions"
+        return "/v1/responses" if self.input else "/v1/completions"
+
+    @property
+    def output_tokens(self) -> int:
+        limit = self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+        return limit or DEFAULT_OUTPUT_TOKENS
+
+
+def read_openai(
+    path: Path, *, pods: int = 8, tokenizer: LocalTokenizer | None = None, seed: int = 0
+) -> RequestFile:
+    other_routes = 0
+    tree = _PrefixTree()
+    requests = []
+    times_ms: list[float | None] = []
+    for number, text in numbered_lines(path):
+        try:
+            line = msgspec.json.decode(text, type=_Line)
+            if not line.generates:
+                other_routes += 1
+                continue
+            raw = bytes(line.body) or text
+            body = msgspec.json.decode(raw, type=_Body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        reading = read_offline(line.url or body.path, raw, tokenizer)
+        if reading.source is None:
+            raise InputError(f"{path}, line {number}: no prompt can be read ({reading.fallback})")
+        if times_ms and (line.timestamp is None) != (times_ms[0] is None):
+            raise InputError(f"{path}, line {number}: give a timestamp on every line or on none")
+        times_ms.append(line.timestamp)
+        streamed = bool(reading.streamed)
+        requests.append(Request(0.0, tree.segments(reading), body.output_tokens, None, streamed))
+    if not requests:
+        raise InputError(f"{path} holds no request that generates text")
+    timed = [time_ms / 1000 for time_ms in times_ms if time_ms is not None]
+    times_s = timed or _poisson_times_s(len(requests), seed)
+    origin_s = min(times_s)
+    pairs = zip(requests, times_s, strict=True)
+    requests = [request._replace(arrival_s=time_s - origin_s) for request, time_s in pairs]
+    requests.sort(key=lambda request: (request.arrival_s, request.prompt_tokens))
+    block_size = coarse_block_size(ENGINE_BLOCK_SIZE, requests)
+    workload = Workload("requests", requests, (PodPlan(),) * pods, block_size=block_size)
+    return RequestFile(workload, bool(timed), other_routes)
+
+
+def _poisson_times_s(count: int, seed: int) -> list[float]:
+    random = Random(f"arrivals {seed}")
+    return sorted(random.uniform(0, count / DEFAULT_RATE_RPS) for _ in range(count))
+
+
+class _PrefixTree:
+    """Names each stretch of content after the key of the block that starts it."""
+
+    def __init__(self) -> None:
+        self._first_with: dict[int, tuple[Segment, ...]] = {}
+
+    def segments(self, reading: Reading) -> tuple[Segment, ...]:
+        # Two models share no cache, whether they are adapters or not.
+        root = root_key(0, reading.model, reading.salt, exact=reading.source != "text")
+        keys = chain_keys(root, reading.content, ENGINE_BLOCK_SIZE)
+        tokens = max(1, len(reading.content) // TOKEN_BYTES)
+        depth = bisect_left(keys, True, key=lambda key: key not in self._first_with)
+        shared_tokens = depth * ENGINE_BLOCK_SIZE
+        segments = leading(self._first_with[keys[depth - 1]], shared_tokens) if depth else ()
+        if tokens > shared_tokens:
+            # A rest that fills no block is never cached, so its name does not matter.
+            segments += (Segment(keys[depth] if depth < len(keys) else 0, tokens - shared_tokens),)
+        self._first_with.update(dict.fromkeys(keys[depth:], segments))
+        return segments

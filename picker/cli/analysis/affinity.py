@@ -1,0 +1,116 @@
+from pathlib import Path
+
+import click
+
+from picker._errors import InputError
+from picker.analysis.calculators.affinity import PUBLISHED_RUN, Affinity, estimate_affinity
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.editing import edited
+from picker.analysis.calculators.numbers import COUNT, NOT_NEGATIVE, SHARE
+from picker.analysis.calculators.wording import percent, times, trimming
+from picker.analysis.report.calculator_inputs import Measured
+from picker.cli.analysis.calculator_log import measure
+from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.cli.options import (
+    PATH,
+    Shortcut,
+    assumption_options,
+    number_option,
+)
+from picker.cli.output import json_option
+
+_USED = (
+    *("cache_tokens", "prefixes", "popularity_skew"),
+    *("output_tokens", "prefill_tokens_per_s", "decode_tokens_per_s"),
+)
+
+
+@click.command()
+@number_option("--pods", COUNT, "Pods behind the balancer.")
+@number_option("--shared-tokens", NOT_NEGATIVE, "Leading tokens that other prompts have too.")
+@number_option("--unique-tokens", NOT_NEGATIVE, "The rest of a prompt.")
+@number_option("--hit-before", SHARE, "Hit rate without affinity, from 0 to 1.")
+@number_option("--hit-after", SHARE, "Hit rate with it.")
+@click.option("--log", "log_dir", type=PATH, help="A decision log, for whatever is not given.")
+@json_option
+@assumption_options(
+    Shortcut("--cache-tokens", "cache_tokens", "Prefix cache of one pod."),
+    Shortcut("--prefixes", "prefixes", "Distinct shared prefixes in use."),
+    Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
+)
+def affinity(
+    pods: float | None,
+    shared_tokens: float | None,
+    unique_tokens: float | None,
+    hit_before: float | None,
+    hit_after: float | None,
+    log_dir: Path | None,
+    as_json: bool,
+    assumptions: Assumptions,
+) -> None:
+    """Estimate what sending each prefix back to its pod is worth."""
+    source = "given" if hit_before is not None else "modelled"
+    measured: dict[str, str] = {}
+    if log_dir:
+        log = measure(log_dir, assumptions, replay=hit_before is None)
+        pods = pods or log.pods
+        shared_tokens = log.shared_tokens if shared_tokens is None else shared_tokens
+        unique_tokens = log.unique_tokens if unique_tokens is None else unique_tokens
+        if hit_before is hit_after is None and None not in (log.hit_before, log.hit_after):
+            hit_before, hit_after = log.hit_before, log.hit_after
+            source = "measured → forecast" if log.is_forecast else "simulated → measured"
+        measured = _measured_assumptions(assumptions, log)
+        assumptions = edited(assumptions, measured)
+    result = estimate_affinity(
+        pods=_require(pods, "--pods", log_dir),
+        shared_tokens=_require(shared_tokens, "--shared-tokens", log_dir),
+        unique_tokens=_require(unique_tokens, "--unique-tokens", log_dir),
+        hit_before=hit_before,
+        hit_after=hit_after,
+        assumptions=assumptions,
+    )
+    headline = (
+        f"Shared share: {percent(result.shared_share)} of each prompt.\nRandom routing returns "
+        f"to the pod that last served a prefix {percent(result.random_return_chance)} of the time."
+    )
+    answers = (
+        ("End to end", f"{times(result.end_to_end_multiplier)} as fast, leaving queues aside."),
+        (
+            "Leading tokens to read",
+            f"{result.leading_tokens_to_read:,} on average; picker reads them all.",
+        ),
+        ("Is trimming better?", trimming(result)),
+    )
+    parts = (
+        result.warning,
+        table(("Hit rate", "Before", "With affinity", "Misses cut by"), _hit_rows(result, source)),
+        table(("At the first row's rates", ""), answers, figures=False),
+        "For comparison: " + " ".join(PUBLISHED_RUN[:4]),
+    )
+    show(result, as_json, headline, parts, assumed(assumptions, *_USED), measured)
+
+
+def _require(value: float | None, flag: str, log_dir: Path | None) -> float:
+    if value is None:
+        cause = f"; the log in {log_dir} cannot tell" if log_dir else ", or a log with --log"
+        raise InputError(f"give {flag}{cause}")
+    return value
+
+
+def _measured_assumptions(assumptions: Assumptions, log: Measured) -> dict[str, str]:
+    """The log replaces defaults, and never a value that the user set."""
+    return {
+        name: str(getattr(log, name))
+        for name in ("cache_tokens", "output_tokens")
+        if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name)
+    }
+
+
+def _hit_rows(result: Affinity, source: str) -> list[tuple[str, ...]]:
+    model = result.modelled
+    rates = (model.random_hit_rate, model.affinity_hit_rate, model.miss_cut)
+    rows = [("Modelled from cache size", *map(percent, rates))]
+    if result.miss_cut is not None:
+        rates = (result.hit_before, result.hit_after, result.miss_cut)
+        rows.insert(0, (source.capitalize(), *map(percent, rates)))
+    return rows

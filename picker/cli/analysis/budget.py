@@ -1,0 +1,245 @@
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from picker._errors import InputError
+from picker.analysis.calculators import budget as formulas
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.claims import check_claims
+from picker.analysis.calculators.model_config import peak_kv_gb
+from picker.analysis.calculators.numbers import (
+    AT_LEAST_ONE,
+    COUNT,
+    COUNT_OR_NONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+)
+from picker.analysis.calculators.wording import (
+    counted,
+    number,
+    seconds,
+    speedup_caveat,
+    times,
+    verdict,
+)
+from picker.cli.analysis.calculator_log import measure
+from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.cli.options import (
+    PATH,
+    Shortcut,
+    assumption_options,
+    number_option,
+    read_file,
+)
+from picker.cli.output import json_option
+
+_OVERHEAD = Shortcut("--overhead", "overhead_gb", "GB beside weights and KV.")
+_CALL_KEYS = ("slm_call_ms.low", "slm_call_ms.high")
+
+
+@click.group(context_settings={"token_normalize_func": str.lower})
+def budget() -> None:
+    """Budget KV memory and latency."""
+
+
+def _memory_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--log", "log_dir", type=PATH, help="A decision log, to measure peak KV."),
+        number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if not the config's dtype."),
+        number_option("--tokens", COUNT, "Prompt and answer of one request, with --config."),
+        click.option("--config", type=PATH, help="A model's config.json, to derive peak KV."),
+        number_option("--peak-kv", POSITIVE, "GB of KV that one request holds at its peak."),
+        number_option("--weights", POSITIVE, "GB of weights.", required=True),
+        number_option("--gpu", POSITIVE, "GB of GPU memory in one replica.", required=True),
+    ):
+        command = option(command)
+    return command
+
+
+@budget.command()
+@_memory_options
+@json_option
+@assumption_options(_OVERHEAD)
+def concurrency(
+    gpu: float, weights: float, as_json: bool, assumptions: Assumptions, **kv: Any
+) -> None:
+    """How many requests fit in GPU memory at once."""
+    peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
+    result = formulas.concurrency(gpu, weights, peak_gb, assumptions)
+    rows = (
+        ("GPU memory", number(gpu)),
+        ("Weights", number(weights)),
+        ("Overhead", number(assumptions.overhead_gb)),
+        ("Left for KV", number(result.kv_memory_gb)),
+        ("Peak KV per user", number(peak_gb)),
+    )
+    headline = f"Room for {counted(result.users, 'user')}. A user is one request in flight."
+    parts = (table(("Memory", "GB"), rows), source)
+    show(result, as_json, headline, parts, assumed(assumptions, "overhead_gb"))
+
+
+@budget.command()
+@_memory_options
+@number_option("--kv-factor", AT_LEAST_ONE, "How far KV shrinks, as measured.", required=True)
+@json_option
+@assumption_options(
+    _OVERHEAD, Shortcut("--weight-factor", "weight_factor", "How far the weights shrink.")
+)
+def kv_compress(
+    gpu: float, weights: float, kv_factor: float, as_json: bool, assumptions: Assumptions, **kv: Any
+) -> None:
+    """Compare smaller weights with a smaller KV cache."""
+    peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
+    result = formulas.kv_compress(gpu, weights, peak_gb, kv_factor, assumptions)
+    rows = (
+        ("Today", number(result.baseline_users)),
+        (f"Weights {times(assumptions.weight_factor)} smaller", number(result.weight_quant_users)),
+        (f"KV {times(kv_factor)} smaller", number(result.kv_compression_users)),
+    )
+    used = assumed(assumptions, "overhead_gb", "weight_factor")
+    show(result, as_json, verdict(result), (table(("", "Users"), rows), source), used)
+
+
+@budget.command()
+@json_option
+def memento(as_json: bool) -> None:
+    """Describe MEMENTO, and how to measure what it saves."""
+    result = formulas.Memento()
+    parts = [
+        table(("", title), ((f"{n}.", step) for n, step in enumerate(steps, 1)), figures=False)
+        for title, steps in (("The recipe", result.recipe), ("To measure", result.how_to_measure))
+    ]
+    show(result, as_json, "MEMENTO shrinks the KV cache of long reasoning.", [*parts, result.note])
+
+
+@budget.command()
+@click.option("--algorithm", required=True, help=", ".join(DEFAULTS.graph_speedups))
+@number_option("--cpu-seconds", POSITIVE, "What the job takes today.", required=True)
+@number_option("--transfer-seconds", NOT_NEGATIVE, "To load the graph on the GPU.", default="0")
+@json_option
+@assumption_options()
+def speedup(
+    algorithm: str,
+    cpu_seconds: float,
+    transfer_seconds: float,
+    as_json: bool,
+    assumptions: Assumptions,
+) -> None:
+    """Time graph analytics on a GPU, by cuGraph's published figures."""
+    result = formulas.graph_speedup(algorithm, cpu_seconds, transfer_seconds, assumptions)
+    setting = formulas.SPEEDUP_SETTINGS.get(result.algorithm, "as you gave it")
+    rows = [(f"Speed-up, {setting}", times(result.speedup))]
+    if transfer_seconds:
+        rows.append((f"With {seconds(transfer_seconds)} to load", times(result.effective_speedup)))
+    headline = f"{result.algorithm}: {seconds(cpu_seconds)} becomes {seconds(result.gpu_seconds)}."
+    used = assumed(assumptions, f"graph_speedups.{result.algorithm}")
+    show(result, as_json, headline, (table(("", ""), rows), speedup_caveat(result)), used)
+
+
+@budget.command()
+@json_option
+@assumption_options()
+def latency(as_json: bool, assumptions: Assumptions) -> None:
+    """List typical latencies and targets."""
+    spans = {
+        "graph_op_ms": "A graph operation",
+        "slm_call_ms": "A small-model call",
+        "workflow_ms": "A multi-step workflow",
+    }
+    targets = {
+        "target_ms": "A whole pipeline",
+        "interactive_target_ms": "Interactive use",
+        "real_time_target_ms": "Real-time use",
+    }
+    result = {key: getattr(assumptions, key) for key in spans | targets}
+    span_rows = ((t, number(result[k].low), number(result[k].high)) for k, t in spans.items())
+    target_rows = ((title, number(result[key])) for key, title in targets.items())
+    parts = (table(("Step", "From, ms", "To, ms"), span_rows), table(("Target", "ms"), target_rows))
+    show(result, as_json, "Latency budget. The defaults are illustrative.", parts)
+
+
+@budget.command()
+@number_option("--slm-calls", COUNT_OR_NONE, "Small-model calls.", required=True)
+@number_option("--graph-ops", COUNT_OR_NONE, "Graph operations.", required=True)
+@number_option("--parallel", AT_LEAST_ONE, "Steps that run side by side.", default="1")
+@click.option("--log", "log_dir", type=PATH, help="A decision log, to measure a call's time.")
+@json_option
+@assumption_options(Shortcut("--target-ms", "target_ms", "Target for the whole pipeline."))
+def pipeline(
+    slm_calls: float,
+    graph_ops: float,
+    parallel: float,
+    log_dir: Path | None,
+    as_json: bool,
+    assumptions: Assumptions,
+) -> None:
+    """Check a chain of calls against its latency target."""
+    source = None
+    if log_dir:
+        call_ms = measure(log_dir, assumptions).call_ms
+        if call_ms is None:
+            raise InputError(f"the log in {log_dir} holds no served request to time")
+        assumptions = msgspec.structs.replace(assumptions, slm_call_ms=call_ms)
+        source = "A model call's time is measured: the log's median and 95th percentile."
+    result = formulas.pipeline(slm_calls, graph_ops, parallel, assumptions)
+    headline = (
+        f"{number(result.low_ms)}–{number(result.high_ms)} ms: "
+        f"{'within' if result.within_target else 'over'} the {number(result.target_ms)} ms target."
+    )
+    used = assumed(assumptions, "slm_call_ms", "graph_op_ms", "target_ms")
+    show(result, as_json, headline, [source], used, _CALL_KEYS if log_dir else ())
+
+
+@budget.command()
+@json_option
+@assumption_options()
+def benchmark(as_json: bool, assumptions: Assumptions) -> int:
+    """Recompute the published claims. Exits 1 if one fails."""
+    claims = check_claims(assumptions)
+    passed = sum(claim.holds for claim in claims)
+    rows = ((c.claim, c.expected, c.computed, "pass" if c.holds else "FAIL") for c in claims)
+    parts = [table(("Claim", "Expected", "Computed", ""), rows, figures=False)]
+    result = {"ok": passed == len(claims), "claims": claims}
+    show(result, as_json, f"{passed} of {len(claims)} claims hold.", parts)
+    return int(passed < len(claims))
+
+
+def _peak_kv(
+    gpu_gb: float,
+    weights_gb: float,
+    assumptions: Assumptions,
+    *,
+    peak_kv: float | None,
+    config: Path | None,
+    tokens: float | None,
+    kv_bytes: float | None,
+    log_dir: Path | None,
+) -> tuple[float, str | None]:
+    """GB per user, and where it came from if the user did not give it."""
+    if peak_kv and not (config or tokens or kv_bytes or log_dir):
+        return peak_kv, None
+    derivable = bool(tokens) != bool(log_dir) if config else log_dir and not (tokens or kv_bytes)
+    if peak_kv or not derivable:
+        raise InputError(
+            "peak KV is never guessed; give one of: --peak-kv GB, --config FILE with --tokens N, "
+            "or --log DIR (with or without --config)"
+        )
+    size = f"{number(tokens or 0)} tokens"
+    cache_tokens = None
+    if log_dir:
+        log = measure(log_dir, assumptions)
+        tokens, cache_tokens = log.peak_kv_tokens, log.cache_tokens
+        size = f"{number(tokens or 0)} tokens, the 99th percentile of the log's requests"
+    if not tokens:
+        raise InputError(f"the log in {log_dir} has no token counts; give --peak-kv")
+    if config:
+        derive = functools.partial(peak_kv_gb, tokens=tokens, value_bytes=kv_bytes)
+        return read_file(config, derive), f"Peak KV is derived from the config, at {size}."
+    if not cache_tokens:
+        raise InputError(f"the log in {log_dir} has no pod's cache size; add --config FILE")
+    peak_gb = formulas.peak_kv_from_cache(gpu_gb, weights_gb, tokens, cache_tokens, assumptions)
+    return peak_gb, f"Peak KV is {size}, as a share of the pods' {cache_tokens:,}-token cache."

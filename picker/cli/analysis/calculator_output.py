@@ -1,0 +1,60 @@
+"""How the calculators print: a headline, tables, and the assumptions that were used."""
+
+from collections.abc import Container, Iterable, Sequence
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.editing import flattened
+from picker.analysis.calculators.numbers import plain
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headers))
+    for place, header in enumerate(headers):
+        result.add_column(header, justify="right" if place and figures else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*row)
+    return result
+
+
+def assumed(assumptions: Assumptions, *keys: str) -> dict[str, float]:
+    """The values at or under these keys."""
+    values = flattened(assumptions).items()
+    return {name: v for key in keys for name, v in values if f"{name}.".startswith(f"{key}.")}
+
+
+def show(
+    result: object,
+    as_json: bool,
+    headline: str,
+    parts: Iterable[RenderableType | None],
+    used: dict[str, float] | None = None,
+    measured: Container[str] = (),
+) -> None:
+    if as_json:
+        extra = {"assumptions": used} if used else {}
+        click.echo(msgspec.json.encode(msgspec.to_builtins(result) | extra))
+        return
+    # Users name their own GPUs and models, so nothing is read as markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(headline, style="bold")
+    for part in filter(None, [*parts, _assumptions_table(used, measured) if used else None]):
+        console.print()
+        console.print(part)
+
+
+def _assumptions_table(used: dict[str, float], measured: Container[str]) -> Table:
+    defaults = flattened(DEFAULTS)
+
+    def source(key: str) -> str:
+        if key in measured:
+            return "measured"
+        return "illustrative" if defaults.get(key) == used[key] else "yours"
+
+    rows = ((key, plain(value), source(key)) for key, value in used.items())
+    return table(("Assumption (change with --set)", "Value", "Source"), rows)

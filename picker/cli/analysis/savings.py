@@ -1,0 +1,106 @@
+import click
+from rich.table import Table
+
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
+from picker.analysis.calculators.numbers import COUNT, POSITIVE
+from picker.analysis.calculators.savings import Savings, estimate_savings
+from picker.analysis.calculators.wording import counted, number, percent, times, usd
+from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.cli.options import Shortcut, assumption_options, number_option
+from picker.cli.output import json_option
+
+_USED = (
+    *("headroom", "reference_tokens", "hours_per_year", "co2_tonnes_per_gpu"),
+    *("hit_rate", "output_tokens", "prefill_tokens_per_s", "decode_tokens_per_s"),
+)
+
+
+@click.command()
+@click.option("--gpu", default="H100", show_default=True, help=", ".join(DEFAULTS.gpu_hourly_usd))
+@click.option(
+    "--model-size", default="70B", show_default=True, help=", ".join(DEFAULTS.model_sizes)
+)
+@click.option("--workload", default="chat", show_default=True, help=", ".join(DEFAULTS.workloads))
+@number_option("--rps", POSITIVE, "Requests a second at the peak.")
+@number_option("--replicas", COUNT, "Today's replicas, in place of --rps.")
+@number_option("--tokens", POSITIVE, "Tokens in a request.  [default: 1024]")
+@json_option
+@assumption_options(
+    Shortcut("--hourly", "gpu_hourly_usd.{gpu}", "Dollars for one GPU for an hour."),
+    Shortcut("--gpus-per-replica", "model_sizes.{model_size}.gpus_per_replica", "GPUs in each."),
+    Shortcut("--replica-rps", "model_sizes.{model_size}.replica_rps", "One replica's rate."),
+    Shortcut("--factor", "workloads.{workload}.factor", "Share of all compute saved."),
+    Shortcut("--headroom", "headroom", "Capacity kept for bursts."),
+    Shortcut("--hit-rate", "hit_rate", "Share of requests that routing turns into hits."),
+    Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
+)
+def savings(
+    gpu: str,
+    model_size: str,
+    workload: str,
+    rps: float | None,
+    replicas: float | None,
+    tokens: float | None,
+    as_json: bool,
+    assumptions: Assumptions,
+) -> None:
+    """Estimate the replicas, dollars and CO₂ that cache-aware routing frees.
+
+    This is a planning model. `picker report` checks its assumptions against a real log.
+    """
+    only_saving = click.get_current_context().params["save_to"] and not as_json
+    if only_saving and rps is None and replicas is None:
+        return
+    result = estimate_savings(
+        gpu=gpu,
+        model_size=model_size,
+        workload=workload,
+        rps=rps,
+        replicas=replicas,
+        tokens=tokens,
+        assumptions=assumptions,
+    )
+    used = assumed(
+        assumptions,
+        f"gpu_hourly_usd.{result.gpu}",
+        f"model_sizes.{result.model_size}",
+        f"workloads.{result.workload}",
+        *_USED,
+    )
+    parts = (result.why_nothing, _fleet_table(result), _speed_table(result, assumptions))
+    show(result, as_json, _headline(result), parts, used)
+
+
+def _headline(result: Savings) -> str:
+    fleet = f"{result.model_size} on {result.gpu}, {result.workload}"
+    if not result.gpus_freed:
+        return f"{fleet}: no replica can go."
+    return (
+        f"{fleet}: an estimated {counted(result.gpus_freed, 'GPU')} freed.\nThat is "
+        f"{usd(result.annual_savings_usd)} and {number(result.co2_tonnes)} t of CO₂ a year."
+    )
+
+
+def _fleet_table(result: Savings) -> Table:
+    before, after = result.replicas_before, result.replicas_after
+    replicas = (before, after, before - after)
+    costs = (result.annual_cost_before_usd, result.annual_cost_after_usd, result.annual_savings_usd)
+    rows = (
+        ("Replicas", *map(number, replicas)),
+        ("GPUs", *(number(count * result.gpus_per_replica) for count in replicas)),
+        ("Cost a year", *map(usd, costs)),
+    )
+    return table(("", "Before", "After", "Freed"), rows)
+
+
+def _speed_table(result: Savings, assumptions: Assumptions) -> Table:
+    hits = f"{percent(assumptions.hit_rate)} hits"
+    rows = [
+        ("Prefill, on a hit only", times(result.ttft_multiplier)),
+        (f"Prefill, on average at {hits}", times(result.mean_prefill_multiplier)),
+    ]
+    rows += [
+        (f"End to end at {hits}, {gain.output_tokens:,}-token answer", times(gain.multiplier))
+        for gain in result.end_to_end_by_output
+    ]
+    return table(("Speed, leaving queues aside", "Faster by"), rows)

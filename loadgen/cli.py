@@ -7,7 +7,7 @@ import sys
 import click
 
 from picker._limits import raise_open_file_limit
-from picker.cli.run import lazy_group, run_command
+from picker.cli import lazy_group, run_command
 
 _MODULES = {
     "bench": "loadgen.bench.cli",

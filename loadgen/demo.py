@@ -22,7 +22,7 @@ from loadgen.client import (
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
 from picker._errors import InputError
-from picker.cli.output import json_option
+from picker.cli import json_option
 from picker.server._envoy import find_envoy
 
 POLICIES = ("round-robin", "cost")
@@ -112,9 +112,8 @@ def _with_demo_defaults(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _write_report(log_dir: Path, page: Path, time_scale: float) -> str:
     """Returns what to tell the user. A report that cannot be made does not fail the demo."""
-    from picker.analysis.pages.report_page import render_report
-    from picker.analysis.report.build import build_report
-    from picker.analysis.report.options import Options
+    from picker.analysis.pages import render_report
+    from picker.analysis.report import Options, build_report
 
     # The log's clock ran faster, so its latency targets must too.
     targets = Options(ttft_slo_s=_TTFT_SLO_S / time_scale, tpot_slo_s=_TPOT_SLO_S / time_scale)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES
 
 
 class _Positive(click.FloatRange):

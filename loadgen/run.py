@@ -20,8 +20,8 @@ from loadgen.client import (
     workload_ceilings,
 )
 from picker._files import read_api_key
-from picker.analysis.traces.workloads import WORKLOADS
-from picker.cli.output import json_option
+from picker.analysis.traces import WORKLOADS
+from picker.cli import json_option
 
 
 @click.command()

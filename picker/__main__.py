@@ -1,3 +1,3 @@
-from picker.cli.program import main
+from picker.cli import main
 
 main()

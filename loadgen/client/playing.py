@@ -13,10 +13,8 @@ from loadgen import options
 from loadgen.client.sender import ClientSettings, play
 from loadgen.client.summary import Summary, summarise
 from picker._errors import InputError
-from picker.analysis.traces.mooncake import read_mooncake
-from picker.analysis.traces.traffic import Workload
-from picker.analysis.traces.workloads import WARM_UP_SHARE, WORKLOADS, generate
-from picker.cli.output import progress_bar
+from picker.analysis.traces import WARM_UP_SHARE, WORKLOADS, Workload, generate, read_mooncake
+from picker.cli import progress_bar
 
 DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 
 DEFAULT_MODEL = "simulated"
 

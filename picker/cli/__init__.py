@@ -1,1 +1,14 @@
 """The `picker` command."""
+
+from picker.cli.output import json_option, print_notes, print_table, progress_bar
+from picker.cli.program import lazy_group, main, run_command
+
+__all__ = [
+    "json_option",
+    "lazy_group",
+    "main",
+    "print_notes",
+    "print_table",
+    "progress_bar",
+    "run_command",
+]

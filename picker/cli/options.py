@@ -10,15 +10,22 @@ import click
 
 from picker._errors import InputError
 from picker._files import read_small_file
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.editing import edited, flattened
-from picker.analysis.calculators.numbers import Allowed, plain
-from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
+from picker.analysis.calculators import (
+    DEFAULTS,
+    Allowed,
+    dump_assumptions,
+    edited,
+    flattened,
+    parse_assumptions,
+    plain,
+)
+from picker.cli.output import write_file
 
 _Command = Callable[..., Any]
 _Value = TypeVar("_Value")
 
 PATH = click.Path(path_type=Path)
+OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +41,22 @@ class Shortcut:
         return self.flag.removeprefix("--").replace("-", "_")
 
 
-def number_option(flag: str, allowed: Allowed, help: str, **settings: Any) -> Callable[..., Any]:
+def stacked(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    """One decorator for several options, which `--help` lists in this order."""
+    return lambda command: functools.reduce(lambda inner, add: add(inner), options[::-1], command)
+
+
+def number_option(
+    flag: str, allowed: Allowed, help: str, name: str = "", **settings: Any
+) -> _Command:
+    """A flag for a checked number. `name` is its parameter, if that differs from the flag."""
+
     def parse(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
         return None if text is None else allowed.parse(flag, text)
 
-    shown = "default" in settings
-    return click.option(
-        flag, type=str, metavar="N", callback=parse, help=help, show_default=shown, **settings
-    )
+    names = (flag, name) if name else (flag,)
+    settings["show_default"] = "default" in settings
+    return click.option(*names, type=str, metavar="N", callback=parse, help=help, **settings)
 
 
 def assumption_options(*shortcuts: Shortcut) -> Callable[[_Command], _Command]:
@@ -56,13 +71,11 @@ def assumption_options(*shortcuts: Shortcut) -> Callable[[_Command], _Command]:
                     edits[shortcut.key.format(**given)] = text
             assumptions = edited(read_file(saved, parse_assumptions) if saved else DEFAULTS, edits)
             if save_to:
-                _save(assumptions, save_to)
+                write_file(save_to, dump_assumptions(assumptions))
+                click.echo(f"Wrote the assumptions to {save_to}", err=True)
             return command(assumptions=assumptions, **given)
 
-        decorated: _Command = run
-        for option in reversed([*map(_shortcut_option, shortcuts), *_FILE_OPTIONS]):
-            decorated = option(decorated)
-        return decorated
+        return stacked(*map(_shortcut_option, shortcuts), *_FILE_OPTIONS)(run)
 
     return decorate
 
@@ -80,14 +93,6 @@ def _split_change(change: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as headroom=1.2, not {change[:60]!r}")
     return key.strip(), value
-
-
-def _save(assumptions: Assumptions, path: Path) -> None:
-    try:
-        path.write_text(dump_assumptions(assumptions), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    click.echo(f"Wrote the assumptions to {path}", err=True)
 
 
 def _shortcut_option(shortcut: Shortcut) -> Callable[..., Any]:

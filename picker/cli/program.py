@@ -1,14 +1,55 @@
 """`picker`."""
 
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from typing import NoReturn
+
 import click
 
 from picker import __version__
-from picker.cli.run import lazy_group, run_command
+from picker._errors import InputError
 
 _LIVE = ("serve", "doctor", "envoy-config", "explain")
 _OFFLINE = ("report", "simulate", "sweep", "savings", "affinity", "budget", "ui")
 _MODULES = {name: f"picker.cli.{name.replace('-', '_')}" for name in _LIVE}
 _MODULES |= {name: f"picker.cli.analysis.{name}" for name in _OFFLINE}
+
+
+def run_command(command: click.Command, name: str) -> NoReturn:
+    try:
+        status = command.main(prog_name=name, standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        _fail(name, f"a command is needed; see `{error.ctx.command_path} --help`")
+    except click.ClickException as error:
+        _fail(name, error.format_message())
+    except InputError as error:
+        _fail(name, str(error))
+    except click.Abort:
+        sys.exit(130)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(name: str, message: str) -> NoReturn:
+    click.echo(f"{name}: {' '.join(message.split())}", err=True)
+    sys.exit(2)
+
+
+def lazy_group(modules: Mapping[str, str]) -> type[click.Group]:
+    """Loads a command from its module only on use, so that none pays for another's imports."""
+
+    class LazyGroup(click.Group):
+        def list_commands(self, ctx: click.Context) -> list[str]:
+            return list(modules)
+
+        def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            if cmd_name not in modules:
+                return None
+            module = import_module(modules[cmd_name])
+            command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+            return command
+
+    return LazyGroup
 
 
 @click.group(cls=lazy_group(_MODULES), context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import DEFAULTS
-from picker.analysis.calculators.saved import parse_assumptions
+from picker.analysis.calculators import DEFAULTS, parse_assumptions
 from picker.cli.options import read_file
 from picker.cli.settings import CONFIG_PATH, read_settings, settings_options
 from picker.server._settings import Settings

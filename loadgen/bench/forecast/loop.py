@@ -9,11 +9,9 @@ from loadgen.client import ClientSettings, Summary, play_and_summarise
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
 from picker._errors import InputError
-from picker.analysis.report.build import build_report
-from picker.analysis.report.options import Options
-from picker.analysis.report.schema import Report
-from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, P99_FACTOR
-from picker.analysis.traces.traffic import Workload
+from picker.analysis.report import Options, Report, build_report
+from picker.analysis.sim import DEFAULT_TPOT_SLO_S, P99_FACTOR
+from picker.analysis.traces import Workload
 
 
 class LiveRun(msgspec.Struct, frozen=True):

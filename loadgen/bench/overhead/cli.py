@@ -23,7 +23,7 @@ from loadgen.peers import (
 )
 from loadgen.stack import require_linux
 from picker._errors import InputError
-from picker.cli.output import json_option
+from picker.cli import json_option
 from picker.server._envoy import find_envoy
 
 _FLEET = "fleet"

@@ -14,8 +14,8 @@ from loadgen.bench.replicas.trial import Arrangement, Trial, run_trial
 from loadgen.bench.routing import Plan
 from loadgen.client import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
 from picker._errors import InputError
-from picker.analysis.traces.workloads import default_rate_rps
-from picker.cli.output import json_option, progress_bar
+from picker.analysis.traces import default_rate_rps
+from picker.cli import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 _ARRANGEMENTS = {

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from loadgen.bench.report.log import virtual_log
 from picker._errors import InputError
-from picker.analysis.sim.setup import Setup
-from picker.analysis.traces.workloads import generate
+from picker.analysis.sim import Setup
+from picker.analysis.traces import generate
 from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX
 
 _TILE_REQUESTS = 20_000

@@ -21,7 +21,7 @@ from loadgen.peers import (
     peer_options,
 )
 from picker._errors import InputError
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 

@@ -1,1 +1,97 @@
 """Three published planning models as pure formulas: savings, affinity and the KV budget."""
+
+from picker.analysis.calculators.affinity import (
+    PUBLISHED_RUN,
+    Affinity,
+    estimate_affinity,
+    miss_cut,
+    random_return_chance,
+    shared_share,
+)
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Span
+from picker.analysis.calculators.budget import (
+    KvCompression,
+    Memento,
+    check_claims,
+    compare_compression,
+    estimate_concurrency,
+    estimate_pipeline,
+    graph_speedup,
+    peak_kv_from_cache,
+)
+from picker.analysis.calculators.editing import edited, flattened
+from picker.analysis.calculators.model_config import peak_kv_gb
+from picker.analysis.calculators.numbers import (
+    AT_LEAST_ONE,
+    COUNT,
+    COUNT_OR_NONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    SKEW,
+    Allowed,
+    choose,
+    exact,
+    plain,
+)
+from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile, read_profile
+from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
+from picker.analysis.calculators.savings import (
+    Savings,
+    annual_co2_tonnes,
+    annual_usd,
+    estimate_savings,
+    replicas_needed,
+)
+from picker.analysis.calculators.wording import counted, number, percent, seconds, times, usd
+
+__all__ = [
+    "AT_LEAST_ONE",
+    "COUNT",
+    "COUNT_OR_NONE",
+    "DEFAULTS",
+    "DEFAULT_PROFILE",
+    "NOT_NEGATIVE",
+    "POSITIVE",
+    "PROFILES",
+    "PUBLISHED_RUN",
+    "SHARE",
+    "SKEW",
+    "Affinity",
+    "Allowed",
+    "Assumptions",
+    "KvCompression",
+    "Memento",
+    "Profile",
+    "Savings",
+    "Span",
+    "annual_co2_tonnes",
+    "annual_usd",
+    "check_claims",
+    "choose",
+    "compare_compression",
+    "counted",
+    "dump_assumptions",
+    "edited",
+    "estimate_affinity",
+    "estimate_concurrency",
+    "estimate_pipeline",
+    "estimate_savings",
+    "exact",
+    "flattened",
+    "graph_speedup",
+    "miss_cut",
+    "number",
+    "parse_assumptions",
+    "peak_kv_from_cache",
+    "peak_kv_gb",
+    "percent",
+    "plain",
+    "random_return_chance",
+    "read_profile",
+    "replicas_needed",
+    "seconds",
+    "shared_share",
+    "times",
+    "usd",
+]

@@ -43,6 +43,17 @@ class Affinity(Struct, frozen=True, kw_only=True):
     trim_tokens_to_match: int | None  # None: dropping the whole shared prefix would not match
     warning: str | None
 
+    @property
+    def trimming(self) -> str:
+        if self.trim_tokens_to_match is None:
+            return "No: deleting the whole shared prefix would save less prefill than routing."
+        if self.trim_tokens_to_match == 0:
+            return "Yes: routing gains nothing here, so any trimming does better."
+        return (
+            f"Only if you can delete more than {self.trim_tokens_to_match:,} of the "
+            f"{self.leading_tokens_to_read:,} shared tokens."
+        )
+
 
 def shared_share(shared_tokens: float, unique_tokens: float) -> float:
     shared = NOT_NEGATIVE.check("shared tokens", shared_tokens)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Literal
 
@@ -22,7 +23,12 @@ from picker.analysis.calculators.numbers import (
 Verdict = Literal["kv_compression", "weight_quantization", "tie"]
 
 _TRAVERSAL = re.compile("cypher|gremlin|travers", re.IGNORECASE)
-SPEEDUP_SETTINGS = {
+_VERDICTS = {
+    "kv_compression": "Compressing the KV cache fits more users than quantising the weights.",
+    "weight_quantization": "Quantising the weights fits more users than compressing the KV cache.",
+    "tie": "Neither change fits more users than the other.",
+}
+_PUBLISHED_SETTINGS = {
     "pagerank": "on an A100",
     "louvain": "over NetworkX",
     "pagerank-multi-gpu": "over 100 Spark nodes",
@@ -43,6 +49,10 @@ class KvCompression(Struct, frozen=True):
     verdict: Verdict
     peak_kv_gb: float
 
+    @property
+    def verdict_sentence(self) -> str:
+        return _VERDICTS[self.verdict]
+
 
 class Speedup(Struct, frozen=True):
     algorithm: str
@@ -50,6 +60,16 @@ class Speedup(Struct, frozen=True):
     gpu_seconds: float  # with the transfer
     transfer_seconds: float
     effective_speedup: float
+
+    @property
+    def published_setting(self) -> str | None:
+        return _PUBLISHED_SETTINGS.get(self.algorithm)
+
+    @property
+    def caveat(self) -> str:
+        if self.effective_speedup < 1:
+            return "Loading the graph costs more than the GPU saves. Keep the graph in GPU memory."
+        return "The published figure holds for analytics on a graph that is already in GPU memory."
 
 
 class Pipeline(Struct, frozen=True):
@@ -75,7 +95,7 @@ class Memento(Struct, frozen=True):
     reduction_factor: None = None
 
 
-def concurrency(
+def estimate_concurrency(
     gpu_gb: float, weights_gb: float, peak_kv_gb: float, assumptions: Assumptions = DEFAULTS
 ) -> Concurrency:
     """A user is one request in flight."""
@@ -93,7 +113,7 @@ def peak_kv_from_cache(
     return max(1, math.floor(memory * exact(tokens) / cache_tokens * 10**9)) / 10**9
 
 
-def kv_compress(
+def compare_compression(
     gpu_gb: float,
     weights_gb: float,
     peak_kv_gb: float,
@@ -129,7 +149,7 @@ def graph_speedup(
     return Speedup(algorithm, speedup, float(gpu), transfer_seconds, float(cpu / gpu))
 
 
-def pipeline(
+def estimate_pipeline(
     slm_calls: float, graph_ops: float, parallel: float = 1, assumptions: Assumptions = DEFAULTS
 ) -> Pipeline:
     calls = COUNT_OR_NONE.check("model calls", slm_calls)
@@ -159,3 +179,57 @@ def _kv_memory_gb(gpu_gb: float, weights_gb: float, assumptions: Assumptions) ->
             f"{plain(gpu_gb)} GB for KV; give the memory of all the GPUs in one replica"
         )
     return memory
+
+
+class Claim(Struct, frozen=True):
+    claim: str
+    expected: str
+    computed: str
+    holds: bool
+
+
+def check_claims(assumptions: Assumptions) -> list[Claim]:
+    def users(weights_gb: float, peak_kv_gb: float) -> str:
+        return f"{estimate_concurrency(80, weights_gb, peak_kv_gb, assumptions).users} users"
+
+    def comparison() -> str:
+        result = compare_compression(80, 16, 8, 2, assumptions)
+        return f"{result.kv_compression_users} to {result.weight_quant_users}, {result.verdict}"
+
+    def speedup(algorithm: str) -> Callable[[], str]:
+        return lambda: f"{graph_speedup(algorithm, 4, 0, assumptions).effective_speedup:g}×"
+
+    def five_calls() -> str:
+        result = estimate_pipeline(5, 2, 1, assumptions)
+        verdict = "within" if result.within_target else "over"
+        return f"{plain(result.low_ms)}–{plain(result.high_ms)} ms, {verdict} target"
+
+    def memento() -> str:
+        return str(Memento().reduction_factor or "no figure")
+
+    def workflow() -> str:
+        return "within" if assumptions.workflow_ms.high <= assumptions.target_ms else "over"
+
+    claims: list[tuple[str, str, Callable[[], str]]] = [
+        ("80 GB, 16 GB of weights, 8 GB of KV each", "7 users", lambda: users(16, 8)),
+        ("Halving the weights", "8 users", lambda: users(8, 8)),
+        ("Halving the KV", "15 users", lambda: users(16, 4)),
+        ("KV compression beats quantising", "15 to 8, kv_compression", comparison),
+        ("MEMENTO's factor is left to measure", "no figure", memento),
+        ("PageRank on a GPU", "137×", speedup("pagerank")),
+        ("Louvain on a GPU", "125×", speedup("louvain")),
+        ("PageRank on several GPUs", "80×", speedup("pagerank-multi-gpu")),
+        ("Betweenness on a GPU", "485×", speedup("betweenness")),
+        ("A Cypher traversal on a GPU", "refused", speedup("cypher")),
+        ("Five calls and two graph operations", "260–1100 ms, within target", five_calls),
+        ("A workflow against its target", "within", workflow),
+    ]
+    return [_check(*claim) for claim in claims]
+
+
+def _check(claim: str, expected: str, compute: Callable[[], str]) -> Claim:
+    try:
+        computed = compute()
+    except InputError:
+        computed = "refused"
+    return Claim(claim, expected, computed, computed == expected)

@@ -1,14 +1,5 @@
 """Figures and sentences that read the same in the terminal and on the pages."""
 
-from picker.analysis.calculators.affinity import Affinity
-from picker.analysis.calculators.budget import KvCompression, Speedup
-
-_VERDICTS = {
-    "kv_compression": "Compressing the KV cache fits more users than quantising the weights.",
-    "weight_quantization": "Quantising the weights fits more users than compressing the KV cache.",
-    "tie": "Neither change fits more users than the other.",
-}
-
 
 def number(value: float) -> str:
     """At least three significant digits, and every digit of the whole part."""
@@ -40,24 +31,3 @@ def seconds(time_s: float) -> str:
 
 def counted(amount: float, noun: str) -> str:
     return f"{number(amount)} {noun}{'' if amount == 1 else 's'}"
-
-
-def trimming(result: Affinity) -> str:
-    if result.trim_tokens_to_match is None:
-        return "No: deleting the whole shared prefix would save less prefill than routing."
-    if result.trim_tokens_to_match == 0:
-        return "Yes: routing gains nothing here, so any trimming does better."
-    return (
-        f"Only if you can delete more than {result.trim_tokens_to_match:,} of the "
-        f"{result.leading_tokens_to_read:,} shared tokens."
-    )
-
-
-def verdict(result: KvCompression) -> str:
-    return _VERDICTS[result.verdict]
-
-
-def speedup_caveat(result: Speedup) -> str:
-    if result.effective_speedup < 1:
-        return "Loading the graph costs more than the GPU saves. Keep the graph in GPU memory."
-    return "The published figure holds for analytics on a graph that is already in GPU memory."

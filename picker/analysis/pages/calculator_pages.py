@@ -2,23 +2,33 @@
 
 from collections.abc import Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from functools import partial
 from typing import Any
 
 from picker._errors import InputError
-from picker.analysis.calculators import budget as budget
-from picker.analysis.calculators.affinity import PUBLISHED_RUN, Affinity, estimate_affinity
-from picker.analysis.calculators.assumptions import Assumptions
-from picker.analysis.calculators.numbers import (
+from picker.analysis.calculators import (
     AT_LEAST_ONE,
     COUNT,
     COUNT_OR_NONE,
     NOT_NEGATIVE,
     POSITIVE,
+    PUBLISHED_RUN,
     SKEW,
+    Affinity,
+    Assumptions,
+    KvCompression,
+    Memento,
+    Savings,
+    compare_compression,
+    estimate_affinity,
+    estimate_concurrency,
+    estimate_pipeline,
+    estimate_savings,
+    graph_speedup,
+    peak_kv_from_cache,
 )
-from picker.analysis.calculators.savings import Savings, estimate_savings
 from picker.analysis.pages.form import PERCENT, Form, Preset, from_log
-from picker.analysis.report.calculator_inputs import Measured
+from picker.analysis.report import Measured
 
 _Typed = Mapping[str, str]
 _Page = dict[str, Any]
@@ -78,7 +88,7 @@ def savings_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) 
         if log.peak_rps:
             # A fleet that has shrunk already would have its saving counted twice.
             usable.pop("replicas", None)
-        kinds = {"gpu": log.gpu, "model_size": log.model_size, "workload": log.workload}
+        kinds = {name: getattr(log.pricing, name) for name in ("gpu", "model_size", "workload")}
         presets.insert(0, Preset("Your log", "Filled in from the report", kinds | usable))
         measured = _labelled(measured, "simulated", "factor", "replica_rps")
     form = Form(typed or _as_typed(presets[0]), assumptions, measured)
@@ -114,7 +124,7 @@ def savings_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) 
             assumptions=form.assumptions,
         )
 
-    result = form.attempt(list(form.fields), estimate)
+    result = form.attempt(estimate)
     return {"form": form, "presets": presets, "result": result, "rps": rps, "tokens": tokens}
 
 
@@ -162,7 +172,7 @@ def affinity_page(typed: _Typed, assumptions: Assumptions, log: Measured | None)
             assumptions=form.assumptions,
         )
 
-    result = form.attempt(list(form.fields), estimate)
+    result = form.attempt(estimate)
     return {"form": form, "presets": presets, "result": result, "published": PUBLISHED_RUN}
 
 
@@ -174,7 +184,7 @@ def budget_page(typed: _Typed, assumptions: Assumptions, log: Measured | None) -
         start["peak_kv"] = ""
     form = Form(typed or start, assumptions, measured)
     parts = _memory(form, log) | _pipeline(form) | _graph(form)
-    return {"form": form, "memento": budget.Memento(), "log": log, **parts}
+    return {"form": form, "memento": Memento(), "log": log, **parts}
 
 
 def _memory(form: Form, log: Measured | None) -> _Page:
@@ -184,27 +194,24 @@ def _memory(form: Form, log: Measured | None) -> _Page:
     blank = "from the log" if tokens and cache_tokens else ""
     given_gb = form.optional("peak_kv", "Peak KV per user, GB", POSITIVE, blank)
     form.assumption("overhead", "Overhead, GB", NOT_NEGATIVE, "overhead_gb")
-    names = list(form.fields)
-    kv_factor = form.optional("kv_factor", "KV shrinks by, ×", AT_LEAST_ONE, "measure it")
-    form.assumption("weight_factor", "Weights shrink by, ×", AT_LEAST_ONE, "weight_factor")
 
     def peak_gb() -> float:
         if given_gb:
             return given_gb
         if tokens and cache_tokens:
-            return budget.peak_kv_from_cache(gpu, weights, tokens, cache_tokens, form.assumptions)
+            return peak_kv_from_cache(gpu, weights, tokens, cache_tokens, form.assumptions)
         raise InputError("enter peak KV per user. It is never guessed")
 
-    def compare() -> budget.KvCompression:
+    room = form.attempt(lambda: estimate_concurrency(gpu, weights, peak_gb(), form.assumptions))
+    kv_factor = form.optional("kv_factor", "KV shrinks by, ×", AT_LEAST_ONE, "measure it")
+    form.assumption("weight_factor", "Weights shrink by, ×", AT_LEAST_ONE, "weight_factor")
+
+    def compare() -> KvCompression:
         if not kv_factor:
             raise InputError("to compare the two ways to fit more, enter how far KV shrinks")
-        return budget.kv_compress(gpu, weights, peak_gb(), kv_factor, form.assumptions)
+        return compare_compression(gpu, weights, peak_gb(), kv_factor, form.assumptions)
 
-    room = form.attempt(
-        names, lambda: budget.concurrency(gpu, weights, peak_gb(), form.assumptions)
-    )
-    comparison = form.attempt(list(form.fields), compare)
-    return {"gpu_gb": gpu, "weights_gb": weights, "room": room, "comparison": comparison}
+    return {"room": room, "comparison": form.attempt(compare)}
 
 
 def _pipeline(form: Form) -> _Page:
@@ -215,12 +222,8 @@ def _pipeline(form: Form) -> _Page:
     form.assumption("target", "Target, ms", POSITIVE, "target_ms")
     form.span("call", "Model call", "slm_call_ms")
     form.span("graph", "Graph operation", "graph_op_ms")
-    names = list(form.fields)[earlier:]
-    return {
-        "chain": form.attempt(
-            names, lambda: budget.pipeline(calls, operations, parallel, form.assumptions)
-        )
-    }
+    estimate = partial(estimate_pipeline, calls, operations, parallel, form.assumptions)
+    return {"chain": form.attempt(estimate, earlier)}
 
 
 def _graph(form: Form) -> _Page:
@@ -229,11 +232,8 @@ def _graph(form: Form) -> _Page:
     cpu_s = form.required("cpu_seconds", "Seconds on a CPU", POSITIVE)
     transfer_s = form.optional("transfer", "Seconds to load", NOT_NEGATIVE, "0") or 0
     form.assumption("graph_speedup", "Speed-up, ×", POSITIVE, f"graph_speedups.{algorithm}")
-    names = list(form.fields)[earlier:]
-    graph = form.attempt(
-        names, lambda: budget.graph_speedup(algorithm, cpu_s, transfer_s, form.assumptions)
-    )
-    return {"graph": graph, "graph_setting": budget.SPEEDUP_SETTINGS.get(algorithm)}
+    estimate = partial(graph_speedup, algorithm, cpu_s, transfer_s, form.assumptions)
+    return {"graph": form.attempt(estimate, earlier)}
 
 
 def _as_typed(preset: Preset) -> dict[str, str]:

@@ -6,17 +6,18 @@ from typing import TypeVar
 from urllib.parse import urlencode
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import Assumptions
-from picker.analysis.calculators.editing import edited, flattened
-from picker.analysis.calculators.numbers import (
+from picker.analysis.calculators import (
     NOT_NEGATIVE,
     POSITIVE,
     Allowed,
+    Assumptions,
     choose,
+    edited,
     exact,
+    flattened,
+    number,
     plain,
 )
-from picker.analysis.calculators.wording import number
 
 _Result = TypeVar("_Result")
 
@@ -82,11 +83,11 @@ class Form:
             high = self.fields[f"{name}_high"]
             self.fields[high.name] = replace(high, error="This must not be below the low end.")
 
-    def attempt(self, names: Sequence[str], compute: Callable[[], _Result]) -> _Result | str:
-        """The result, or a sentence on why there is none."""
-        for name in names:
-            if self.fields[name].error:
-                return f"Check “{self.fields[name].label}” to see the result."
+    def attempt(self, compute: Callable[[], _Result], since: int = 0) -> _Result | str:
+        """The result, or a sentence on why there is none. It needs the fields from `since` on."""
+        for each in list(self.fields.values())[since:]:
+            if each.error:
+                return f"Check “{each.label}” to see the result."
         try:
             return compute()
         except InputError as problem:

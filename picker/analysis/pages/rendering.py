@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from picker.analysis.calculators import wording as _wording
-from picker.analysis.pages import drawing as _drawing
+from picker.analysis.calculators import counted, number, percent, seconds, times, usd
+from picker.analysis.pages.drawing import fleet_tiles
 
 UNKNOWN = "not known"
 
@@ -32,15 +32,15 @@ def utc(time: float, pattern: str = "%d %b %Y, %H:%M") -> str:
         return UNKNOWN
 
 
-def _in_unit(value: float, unit: str) -> str:
+def in_unit(value: float, unit: str) -> str:
     if unit == "share":
-        return _wording.percent(value)
+        return percent(value)
     if unit == "×":
-        return _wording.times(value)
-    return f"{_wording.number(value)} {unit}"
+        return times(value)
+    return f"{number(value)} {unit}"
 
 
-def _with_code(text: str) -> Markup:
+def with_code(text: str) -> Markup:
     """The report's sentences put names and flags in backticks."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
@@ -57,17 +57,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         lstrip_blocks=True,
     )
-    formats: dict[str, Callable[..., str]] = {
-        "number": _wording.number,
-        "percent": _wording.percent,
-        "usd": _wording.usd,
-        "times": _wording.times,
-        "seconds": _wording.seconds,
-        "counted": _wording.counted,
-        "in_unit": _in_unit,
-        "utc": utc,
-        "with_code": _with_code,
-    }
-    environment.filters |= {name: _or_unknown(write) for name, write in formats.items()}
-    environment.globals |= {"wording": _wording, "fleet_tiles": _drawing.fleet_tiles}
+    for write in (number, percent, usd, times, seconds, counted, in_unit, utc, with_code):
+        environment.filters[write.__name__] = _or_unknown(write)
+    environment.globals["fleet_tiles"] = fleet_tiles
     return environment

@@ -6,10 +6,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from picker.analysis.calculators.wording import number, percent, seconds
+from picker.analysis.calculators import number, percent, seconds
 from picker.analysis.pages.drawing import LineChart, Series, line_chart
 from picker.analysis.pages.rendering import render, static_text, utc
-from picker.analysis.report.schema import Report
+from picker.analysis.report import Report
 
 
 def render_report(report: Report, *, simulated_pods: bool = False) -> str:

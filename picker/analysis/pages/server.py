@@ -6,13 +6,11 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from picker.analysis.calculators.assumptions import Assumptions
-from picker.analysis.calculators.saved import dump_assumptions
+from picker.analysis.calculators import Assumptions, dump_assumptions
 from picker.analysis.pages.calculator_pages import affinity_page, budget_page, savings_page
 from picker.analysis.pages.rendering import render, static_text
 from picker.analysis.pages.report_page import render_report, report_values
-from picker.analysis.report.calculator_inputs import Measured, measured_inputs
-from picker.analysis.report.schema import Report
+from picker.analysis.report import Measured, Report
 
 _Page = Callable[[Mapping[str, str], Assumptions, Measured | None], dict[str, Any]]
 
@@ -35,7 +33,7 @@ _HEADERS = {
 
 
 def build_app(assumptions: Assumptions, report: Report | None) -> web.Application:
-    log = measured_inputs(report) if report else None
+    log = Measured(report) if report else None
 
     async def calculator(request: web.Request) -> web.Response:
         tab, page = _TABS[request.path]

@@ -10,21 +10,27 @@ from typing import TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from picker.analysis.calculators.budget import concurrency
-from picker.analysis.calculators.numbers import choose
-from picker.analysis.calculators.wording import percent
-from picker.analysis.report import hits as _tokens
+from picker.analysis.calculators import choose, estimate_concurrency, percent
 from picker.analysis.report.checks import check_assumptions
 from picker.analysis.report.findings import MIN_REQUESTS, find_causes
+from picker.analysis.report.hits import (
+    FULL_COVERAGE,
+    MAX_GROUPS,
+    groups_by,
+    hour_name,
+    share,
+    tabulate_requests,
+    time_series,
+    whole_log,
+)
 from picker.analysis.report.options import Options
-from picker.analysis.report.overview import read_overview, read_sharing, read_traffic
-from picker.analysis.report.replay.gain import Gain
-from picker.analysis.report.replay.what_if import Facts, what_if
+from picker.analysis.report.overview import Overview, read_sharing, read_traffic
+from picker.analysis.report.replay import Facts, Gain, run_what_if
 from picker.analysis.report.schema import Dimension, Fleet, Group, Pricing, Report
 from picker.analysis.report.shared_prefixes import find_forks
 from picker.analysis.report.snapshots import count_cordoned, middle, read_pods
 from picker.analysis.report.store import open_store
-from picker.analysis.traces.traffic import ENGINE_BLOCK_SIZE
+from picker.analysis.traces import ENGINE_BLOCK_SIZE
 from picker.records._schema import DecisionRecord
 
 # Told the name of the stage, and how much of it is done.
@@ -42,7 +48,7 @@ def build_report(
     tell = progress or (lambda stage, done: None)
     pricing = _pricing(options)
     with open_store(paths, partial(tell, "Reading the log")) as store:
-        overview = read_overview(store)
+        overview = Overview(store)
         pods = read_pods(store)
         fleet = Fleet(
             pods_at_start=overview.pods_at_start,
@@ -52,19 +58,19 @@ def build_report(
             **count_cordoned(store),
         )
         find_forks(store, partial(tell, "Matching prefixes"))
-        _tokens.tabulate_requests(store, middle([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)
-        whole = _tokens.whole_log(store)
-        series = _tokens.series(store, overview.start, overview.end, whole.requests)
+        tabulate_requests(store, middle([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)
+        whole = whole_log(store)
+        series = time_series(store, overview.start, overview.end, whole.requests)
         sharing = read_sharing(store)
         facts = Facts(
             overview, fleet, read_traffic(store, overview, series), whole.hit_rate, pricing
         )
 
         runs = count(1)
-        result = what_if(
+        result = run_what_if(
             store, facts, options, lambda: tell("Replaying", min(0.99, next(runs) / _USUAL_RUNS))
         )
-        groups = _tokens.groups(store, options.by) if options.by else []
+        groups = groups_by(store, options.by) if options.by else []
         if made := result.made:
             whole = _with_whole_baseline(whole, made)
             groups = _with_baselines(groups, options.by, made) if options.by else []
@@ -100,7 +106,7 @@ def _pricing(options: Options) -> Pricing:
     """Also turns away a bad choice before any long work."""
     assumptions = options.assumptions
     if memory := options.memory:
-        concurrency(memory.gpu_gb, memory.weights_gb, memory.peak_kv_gb, assumptions)
+        estimate_concurrency(memory.gpu_gb, memory.weights_gb, memory.peak_kv_gb, assumptions)
     gpu = choose("GPU", options.gpu, assumptions.gpu_hourly_usd)
     model_size = choose("model size", options.model_size, assumptions.model_sizes)
     return Pricing(
@@ -114,7 +120,7 @@ def _pricing(options: Options) -> Pricing:
 
 def _with_whole_baseline(whole: Group, made: Gain) -> Group:
     # Requests from before a change of policy were not replayed, and gained nothing.
-    replayed = _tokens.share(made.replays.windows.log_tokens, whole.prompt_tokens) or 0.0
+    replayed = share(made.replays.windows.log_tokens, whole.prompt_tokens) or 0.0
     return _with_baseline(whole, replayed * made.baseline_excess(made.replays.counted))
 
 
@@ -145,7 +151,7 @@ def _with_baselines(groups: list[Group], by: Dimension, made: Gain) -> list[Grou
 
 def _group_name(record: DecisionRecord, by: Dimension) -> str | None:
     if by == "hour":
-        return _tokens.hour_name(record.time // 3600)
+        return hour_name(record.time // 3600)
     return {"model": record.model, "tenant": record.tenant, "pod": record.endpoint}[by]
 
 
@@ -165,7 +171,7 @@ def _notes(facts: Facts, groups: list[Group]) -> list[str]:
         "counters. Start vLLM with --enable-prompt-tokens-details and "
         "--enable-force-include-usage.": rates.measured is None,
         f"Responses reported cached tokens for {percent(rates.coverage)} of prompt tokens. In the "
-        "misses, predictions stand in for the rest.": rates.coverage < _tokens.FULL_COVERAGE,
+        "misses, predictions stand in for the rest.": rates.coverage < FULL_COVERAGE,
         f"The measured hit rate is from the pods' counters, which saw "
         f"{percent(rates.snapshot_coverage or 0)} as many tokens as the log.": rates.source
         == "snapshots",
@@ -174,6 +180,6 @@ def _notes(facts: Facts, groups: list[Group]) -> list[str]:
         "unbroken stretch.": overview.policies > 1,
         f"The log was hashed with {overview.secrets} secrets, and a prefix counts as new once "
         "under each.": overview.secrets > 1,
-        f"At most {_tokens.MAX_GROUPS:,} groups are listed.": len(groups) == _tokens.MAX_GROUPS,
+        f"At most {MAX_GROUPS:,} groups are listed.": len(groups) == MAX_GROUPS,
     }
     return [note for note, applies in notes.items() if applies]

@@ -6,9 +6,13 @@ from math import floor
 
 import numpy as np
 
-from picker.analysis.calculators.affinity import miss_cut, random_return_chance
-from picker.analysis.calculators.budget import concurrency, peak_kv_from_cache
-from picker.analysis.calculators.wording import percent
+from picker.analysis.calculators import (
+    estimate_concurrency,
+    miss_cut,
+    peak_kv_from_cache,
+    percent,
+    random_return_chance,
+)
 from picker.analysis.report.intervals import (
     Interval,
     chance_interval,
@@ -16,9 +20,7 @@ from picker.analysis.report.intervals import (
     ratio_interval,
 )
 from picker.analysis.report.options import Options
-from picker.analysis.report.replay.gain import Gain
-from picker.analysis.report.replay.records import UNKNOWN_POD
-from picker.analysis.report.replay.what_if import Facts, WhatIf
+from picker.analysis.report.replay import UNKNOWN_POD, Facts, Gain, WhatIf
 from picker.analysis.report.schema import Basis, Check
 from picker.analysis.report.store import Store
 from picker.records._schema import DecisionRecord
@@ -198,7 +200,7 @@ class _Checker:
         assumed_users = None
         if budget:
             sizes = (budget.gpu_gb, budget.weights_gb)
-            assumed_users = concurrency(*sizes, budget.peak_kv_gb, assumptions).users
+            assumed_users = estimate_concurrency(*sizes, budget.peak_kv_gb, assumptions).users
         elif peak:
             assumed_users = floor(assumptions.cache_tokens / peak.value)
         if peak is None or not cache_tokens:

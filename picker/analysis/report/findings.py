@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from picker.analysis.calculators.wording import percent
+from picker.analysis.calculators import percent
 from picker.analysis.report.hits import share
 from picker.analysis.report.schema import Finding, Fleet, Group, Sharing, Sizing
 from picker.analysis.report.store import Row, Store

@@ -76,7 +76,7 @@ def whole_log(store: Store) -> Group:
     return _group(None, totals | store.row(f"SELECT {_COUNTER_SUMS} FROM counters"))
 
 
-def groups(store: Store, by: Dimension) -> list[Group]:
+def groups_by(store: Store, by: Dimension) -> list[Group]:
     """Hours in order, and the rest by size."""
     key = _KEYS[by]
     order = "key DESC" if by == "hour" else "tokens DESC, key"
@@ -96,7 +96,7 @@ def hour_name(hour: float) -> str:
     return f"{datetime.datetime.fromtimestamp(hour * 3600, datetime.UTC):%Y-%m-%d %H:00}"
 
 
-def series(store: Store, start: float, end: float, requests: int) -> list[Moment]:
+def time_series(store: Store, start: float, end: float, requests: int) -> list[Moment]:
     if end <= start:
         return []
     count = max(1, min(_MAX_MOMENTS, requests // _REQUESTS_PER_MOMENT))
@@ -107,20 +107,20 @@ def series(store: Store, start: float, end: float, requests: int) -> list[Moment
     counters = _counters_by(store, key)
     moments = []
     for number in range(count):
-        row = rows.get(number)
-        group = _group(None, row | counters.get(number, {})) if row else None
-        moments.append(
-            Moment(
-                time=start + number * span_s,
-                rps=group.requests / span_s if group else 0.0,
-                measured=group.hit_rate.measured if group else None,
-                predicted=group.hit_rate.predicted if group else None,
-                ceiling=group.hit_rate.ceiling if group else None,
-                ttft_p50_s=group.ttft_p50_s if group else None,
-                ttft_p90_s=group.ttft_p90_s if group else None,
-                pods=row["pods"] if row else None,
+        moment = Moment(time=start + number * span_s)
+        if row := rows.get(number):
+            group = _group(None, row | counters.get(number, {}))
+            moment = Moment(
+                time=moment.time,
+                rps=group.requests / span_s,
+                measured=group.hit_rate.measured,
+                predicted=group.hit_rate.predicted,
+                ceiling=group.hit_rate.ceiling,
+                ttft_p50_s=group.ttft_p50_s,
+                ttft_p90_s=group.ttft_p90_s,
+                pods=row["pods"],
             )
-        )
+        moments.append(moment)
     return moments
 
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from picker.analysis.calculators.affinity import shared_share
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.profiles import Profile
+from picker.analysis.calculators import DEFAULTS, Assumptions, Profile, shared_share
 from picker.analysis.report.schema import Dimension
 
 BASELINES = ("round-robin", "random", "least-requests", "prefix-hash")

@@ -1,7 +1,5 @@
 """The plain facts of a log: its span, outcomes, lengths, latencies and where sharing ends."""
 
-from dataclasses import dataclass
-
 from picker._errors import InputError
 from picker.analysis.report.hits import share
 from picker.analysis.report.schema import (
@@ -13,13 +11,13 @@ from picker.analysis.report.schema import (
     Traffic,
 )
 from picker.analysis.report.snapshots import mean_output_tokens
-from picker.analysis.report.store import Row, Store
+from picker.analysis.report.store import Store
 from picker.core._prompt import tokens_covered
 
 _STOPS = 8
 # A change of policy or secret counts once this many requests, or this share, came after it.
-_ERA_REQUESTS = 1000
-_ERA_SHARE = 0.1
+_PERIOD_REQUESTS = 1000
+_PERIOD_SHARE = 0.1
 _EDGE_REQUESTS = 200
 
 _LEVELS = [0.5, 0.9, 0.95, 0.99, 1]
@@ -30,18 +28,31 @@ _SPREADS = {
     "duration_s": "duration_s",
 }
 
-_LATEST_STRETCH = """
+_DECISIONS = "FROM lines WHERE outcome != 'skipped'"
+_SPAN = f"SELECT min(time), max(time), count(DISTINCT policy), count(DISTINCT key_id) {_DECISIONS}"
+# Counted at one time, since each restart brings a new name.
+_MOST_REPLICAS_AT_ONCE = f"""
+WITH changes AS (
+    SELECT unnest([min(time), max(time)]) AS time, unnest([1, -1]) AS change
+    {_DECISIONS} GROUP BY replica)
+SELECT max(running)
+FROM (SELECT sum(change) OVER (ORDER BY time, change DESC) AS running FROM changes)
+"""
+# A gateway's subset can make the pool look smaller to one request, hence the most of several.
+_POOL_SIZE = f"""SELECT max(pool_size) FROM (
+    SELECT pool_size {_DECISIONS} AND pool_size IS NOT NULL ORDER BY time {{order}} LIMIT $edge)"""
+_LATEST_PERIOD = """
 WITH changes AS (
     SELECT time, policy, key_id,
         hash(policy, key_id) IS DISTINCT FROM lag(hash(policy, key_id)) OVER in_time AS changed,
         row_number() OVER in_time AS place
     FROM lines WHERE outcome != 'skipped' WINDOW in_time AS (ORDER BY time, policy, key_id)
 ), numbered AS (
-    SELECT *, sum(changed::INT) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS stretch
+    SELECT *, sum(changed::INT) OVER (ORDER BY place ROWS UNBOUNDED PRECEDING) AS period
     FROM changes
 )
 SELECT policy, min(time) AS since, max(time) AS until FROM numbered
-GROUP BY stretch, policy HAVING count(*) >= $enough ORDER BY stretch DESC LIMIT 1
+GROUP BY period, policy HAVING count(*) >= $enough ORDER BY period DESC LIMIT 1
 """
 _LATEST_POLICY = """
 SELECT policy, min(time) AS since, max(time) AS until FROM lines WHERE outcome != 'skipped'
@@ -49,71 +60,35 @@ GROUP BY policy, key_id ORDER BY count(*) >= $enough DESC, max(time) DESC, polic
 """
 
 
-@dataclass(frozen=True, slots=True)
 class Overview:
-    requests: int
-    skipped_lines: int
-    usual_flaw: str | None  # Of the skipped decision lines; it goes on from "the line".
-    copies: int
-    start: float
-    end: float
-    outcomes: Outcomes
-    router_replicas: int  # At one time: each restart brings a new name.
-    pods_at_start: int | None
-    pods_at_end: int | None
-    policy: str
-    # The latest stretch that had only that policy, and one secret.
-    policy_since: float
-    policy_until: float
-    policies: int
-    secrets: int
+    """A log's size, span, outcomes and policies. Raises `InputError` if it has no decision."""
 
-
-def read_overview(store: Store) -> Overview:
-    rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
-    counts = {row["outcome"]: row["lines"] for row in rows}
-    skipped = counts.pop("skipped", 0)
-    flaw = store.row("SELECT mode(flaw) AS flaw FROM lines")["flaw"]
-    if not counts:
-        raise InputError(_why_empty(skipped, flaw, store.bodiless))
-    requests = sum(counts.values())
-    decisions = "FROM lines WHERE outcome != 'skipped'"
-    span = store.row(
-        f"""SELECT min(time) AS start, max(time) AS end, count(DISTINCT policy) AS policies,
-        count(DISTINCT key_id) AS secrets {decisions}"""
-    )
-    era = _era(store, requests, is_mixed=span["policies"] > 1 or span["secrets"] > 1)
-    replicas = store.row(
-        f"""WITH changes AS (
-            SELECT unnest([min(time), max(time)]) AS time, unnest([1, -1]) AS change
-            {decisions} GROUP BY replica)
-        SELECT max(running) AS most
-        FROM (SELECT sum(change) OVER (ORDER BY time, change DESC) AS running FROM changes)"""
-    )
-    # A gateway's subset can make the pool look smaller to one request, hence the most of several.
-    pods_at_start, pods_at_end = (
-        store.row(
-            f"""SELECT max(pool_size) AS pods FROM (SELECT pool_size {decisions}
-            AND pool_size IS NOT NULL ORDER BY time {order} LIMIT $edge)""",
-            edge=max(1, min(_EDGE_REQUESTS, requests // 20)),
-        )["pods"]
-        for order in ("ASC", "DESC")
-    )
-    broken = store.row("SELECT count(*) AS lines FROM snapshot_lines WHERE NOT whole")["lines"]
-    return Overview(
-        requests=requests,
-        skipped_lines=skipped + broken,
-        usual_flaw=flaw,
-        copies=store.copies,
-        outcomes=Outcomes(**{name: counts.get(name, 0) for name in Outcomes.__struct_fields__}),
-        router_replicas=replicas["most"],
-        pods_at_start=pods_at_start,
-        pods_at_end=pods_at_end,
-        policy=era["policy"],
-        policy_since=era["since"],
-        policy_until=era["until"],
-        **span,
-    )
+    def __init__(self, store: Store) -> None:
+        rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
+        counts: dict[str, int] = {row["outcome"]: row["lines"] for row in rows}
+        skipped = counts.pop("skipped", 0)
+        # The commonest fault of the skipped decision lines; it goes on from "the line".
+        self.usual_flaw: str | None = store.value("SELECT mode(flaw) FROM lines")
+        if not counts:
+            raise InputError(_why_empty(skipped, self.usual_flaw, store.bodiless))
+        self.requests = sum(counts.values())
+        self.skipped_lines = skipped + store.value(
+            "SELECT count(*) FROM snapshot_lines WHERE NOT whole"
+        )
+        self.copies = store.copies
+        self.outcomes = Outcomes(**{n: counts.get(n, 0) for n in Outcomes.__struct_fields__})
+        self.start, self.end, self.policies, self.secrets = store.row(_SPAN).values()
+        self.router_replicas: int = store.value(_MOST_REPLICAS_AT_ONCE)
+        edge = max(1, min(_EDGE_REQUESTS, self.requests // 20))
+        self.pods_at_start = store.value(_POOL_SIZE.format(order="ASC"), edge=edge)
+        self.pods_at_end = store.value(_POOL_SIZE.format(order="DESC"), edge=edge)
+        # The latest period with one policy and one secret. Where replicas differed all along there
+        # is none, and the replay then refuses.
+        enough = min(_PERIOD_REQUESTS, _PERIOD_SHARE * self.requests)
+        is_mixed = self.policies > 1 or self.secrets > 1
+        periods = store.rows(_LATEST_PERIOD, enough=enough) if is_mixed else []
+        period = periods[0] if periods else store.row(_LATEST_POLICY, enough=enough)
+        self.policy, self.policy_since, self.policy_until = period.values()
 
 
 def _why_empty(skipped: int, flaw: str | None, bodiless: int) -> str:
@@ -123,13 +98,6 @@ def _why_empty(skipped: int, flaw: str | None, bodiless: int) -> str:
     if skipped:
         causes.append(f"lines that are not one: {skipped:,}, and the usual one {flaw}")
     return "; ".join(causes)
-
-
-def _era(store: Store, requests: int, *, is_mixed: bool) -> Row:
-    """Where replicas differed all along there is no stretch, and the replay then refuses."""
-    enough = min(_ERA_REQUESTS, _ERA_SHARE * requests)
-    stretches = store.rows(_LATEST_STRETCH, enough=enough) if is_mixed else []
-    return stretches[0] if stretches else store.row(_LATEST_POLICY, enough=enough)
 
 
 def read_traffic(store: Store, overview: Overview, series: list[Moment]) -> Traffic:

@@ -228,13 +228,13 @@ class Moment(Struct, frozen=True, kw_only=True):
     """One of up to 120 equal spans of the log."""
 
     time: float
-    rps: float
-    measured: float | None
-    predicted: float | None
-    ceiling: float | None
-    ttft_p50_s: float | None
-    ttft_p90_s: float | None
-    pods: int | None
+    rps: float = 0.0
+    measured: float | None = None
+    predicted: float | None = None
+    ceiling: float | None = None
+    ttft_p50_s: float | None = None
+    ttft_p90_s: float | None = None
+    pods: int | None = None
 
 
 class Pricing(Struct, frozen=True, kw_only=True):

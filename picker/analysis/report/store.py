@@ -120,6 +120,9 @@ class Store:
     def row(self, query: str, **parameters: object) -> Row:
         return self.rows(query, **parameters)[0]
 
+    def value(self, query: str, **parameters: object) -> Any:
+        return self.run(query, **parameters).fetchall()[0][0]
+
 
 @contextmanager
 def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Iterator[Store]:
@@ -187,7 +190,7 @@ def _load(
             store.run(f"INSERT INTO {table} {query}", files=names, fields=fields)
             read_bytes += sum(map(_size, batch))
             on_read(read_bytes / total_bytes)
-        version = store.row(f"SELECT max(version) AS version FROM {table}")["version"] or 0
+        version = store.value(f"SELECT max(version) FROM {table}") or 0
         if version > FORMAT_VERSION:
             raise InputError(f"the log has format {version}: upgrade picker to read it")
 
@@ -195,8 +198,8 @@ def _load(
 def _keep_traffic_once(store: Store) -> None:
     """A log may have been copied twice. Health checks and model lists are no traffic."""
     decisions = _DELETE_COPIES.format(table="lines", key="id", sound="flaw IS NULL")
-    store.copies = store.row(decisions)["Count"]
-    store.bodiless = store.row("DELETE FROM lines WHERE outcome = 'no_body'")["Count"]
+    store.copies = store.value(decisions)
+    store.bodiless = store.value("DELETE FROM lines WHERE outcome = 'no_body'")
     key = "hash(replica, time, pods)"
     store.run(_DELETE_COPIES.format(table="snapshot_lines", key=key, sound="whole"))
 

@@ -1,1 +1,57 @@
 """A model of vLLM pods and their traffic. Every figure it gives is simulated."""
+
+from picker.analysis.sim.balancer import Arrival, Balancer
+from picker.analysis.sim.block_pool import Block
+from picker.analysis.sim.comparison import (
+    COMPARED_POLICIES,
+    SEEDS,
+    compare_goodputs,
+    compare_policies,
+)
+from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
+from picker.analysis.sim.fit import fit_profile
+from picker.analysis.sim.results import (
+    DEFAULT_TPOT_SLO_S,
+    P99_FACTOR,
+    Served,
+    Summary,
+    Target,
+    queue_grows,
+)
+from picker.analysis.sim.scenario import Description, build_scenario
+from picker.analysis.sim.search import MAX_PODS
+from picker.analysis.sim.setup import POLICY_NAMES, Setup, ignored_setting_notes
+from picker.analysis.sim.simulation import simulate
+from picker.analysis.sim.sweeps import SWEEPS, sweep_setting
+
+__all__ = [
+    "COMPARED_POLICIES",
+    "DEFAULT_TPOT_SLO_S",
+    "MAX_PODS",
+    "P99_FACTOR",
+    "POLICY_NAMES",
+    "SEEDS",
+    "SWEEPS",
+    "Arrival",
+    "Balancer",
+    "Block",
+    "Cleared",
+    "Description",
+    "Engine",
+    "Job",
+    "Removed",
+    "Served",
+    "Setup",
+    "Stored",
+    "Summary",
+    "Target",
+    "TooLargeError",
+    "build_scenario",
+    "compare_goodputs",
+    "compare_policies",
+    "fit_profile",
+    "ignored_setting_notes",
+    "queue_grows",
+    "simulate",
+    "sweep_setting",
+]

@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from picker.analysis.traces.traffic import Request, block_keys
+from picker.analysis.traces import Request, block_keys
 from picker.core import _decision
 from picker.core._observations import (
     BlocksRemoved,
@@ -38,8 +38,7 @@ class Balancer:
     scrape_interval_s: float | None = None
     reads_events = False
 
-    def add_pod(self, now_s: float) -> None:
-        raise NotImplementedError
+    def add_pod(self, now_s: float) -> None: ...
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         raise NotImplementedError
@@ -82,6 +81,7 @@ class LiveRouter(Balancer):
     """The router that `picker serve` runs, told what the server would tell it."""
 
     scrape_interval_s = 0.5
+    reads_events = True
 
     def __init__(
         self,
@@ -105,8 +105,7 @@ class LiveRouter(Balancer):
         self._max_prefix_tokens = max_prefix_tokens
         self._prefill_pods = prefill_pods
         self._names: list[str] = []
-        self._flights: dict[int, Reservation] = {}
-        self.reads_events = True
+        self._flights: dict[int, Flight] = {}
 
     def add_pod(self, now_s: float) -> None:
         pod = len(self._names)

@@ -17,7 +17,7 @@ from heapq import heapify, heappop, heappush
 from math import ceil, sqrt
 from typing import Generic, NamedTuple, TypeVar
 
-from picker.analysis.calculators.profiles import Profile
+from picker.analysis.calculators import Profile
 from picker.analysis.sim.block_pool import Block, BlockPool
 
 Tag = TypeVar("Tag")

@@ -15,12 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from picker._errors import InputError
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.setup import Setup
 from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces.decision_log import LogTrace
-from picker.analysis.traces.traffic import PodPlan
+from picker.analysis.traces import LogTrace, PodPlan
 from picker.records._schema import DecisionRecord
 
 _Array: TypeAlias = NDArray[np.float64]
@@ -229,8 +228,6 @@ def _non_negative(terms: _Array, values: _Array) -> _Array:
 class _AsLogged(Balancer):
     def __init__(self, pods: list[int]) -> None:
         self._pods = pods
-
-    def add_pod(self, now_s: float) -> None: ...
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         return self._pods[arrival.number]

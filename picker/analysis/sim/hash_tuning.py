@@ -8,8 +8,7 @@ from typing import NamedTuple
 from picker.analysis.sim.results import Target
 from picker.analysis.sim.search import AtRate, Goodput, highest_rate, strain
 from picker.analysis.sim.setup import Setup
-from picker.analysis.sim.simulation import Progress
-from picker.analysis.traces.traffic import Workload
+from picker.analysis.traces import Workload
 
 # Each reaches just past a system prompt of a common length: 512, 2,048 and 4,096 tokens.
 _HASHED_TOKENS = (1024, 2560, 4608)
@@ -30,13 +29,10 @@ class HashTuning(NamedTuple):
 
 
 class HashSearch:
-    def __init__(
-        self, at_rate: AtRate, setup: Setup, target: Target, progress: Progress | None = None
-    ) -> None:
+    def __init__(self, at_rate: AtRate, setup: Setup, target: Target) -> None:
         self._at_rate = at_rate
         self._setup = setup
         self._target = target
-        self._progress = progress
         self._strains: dict[tuple[HashTuning, float], float] = {}
 
     def goodput(self, tuning: HashTuning, start_rps: float) -> Goodput:
@@ -66,5 +62,5 @@ class HashSearch:
         if (tuning, rate_rps) not in self._strains:
             workload = self._at_rate(rate_rps)
             setup = tuning.applied(self._setup, workload, rate_rps, self._target)
-            self._strains[tuning, rate_rps] = strain(workload, setup, self._target, self._progress)
+            self._strains[tuning, rate_rps] = strain(workload, setup, self._target)
         return self._strains[tuning, rate_rps]

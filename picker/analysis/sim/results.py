@@ -6,12 +6,15 @@ from math import inf
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from picker.analysis.calculators.profiles import Profile
+from picker.analysis.calculators import Profile
 
 DEFAULT_TPOT_SLO_S = 0.06
 P99_FACTOR = 3
 MAX_TOO_LARGE_SHARE = 0.01
+NOTHING_FITS = "no request fits in a pod's cache: raise --cache-tokens"
+_MAX_WAIT_GROWTH = 0.03  # seconds of wait gained in each second
 
 
 class Served(NamedTuple):
@@ -69,9 +72,23 @@ class Target:
 @dataclass(frozen=True, slots=True)
 class Run:
     served: list[Served]  # in the workload's order, warm-up included
+    scored: list[Served]  # those after the warm-up
     too_large: int  # requests that no pod's cache could hold, which the engine refused
     summary: Summary
     abandoned: bool = False  # cut short, as it could no longer hold the target
+
+    @property
+    def ends_with_growing_queue(self) -> bool:
+        times_s = np.array([(each.arrival_s, each.ttft_s) for each in self.scored])
+        return bool(self.scored) and queue_grows(*times_s.T)
+
+    def refusal_notes(self) -> list[str]:
+        if not self.too_large:
+            return []
+        note = f"{self.too_large:,} requests exceed a pod's cache and were refused"
+        if self.summary.too_large_share > MAX_TOO_LARGE_SHARE:
+            note += f"; over {MAX_TOO_LARGE_SHARE:.0%} misses the target, see --cache-tokens"
+        return [note]
 
 
 def summarise(served: Sequence[Served], profile: Profile, too_large: int = 0) -> Summary:
@@ -98,3 +115,13 @@ def _percentiles(values: list[float]) -> tuple[float | None, float | None, float
         return None, None, None
     p50, p90, p99 = np.percentile(values, (50, 90, 99)).tolist()
     return p50, p90, p99
+
+
+def queue_grows(arrivals_s: NDArray[np.float64], ttfts_s: NDArray[np.float64]) -> bool:
+    """Whether the wait rises in step with time, and so would never stop rising."""
+    fifth = len(ttfts_s) // 5
+    if not fifth:
+        return False
+    first_s, last_s = np.median(ttfts_s[:fifth]), np.median(ttfts_s[-fifth:])
+    passed_s = np.median(arrivals_s[-fifth:]) - np.median(arrivals_s[:fifth])
+    return bool(last_s - first_s > max(_MAX_WAIT_GROWTH * passed_s, first_s / 2))

@@ -6,9 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from picker.analysis.sim.results import Served, Summary, Target, summarise
 from picker.analysis.sim.setup import Setup
-from picker.analysis.sim.simulation import Progress, simulate
-from picker.analysis.traces.traffic import Workload, block_keys
-from picker.analysis.traces.workloads import RateOutOfRangeError
+from picker.analysis.sim.simulation import simulate
+from picker.analysis.traces import RateOutOfRangeError, Workload, block_keys
 
 AtRate: TypeAlias = Callable[[float], Workload]
 
@@ -21,6 +20,9 @@ _REACH = 1000  # times the first rate tried, either way
 _ELASTICITY = 2.5
 _EVENNESS = 0.85  # the share of its capacity that a well-routed fleet can use
 _MIN_WORK_S = 0.005
+# A fleet that starts idle takes several requests' lifetimes to fill, and holds any rate till then.
+_MIN_LIFETIMES = 10
+_MIN_REQUESTS = 100
 
 
 class Goodput(NamedTuple):
@@ -28,11 +30,9 @@ class Goodput(NamedTuple):
     bounded: bool  # False if no rate within reach broke the target, as on a very short trace
 
 
-def strain(
-    workload: Workload, setup: Setup, target: Target, progress: Progress | None = None
-) -> float:
+def strain(workload: Workload, setup: Setup, target: Target) -> float:
     """The worst ratio of a latency to its limit. Rough when far above 1."""
-    run = simulate(workload, setup, give_up_on=target, progress=progress)
+    run = simulate(workload, setup, give_up_on=target)
     found = target.strain(run.summary)
     return max(found, _TOLERANCE) if run.abandoned else found
 
@@ -45,14 +45,8 @@ def likely_goodput_rps(workload: Workload, setup: Setup, target: Target, seen: S
     return busy_share * speed / max(work_s, _MIN_WORK_S)
 
 
-def goodput(
-    at_rate: AtRate,
-    setup: Setup,
-    target: Target,
-    start_rps: float,
-    progress: Progress | None = None,
-) -> Goodput:
-    return highest_rate(lambda rate: strain(at_rate(rate), setup, target, progress), start_rps)
+def goodput(at_rate: AtRate, setup: Setup, target: Target, start_rps: float) -> Goodput:
+    return highest_rate(lambda rate: strain(at_rate(rate), setup, target), start_rps)
 
 
 def highest_rate(strain_at: Callable[[float], float], start_rps: float) -> Goodput:
@@ -87,13 +81,11 @@ def highest_rate(strain_at: Callable[[float], float], start_rps: float) -> Goodp
     return Goodput(held_rps, broke_rps < inf)
 
 
-def fewest_pods(
-    workload: Workload, setup: Setup, target: Target, progress: Progress | None = None
-) -> int | None:
+def fewest_pods(workload: Workload, setup: Setup, target: Target) -> int | None:
     """None if more pods do not help, as when one prompt alone takes longer than the target."""
 
     def strain_on(pods: int) -> float:
-        return strain(workload.on_pods(pods), setup, target, progress)
+        return strain(workload.on_pods(pods), setup, target)
 
     too_few, enough = setup.prefill_pods, len(workload.pods)
     most = min(MAX_PODS, len(workload.requests))
@@ -127,3 +119,26 @@ def _out_of_reach(workload: Workload, setup: Setup, target: Target) -> bool:
             decode_s = (output - 1) * profile.step_s + profile.decode_work_s(tokens, output)
             best.append(Served(number, 0, 0, tokens, cached, output, ttft_s, ttft_s + decode_s))
     return target.strain(summarise(best, profile, workload.scored_requests - len(best))) > 1
+
+
+def goodput_notes(found: Goodput, at_rate: AtRate, setup: Setup) -> list[str]:
+    """Runs the rate that was found once more, to see whether it could have gone on."""
+    if not found.rate_rps:
+        return ["no rate that was tried held the target"]
+    if not found.bounded:
+        return [
+            "the search hit its bound and every rate tried held"
+            " the target: the traffic is too short to give a goodput"
+        ]
+    workload = at_rate(found.rate_rps)
+    run = simulate(workload, setup)
+    scored, needed_s = run.scored, _MIN_LIFETIMES * (run.summary.e2e_p90_s or 0.0)
+    notes = []
+    if workload.scored_s < needed_s or len(scored) < _MIN_REQUESTS:
+        notes.append(
+            f"the goodput may be overstated, as its run is too short: it scores {len(scored):,} "
+            f"requests in {workload.scored_s:.1f} s, and needs {_MIN_REQUESTS} and {needed_s:.0f} s"
+        )
+    if run.ends_with_growing_queue:
+        notes.append("the goodput is overstated, as the queue was still growing when its run ended")
+    return notes + workload.delivery_notes(found.rate_rps)

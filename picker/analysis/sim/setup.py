@@ -1,18 +1,23 @@
 """Everything about a simulated run except its traffic."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import TypeAlias
 
 from picker._errors import InputError
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Balancer, LiveRouter
-from picker.analysis.sim.other_routers.rules import PEERS, PrefixHash
+from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash
 from picker.core._policies import POLICIES
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
 from picker.core._split import Split
 
-POLICY_NAMES = (*POLICIES, *PEERS)
-POLICIES_READING = {
+# Told the name of each step of an experiment as it starts, and how many steps there are.
+OnStep: TypeAlias = Callable[[str, int], None]
+
+POLICY_NAMES = (*POLICIES, *OTHER_ROUTERS)
+_POLICIES_READING = {
     "overload-threshold": tuple(POLICIES),
     "max-prefix-tokens": ("cost", "prefix-hash"),
 }
@@ -30,6 +35,7 @@ class Setup:
     split: Split = "auto"
     event_lag_s: float | None = 0.005  # None for pods that send no events
     metrics_lag_s: float = 0.05
+    on_progress: Callable[[int], None] | None = None  # told how many more requests were sent
 
     def __post_init__(self) -> None:
         if self.policy not in POLICY_NAMES:
@@ -40,8 +46,8 @@ class Setup:
 
     def balancer(self, block_size: int) -> Balancer:
         rng = Random(f"picks {self.seed}")
-        if self.policy in PEERS:
-            return PEERS[self.policy](rng, block_size, self.profile.cache_tokens)
+        if self.policy in OTHER_ROUTERS:
+            return OTHER_ROUTERS[self.policy](rng, block_size, self.profile.cache_tokens)
         if self.policy == "prefix-hash" and self.hashed_tokens is not None:
             return PrefixHash(rng, block_size, self.hashed_tokens, self.overload_threshold)
         return LiveRouter(
@@ -53,3 +59,15 @@ class Setup:
             prefill_pods=self.prefill_pods,
             split=self.split,
         )
+
+
+def ignored_setting_notes(setting: str, policies: Sequence[str]) -> list[str]:
+    """A policy that ignores the setting may stand beside one that reads it, but not alone."""
+    readers = _POLICIES_READING.get(setting, POLICY_NAMES)
+    ignoring = [policy for policy in policies if policy not in readers]
+    if not ignoring:
+        return []
+    note = f"{setting} has no effect on {', '.join(ignoring)}"
+    if len(ignoring) == len(policies):
+        raise InputError(f"{note}: give --policy one of {', '.join(readers)}")
+    return [note]

@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
 from math import inf
@@ -13,10 +13,9 @@ from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
 from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
 from picker.analysis.sim.setup import Setup
-from picker.analysis.traces.traffic import Workload, block_keys
+from picker.analysis.traces import Workload, block_keys
 from picker.core._observations import PodMetrics
 
-Progress: TypeAlias = Callable[[int], None]  # told how many more requests were sent
 _Events: TypeAlias = list[Stored[int] | Removed | Cleared]
 
 _PROGRESS_REQUESTS = 1024
@@ -33,14 +32,13 @@ def simulate(
     *,
     balancer: Balancer | None = None,
     give_up_on: Target | None = None,
-    progress: Progress | None = None,
 ) -> Run:
     """The same arguments give the same run. A `balancer` takes the place of the setup's policy."""
     if setup.profile.cache_tokens < workload.block_size:
         raise InputError(f"a cache must hold at least one block of {workload.block_size} tokens")
     balancer = balancer or setup.balancer(workload.block_size)
     with _no_cycle_collection():
-        return _Simulation(workload, setup, balancer, give_up_on).run(progress)
+        return _Simulation(workload, setup, balancer, give_up_on).run()
 
 
 @contextmanager
@@ -111,9 +109,9 @@ class _Simulation:
         self._too_large = self._scored_too_large = 0
         self._slow_starts = self._very_slow_starts = self._slow_streams = 0
 
-    def run(self, progress: Progress | None) -> Run:
+    def run(self) -> Run:
         workload, interval_s = self._workload, self._balancer.scrape_interval_s
-        scored = workload.scored_requests
+        scored, progress = workload.scored_requests, self._setup.on_progress
         scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
         next_scrape_s = next(scrapes, inf)
         samples: deque[tuple[float, list[PodMetrics]]] = deque()
@@ -143,7 +141,7 @@ class _Simulation:
         self._served.sort()
         counted = [each for each in self._served if each.arrival_s >= workload.scored_from_s]
         summary = summarise(counted, self._setup.profile, self._scored_too_large)
-        return Run(self._served, self._too_large, summary, abandoned)
+        return Run(self._served, counted, self._too_large, summary, abandoned)
 
     def _scrape_times_s(self, interval_s: float) -> Iterator[float]:
         """Only the scrapes that some pick will see as the latest."""

@@ -1,14 +1,18 @@
 """One setting changed step by step, on the same requests."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
 
+from picker._errors import InputError
 from picker.analysis.sim.charts import Axis, Panel, Point, line_chart, percent
-from picker.analysis.sim.results import P99_FACTOR, Summary, Target
+from picker.analysis.sim.results import NOTHING_FITS, P99_FACTOR, Target
+from picker.analysis.sim.scenario import Description, build_scenario
 from picker.analysis.sim.search import MAX_PODS
-from picker.analysis.sim.setup import Setup
-from picker.analysis.traces.traffic import Segment, Workload
+from picker.analysis.sim.setup import OnStep, Setup, ignored_setting_notes
+from picker.analysis.sim.simulation import simulate
+from picker.analysis.traces import Segment, Workload
 
 _MAX_STEPS = 12
 _LOG_AXIS_RATIO = 20
@@ -25,13 +29,6 @@ class Sweep:
     lowest: float = 1
     highest: float = 1 << 40
     whole_numbers: bool = True
-
-
-class Step(NamedTuple):
-    policy: str
-    value: float
-    summary: Summary
-    holds_target: bool
 
 
 def trimmed(workload: Workload, share: float) -> Workload:
@@ -114,7 +111,55 @@ _AXES = {
 }
 
 
-def sweep_chart(sweep: Sweep, steps: Sequence[Step], target: Target, setting: str) -> str:
+def sweep_setting(
+    what: str, listed: str | None, wanted: Description, setups: Sequence[Setup], on_step: OnStep
+) -> tuple[dict[str, Any], str]:
+    """Runs one of `SWEEPS` at the listed values. Gives what `--json` prints, and an SVG chart."""
+    sweep = SWEEPS[what]
+    given = _parse_values(listed, sweep) if listed else None
+    notes = ignored_setting_notes(what, [setup.policy for setup in setups])
+    scenario = build_scenario(wanted)
+    workload, target = scenario.workload, scenario.target
+    notes += scenario.notes + workload.delivery_notes(scenario.rate_rps)
+    values = given or sweep.default_values(workload)
+    steps, any_served = [], False
+    refusals: dict[float, list[str]] = {}
+    for setup, value in product(setups, values):
+        on_step(f"{setup.policy} at {value:g}", len(setups) * len(values))
+        run = simulate(*sweep.apply(workload, replace(setup, profile=scenario.profile), value))
+        figures = asdict(run.summary) | {"holds_target": target.strain(run.summary) <= 1}
+        steps.append({"policy": setup.policy, "value": value, **figures})
+        any_served |= bool(run.served)
+        refusals[value] = run.refusal_notes()
+    if not any_served:
+        raise InputError(NOTHING_FITS)
+    if all(each == refusals[values[0]] for each in refusals.values()):
+        notes += refusals[values[0]]
+    else:  # trimming lets more requests fit
+        notes += [f"at {value:g}, {note}" for value, each in refusals.items() for note in each]
+    setting = scenario.caption(with_pods=what != "pods")
+    result = {
+        "setting": setting,
+        "delivered_rps": workload.delivered_rps,
+        "target": asdict(target),
+        "steps": steps,
+        "notes": notes,
+    }
+    return result, _chart(sweep, steps, target, setting)
+
+
+def _parse_values(text: str, sweep: Sweep) -> list[float]:
+    try:
+        values = sorted({(int if sweep.whole_numbers else float)(each) for each in text.split(",")})
+    except ValueError:
+        values = []
+    if not values or not all(sweep.lowest <= value <= sweep.highest for value in values):
+        numbers = "whole numbers" if sweep.whole_numbers else "numbers"
+        raise InputError(f"--values takes {numbers} from {sweep.lowest} to {sweep.highest}")
+    return values
+
+
+def _chart(sweep: Sweep, steps: list[dict[str, Any]], target: Target, setting: str) -> str:
     limits = {
         "ttft_p90_s": target.ttft_s,
         "ttft_p99_s": P99_FACTOR * target.ttft_s,
@@ -124,10 +169,10 @@ def sweep_chart(sweep: Sweep, steps: Sequence[Step], target: Target, setting: st
     for figure in sweep.figures:
         series: dict[str, list[Point]] = {}
         for step in steps:
-            value = getattr(step.summary, figure)
+            value = step[figure]
             if value is not None and (value > 0 or not _AXES[figure].log):
-                point = Point(step.value, value, hollow=not step.holds_target)
-                series.setdefault(step.policy, []).append(point)
+                point = Point(step["value"], value, hollow=not step["holds_target"])
+                series.setdefault(step["policy"], []).append(point)
         values = [point.y for points in series.values() for point in points]
         wide = bool(values) and max(values) > _LOG_AXIS_RATIO * min(values)
         axis = _AXES[figure]._replace(log=_AXES[figure].log and wide)

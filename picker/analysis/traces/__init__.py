@@ -1,1 +1,49 @@
 """."""
+
+from picker.analysis.traces.decision_log import LogTrace, log_trace, read_log
+from picker.analysis.traces.formats import read_trace
+from picker.analysis.traces.hit_ceilings import Ceilings, ceilings
+from picker.analysis.traces.mooncake import read_mooncake
+from picker.analysis.traces.reading import ReadOptions, Trace
+from picker.analysis.traces.traffic import (
+    ENGINE_BLOCK_SIZE,
+    PodPlan,
+    Request,
+    Segment,
+    Workload,
+    block_keys,
+    with_reply,
+)
+from picker.analysis.traces.workloads import (
+    DEFAULT_DURATION_S,
+    WARM_UP_SHARE,
+    WORKLOADS,
+    RateOutOfRangeError,
+    default_rate_rps,
+    generate,
+)
+
+__all__ = [
+    "DEFAULT_DURATION_S",
+    "ENGINE_BLOCK_SIZE",
+    "WARM_UP_SHARE",
+    "WORKLOADS",
+    "Ceilings",
+    "LogTrace",
+    "PodPlan",
+    "RateOutOfRangeError",
+    "ReadOptions",
+    "Request",
+    "Segment",
+    "Trace",
+    "Workload",
+    "block_keys",
+    "ceilings",
+    "default_rate_rps",
+    "generate",
+    "log_trace",
+    "read_log",
+    "read_mooncake",
+    "read_trace",
+    "with_reply",
+]

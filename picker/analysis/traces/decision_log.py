@@ -9,7 +9,7 @@ from statistics import fmean, median_low
 import msgspec
 
 from picker._errors import InputError
-from picker.analysis.traces.mooncake import numbered_lines
+from picker.analysis.traces.reading import Trace, numbered_lines
 from picker.analysis.traces.traffic import (
     DEFAULT_OUTPUT_TOKENS,
     ENGINE_BLOCK_SIZE,
@@ -30,22 +30,19 @@ _MAX_CACHE_TOKENS = 1 << 40
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class LogTrace:
-    workload: Workload
+class LogTrace(Trace):
+    """A log's traffic, with the records that it came from."""
+
     records: list[DecisionRecord]  # one for each request, in the same order
-    cache_tokens: int | None  # of the middle pod, by the snapshots
-    left_out: int  # requests that failed or have no known length
-    skipped_lines: int
+    cache_tokens: int | None  # of the median pod, by the snapshots
     guessed_outputs: int  # requests whose response carried no usage
-    first_skipped_line: int | None = None  # known when the log is one file
-    duplicates: int = 0  # records dropped because an earlier one has their id
 
 
 def read_log(path: Path) -> LogTrace:
     if path.is_dir():
         reader = LogReader(path)
         records, snapshots = list(reader.decisions()), list(reader.snapshots())
-        return _distinct_trace(records, snapshots, reader.skipped_lines)
+        return _distinct_trace(records, snapshots, reader.skipped_lines, "")
     # One file of a log is read like any other trace, and keeps its snapshots beside it.
     records, broken = [], []
     decode = msgspec.json.Decoder(DecisionRecord).decode
@@ -56,17 +53,27 @@ def read_log(path: Path) -> LogTrace:
             broken.append(number)
     if any(record.version > FORMAT_VERSION for record in records):
         raise InputError(f"{path} has a later log format: upgrade picker to read it")
-    trace = _distinct_trace(records, _snapshots_in(path.parent), len(broken))
-    return dataclasses.replace(trace, first_skipped_line=min(broken, default=None))
+    first = f", first line {broken[0]}" if broken else ""
+    return _distinct_trace(records, _snapshots_in(path.parent), len(broken), first)
 
 
 def _distinct_trace(
-    records: list[DecisionRecord], snapshots: list[FleetSnapshot], skipped_lines: int
+    records: list[DecisionRecord], snapshots: list[FleetSnapshot], skipped: int, first_skipped: str
 ) -> LogTrace:
     """A log that was copied twice would double the rate, and make every second request a hit."""
     distinct = list({record.id: record for record in reversed(records)}.values())
-    trace = log_trace(distinct, snapshots, skipped_lines=skipped_lines)
-    return dataclasses.replace(trace, duplicates=len(records) - len(distinct))
+    trace = log_trace(distinct, snapshots)
+    trace.notes[:0] = [
+        *_note(skipped, f"lines were no records and were skipped{first_skipped}"),
+        *_note(
+            len(records) - len(distinct), "records repeat an earlier one's id, and were dropped"
+        ),
+    ]
+    return trace
+
+
+def _note(count: int, what: str) -> list[str]:
+    return [f"{count:,} {what}"] if count else []
 
 
 def _snapshots_in(folder: Path) -> list[FleetSnapshot]:
@@ -79,9 +86,7 @@ def _snapshots_in(folder: Path) -> list[FleetSnapshot]:
     return snapshots
 
 
-def log_trace(
-    records: list[DecisionRecord], snapshots: list[FleetSnapshot], *, skipped_lines: int = 0
-) -> LogTrace:
+def log_trace(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> LogTrace:
     """Any selection of a log's records, such as its peak hour, in any order."""
     # Health checks and model lists are no traffic, and so are not counted as left out either.
     records = [record for record in records if record.route != "no_body"]
@@ -98,14 +103,13 @@ def log_trace(
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
     named = {each.pod for each in usable if each.pod} or {pod.endpoint for pod in pods}
     plans = (PodPlan(),) * min(pool_size or len(named) or 1, 10_000)
-    return LogTrace(
-        Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests)),
-        usable,
-        _middle([pod.cache_tokens for pod in pods], _MAX_CACHE_TOKENS),
-        left_out=len(records) - len(usable),
-        skipped_lines=skipped_lines,
-        guessed_outputs=sum(record.output_tokens is None for record in usable),
-    )
+    workload = Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests))
+    cache_tokens = _middle([pod.cache_tokens for pod in pods], _MAX_CACHE_TOKENS)
+    left_out = len(records) - len(usable)
+    guessed = sum(record.output_tokens is None for record in usable)
+    notes = _note(left_out, "requests failed or have no known length, and were left out")
+    notes += _note(guessed, "requests have no known output length, and were given the mean")
+    return LogTrace(workload, notes, usable, cache_tokens, guessed)
 
 
 def _with_length(record: DecisionRecord) -> DecisionRecord:

@@ -1,9 +1,5 @@
 """Mooncake traces: a JSON object per line, with one content id per 512 prompt tokens."""
 
-import gzip
-import zlib
-from codecs import BOM_UTF8
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -13,11 +9,11 @@ from typing import Annotated
 import msgspec
 
 from picker._errors import InputError
+from picker.analysis.traces.reading import naming_line, numbered_lines
 from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
 from picker.analysis.traces.workloads import WARM_UP_SHARE
 
 BLOCK_TOKENS = 512
-MAX_LINE_BYTES = 64 << 20
 _MIN_TICKS = 20
 _MAX_TICK_S = 5.0
 
@@ -33,16 +29,14 @@ def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
     decode = msgspec.json.Decoder(_Line).decode
     lines = []
     for number, text in numbered_lines(path):
-        try:
+        with naming_line(path, number):
             line = decode(text)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-        blocks = -(-line.input_length // BLOCK_TOKENS)
-        if len(line.hash_ids) != blocks:
-            raise InputError(
-                f"{path}, line {number}: {line.input_length} tokens need {blocks} hash_ids, one "
-                f"per {BLOCK_TOKENS}, but there are {len(line.hash_ids)}"
-            )
+            blocks = -(-line.input_length // BLOCK_TOKENS)
+            if len(line.hash_ids) != blocks:
+                raise ValueError(
+                    f"{line.input_length} tokens need {blocks} hash_ids, one per {BLOCK_TOKENS}, "
+                    f"but there are {len(line.hash_ids)}"
+                )
         lines.append(line)
     if not lines:
         raise InputError(f"{path} holds no requests")
@@ -56,24 +50,6 @@ def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
         block_size=BLOCK_TOKENS,
         ttft_slo_s=6.0,
     )
-
-
-def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, however the file was saved: gzip, CRLF, a byte-order mark."""
-    number = 0
-    try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            while line := file.readline(MAX_LINE_BYTES + 1):
-                number += 1
-                if len(line) > MAX_LINE_BYTES:
-                    raise InputError(f"{path}, line {number}: over {MAX_LINE_BYTES >> 20} MiB")
-                if text := line.removeprefix(BOM_UTF8).strip():
-                    yield number, text
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}, line {number + 1}: broken gzip data: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _unrounded(requests: list[Request]) -> list[Request]:

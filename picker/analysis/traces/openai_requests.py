@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from pathlib import Path
 from random import Random
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 
 from picker._errors import InputError
-from picker.analysis.traces.mooncake import numbered_lines
+from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
 from picker.analysis.traces.traffic import (
     DEFAULT_OUTPUT_TOKENS,
     ENGINE_BLOCK_SIZE,
@@ -20,21 +20,15 @@ from picker.analysis.traces.traffic import (
     leading,
 )
 from picker.core._prompt import TOKEN_BYTES, chain_keys, root_key
-from picker.prompts._local import LocalTokenizer
-from picker.prompts._offline import read_offline
+from picker.prompts._offline import load_tokenizer, read_offline
 from picker.prompts._reading import Reading
 
-DEFAULT_RATE_RPS = 5.0
+_DEFAULT_RATE_RPS = 5.0
+_PODS = 8
 
 _Limit: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] | None
 _ABSENT = msgspec.Raw(b"")
 _GENERATING_ROUTES = ("completions", "responses", "messages")
-
-
-class RequestFile(NamedTuple):
-    workload: Workload
-    timed: bool  # if not, arrivals are Poisson, in the file's order
-    other_routes: int  # batch lines that generate no text, such as embeddings
 
 
 class _Line(msgspec.Struct):
@@ -66,23 +60,21 @@ class _Body(msgspec.Struct):
         return limit or DEFAULT_OUTPUT_TOKENS
 
 
-def read_openai(
-    path: Path, *, pods: int = 8, tokenizer: LocalTokenizer | None = None, seed: int = 0
-) -> RequestFile:
+def read_openai(path: Path, options: ReadOptions) -> Trace:
+    """Without timestamps, arrivals are Poisson, in the file's order."""
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     other_routes = 0
     tree = _PrefixTree()
     requests = []
     times_ms: list[float | None] = []
     for number, text in numbered_lines(path):
-        try:
+        with naming_line(path, number):
             line = msgspec.json.decode(text, type=_Line)
             if not line.generates:
                 other_routes += 1
                 continue
             raw = bytes(line.body) or text
             body = msgspec.json.decode(raw, type=_Body)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
         reading = read_offline(line.url or body.path, raw, tokenizer)
         if reading.source is None:
             raise InputError(f"{path}, line {number}: no prompt can be read ({reading.fallback})")
@@ -94,19 +86,29 @@ def read_openai(
     if not requests:
         raise InputError(f"{path} holds no request that generates text")
     timed = [time_ms / 1000 for time_ms in times_ms if time_ms is not None]
-    times_s = timed or _poisson_times_s(len(requests), seed)
+    times_s = timed or _poisson_times_s(len(requests), options.seed)
     origin_s = min(times_s)
     pairs = zip(requests, times_s, strict=True)
     requests = [request._replace(arrival_s=time_s - origin_s) for request, time_s in pairs]
     requests.sort(key=lambda request: (request.arrival_s, request.prompt_tokens))
     block_size = coarse_block_size(ENGINE_BLOCK_SIZE, requests)
-    workload = Workload("requests", requests, (PodPlan(),) * pods, block_size=block_size)
-    return RequestFile(workload, bool(timed), other_routes)
+    workload = Workload("requests", requests, (PodPlan(),) * _PODS, block_size=block_size)
+    notes = []
+    if other_routes:
+        notes.append(f"{other_routes:,} lines for embeddings or other such routes were skipped")
+    notes.append("each request is taken to use its whole output limit, or 200 tokens without one")
+    if tokenizer is None:
+        notes.append("text is counted at four bytes a token; --tokenizer gives exact counts")
+    if not timed and not options.rate_rps:
+        notes.append(
+            f"the file has no times, so {_DEFAULT_RATE_RPS:g} a second are sent; see --rate"
+        )
+    return Trace(workload, notes)
 
 
 def _poisson_times_s(count: int, seed: int) -> list[float]:
     random = Random(f"arrivals {seed}")
-    return sorted(random.uniform(0, count / DEFAULT_RATE_RPS) for _ in range(count))
+    return sorted(random.uniform(0, count / _DEFAULT_RATE_RPS) for _ in range(count))
 
 
 class _PrefixTree:

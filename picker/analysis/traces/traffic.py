@@ -10,6 +10,7 @@ DEFAULT_OUTPUT_TOKENS = 200  # where a trace does not tell
 
 _KEY_MASK = (1 << 62) - 1
 _MAX_MEAN_BLOCKS = 160
+_MIN_DELIVERED_SHARE = 0.9
 
 
 class Segment(NamedTuple):
@@ -69,6 +70,16 @@ class Workload:
     def delivered_rps(self) -> float | None:
         """The rate of the scored requests, which can fall short of the one asked for."""
         return self.scored_requests / self.scored_s if self.scored_s > 0 else None
+
+    def delivery_notes(self, asked_rps: float | None) -> list[str]:
+        """A note if the scored requests come too slowly, as when chats take long to ramp up."""
+        delivered = self.delivered_rps
+        if not asked_rps or delivered is None or delivered >= _MIN_DELIVERED_SHARE * asked_rps:
+            return []
+        return [
+            f"the scored part of the run delivered {delivered:.3g} requests a second, "
+            f"not the full {asked_rps:.3g}"
+        ]
 
     def on_pods(self, count: int) -> "Workload":
         """The same requests on another number of pods, with the same mix of plans."""

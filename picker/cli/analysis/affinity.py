@@ -3,14 +3,20 @@ from pathlib import Path
 import click
 
 from picker._errors import InputError
-from picker.analysis.calculators.affinity import PUBLISHED_RUN, Affinity, estimate_affinity
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.editing import edited
-from picker.analysis.calculators.numbers import COUNT, NOT_NEGATIVE, SHARE
-from picker.analysis.calculators.wording import percent, times, trimming
-from picker.analysis.report.calculator_inputs import Measured
-from picker.cli.analysis.calculator_log import measure
-from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.analysis.calculators import (
+    COUNT,
+    DEFAULTS,
+    NOT_NEGATIVE,
+    PUBLISHED_RUN,
+    SHARE,
+    Affinity,
+    Assumptions,
+    edited,
+    estimate_affinity,
+    percent,
+    times,
+)
+from picker.cli.analysis.calculator import assumed, measure, show, table
 from picker.cli.options import (
     PATH,
     Shortcut,
@@ -59,7 +65,10 @@ def affinity(
         if hit_before is hit_after is None and None not in (log.hit_before, log.hit_after):
             hit_before, hit_after = log.hit_before, log.hit_after
             source = "measured → forecast" if log.is_forecast else "simulated → measured"
-        measured = _measured_assumptions(assumptions, log)
+        # The log replaces defaults, and never a value that the user set.
+        for name in ("cache_tokens", "output_tokens"):
+            if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name):
+                measured[name] = str(getattr(log, name))
         assumptions = edited(assumptions, measured)
     result = estimate_affinity(
         pods=_require(pods, "--pods", log_dir),
@@ -79,7 +88,7 @@ def affinity(
             "Leading tokens to read",
             f"{result.leading_tokens_to_read:,} on average; picker reads them all.",
         ),
-        ("Is trimming better?", trimming(result)),
+        ("Is trimming better?", result.trimming),
     )
     parts = (
         result.warning,
@@ -95,15 +104,6 @@ def _require(value: float | None, flag: str, log_dir: Path | None) -> float:
         cause = f"; the log in {log_dir} cannot tell" if log_dir else ", or a log with --log"
         raise InputError(f"give {flag}{cause}")
     return value
-
-
-def _measured_assumptions(assumptions: Assumptions, log: Measured) -> dict[str, str]:
-    """The log replaces defaults, and never a value that the user set."""
-    return {
-        name: str(getattr(log, name))
-        for name in ("cache_tokens", "output_tokens")
-        if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name)
-    }
 
 
 def _hit_rows(result: Affinity, source: str) -> list[tuple[str, ...]]:

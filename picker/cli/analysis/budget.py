@@ -1,5 +1,4 @@
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,33 +6,35 @@ import click
 import msgspec
 
 from picker._errors import InputError
-from picker.analysis.calculators import budget as formulas
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.claims import check_claims
-from picker.analysis.calculators.model_config import peak_kv_gb
-from picker.analysis.calculators.numbers import (
+from picker.analysis.calculators import (
     AT_LEAST_ONE,
     COUNT,
     COUNT_OR_NONE,
+    DEFAULTS,
     NOT_NEGATIVE,
     POSITIVE,
-)
-from picker.analysis.calculators.wording import (
+    Assumptions,
+    Memento,
+    check_claims,
+    compare_compression,
     counted,
+    estimate_concurrency,
+    estimate_pipeline,
+    graph_speedup,
     number,
+    peak_kv_from_cache,
+    peak_kv_gb,
     seconds,
-    speedup_caveat,
     times,
-    verdict,
 )
-from picker.cli.analysis.calculator_log import measure
-from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.cli.analysis.calculator import assumed, measure, show, table
 from picker.cli.options import (
     PATH,
     Shortcut,
     assumption_options,
     number_option,
     read_file,
+    stacked,
 )
 from picker.cli.output import json_option
 
@@ -46,18 +47,15 @@ def budget() -> None:
     """Budget KV memory and latency."""
 
 
-def _memory_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in (
-        click.option("--log", "log_dir", type=PATH, help="A decision log, to measure peak KV."),
-        number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if not the config's dtype."),
-        number_option("--tokens", COUNT, "Prompt and answer of one request, with --config."),
-        click.option("--config", type=PATH, help="A model's config.json, to derive peak KV."),
-        number_option("--peak-kv", POSITIVE, "GB of KV that one request holds at its peak."),
-        number_option("--weights", POSITIVE, "GB of weights.", required=True),
-        number_option("--gpu", POSITIVE, "GB of GPU memory in one replica.", required=True),
-    ):
-        command = option(command)
-    return command
+_memory_options = stacked(
+    number_option("--gpu", POSITIVE, "GB of GPU memory in one replica.", required=True),
+    number_option("--weights", POSITIVE, "GB of weights.", required=True),
+    number_option("--peak-kv", POSITIVE, "GB of KV that one request holds at its peak."),
+    click.option("--config", type=PATH, help="A model's config.json, to derive peak KV."),
+    number_option("--tokens", COUNT, "Prompt and answer of one request, with --config."),
+    number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if not the config's dtype."),
+    click.option("--log", "log_dir", type=PATH, help="A decision log, to measure peak KV."),
+)
 
 
 @budget.command()
@@ -69,7 +67,7 @@ def concurrency(
 ) -> None:
     """How many requests fit in GPU memory at once."""
     peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
-    result = formulas.concurrency(gpu, weights, peak_gb, assumptions)
+    result = estimate_concurrency(gpu, weights, peak_gb, assumptions)
     rows = (
         ("GPU memory", number(gpu)),
         ("Weights", number(weights)),
@@ -94,21 +92,21 @@ def kv_compress(
 ) -> None:
     """Compare smaller weights with a smaller KV cache."""
     peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
-    result = formulas.kv_compress(gpu, weights, peak_gb, kv_factor, assumptions)
+    result = compare_compression(gpu, weights, peak_gb, kv_factor, assumptions)
     rows = (
         ("Today", number(result.baseline_users)),
         (f"Weights {times(assumptions.weight_factor)} smaller", number(result.weight_quant_users)),
         (f"KV {times(kv_factor)} smaller", number(result.kv_compression_users)),
     )
     used = assumed(assumptions, "overhead_gb", "weight_factor")
-    show(result, as_json, verdict(result), (table(("", "Users"), rows), source), used)
+    show(result, as_json, result.verdict_sentence, (table(("", "Users"), rows), source), used)
 
 
 @budget.command()
 @json_option
 def memento(as_json: bool) -> None:
     """Describe MEMENTO, and how to measure what it saves."""
-    result = formulas.Memento()
+    result = Memento()
     parts = [
         table(("", title), ((f"{n}.", step) for n, step in enumerate(steps, 1)), figures=False)
         for title, steps in (("The recipe", result.recipe), ("To measure", result.how_to_measure))
@@ -122,22 +120,16 @@ def memento(as_json: bool) -> None:
 @number_option("--transfer-seconds", NOT_NEGATIVE, "To load the graph on the GPU.", default="0")
 @json_option
 @assumption_options()
-def speedup(
-    algorithm: str,
-    cpu_seconds: float,
-    transfer_seconds: float,
-    as_json: bool,
-    assumptions: Assumptions,
-) -> None:
+def speedup(cpu_seconds: float, as_json: bool, assumptions: Assumptions, **job: Any) -> None:
     """Time graph analytics on a GPU, by cuGraph's published figures."""
-    result = formulas.graph_speedup(algorithm, cpu_seconds, transfer_seconds, assumptions)
-    setting = formulas.SPEEDUP_SETTINGS.get(result.algorithm, "as you gave it")
+    result = graph_speedup(cpu_seconds=cpu_seconds, assumptions=assumptions, **job)
+    setting = result.published_setting or "as you gave it"
     rows = [(f"Speed-up, {setting}", times(result.speedup))]
-    if transfer_seconds:
-        rows.append((f"With {seconds(transfer_seconds)} to load", times(result.effective_speedup)))
+    if transfer_s := result.transfer_seconds:
+        rows.append((f"With {seconds(transfer_s)} to load", times(result.effective_speedup)))
     headline = f"{result.algorithm}: {seconds(cpu_seconds)} becomes {seconds(result.gpu_seconds)}."
     used = assumed(assumptions, f"graph_speedups.{result.algorithm}")
-    show(result, as_json, headline, (table(("", ""), rows), speedup_caveat(result)), used)
+    show(result, as_json, headline, (table(("", ""), rows), result.caveat), used)
 
 
 @budget.command()
@@ -169,14 +161,7 @@ def latency(as_json: bool, assumptions: Assumptions) -> None:
 @click.option("--log", "log_dir", type=PATH, help="A decision log, to measure a call's time.")
 @json_option
 @assumption_options(Shortcut("--target-ms", "target_ms", "Target for the whole pipeline."))
-def pipeline(
-    slm_calls: float,
-    graph_ops: float,
-    parallel: float,
-    log_dir: Path | None,
-    as_json: bool,
-    assumptions: Assumptions,
-) -> None:
+def pipeline(log_dir: Path | None, as_json: bool, assumptions: Assumptions, **steps: Any) -> None:
     """Check a chain of calls against its latency target."""
     source = None
     if log_dir:
@@ -185,7 +170,7 @@ def pipeline(
             raise InputError(f"the log in {log_dir} holds no served request to time")
         assumptions = msgspec.structs.replace(assumptions, slm_call_ms=call_ms)
         source = "A model call's time is measured: the log's median and 95th percentile."
-    result = formulas.pipeline(slm_calls, graph_ops, parallel, assumptions)
+    result = estimate_pipeline(assumptions=assumptions, **steps)
     headline = (
         f"{number(result.low_ms)}–{number(result.high_ms)} ms: "
         f"{'within' if result.within_target else 'over'} the {number(result.target_ms)} ms target."
@@ -241,5 +226,5 @@ def _peak_kv(
         return read_file(config, derive), f"Peak KV is derived from the config, at {size}."
     if not cache_tokens:
         raise InputError(f"the log in {log_dir} has no pod's cache size; add --config FILE")
-    peak_gb = formulas.peak_kv_from_cache(gpu_gb, weights_gb, tokens, cache_tokens, assumptions)
+    peak_gb = peak_kv_from_cache(gpu_gb, weights_gb, tokens, cache_tokens, assumptions)
     return peak_gb, f"Peak KV is {size}, as a share of the pods' {cache_tokens:,}-token cache."

@@ -1,5 +1,4 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -7,19 +6,28 @@ import click
 import msgspec
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import Assumptions
-from picker.analysis.calculators.numbers import NOT_NEGATIVE, POSITIVE, SHARE
-from picker.analysis.calculators.profiles import PROFILES, Profile, read_profile
-from picker.analysis.report.build import Progress, build_report
-from picker.analysis.report.csv_export import render_csv
-from picker.analysis.report.options import BASELINES, MemoryBudget, Options
-from picker.analysis.report.schema import Dimension
+from picker.analysis.calculators import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    PROFILES,
+    SHARE,
+    Profile,
+    read_profile,
+)
+from picker.analysis.report import (
+    BASELINES,
+    Dimension,
+    MemoryBudget,
+    Options,
+    Report,
+    build_report,
+    render_csv,
+)
 from picker.cli.analysis.report_output import show_report
-from picker.cli.options import PATH, assumption_options, number_option
-from picker.cli.output import json_option, progress_bar
+from picker.cli.options import OUTPUT_FILE, PATH, assumption_options, number_option
+from picker.cli.output import json_option, progress_bar, write_file
 
 _DEFAULTS = Options()
-_OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -34,11 +42,20 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--by", type=click.Choice(get_args(Dimension), case_sensitive=False), help="Add a breakdown."
 )
-@click.option("--html", "html_file", type=_OUTPUT, help="Also write the report as one page.")
-@click.option("--csv", "csv_file", type=_OUTPUT, help="Also write the totals and the breakdown.")
+@click.option("--html", "html_file", type=OUTPUT_FILE, help="Also write the report as one page.")
+@click.option(
+    "--csv", "csv_file", type=OUTPUT_FILE, help="Also write the totals and the breakdown."
+)
 @json_option
-@number_option("--ttft-slo", POSITIVE, "Target for P90 seconds to first token.  [default: 2]")
-@number_option("--tpot-slo", POSITIVE, "Target for P90 seconds per output token.  [default: 0.06]")
+@number_option(
+    "--ttft-slo", POSITIVE, "Target for P90 seconds to first token.  [default: 2]", "ttft_slo_s"
+)
+@number_option(
+    "--tpot-slo",
+    POSITIVE,
+    "Target for P90 seconds per output token.  [default: 0.06]",
+    "tpot_slo_s",
+)
 @click.option(
     "--profile",
     help=f"Pod constants: {', '.join(PROFILES)} or a YAML file.  [default: fitted to the log]",
@@ -57,6 +74,7 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
     "--router-hourly",
     NOT_NEGATIVE,
     "Dollars an hour for one router replica.",
+    "router_hourly_usd",
     default=str(_DEFAULTS.router_hourly_usd),
 )
 @click.option("--workload", default=_DEFAULTS.workload, show_default=True, help="Preset to check.")
@@ -72,62 +90,47 @@ def report(
     html_file: Path | None,
     csv_file: Path | None,
     as_json: bool,
-    assumptions: Assumptions,
+    profile: str | None,
     **flags: Any,
 ) -> None:
     """What routing saved, why the other tokens missed, and which replicas can go.
 
     Give the decision logs of all replicas of one pool.
     """
-    options = _options(assumptions, **flags)
+    sizes = [flags.pop(name) for name in ("gpu_gb", "weights", "peak_kv")]
+    if any(sizes) and not all(sizes):
+        raise InputError("a KV budget takes all of --gpu-gb, --weights and --peak-kv")
+    memory = MemoryBudget(*sizes) if all(sizes) else None
+    options = Options(
+        memory=memory, profile=None if profile is None else _profile(profile), **flags
+    )
     for path in filter(None, (html_file, csv_file)):
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    with progress_bars() as progress:
-        result = build_report(log_dirs, options, progress)
+    result = read_report(log_dirs, options)
     if html_file:
-        from picker.analysis.pages.report_page import render_report
+        from picker.analysis.pages import render_report
 
-        _write(html_file, render_report(result))
+        write_file(html_file, render_report(result))
+        click.echo(f"Wrote {html_file}", err=True)
     if csv_file:
-        _write(csv_file, render_csv(result))
+        write_file(csv_file, render_csv(result))
+        click.echo(f"Wrote {csv_file}", err=True)
     if as_json:
         click.echo(msgspec.json.encode(result))
     else:
         show_report(result)
 
 
-@contextmanager
-def progress_bars() -> Iterator[Progress]:
+def read_report(log_dirs: Sequence[Path], options: Options) -> Report:
+    """Builds a report behind a progress bar."""
     with progress_bar() as bars:
         bar = bars.add_task("Reading the log", total=None)
-        yield lambda stage, done: bars.update(bar, description=stage, completed=done, total=1.001)
 
+        def show(stage: str, done: float) -> None:
+            bars.update(bar, description=stage, completed=done, total=1.001)
 
-def _options(
-    assumptions: Assumptions,
-    *,
-    ttft_slo: float | None,
-    tpot_slo: float | None,
-    profile: str | None,
-    router_hourly: float,
-    gpu_gb: float | None,
-    weights: float | None,
-    peak_kv: float | None,
-    **same_names: Any,
-) -> Options:
-    memory = MemoryBudget(gpu_gb, weights, peak_kv) if gpu_gb and weights and peak_kv else None
-    if memory is None and (gpu_gb or weights or peak_kv):
-        raise InputError("a KV budget takes all of --gpu-gb, --weights and --peak-kv")
-    return Options(
-        assumptions=assumptions,
-        ttft_slo_s=ttft_slo,
-        tpot_slo_s=tpot_slo,
-        profile=None if profile is None else _profile(profile),
-        router_hourly_usd=router_hourly,
-        memory=memory,
-        **same_names,
-    )
+        return build_report(log_dirs, options, show)
 
 
 def _profile(name: str) -> Profile:
@@ -136,11 +139,3 @@ def _profile(name: str) -> Profile:
     if not Path(name).is_file():
         raise InputError(f"unknown profile {name!r}; give {', '.join(PROFILES)} or a YAML file")
     return read_profile(Path(name))
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", newline="")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    click.echo(f"Wrote {path}", err=True)

@@ -8,9 +8,9 @@ from msgspec.structs import asdict, astuple
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from picker.analysis.calculators.wording import counted, number, percent, seconds, usd
-from picker.analysis.report.schema import Check, Need, Report, Savings, Sizing
-from picker.cli.analysis.calculator_output import table
+from picker.analysis.calculators import counted, number, percent, seconds, usd
+from picker.analysis.report import Check, Need, Report, Savings, Sizing
+from picker.cli.analysis.calculator import table
 
 _MAX_GROUP_ROWS = 50
 _MISSES = {

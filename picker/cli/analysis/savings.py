@@ -1,11 +1,22 @@
+from typing import Any
+
 import click
 from rich.table import Table
 
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.numbers import COUNT, POSITIVE
-from picker.analysis.calculators.savings import Savings, estimate_savings
-from picker.analysis.calculators.wording import counted, number, percent, times, usd
-from picker.cli.analysis.calculator_output import assumed, show, table
+from picker.analysis.calculators import (
+    COUNT,
+    DEFAULTS,
+    POSITIVE,
+    Assumptions,
+    Savings,
+    counted,
+    estimate_savings,
+    number,
+    percent,
+    times,
+    usd,
+)
+from picker.cli.analysis.calculator import assumed, show, table
 from picker.cli.options import Shortcut, assumption_options, number_option
 from picker.cli.output import json_option
 
@@ -34,32 +45,15 @@ _USED = (
     Shortcut("--hit-rate", "hit_rate", "Share of requests that routing turns into hits."),
     Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
 )
-def savings(
-    gpu: str,
-    model_size: str,
-    workload: str,
-    rps: float | None,
-    replicas: float | None,
-    tokens: float | None,
-    as_json: bool,
-    assumptions: Assumptions,
-) -> None:
+def savings(as_json: bool, assumptions: Assumptions, **fleet: Any) -> None:
     """Estimate the replicas, dollars and CO₂ that cache-aware routing frees.
 
     This is a planning model. `picker report` checks its assumptions against a real log.
     """
     only_saving = click.get_current_context().params["save_to"] and not as_json
-    if only_saving and rps is None and replicas is None:
+    if only_saving and fleet["rps"] is None and fleet["replicas"] is None:
         return
-    result = estimate_savings(
-        gpu=gpu,
-        model_size=model_size,
-        workload=workload,
-        rps=rps,
-        replicas=replicas,
-        tokens=tokens,
-        assumptions=assumptions,
-    )
+    result = estimate_savings(assumptions=assumptions, **fleet)
     used = assumed(
         assumptions,
         f"gpu_hourly_usd.{result.gpu}",

@@ -1,39 +1,31 @@
 """`picker simulate`"""
 
 import json
-from dataclasses import asdict, replace
-from statistics import fmean
+from dataclasses import replace
 from typing import Any, get_args
 
 import click
 
 from picker._errors import InputError
-from picker.analysis.sim.caveats import delivery_notes, goodput_notes, refusal_notes
-from picker.analysis.sim.hash_tuning import HashSearch
-from picker.analysis.sim.results import Summary, Target
-from picker.analysis.sim.scenario import Description, Scenario, build_scenario
-from picker.analysis.sim.search import fewest_pods, goodput, likely_goodput_rps
-from picker.analysis.sim.setup import POLICY_NAMES, Setup
-from picker.analysis.sim.simulation import Progress
-from picker.analysis.sim.simulation import simulate as run_once
-from picker.analysis.traces.hit_ceilings import ceilings
-from picker.cli.analysis.simulate_options import (
-    COUNT,
+from picker.analysis.sim import (
+    POLICY_NAMES,
+    Description,
+    Setup,
+    build_scenario,
+    compare_policies,
     ignored_setting_notes,
-    policy_names,
-    scenario_options,
 )
-from picker.cli.analysis.simulate_output import (
+from picker.cli.analysis.simulation import (
+    COUNT,
     FIGURE_HEADINGS,
-    NOTHING_FITS,
     figure_cells,
     goodput_cell,
     percent,
-    print_notes,
-    print_table,
-    setting,
+    policy_names,
+    scenario_options,
     simulation_progress,
 )
+from picker.cli.output import print_notes, print_table
 from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
 from picker.core._split import Split
 
@@ -66,8 +58,6 @@ def simulate(
     split: Split | None,
     find_goodput: bool,
     find_pods: bool,
-    ttft_slo: float | None,
-    tpot_slo: float,
     as_json: bool,
     **description: Any,
 ) -> None:
@@ -75,103 +65,29 @@ def simulate(
     wanted = Description(**description)
     if split and not prefill_pods:
         raise InputError("--split has no effect without --prefill-pods")
-    threshold = overload_threshold or DEFAULT_OVERLOAD_THRESHOLD
-    setups = [
-        Setup(
-            name,
+    names = policy_names(policies)
+    with simulation_progress() as (on_progress, on_step):
+        common = Setup(
             seed=wanted.seed,
-            overload_threshold=threshold,
+            overload_threshold=overload_threshold or DEFAULT_OVERLOAD_THRESHOLD,
             max_prefix_tokens=max_prefix_tokens,
             prefill_pods=prefill_pods,
             split=split or "auto",
+            on_progress=on_progress,
         )
-        for name in policy_names(policies)
-    ]
-    notes = []
-    given = {"overload-threshold": overload_threshold, "max-prefix-tokens": max_prefix_tokens}
-    for name in filter(given.get, given):
-        notes += ignored_setting_notes(name, policy_names(policies))
-    with simulation_progress(len(setups) + 1) as (progress, step):
-        step("reading the traffic")
+        setups = [replace(common, policy=name) for name in names]
+        given = {"overload-threshold": overload_threshold, "max-prefix-tokens": max_prefix_tokens}
+        notes = [n for flag in given if given[flag] for n in ignored_setting_notes(flag, names)]
         scenario = build_scenario(wanted)
-        if prefill_pods >= len(scenario.workload.pods):
-            raise InputError("--prefill-pods leaves no pod to decode: raise --pods")
-        scenario.notes.extend(notes + delivery_notes(scenario.workload, scenario.rate_rps))
-        target = Target(ttft_slo or scenario.workload.ttft_slo_s, tpot_slo)
-        result = _header(scenario, target)
-        result["prefill_pods"] = prefill_pods
-        for setup in setups:
-            step(setup.policy)
-            setup = replace(setup, profile=scenario.profile)
-            run = run_once(scenario.workload, setup, progress=progress)
-            if not run.served:
-                raise InputError(NOTHING_FITS)
-            figures = result["policies"][setup.policy] = asdict(run.summary)
-            figures["too_large"] = run.too_large
-            figures["split_share"] = fmean(each.prefiller is not None for each in run.served)
-            figures["holds_target"] = target.strain(run.summary) <= 1
-            figures["goodput_rps"] = figures["goodput_bounded"] = figures["fewest_pods"] = None
-            if find_goodput:
-                tunes = setup.policy == "prefix-hash" and overload_threshold is None
-                figures |= _goodput(scenario, setup, target, run.summary, progress, tunes=tunes)
-            if find_pods:
-                figures["fewest_pods"] = fewest_pods(scenario.workload, setup, target, progress)
-        scenario.notes.extend(refusal_notes(run))
+        scenario.notes.extend(notes)
+        result = compare_policies(
+            scenario, setups, on_step, find_goodput, find_pods, tune_hash=not overload_threshold
+        )
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
-        click.echo(f"Simulated: {setting(scenario)}")
+        click.echo(f"Simulated: {scenario.caption()}")
         _print(result, with_goodput=find_goodput, with_pods=find_pods)
-
-
-def _header(scenario: Scenario, target: Target) -> dict[str, Any]:
-    workload = scenario.workload
-    ceiling = ceilings(
-        workload.requests,
-        block_size=workload.block_size,
-        pooled_tokens=scenario.profile.cache_tokens * len(workload.pods),
-        scored_from_s=workload.scored_from_s,
-    )
-    return {
-        "simulated": True,
-        "workload": workload.name,
-        "requests": len(workload.requests),
-        "pods": len(workload.pods),
-        "rate_rps": scenario.rate_rps,
-        "delivered_rps": workload.delivered_rps,
-        "block_size": workload.block_size,
-        "profile": asdict(scenario.profile),
-        "target": asdict(target),
-        "ceiling": ceiling._asdict(),
-        "policies": {},
-        "notes": scenario.notes,
-    }
-
-
-def _goodput(
-    scenario: Scenario,
-    setup: Setup,
-    target: Target,
-    summary: Summary,
-    progress: Progress,
-    *,
-    tunes: bool,
-) -> dict[str, Any]:
-    start_rps = likely_goodput_rps(scenario.workload, setup, target, summary)
-    figures: dict[str, Any] = {}
-    if tunes:
-        tuning, found = HashSearch(scenario.at_rate, setup, target, progress).tune(start_rps)
-        setup = tuning.applied(setup, scenario.workload, found.rate_rps, target)
-        figures["tuned"] = {"hashed_tokens": setup.hashed_tokens, "limit": setup.overload_threshold}
-        scenario.notes.append(
-            f"prefix-hash was tuned for its goodput: it hashes {setup.hashed_tokens:,} tokens and "
-            f"spills at {setup.overload_threshold} requests"
-        )
-    else:
-        found = goodput(scenario.at_rate, setup, target, start_rps, progress)
-    notes = goodput_notes(found, scenario.at_rate, setup, progress)
-    scenario.notes.extend(f"for {setup.policy}, {note}" for note in notes)
-    return {"goodput_rps": found.rate_rps, "goodput_bounded": found.bounded, **figures}
 
 
 def _print(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:

@@ -7,14 +7,13 @@ import click
 from aiohttp import web
 
 from picker._errors import InputError
-from picker.analysis.pages.server import build_app
-from picker.analysis.report.build import build_report
-from picker.analysis.report.options import Options
-from picker.cli.analysis.report import progress_bars, report
+from picker.analysis.pages import build_app
+from picker.analysis.report import Options
+from picker.cli.analysis.report import read_report, report
 from picker.cli.options import PATH, assumption_options
 
 _LOOPBACK = "127.0.0.1"
-_REPORT_FLAGS = ("baseline", "by", "ttft_slo", "tpot_slo", "gpu", "model_size", "workload")
+_REPORT_FLAGS = ("baseline", "by", "ttft_slo_s", "tpot_slo_s", "gpu", "model_size", "workload")
 
 
 @click.command(params=[each for each in report.params if each.name in _REPORT_FLAGS])
@@ -27,13 +26,7 @@ _REPORT_FLAGS = ("baseline", "by", "ttft_slo", "tpot_slo", "gpu", "model_size", 
     help="On loopback. With 0, any free port.",
 )
 @assumption_options()
-def ui(
-    log_dir: Path | None,
-    port: int,
-    ttft_slo: float | None,
-    tpot_slo: float | None,
-    **same_names: Any,
-) -> None:
+def ui(log_dir: Path | None, port: int, **flags: Any) -> None:
     """Serve the calculator and report pages on loopback.
 
     With LOG_DIR, the log is read once at the start, and its values stand beside the assumed ones.
@@ -45,9 +38,8 @@ def ui(
         cause = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port} ({cause}); choose another --port") from None
     with listener:
-        options = Options(ttft_slo_s=ttft_slo, tpot_slo_s=tpot_slo, **same_names)
-        with progress_bars() as progress:
-            result = build_report([log_dir], options, progress) if log_dir else None
+        options = Options(**flags)
+        result = read_report([log_dir], options) if log_dir else None
         greeting = f"Open http://{_LOOPBACK}:{listener.getsockname()[1]}/ (Ctrl-C stops it)"
         app = build_app(options.assumptions, result)
         web.run_app(app, sock=listener, access_log=None, print=lambda _: click.echo(greeting))

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from hypothesis import given
@@ -10,7 +8,7 @@ from picker.analysis.calculators.saved import parse_assumptions
 from picker.analysis.pages.calculator_pages import affinity_page, budget_page, savings_page
 from picker.analysis.pages.rendering import render
 from picker.analysis.pages.server import build_app
-from picker.analysis.report.calculator_inputs import measured_inputs
+from picker.analysis.report.calculator_inputs import Measured
 from tests.support.sample_report import full_report
 
 
@@ -49,7 +47,7 @@ async def test_typed_assumptions_download_as_a_file_that_the_commands_load(clien
 
 
 def test_each_preset_gives_a_result():
-    log = measured_inputs(full_report())
+    log = Measured(full_report())
     for page in (savings_page, affinity_page):
         for preset in page({}, DEFAULTS, log)["presets"]:
             typed = {name: str(value) for name, value in preset.values.items()}
@@ -58,7 +56,8 @@ def test_each_preset_gives_a_result():
 
 def test_log_preset_comes_back_to_the_replicas_that_the_log_needed():
     needed_by_seven = 5.337 * 1.3 * 5100 / 1024 / 7
-    log = replace(measured_inputs(full_report()), peak_rps=5.337, replica_rps=needed_by_seven)
+    log = Measured(full_report())
+    log.peak_rps, log.replica_rps = 5.337, needed_by_seven
     assert savings_page({}, DEFAULTS, log)["result"].replicas_before == 7
 
 

@@ -176,7 +176,8 @@ def test_log_without_usage_takes_output_lengths_from_the_snapshots():
     failed = msgspec.structs.replace(record, status=503)
     trace = log_trace([record, failed], snapshots)
     assert [request.output_tokens for request in trace.workload.requests] == [30]
-    assert (trace.left_out, trace.guessed_outputs) == (1, 1)
+    assert trace.guessed_outputs == 1
+    assert trace.notes[0].startswith("1 requests failed")
     with pytest.raises(InputError, match="--profile"):
         fit_profile(trace)
 
@@ -209,7 +210,8 @@ def test_health_checks_and_requests_that_reached_no_pod_are_no_traffic():
     probe = DecisionRecord(id="b", reason="load", route="no_body", endpoint="p", **known)
     cancelled = DecisionRecord(id="c", reason="cancelled", **known)
     trace = log_trace([served, probe, cancelled], [])
-    assert (trace.records, trace.left_out, len(trace.workload.pods)) == ([served], 1, 1)
+    assert (trace.records, len(trace.workload.pods)) == ([served], 1)
+    assert trace.notes[0].startswith("1 requests failed")
 
 
 @pytest.mark.parametrize("name", ["", "a.jsonl"])
@@ -218,7 +220,8 @@ def test_log_that_was_copied_twice_counts_once(tmp_path, name):
     (tmp_path / "a.jsonl").write_text("\n".join(lines) + "\n")
     once = read_log(tmp_path / name)
     (tmp_path / "a.jsonl").write_text("\n".join(lines * 2) + "\n")
-    assert read_log(tmp_path / name) == replace(once, duplicates=len(lines))
+    dropped = f"{len(lines)} records repeat an earlier one's id, and were dropped"
+    assert read_log(tmp_path / name) == replace(once, notes=[dropped, *once.notes])
 
 
 @pytest.mark.parametrize("url", ["/v1/embeddings", "/v1/rerank"])

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from picker.analysis.calculators.affinity import miss_cut
+from picker.analysis.calculators import miss_cut
 from picker.analysis.report.intervals import Interval, ratio_interval
 from picker.analysis.report.replay.replays import Floats, Mask, Replayed, Replays
-from picker.analysis.sim.caveats import queue_grows
+from picker.analysis.sim import queue_grows
 
 # Under this share of GPU work, a difference is noise and never becomes a replica.
 NOISE_FACTOR = 0.02

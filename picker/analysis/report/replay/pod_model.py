@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from picker._errors import InputError
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile
-from picker.analysis.report.replay.records import UNKNOWN_POD
-from picker.analysis.report.replay.windows import logged_hit_tokens
-from picker.analysis.sim.fit import fit_profile
-from picker.analysis.traces.decision_log import LogTrace, log_trace
-from picker.analysis.traces.traffic import Segment
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
+from picker.analysis.report.replay.windows import UNKNOWN_POD, logged_hit_tokens
+from picker.analysis.sim import fit_profile
+from picker.analysis.traces import LogTrace, Segment, log_trace
 from picker.records._schema import DecisionRecord, FleetSnapshot
 
 _FITTED_REQUESTS = 500

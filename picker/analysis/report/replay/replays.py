@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from picker.analysis.report.replay.pod_model import PodModel
 from picker.analysis.report.replay.windows import Windows, logged_hit_tokens
-from picker.analysis.sim.results import Served
-from picker.analysis.sim.setup import Setup
-from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces.decision_log import LogTrace
+from picker.analysis.sim import Served, Setup, simulate
+from picker.analysis.traces import LogTrace
 from picker.records._schema import DecisionRecord
 
 Floats: TypeAlias = NDArray[np.float64]

@@ -7,17 +7,12 @@ from math import ceil
 
 import numpy as np
 
-from picker.analysis.calculators.profiles import Profile
+from picker.analysis.calculators import Profile
 from picker.analysis.report.replay.gain import NOISE_FACTOR
-from picker.analysis.report.replay.records import UNKNOWN_POD
-from picker.analysis.report.replay.windows import Peak, logged_hit_tokens
+from picker.analysis.report.replay.windows import UNKNOWN_POD, Peak, logged_hit_tokens
 from picker.analysis.report.schema import Need, Retiree, Trial
-from picker.analysis.sim.caveats import queue_grows
-from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, Summary, Target
-from picker.analysis.sim.search import MAX_PODS
-from picker.analysis.sim.setup import Setup
-from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces.traffic import Workload
+from picker.analysis.sim import DEFAULT_TPOT_SLO_S, MAX_PODS, Setup, Summary, Target, simulate
+from picker.analysis.traces import Workload
 from picker.records._schema import DecisionRecord
 
 DEFAULT_TTFT_SLO_S = 2.0
@@ -164,9 +159,8 @@ class Sizer:
         workload = self._at(load).on_pods(pods)
         setup = Setup(policy=policy, profile=self._profile)
         run = simulate(workload, setup, give_up_on=self.target)
-        scored = [each for each in run.served if each.arrival_s >= workload.scored_from_s]
         holds = not run.abandoned and self.target.strain(run.summary) <= 1
-        holds = holds and not queue_grows(*np.array([(s.arrival_s, s.ttft_s) for s in scored]).T)
+        holds = holds and not run.ends_with_growing_queue
         self._runs[policy, load, pods] = holds, run.summary
         self._on_run()
         return holds

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from picker.analysis.calculators.savings import annual_co2_tonnes, annual_usd
-from picker.analysis.calculators.wording import counted
+from picker.analysis.calculators import annual_co2_tonnes, annual_usd, counted
 from picker.analysis.report.options import Options
 from picker.analysis.report.overview import Overview
 from picker.analysis.report.replay.gain import NOISE_FACTOR, Gain
@@ -28,7 +27,7 @@ from picker.analysis.report.schema import (
 )
 from picker.analysis.report.snapshots import has_separate_pools, typical_snapshots
 from picker.analysis.report.store import Store
-from picker.analysis.traces.decision_log import log_trace
+from picker.analysis.traces import log_trace
 from picker.core._policies import POLICIES
 
 _ROUTED = "cost"
@@ -61,7 +60,7 @@ class WhatIf:
     notes: list[str] = field(default_factory=list)
 
 
-def what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[], None]) -> WhatIf:
+def run_what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[], None]) -> WhatIf:
     windows = _windows(store, facts, options)
     if isinstance(windows, str):
         return _without_replay(facts, windows)
@@ -217,11 +216,8 @@ class _Analysis:
         return factor is not None and factor.value >= NOISE_FACTOR and (factor.low or 0) > 0
 
     def _savings(self, gain: Gain, freed: Freed | None) -> Savings:
-        replays, pricing, assumptions = (
-            self._replays,
-            self._facts.pricing,
-            self._options.assumptions,
-        )
+        replays, pricing = self._replays, self._facts.pricing
+        assumptions = self._options.assumptions
         factor, prefill = gain.factor(replays.scored), gain.prefill_factor(replays.scored)
         cuts = (gain.miss_cut(), gain.latency_cut("ttft_s"), gain.latency_cut("duration_s"))
         miss_cut, ttft_cut, duration_cut = (cut.value if cut else None for cut in cuts)

@@ -9,13 +9,12 @@ from random import Random
 from xxhash import xxh3_64_intdigest
 
 from picker.analysis.sim.balancer import Arrival
-from picker.analysis.sim.other_routers.base import Peer, PodView
-from picker.analysis.sim.other_routers.indexes import Counted
+from picker.analysis.sim.other_routers.base import Counted, OtherRouter, PodView
 
 _RULED_OUT = float("inf")
 
 
-class PrefixHash(Peer):
+class PrefixHash(OtherRouter):
     """The pod that the leading tokens hash to, or past a concurrency limit the least loaded."""
 
     def __init__(self, rng: Random, block_size: int, hashed_tokens: int, limit: int) -> None:
@@ -44,7 +43,7 @@ _IMBALANCE_REQUESTS = 64
 _IMBALANCE_RATIO = 1.5
 
 
-class VllmRouter(Peer):
+class VllmRouter(OtherRouter):
     def _history_tokens(self) -> int:
         return 1 << 22
 
@@ -91,7 +90,7 @@ class Sglang(VllmRouter):
         return costs.index(min(costs))
 
 
-class Smg(Peer):
+class Smg(OtherRouter):
     scrape_interval_s = 10.0
 
     def _history_tokens(self) -> int:
@@ -120,7 +119,7 @@ class Smg(Peer):
         return requests * 1024 / 2000 + 0.15 * pod.kv_usage / max(1 - pod.kv_usage, 0.001)
 
 
-class _LlmDHistory(Peer):
+class _LlmDHistory(OtherRouter):
     def _history_tokens(self) -> int:
         # It keeps an entry for each of vLLM's 16-token blocks, but an entry spans 64 tokens.
         return 4 * self._cache_tokens
@@ -163,7 +162,7 @@ class LlmDTokens(_LlmDHistory):
         ]
 
 
-class Dynamo(Peer):
+class Dynamo(OtherRouter):
     reads_events = True
 
     def __init__(self, rng: Random, block_size: int, cache_tokens: int) -> None:
@@ -194,7 +193,7 @@ class Dynamo(Peer):
         ]
 
 
-class LMetric(Peer):
+class LMetric(OtherRouter):
     def _costs(self, arrival: Arrival, matched: list[int]) -> list[float]:
         return [
             max(1, self._prefill_tokens(pod, arrival.prompt_tokens - tokens)) * (pod.in_flight + 1)
@@ -210,7 +209,7 @@ class LMetricQueued(LMetric):
         return uncached + pod.queued_tokens
 
 
-PEERS: dict[str, type[Peer]] = {
+OTHER_ROUTERS: dict[str, type[OtherRouter]] = {
     "sglang": Sglang,
     "smg": Smg,
     "vllm-router": VllmRouter,

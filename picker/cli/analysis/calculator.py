@@ -1,6 +1,8 @@
 """How the calculators print: a headline, tables, and the assumptions that were used."""
 
 from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -8,9 +10,20 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.editing import flattened
-from picker.analysis.calculators.numbers import plain
+from picker.analysis.calculators import DEFAULTS, Assumptions, flattened, plain
+
+if TYPE_CHECKING:
+    from picker.analysis.report import Measured
+
+
+def measure(log_dir: Path, assumptions: Assumptions, *, replay: bool = False) -> "Measured":
+    """What the log given to --log says of the calculators' inputs."""
+    # Imported on use, so that a plain sum does not wait for the simulator to load.
+    from picker.analysis.report import Measured, Options
+    from picker.cli.analysis.report import read_report
+
+    options = Options(assumptions=assumptions) if replay else Options(replay_requests=0)
+    return Measured(read_report([log_dir], options))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> Table:

@@ -1,21 +1,19 @@
 """The flags that describe a simulated fleet and its traffic, for `simulate` and `sweep`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 
-from picker._errors import InputError
-from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES
-from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S
-from picker.analysis.sim.search import MAX_PODS
-from picker.analysis.sim.setup import POLICIES_READING, POLICY_NAMES
-from picker.analysis.traces.workloads import WORKLOADS
-from picker.cli.output import json_option
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES
+from picker.analysis.sim import DEFAULT_TPOT_SLO_S, MAX_PODS, POLICY_NAMES
+from picker.analysis.traces import WORKLOADS
+from picker.cli.options import stacked
+from picker.cli.output import json_option, progress_bar
 
 
 class Number(click.FloatRange):
@@ -33,7 +31,8 @@ class Number(click.FloatRange):
 POSITIVE = Number(1e-6, 1e9)
 COUNT = click.IntRange(1, 1 << 40)
 
-_SCENARIO_OPTIONS = (
+# The fields of a `Description`, and --json.
+scenario_options = stacked(
     click.option("--workload", metavar="NAME", help=f"One of {', '.join(WORKLOADS)}."),
     click.option(
         "--trace",
@@ -62,12 +61,14 @@ _SCENARIO_OPTIONS = (
     click.option("--seed", type=int, default=0, show_default=True),
     click.option(
         "--ttft-slo",
+        "ttft_slo_s",
         type=POSITIVE,
         help="Target P90 seconds to first token; P99 gets three times that. "
         "[default: 2; burst 3; Mooncake 6]",
     ),
     click.option(
         "--tpot-slo",
+        "tpot_slo_s",
         type=POSITIVE,
         default=DEFAULT_TPOT_SLO_S,
         show_default=True,
@@ -77,25 +78,55 @@ _SCENARIO_OPTIONS = (
 )
 
 
-def scenario_options(command: _Command) -> _Command:
-    """The fields of a `Description`, then the target and `--json`."""
-    for option in reversed(_SCENARIO_OPTIONS):
-        command = option(command)
-    return command
-
-
 def policy_names(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))
 
 
-def ignored_setting_notes(setting: str, policies: Sequence[str]) -> list[str]:
-    """A policy that ignores the setting may stand beside one that reads it, but not alone."""
-    readers = POLICIES_READING.get(setting, POLICY_NAMES)
-    ignoring = [policy for policy in policies if policy not in readers]
-    if not ignoring:
-        return []
-    note = f"{setting} has no effect on {', '.join(ignoring)}"
-    if len(ignoring) == len(policies):
-        raise InputError(f"{note}: give --policy one of {', '.join(readers)}")
-    return [note]
+FIGURE_HEADINGS = (
+    "hits",
+    "first token, s\nP50 / P90 / P99",
+    "ms/token\nP90",
+    "whole, s\nP50 / P90",
+)
+
+
+@contextmanager
+def simulation_progress() -> Iterator[tuple[Callable[[int], None], Callable[[str, int], None]]]:
+    """Yields one function that counts simulated requests, and one that starts the next step."""
+    with progress_bar(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[requests]:,} requests simulated"),
+        TimeElapsedColumn(),
+    ) as bar:
+        task = bar.add_task("reading the traffic", total=None, completed=-1, requests=0)
+
+        def count(requests: int) -> None:
+            bar.update(task, requests=bar.tasks[task].fields["requests"] + requests)
+
+        yield count, lambda name, steps: bar.update(task, description=name, total=steps, advance=1)
+
+
+def goodput_cell(rate_rps: float | None, *, bounded: bool | None) -> str:
+    return three_digits(rate_rps) if bounded else f">{three_digits(rate_rps)}"
+
+
+def figure_cells(summary: Mapping[str, Any]) -> list[str]:
+    tpot_s = summary["tpot_p90_s"]
+    return [
+        percent(summary["hit_rate"]),
+        " / ".join(three_digits(summary[f"ttft_p{rank}_s"]) for rank in (50, 90, 99)),
+        three_digits(None if tpot_s is None else tpot_s * 1000),
+        " / ".join(three_digits(summary[f"e2e_p{rank}_s"]) for rank in (50, 90)),
+    ]
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def three_digits(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

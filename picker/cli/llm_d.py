@@ -126,7 +126,7 @@ def _settings_of(plugin: _Plugin) -> dict[str, Any]:
 
 
 def _rivals(found: dict[str, Any]) -> list[str]:
-    """Our own settings that win over these."""
+    """Our own settings that, if given, override the ones found in llm-d's config."""
     groups = (["kv_events_bind", "kv_events_port"], ["pod_tls", "pod_ca_file"])
     return [name for group in groups if found.keys() & group for name in group]
 

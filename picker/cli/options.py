@@ -1,4 +1,4 @@
-"""Options that the calculators share: checked numbers and assumptions."""
+"""Options that several commands share: checked numbers, files and assumptions."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`picker`."""
+"""The `picker` program, and how both it and `picker-loadgen` load and run a command."""
 
 import sys
 from collections.abc import Mapping
@@ -11,12 +11,16 @@ from picker import __version__
 from picker._errors import InputError
 
 _LIVE = ("serve", "doctor", "envoy-config", "explain")
-_OFFLINE = ("report", "simulate", "sweep", "savings", "affinity", "budget", "ui")
 _MODULES = {name: f"picker.cli.{name.replace('-', '_')}" for name in _LIVE}
-_MODULES |= {name: f"picker.cli.analysis.{name}" for name in _OFFLINE}
+_MODULES["report"] = "picker.cli.analysis.report"
+_MODULES |= dict.fromkeys(("simulate", "sweep"), "picker.cli.analysis.simulator")
+_MODULES |= {
+    name: f"picker.cli.analysis.{name}" for name in ("savings", "affinity", "budget", "ui")
+}
 
 
 def run_command(command: click.Command, name: str) -> NoReturn:
+    """Runs a program. Wrong usage gets one line, exit status 2 and no traceback."""
     try:
         status = command.main(prog_name=name, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

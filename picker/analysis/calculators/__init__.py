@@ -1,4 +1,8 @@
-"""Three published planning models as pure formulas: savings, affinity and the KV budget."""
+"""Pure formulas: three published planning models, and what a pod's work costs.
+
+The models are in savings.py, affinity.py and budget.py, and take their constants from
+assumptions.py. The server uses this package too, so it must stay quick to import.
+"""
 
 from picker.analysis.calculators.affinity import (
     PUBLISHED_RUN,
@@ -8,7 +12,7 @@ from picker.analysis.calculators.affinity import (
     random_return_chance,
     shared_share,
 )
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Span
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Span, edited, flattened
 from picker.analysis.calculators.budget import (
     KvCompression,
     Memento,
@@ -19,7 +23,6 @@ from picker.analysis.calculators.budget import (
     graph_speedup,
     peak_kv_from_cache,
 )
-from picker.analysis.calculators.editing import edited, flattened
 from picker.analysis.calculators.model_config import peak_kv_gb
 from picker.analysis.calculators.numbers import (
     AT_LEAST_ONE,
@@ -31,8 +34,14 @@ from picker.analysis.calculators.numbers import (
     SKEW,
     Allowed,
     choose,
+    counted,
     exact,
+    number,
+    percent,
     plain,
+    seconds,
+    times,
+    usd,
 )
 from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Profile, read_profile
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
@@ -43,7 +52,6 @@ from picker.analysis.calculators.savings import (
     estimate_savings,
     replicas_needed,
 )
-from picker.analysis.calculators.wording import counted, number, percent, seconds, times, usd
 
 __all__ = [
     "AT_LEAST_ONE",

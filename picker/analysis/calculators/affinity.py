@@ -68,7 +68,7 @@ def random_return_chance(pods: float) -> float:
 
 
 def miss_cut(hit_before: float, hit_after: float) -> float:
-    """Negative when hits fell."""
+    """The share of misses that went away. Negative when hits fell."""
     before = SHARE.check("the hit rate before", hit_before)
     after = SHARE.check("the hit rate after", hit_after)
     if before == 1:
@@ -152,7 +152,10 @@ def _popularity(prefixes: int, skew: float) -> list[tuple[int, float]]:
 def _prefix_hit_chance(
     cache_tokens: float, shared: float, unique: float, popularity: list[tuple[int, float]]
 ) -> float:
-    """Che's approximation: an LRU cache holds what the last `window` requests brought in."""
+    """The chance that a request finds its prefix cached.
+
+    By Che's approximation, an LRU cache holds what the last `window` requests brought in.
+    """
 
     def held(chance: float, window: float) -> float:
         return min(1, window) if chance >= 1 else -math.expm1(window * math.log1p(-chance))

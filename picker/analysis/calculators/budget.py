@@ -98,7 +98,7 @@ class Memento(Struct, frozen=True):
 def estimate_concurrency(
     gpu_gb: float, weights_gb: float, peak_kv_gb: float, assumptions: Assumptions = DEFAULTS
 ) -> Concurrency:
-    """A user is one request in flight."""
+    """How many users fit in GPU memory. A user is one request in flight."""
     memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
     users = math.floor(memory / POSITIVE.check("peak KV", peak_kv_gb))
     return Concurrency(users, float(memory), peak_kv_gb)
@@ -107,7 +107,7 @@ def estimate_concurrency(
 def peak_kv_from_cache(
     gpu_gb: float, weights_gb: float, tokens: float, cache_tokens: int, assumptions: Assumptions
 ) -> float:
-    """For a pod with this memory, whose cache is known to hold `cache_tokens`."""
+    """The GB that `tokens` take on a pod with this memory, whose cache holds `cache_tokens`."""
     memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
     # Rounded down to a byte, so that a cache of exactly n requests holds n.
     return max(1, math.floor(memory * exact(tokens) / cache_tokens * 10**9)) / 10**9
@@ -189,6 +189,8 @@ class Claim(Struct, frozen=True):
 
 
 def check_claims(assumptions: Assumptions) -> list[Claim]:
+    """The budgeter's published claims, recomputed with the assumptions in force."""
+
     def users(weights_gb: float, peak_kv_gb: float) -> str:
         return f"{estimate_concurrency(80, weights_gb, peak_kv_gb, assumptions).users} users"
 
@@ -204,25 +206,21 @@ def check_claims(assumptions: Assumptions) -> list[Claim]:
         verdict = "within" if result.within_target else "over"
         return f"{plain(result.low_ms)}–{plain(result.high_ms)} ms, {verdict} target"
 
-    def memento() -> str:
-        return str(Memento().reduction_factor or "no figure")
-
-    def workflow() -> str:
-        return "within" if assumptions.workflow_ms.high <= assumptions.target_ms else "over"
-
+    workflow = "within" if assumptions.workflow_ms.high <= assumptions.target_ms else "over"
+    memento = str(Memento().reduction_factor or "no figure")
     claims: list[tuple[str, str, Callable[[], str]]] = [
         ("80 GB, 16 GB of weights, 8 GB of KV each", "7 users", lambda: users(16, 8)),
         ("Halving the weights", "8 users", lambda: users(8, 8)),
         ("Halving the KV", "15 users", lambda: users(16, 4)),
         ("KV compression beats quantising", "15 to 8, kv_compression", comparison),
-        ("MEMENTO's factor is left to measure", "no figure", memento),
+        ("MEMENTO's factor is left to measure", "no figure", lambda: memento),
         ("PageRank on a GPU", "137×", speedup("pagerank")),
         ("Louvain on a GPU", "125×", speedup("louvain")),
         ("PageRank on several GPUs", "80×", speedup("pagerank-multi-gpu")),
         ("Betweenness on a GPU", "485×", speedup("betweenness")),
         ("A Cypher traversal on a GPU", "refused", speedup("cypher")),
         ("Five calls and two graph operations", "260–1100 ms, within target", five_calls),
-        ("A workflow against its target", "within", workflow),
+        ("A workflow against its target", "within", lambda: workflow),
     ]
     return [_check(*claim) for claim in claims]
 

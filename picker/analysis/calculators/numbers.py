@@ -1,4 +1,4 @@
-"""Reading and checking the numbers and names that people type."""
+"""Numbers and names as people type them, and figures as the terminal and the pages show them."""
 
 import re
 from collections.abc import Iterable
@@ -14,13 +14,15 @@ _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 @dataclass(frozen=True, slots=True)
 class Allowed:
+    """The values that an input may take, and the words for them in an error."""
+
     description: str
     low: float = _SMALLEST
     high: float = _LARGEST
     whole: bool = False
 
     def check(self, name: str, value: float) -> Fraction:
-        """The decimal as it was written: 1.3 is 13/10, so 13 replicas never round up to 14."""
+        """The value as an exact fraction: 1.3 is 13/10, so 13 replicas never round up to 14."""
         if 0 < value < _SMALLEST or (self.high == _LARGEST and _LARGEST < value < float("inf")):
             raise InputError(f"{name} is out of range; sizes from 1e-9 to 1e12 are allowed")
         if not self.low <= value <= self.high or (self.whole and value != int(value)):
@@ -65,3 +67,35 @@ def choose(kind: str, name: str, choices: Iterable[str]) -> str:
     if (found := find(name, known)) is None:
         raise InputError(f"unknown {kind} {name[:60]!r}; choose from {', '.join(known)}")
     return found
+
+
+def number(value: float) -> str:
+    """A figure with at least three significant digits, and every digit of its whole part."""
+    if 0 < abs(value) < 1:
+        return f"{value:.3g}"
+    decimals = 2 if abs(value) < 10 else 1 if abs(value) < 1000 else 0
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
+
+
+def percent(share: float) -> str:
+    return f"{round(share * 100, 1) + 0.0:,.1f}".removesuffix(".0") + "%"
+
+
+def usd(dollars: float) -> str:
+    return f"{'−' if round(dollars) < 0 else ''}${abs(dollars):,.0f}"
+
+
+def times(multiplier: float) -> str:
+    return f"{number(multiplier)}×"
+
+
+def seconds(time_s: float) -> str:
+    for unit, size_s in (("days", 86400), ("hours", 3600), ("min", 60)):
+        if time_s >= 2 * size_s:
+            return f"{number(round(time_s / size_s, 1))} {unit}"
+    return f"{number(time_s)} s" if time_s >= 1 else f"{number(time_s * 1000)} ms"
+
+
+def counted(amount: float, noun: str) -> str:
+    return f"{number(amount)} {noun}{'' if amount == 1 else 's'}"

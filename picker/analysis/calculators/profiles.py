@@ -1,4 +1,4 @@
-"""What one engine step costs. The built-in constants are estimates, not GPU measurements."""
+"""Pod profiles: what one engine step costs. The built-in ones are estimates, not measurements."""
 
 from codecs import BOM_UTF8
 from dataclasses import dataclass, fields

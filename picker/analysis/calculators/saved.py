@@ -8,8 +8,7 @@ import msgspec
 import yaml
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Note
-from picker.analysis.calculators.editing import edited
+from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Note, edited
 
 VERSION = 1
 _MAX_DEPTH = 3

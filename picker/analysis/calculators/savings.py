@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.numbers import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, choose, exact
+from picker.analysis.calculators.numbers import COUNT, POSITIVE, SHARE, choose, exact
 
 
 class AnswerGain(Struct, frozen=True):
@@ -81,9 +81,9 @@ def estimate_savings(
         replicas_after=after,
         gpus_per_replica=size.gpus_per_replica,
         gpus_freed=freed,
-        annual_cost_before_usd=_usd(before * size.gpus_per_replica, hourly_usd, assumptions),
-        annual_cost_after_usd=_usd(after * size.gpus_per_replica, hourly_usd, assumptions),
-        annual_savings_usd=_usd(freed, hourly_usd, assumptions),
+        annual_cost_before_usd=annual_usd(before * size.gpus_per_replica, hourly_usd, assumptions),
+        annual_cost_after_usd=annual_usd(after * size.gpus_per_replica, hourly_usd, assumptions),
+        annual_savings_usd=annual_usd(freed, hourly_usd, assumptions),
         co2_tonnes=annual_co2_tonnes(freed, assumptions),
         load_rps=None if load is None else float(load),
         need_before=float(need),
@@ -108,11 +108,6 @@ def replicas_needed(
     return max(1, math.ceil(work * exact(assumptions.headroom) / capacity))
 
 
-def annual_usd(gpus: float, hourly_usd: float, assumptions: Assumptions = DEFAULTS) -> float:
-    NOT_NEGATIVE.check("the hourly price", hourly_usd)
-    return _usd(gpus, hourly_usd, assumptions)
-
-
 def annual_co2_tonnes(gpus: float, assumptions: Assumptions = DEFAULTS) -> float:
     return float(exact(gpus) * exact(assumptions.co2_tonnes_per_gpu))
 
@@ -125,7 +120,7 @@ def end_to_end_multiplier(
     return (prefill_before_s + decode_s) / (prefill_after_s + decode_s)
 
 
-def _usd(gpus: float, hourly_usd: float, assumptions: Assumptions) -> float:
+def annual_usd(gpus: float, hourly_usd: float, assumptions: Assumptions = DEFAULTS) -> float:
     return float(exact(gpus) * exact(hourly_usd) * exact(assumptions.hours_per_year))
 
 

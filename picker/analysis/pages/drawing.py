@@ -40,7 +40,7 @@ def line_chart(
     *,
     top: float | None = None,
 ) -> LineChart | None:
-    """The axis runs from the first tick to the last. Values above `top` are drawn at it."""
+    """A chart from the first x tick to the last. Values above `top` are drawn at it."""
     drawn = [each for each in series if any(y is not None for _, y in each.points)]
     if not drawn:
         return None

@@ -48,7 +48,7 @@ class Preset:
 
 @dataclass(slots=True)
 class Form:
-    """Each reader notes its field for the template, with an error if it has one."""
+    """A form being read. Each method reads a field, and keeps it and its error for the page."""
 
     typed: Mapping[str, str]
     assumptions: Assumptions
@@ -67,11 +67,11 @@ class Form:
         return self._read(name, label, allowed, blank, required=False)
 
     def required(self, name: str, label: str, allowed: Allowed) -> float:
-        """0 if the field has an error, in which case `attempt` computes nothing."""
+        """A number, or 0 if the field has an error, in which case `attempt` computes nothing."""
         return self._read(name, label, allowed, "", required=True) or 0
 
     def assumption(self, name: str, label: str, allowed: Allowed, key: str) -> None:
-        """Blank keeps the value in force, which the placeholder shows."""
+        """Reads a field that edits an assumption. Blank keeps the value in force."""
         self.assumptions = edited(self.assumptions, self._edit(name, label, allowed, key))
 
     def span(self, name: str, label: str, key: str) -> None:
@@ -116,7 +116,7 @@ class Form:
 
 
 def from_log(values: Mapping[str, float | None]) -> dict[str, str]:
-    """As a user would type them."""
+    """Measured values as a user would type them."""
     return {name: number(v).replace(",", "") for name, v in values.items() if v is not None}
 
 

@@ -13,7 +13,7 @@ from picker.analysis.report import Report
 
 
 def render_report(report: Report, *, simulated_pods: bool = False) -> str:
-    """A log cannot show that its pods were simulated, so whoever ran them must say so."""
+    """The report's page. A log cannot show that its pods were simulated, so the caller says."""
     style = static_text("page.css")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     values = report_values(report) | {"simulated_pods": simulated_pods}

@@ -41,13 +41,13 @@ def build_app(assumptions: Assumptions, report: Report | None) -> web.Applicatio
         if request.query.get("download"):
             saved = dump_assumptions(values["form"].assumptions)
             return _download(saved, "assumptions.yaml", "application/yaml")
-        return _html(render(f"{tab}.html", tab=tab, report=report, **values))
+        return _html(tab, report=report, **values)
 
     async def report_tab(request: web.Request) -> web.Response:
         if report and request.query.get("download"):
             return _download(render_report(report), "routing-report.html", "text/html")
         values = report_values(report) if report else {"report": None}
-        return _html(render("report.html", tab="report", **values))
+        return _html("report", **values)
 
     async def static(request: web.Request) -> web.Response:
         name = request.path.removeprefix("/")
@@ -76,8 +76,8 @@ async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
 
 
-def _html(text: str) -> web.Response:
-    return web.Response(text=text, content_type="text/html")
+def _html(tab: str, **values: Any) -> web.Response:
+    return web.Response(text=render(f"{tab}.html", tab=tab, **values), content_type="text/html")
 
 
 def _download(text: str, name: str, content_type: str) -> web.Response:

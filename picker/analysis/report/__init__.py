@@ -1,4 +1,9 @@
-"""What a decision log says: hits, misses, savings and fleet size."""
+"""What a decision log says: hits, misses, savings and fleet size.
+
+Start at build.py. It loads the log into DuckDB (store.py), counts what was measured
+(overview.py, hits.py, snapshots.py), simulates what was not (replay/), and returns the `Report`
+of schema.py.
+"""
 
 from picker.analysis.report.build import build_report
 from picker.analysis.report.calculator_inputs import Measured

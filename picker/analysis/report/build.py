@@ -28,7 +28,7 @@ from picker.analysis.report.overview import Overview, read_sharing, read_traffic
 from picker.analysis.report.replay import Facts, Gain, run_what_if
 from picker.analysis.report.schema import Dimension, Fleet, Group, Pricing, Report
 from picker.analysis.report.shared_prefixes import find_forks
-from picker.analysis.report.snapshots import count_cordoned, middle, read_pods
+from picker.analysis.report.snapshots import count_cordoned, known_median, read_pods
 from picker.analysis.report.store import open_store
 from picker.analysis.traces import ENGINE_BLOCK_SIZE
 from picker.records._schema import DecisionRecord
@@ -44,7 +44,7 @@ _MIN_GROUP_REQUESTS = 10
 def build_report(
     paths: Sequence[Path], options: Options = _DEFAULT_OPTIONS, progress: Progress | None = None
 ) -> Report:
-    """Each path is a log folder or one of its files. Raises `InputError`."""
+    """The report on these log folders or files. Raises `InputError`."""
     tell = progress or (lambda stage, done: None)
     pricing = _pricing(options)
     with open_store(paths, partial(tell, "Reading the log")) as store:
@@ -53,12 +53,12 @@ def build_report(
         fleet = Fleet(
             pods_at_start=overview.pods_at_start,
             pods_at_end=overview.pods_at_end,
-            cache_tokens=middle([pod.cache_tokens for pod in pods]),
+            cache_tokens=known_median([pod.cache_tokens for pod in pods]),
             pods=pods,
             **count_cordoned(store),
         )
         find_forks(store, partial(tell, "Matching prefixes"))
-        tabulate_requests(store, middle([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)
+        tabulate_requests(store, known_median([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)
         whole = whole_log(store)
         series = time_series(store, overview.start, overview.end, whole.requests)
         sharing = read_sharing(store)
@@ -103,7 +103,7 @@ def build_report(
 
 
 def _pricing(options: Options) -> Pricing:
-    """Also turns away a bad choice before any long work."""
+    """The presets that the options name. It runs first, so a bad choice fails before long work."""
     assumptions = options.assumptions
     if memory := options.memory:
         estimate_concurrency(memory.gpu_gb, memory.weights_gb, memory.peak_kv_gb, assumptions)
@@ -132,7 +132,7 @@ def _with_baseline(group: Group, excess: float) -> Group:
 
 
 def _with_baselines(groups: list[Group], by: Dimension, made: Gain) -> list[Group]:
-    """For the groups that the replay saw enough of."""
+    """The groups, with a baseline hit rate for those that the replay saw enough of."""
     replays = made.replays
     members = defaultdict(list)
     for number, record in enumerate(replays.records):

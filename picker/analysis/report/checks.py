@@ -59,7 +59,7 @@ def _check(
     basis: Basis = "measured",
     wanted: str = "at least",
 ) -> Check:
-    """An assumption fails only in the direction that would spoil a plan made with it."""
+    """One row. An assumption fails only in the direction that would spoil a plan made with it."""
     holds = None
     if found and assumed is not None:
         value = found.value
@@ -231,11 +231,11 @@ class _Checker:
 
     def _quantile(self, value: str, level: float, where: str = "true") -> Interval | None:
         rows = f"FROM requests WHERE tokens IS NOT NULL AND {where}"
-        samples = self._store.row(f"SELECT count({value}) AS samples {rows}")["samples"]
+        samples = self._store.value(f"SELECT count({value}) {rows}")
         if samples < _MIN_SAMPLES:
             return None
-        query = f"SELECT quantile_cont({value}, $levels::DOUBLE[]) AS found {rows}"
-        return Interval(*self._store.row(query, levels=quantile_levels(level, samples))["found"])
+        query = f"SELECT quantile_cont({value}, $levels::DOUBLE[]) {rows}"
+        return Interval(*self._store.value(query, levels=quantile_levels(level, samples)))
 
 
 def _latency_cut(gain: Gain) -> tuple[Interval | None, str]:

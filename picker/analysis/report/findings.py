@@ -57,11 +57,11 @@ def _pods(fleet: Fleet) -> Iterator[Finding]:
             problem=f"Prefix caching is off on {_named(uncached)}.",
             fix="Start vLLM with --enable-prefix-caching.",
         )
-    deaf = [pod.endpoint for pod in fleet.pods if pod.hears_events is False]
-    if deaf := [endpoint for endpoint in deaf if endpoint not in uncached]:
+    quiet = [pod.endpoint for pod in fleet.pods if pod.hears_events is False]
+    if quiet := [endpoint for endpoint in quiet if endpoint not in uncached]:
         yield Finding(
             cause="events_off",
-            problem=f"No KV events came from {_named(deaf)}, so evictions there are only guessed.",
+            problem=f"No KV events came from {_named(quiet)}, so evictions there are only guessed.",
             fix="Start vLLM with --kv-events-config; `picker doctor` checks the connection.",
         )
 
@@ -158,7 +158,7 @@ def _misrouted(signs: Row, whole: Group) -> Iterator[Finding]:
 
 
 def _early_divergence(whole: Group, sharing: Sharing) -> Iterator[Finding]:
-    """Hashes are chained, so they show where prompts part, but not whether the rest is alike."""
+    """Prompts that differ early. Chained hashes cannot show whether the rest is alike."""
     stop = sharing.stop
     if stop is None or stop.to_token > _EARLY_TOKENS or stop.request_share < 0.5:
         return

@@ -77,7 +77,7 @@ def whole_log(store: Store) -> Group:
 
 
 def groups_by(store: Store, by: Dimension) -> list[Group]:
-    """Hours in order, and the rest by size."""
+    """The breakdown: hours in order, and other groups by size."""
     key = _KEYS[by]
     order = "key DESC" if by == "hour" else "tokens DESC, key"
     query = f"SELECT {key} AS key, {_SUMS} FROM requests GROUP BY key ORDER BY {order}"

@@ -18,7 +18,7 @@ class Interval(NamedTuple):
 
 
 def ratio_interval(parts: NDArray[np.float64], wholes: NDArray[np.float64]) -> Interval | None:
-    """Of sum over sum. Neighbours in time are alike, so the spread is that of ten batches."""
+    """The interval of sum over sum, from ten batches, since neighbours in time are alike."""
     total = wholes.sum()
     if total <= 0:
         return None
@@ -31,7 +31,7 @@ def ratio_interval(parts: NDArray[np.float64], wholes: NDArray[np.float64]) -> I
 
 
 def chance_interval(successes: int, trials: int) -> Interval:
-    """Wilson's."""
+    """Wilson's interval for a proportion."""
     value, weight = successes / trials, _Z * _Z / trials
     centre = (value + weight / 2) / (1 + weight)
     margin = sqrt(weight * (value * (1 - value) + weight / 4)) / (1 + weight)

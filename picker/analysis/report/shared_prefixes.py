@@ -29,7 +29,7 @@ _DIGEST_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 def find_forks(store: Store, on_progress: Callable[[float], None]) -> None:
     """Adds the table `forks`: each line's depth in hashes, and a name for that shared prefix."""
     where = "FROM lines WHERE outcome IN ('served', 'cancelled') AND strlen(prefix) > 2"
-    total = store.row(f"SELECT count(*) AS total {where}")["total"]
+    total = store.value(f"SELECT count(*) {where}")
     result = store.run(f"SELECT rowid, time, encode(prefix) {where} ORDER BY prefix")
     lines, times = array("q"), array("d")
 

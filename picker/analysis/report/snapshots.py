@@ -2,6 +2,8 @@
 
 from statistics import median_low
 
+from msgspec.structs import replace
+
 from picker.analysis.report.schema import Pod
 from picker.analysis.report.store import Store
 from picker.records._schema import FORMAT_VERSION, FleetSnapshot, PodSnapshot
@@ -36,7 +38,7 @@ SELECT time, replica, endpoint, hears_events, prefix_caching, waiting, block_siz
 FROM steps
 """
 
-# An idle pod sends no events either, so only readings taken after it worked can call it deaf.
+# An idle pod sends no events either, so only readings taken after it worked count.
 _PODS = f"""
 SELECT endpoint,
     arg_max(cache_tokens, time) FILTER (cache_tokens > 0) AS cache_tokens,
@@ -60,7 +62,7 @@ WHERE NOT list_has_any(a.pods, b.pods)
 
 
 def read_pods(store: Store) -> list[Pod]:
-    """Also adds the table `counters`."""
+    """Each pod's shape. Also adds the table `counters`."""
     store.run(_COUNTERS)
     return sorted((Pod(**row) for row in store.rows(_PODS)), key=lambda pod: pod.endpoint)
 
@@ -74,13 +76,13 @@ def count_cordoned(store: Store) -> dict[str, int]:
     )
 
 
-def middle(values: list[int | None]) -> int | None:
+def known_median(values: list[int | None]) -> int | None:
     known = [value for value in values if value is not None]
     return median_low(known) if known else None
 
 
 def has_separate_pools(store: Store) -> bool:
-    return bool(store.row(_SEPARATE_POOLS)["separate"])
+    return bool(store.value(_SEPARATE_POOLS))
 
 
 def mean_output_tokens(store: Store) -> float | None:
@@ -92,26 +94,22 @@ def mean_output_tokens(store: Store) -> float | None:
 
 
 def typical_snapshots(store: Store, pods: list[Pod]) -> list[FleetSnapshot]:
-    """All snapshots boiled down to two, of one typical pod, for a replay to take its shape from."""
+    """All snapshots boiled down to two, which a replay takes its pods' shape from.
+
+    Both show one median pod: before and after it served one request of the mean output length.
+    """
     output_tokens = mean_output_tokens(store)
-    return [
-        FleetSnapshot(
-            version=FORMAT_VERSION,
-            time=requests,
-            replica="",
-            pods=[
-                PodSnapshot(
-                    endpoint="",
-                    in_flight=0,
-                    indexed_blocks=0,
-                    hears_events=True,
-                    s_per_token=0.0,
-                    block_size=middle([pod.block_size for pod in pods]),
-                    cache_tokens=middle([pod.cache_tokens for pod in pods]),
-                    output_tokens_total=round(requests * output_tokens) if output_tokens else None,
-                    prefill_requests_total=requests,
-                )
-            ],
+    idle = PodSnapshot(endpoint="", in_flight=0, indexed_blocks=0, hears_events=True, s_per_token=0)
+    snapshots = []
+    for requests in (0, 1):
+        pod = replace(
+            idle,
+            block_size=known_median([pod.block_size for pod in pods]),
+            cache_tokens=known_median([pod.cache_tokens for pod in pods]),
+            output_tokens_total=round(requests * output_tokens) if output_tokens else None,
+            prefill_requests_total=requests,
         )
-        for requests in (0, 1)
-    ]
+        snapshots.append(
+            FleetSnapshot(version=FORMAT_VERSION, time=requests, replica="", pods=[pod])
+        )
+    return snapshots

@@ -126,7 +126,7 @@ class Store:
 
 @contextmanager
 def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Iterator[Store]:
-    """`on_read` is told what share of the bytes has been read."""
+    """Loads the logs. `on_read` is told what share of the bytes has been read."""
     try:
         import duckdb
     except ImportError:
@@ -158,7 +158,7 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
 
 
 def _find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """A file that two of the paths lead to is read once."""
+    """The decision files and the snapshot files under these paths, each once."""
     decisions: set[Path] = set()
     snapshots: set[Path] = set()
     for path in paths:
@@ -196,7 +196,7 @@ def _load(
 
 
 def _keep_traffic_once(store: Store) -> None:
-    """A log may have been copied twice. Health checks and model lists are no traffic."""
+    """Deletes repeated lines, as of a log copied twice, and health checks and model lists."""
     decisions = _DELETE_COPIES.format(table="lines", key="id", sound="flaw IS NULL")
     store.copies = store.value(decisions)
     store.bodiless = store.value("DELETE FROM lines WHERE outcome = 'no_body'")

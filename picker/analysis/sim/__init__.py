@@ -1,4 +1,8 @@
-"""A model of vLLM pods and their traffic. Every figure it gives is simulated."""
+"""The simulator: a balancer in front of modelled vLLM pods, on a virtual clock.
+
+Start at simulation.py, which makes one run, and engine.py, which is one pod. scenario.py turns
+the user's flags into traffic and pods; search.py, comparison.py and sweeps.py make many runs.
+"""
 
 from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.block_pool import Block

@@ -33,7 +33,7 @@ class Arrival(NamedTuple):
 
 
 class Balancer:
-    """Pods are numbered from zero, in the order in which they join."""
+    """Chooses a pod for each request. Pods are numbered from zero, as they join."""
 
     scrape_interval_s: float | None = None
     reads_events = False
@@ -47,10 +47,10 @@ class Balancer:
         """The other pod that is to prefill a request just routed, if any."""
 
     def first_token(self, number: int, now_s: float) -> None:
-        """Called for streamed requests only."""
+        """A streamed request has shown its first token."""
 
     def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
-        """`cached_tokens` is None when the pod refused the request."""
+        """A request has ended. `cached_tokens` is None if the pod refused it."""
 
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None: ...
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from picker._errors import InputError
 from picker.analysis.sim.charts import Axis, bar_chart
-from picker.analysis.sim.hash_tuning import HashSearch, HashTuning
 from picker.analysis.sim.other_routers import OTHER_ROUTERS
 from picker.analysis.sim.results import NOTHING_FITS, Summary
 from picker.analysis.sim.scenario import Description, Scenario, build_scenario
 from picker.analysis.sim.search import (
     Goodput,
+    GoodputSearch,
+    HashTuning,
     fewest_pods,
-    goodput,
     goodput_notes,
     likely_goodput_rps,
 )
@@ -130,9 +130,10 @@ def _search(
 ) -> tuple[Goodput, HashTuning | None, Setup]:
     """A goodput; the tuning of `prefix-hash`, if it was tuned; and the setup that reached it."""
     start_rps = likely_goodput_rps(scenario.workload, setup, scenario.target, seen)
+    search = GoodputSearch(scenario.at_rate, setup, scenario.target)
     if setup.policy != "prefix-hash" or not tune_hash:
-        return goodput(scenario.at_rate, setup, scenario.target, start_rps), None, setup
-    tuning, found = HashSearch(scenario.at_rate, setup, scenario.target).tune(start_rps)
+        return search.goodput(start_rps), None, setup
+    tuning, found = search.tune_hash(start_rps)
     return found, tuning, tuning.applied(setup, scenario.workload, found.rate_rps, scenario.target)
 
 
@@ -153,10 +154,7 @@ def _mean_goodput(wanted: Description, setup: Setup, notes: list[str]) -> Goodpu
         if not (start_rps := found[-1].rate_rps):
             seen = simulate(scenario.workload, setup).summary
             start_rps = likely_goodput_rps(scenario.workload, setup, target, seen)
-        if tuning:
-            found.append(HashSearch(scenario.at_rate, setup, target).goodput(tuning, start_rps))
-        else:
-            found.append(goodput(scenario.at_rate, setup, target, start_rps))
+        found.append(GoodputSearch(scenario.at_rate, setup, target).goodput(start_rps, tuning))
     return Goodput(fmean(each.rate_rps for each in found), all(each.bounded for each in found))
 
 

@@ -66,20 +66,13 @@ def fit_profile(trace: LogTrace) -> Fit:
     limits = [max(peak, _DEFAULT.max_sequences)]
     if 0 < peak < min(limits[0], max(pod.in_flight.max() + 1 for pod in pods)):
         limits.append(peak)
+    cache_tokens = trace.cache_tokens or _DEFAULT.cache_tokens
     best: tuple[float, Fit] | None = None
     for max_sequences, step_tokens in product(limits, _STEP_TOKENS):
         equations = np.vstack([pod.equations(step_tokens, max_sequences) for pod in pods])
         step_s, token_s, prefill_s, decode_s, overhead_s = _solve(equations).tolist()
-        profile = Profile(
-            max(step_s, _MIN_STEP_S),
-            token_s,
-            prefill_s,
-            decode_s,
-            trace.cache_tokens or _DEFAULT.cache_tokens,
-            step_tokens,
-            max_sequences,
-            overhead_s,
-        )
+        costs_s = (max(step_s, _MIN_STEP_S), token_s, prefill_s, decode_s)
+        profile = Profile(*costs_s, cache_tokens, step_tokens, max_sequences, overhead_s)
         errors = _replay_errors(trace, profile)
         if best is None or fmean(errors) < _CLEARLY_BETTER * best[0]:
             best = fmean(errors), Fit(profile, count, median(errors))
@@ -136,10 +129,10 @@ class _Timeline:
         # A prompt of several steps can share its last one with a later arrival.
         alone = _open_at(self.first, self.arrival, self.first + 1e-3) <= 1
 
-        # Prefill counts as done at its first token, which has to fall clearly inside the stretch.
+        # Prefill counts as done at its first token, which has to fall clearly inside the interval.
         margin = np.where(self.streamed, 1e-3, -1e-6)
         since, until = self.first + margin, self.end + 1e-3
-        stretch = np.column_stack(
+        decode = np.column_stack(
             (
                 self.steps + np.where(self.streamed, 0, prefill_steps),
                 _done_between(since, until, self.first, self.uncached) + self._spread(self.steps),
@@ -152,7 +145,7 @@ class _Timeline:
         usable = np.where(self.streamed, self.steps > 0, self.in_flight < max_sequences)
         if self.length_known.mean() > 0.5:
             usable &= self.length_known
-        return np.vstack((prefill[self.streamed & unqueued & alone], stretch[usable]))
+        return np.vstack((prefill[self.streamed & unqueued & alone], decode[usable]))
 
     def _spread(self, amounts: _Array) -> _Array:
         """How much falls within each request's decoding, if all go at an even pace."""

@@ -31,7 +31,7 @@ class Served(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Over the scored requests. A figure is None when no request speaks to it."""
+    """Figures over the scored requests. One is None when no request speaks to it."""
 
     requests: int
     hit_rate: float | None
@@ -51,7 +51,7 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """P90 time to first token, P99 within three times that, and P90 time per output token."""
+    """A latency target: P90 to first token, P99 within three times that, and P90 per token."""
 
     ttft_s: float
     tpot_s: float = DEFAULT_TPOT_SLO_S

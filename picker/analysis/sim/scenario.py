@@ -24,6 +24,8 @@ from picker.analysis.traces import (
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """A description made concrete: what each policy of a comparison is run on."""
+
     workload: Workload
     rate_rps: float | None  # None for a trace whose requests all come at once
     at_rate: AtRate
@@ -42,7 +44,7 @@ class Scenario:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Description:
-    """None leaves a choice to the workload, the trace or the log."""
+    """The traffic, pods and target that the user asked for. None leaves a choice to the traffic."""
 
     workload: str | None = None
     trace: Path | None = None

@@ -1,7 +1,9 @@
-"""What-if searches: the highest rate, and the fewest pods, at which a target holds."""
+"""Searches over many runs: the highest rate (goodput), and the fewest pods, that hold a target."""
 
 from collections.abc import Callable
-from math import inf
+from dataclasses import replace
+from math import ceil, inf
+from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
 from picker.analysis.sim.results import Served, Summary, Target, summarise
@@ -24,6 +26,14 @@ _MIN_WORK_S = 0.005
 _MIN_LIFETIMES = 10
 _MIN_REQUESTS = 100
 
+# The settings of `prefix-hash` that are tried.
+# Each reaches just past a system prompt of a common length: 512, 2,048 and 4,096 tokens.
+_HASHED_TOKENS = (1024, 2560, 4608)
+# Shares of the requests in flight on an evenly loaded pod that just holds the target.
+_LIMIT_SHARES = (1.1, 0.0, 0.8, 0.95, 1.3, 1.7, 3.0, 100.0)
+# Times the rate reached so far. Some limits show their worth only well past it.
+_PROBE_FACTORS = (1.3, 1.0)
+
 
 class Goodput(NamedTuple):
     rate_rps: float  # the highest that was tried and held; zero if none did
@@ -43,10 +53,6 @@ def likely_goodput_rps(workload: Workload, setup: Setup, target: Target, seen: S
     busy_share = _EVENNESS * max(0.1, 1 - setup.profile.step_s / target.tpot_s)
     speed = sum(1 / pod.slowdown for pod in workload.pods)
     return busy_share * speed / max(work_s, _MIN_WORK_S)
-
-
-def goodput(at_rate: AtRate, setup: Setup, target: Target, start_rps: float) -> Goodput:
-    return highest_rate(lambda rate: strain(at_rate(rate), setup, target), start_rps)
 
 
 def highest_rate(strain_at: Callable[[float], float], start_rps: float) -> Goodput:
@@ -82,7 +88,7 @@ def highest_rate(strain_at: Callable[[float], float], start_rps: float) -> Goodp
 
 
 def fewest_pods(workload: Workload, setup: Setup, target: Target) -> int | None:
-    """None if more pods do not help, as when one prompt alone takes longer than the target."""
+    """The smallest fleet that holds the target. None if more pods do not help."""
 
     def strain_on(pods: int) -> float:
         return strain(workload.on_pods(pods), setup, target)
@@ -121,8 +127,61 @@ def _out_of_reach(workload: Workload, setup: Setup, target: Target) -> bool:
     return target.strain(summarise(best, profile, workload.scored_requests - len(best))) > 1
 
 
+class HashTuning(NamedTuple):
+    """The two settings that users of `prefix-hash` tune, so that a fair comparison must too."""
+
+    hashed_tokens: int
+    limit_share: float
+
+    def applied(self, setup: Setup, workload: Workload, rate_rps: float, target: Target) -> Setup:
+        stay_s = target.tpot_s * fmean([request.output_tokens for request in workload.requests])
+        limit = ceil(self.limit_share * rate_rps * stay_s / len(workload.pods))
+        return replace(setup, hashed_tokens=self.hashed_tokens, overload_threshold=max(1, limit))
+
+
+class GoodputSearch:
+    """Finds one policy's goodput, and remembers the runs that it has made."""
+
+    def __init__(self, at_rate: AtRate, setup: Setup, target: Target) -> None:
+        self._at_rate = at_rate
+        self._setup = setup
+        self._target = target
+        self._strains: dict[tuple[HashTuning | None, float], float] = {}
+
+    def goodput(self, start_rps: float, tuning: HashTuning | None = None) -> Goodput:
+        return highest_rate(lambda rate_rps: self._strain(tuning, rate_rps), start_rps)
+
+    def tune_hash(self, start_rps: float) -> tuple[HashTuning, Goodput]:
+        """The best tuning of `prefix-hash` and its goodput, found one setting at a time."""
+        best = HashTuning(_HASHED_TOKENS[0], _LIMIT_SHARES[0])
+        found = self.goodput(start_rps, best)
+        lengths = [best._replace(hashed_tokens=tokens) for tokens in _HASHED_TOKENS]
+        best, found = self._improve(best, found, lengths, found.rate_rps)
+        limits = [best._replace(limit_share=share) for share in _LIMIT_SHARES]
+        for factor in _PROBE_FACTORS:
+            best, found = self._improve(best, found, limits, factor * found.rate_rps)
+        return best, found
+
+    def _improve(
+        self, best: HashTuning, found: Goodput, options: list[HashTuning], probe_rps: float
+    ) -> tuple[HashTuning, Goodput]:
+        if not found.rate_rps or not found.bounded:
+            return best, found
+        rival = min(options, key=lambda tuning: self._strain(tuning, probe_rps))
+        rival_found = self.goodput(probe_rps, rival) if rival != best else found
+        return (rival, rival_found) if rival_found.rate_rps > found.rate_rps else (best, found)
+
+    def _strain(self, tuning: HashTuning | None, rate_rps: float) -> float:
+        if (tuning, rate_rps) not in self._strains:
+            workload, setup = self._at_rate(rate_rps), self._setup
+            if tuning:
+                setup = tuning.applied(setup, workload, rate_rps, self._target)
+            self._strains[tuning, rate_rps] = strain(workload, setup, self._target)
+        return self._strains[tuning, rate_rps]
+
+
 def goodput_notes(found: Goodput, at_rate: AtRate, setup: Setup) -> list[str]:
-    """Runs the rate that was found once more, to see whether it could have gone on."""
+    """Warnings on a goodput, from running its rate once more to see whether it could go on."""
     if not found.rate_rps:
         return ["no rate that was tried held the target"]
     if not found.bounded:

@@ -62,7 +62,7 @@ class Setup:
 
 
 def ignored_setting_notes(setting: str, policies: Sequence[str]) -> list[str]:
-    """A policy that ignores the setting may stand beside one that reads it, but not alone."""
+    """A note on the policies that ignore a setting. Raises `InputError` if all of them do."""
     readers = _POLICIES_READING.get(setting, POLICY_NAMES)
     ignoring = [policy for policy in policies if policy not in readers]
     if not ignoring:

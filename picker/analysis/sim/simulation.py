@@ -33,7 +33,7 @@ def simulate(
     balancer: Balancer | None = None,
     give_up_on: Target | None = None,
 ) -> Run:
-    """The same arguments give the same run. A `balancer` takes the place of the setup's policy."""
+    """Runs a workload, always with the same result. A `balancer` replaces the setup's policy."""
     if setup.profile.cache_tokens < workload.block_size:
         raise InputError(f"a cache must hold at least one block of {workload.block_size} tokens")
     balancer = balancer or setup.balancer(workload.block_size)
@@ -43,7 +43,7 @@ def simulate(
 
 @contextmanager
 def _no_cycle_collection() -> Iterator[None]:
-    """A run leaves few cycles, and looking for them among the cached blocks is slow."""
+    """Pauses the garbage collector, which is slow among the cached blocks and finds little."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -61,7 +61,7 @@ class _Pod:
         self._requests = 0
 
     def count(self, job: Job[int]) -> None:
-        """As in vLLM, a request enters the totals when it ends."""
+        """Adds a finished request to the pod's counters, as vLLM does when it ends."""
         assert job.first_token_s is not None
         assert job.admitted_s is not None
         self._prefill_s += job.first_token_s - job.admitted_s
@@ -83,6 +83,8 @@ class _Pod:
 
 
 class _Split(NamedTuple):
+    """A request that is prefilled on one pod and decoded on another."""
+
     prefiller: int
     first_half: Job[int]
     decoder: int

@@ -39,6 +39,7 @@ class LogTrace(Trace):
 
 
 def read_log(path: Path) -> LogTrace:
+    """The traffic of a log folder, or of one of its files."""
     if path.is_dir():
         reader = LogReader(path)
         records, snapshots = list(reader.decisions()), list(reader.snapshots())
@@ -60,7 +61,7 @@ def read_log(path: Path) -> LogTrace:
 def _distinct_trace(
     records: list[DecisionRecord], snapshots: list[FleetSnapshot], skipped: int, first_skipped: str
 ) -> LogTrace:
-    """A log that was copied twice would double the rate, and make every second request a hit."""
+    """The traffic with each id once. A log copied twice would double the rate and the hits."""
     distinct = list({record.id: record for record in reversed(records)}.values())
     trace = log_trace(distinct, snapshots)
     trace.notes[:0] = [
@@ -87,7 +88,7 @@ def _snapshots_in(folder: Path) -> list[FleetSnapshot]:
 
 
 def log_trace(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> LogTrace:
-    """Any selection of a log's records, such as its peak hour, in any order."""
+    """The traffic of any selection of a log's records, such as its peak hour, in any order."""
     # Health checks and model lists are no traffic, and so are not counted as left out either.
     records = [record for record in records if record.route != "no_body"]
     usable = [record for record in map(_with_length, records) if _was_served(record)]
@@ -98,13 +99,13 @@ def log_trace(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> 
     sharing = _Sharing()
     requests = [sharing.request(each, usable[0].time, usual_output) for each in usable]
     pods = [pod for snapshot in snapshots for pod in snapshot.pods]
-    block_size = _middle([pod.block_size for pod in pods], _MAX_TOKENS) or ENGINE_BLOCK_SIZE
+    block_size = _median([pod.block_size for pod in pods], _MAX_TOKENS) or ENGINE_BLOCK_SIZE
     pool_sizes = Counter(record.pool_size for record in usable if record.pool_size)
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
     named = {each.pod for each in usable if each.pod} or {pod.endpoint for pod in pods}
     plans = (PodPlan(),) * min(pool_size or len(named) or 1, 10_000)
     workload = Workload("log", requests, plans, block_size=coarse_block_size(block_size, requests))
-    cache_tokens = _middle([pod.cache_tokens for pod in pods], _MAX_CACHE_TOKENS)
+    cache_tokens = _median([pod.cache_tokens for pod in pods], _MAX_CACHE_TOKENS)
     left_out = len(records) - len(usable)
     guessed = sum(record.output_tokens is None for record in usable)
     notes = _note(left_out, "requests failed or have no known length, and were left out")
@@ -113,7 +114,7 @@ def log_trace(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> 
 
 
 def _with_length(record: DecisionRecord) -> DecisionRecord:
-    """A prompt that was read as text, with no usage in its response, has only an estimate."""
+    """The record with our estimate of its prompt's length, where the response gave none."""
     if record.prompt_tokens is None and record.rule and record.prefix is not None:
         return msgspec.structs.replace(
             record, prompt_tokens=int(record.rule.inputs.get("prompt_tokens", 0))
@@ -138,13 +139,13 @@ def _priced_tokens(record: DecisionRecord) -> float:
     return (record.rule and record.rule.inputs.get("prompt_tokens")) or record.prompt_tokens or 1
 
 
-def _middle(values: list[int | None], limit: int) -> int | None:
+def _median(values: list[int | None], limit: int) -> int | None:
     known = [value for value in values if value and 0 < value < limit]
     return median_low(known) if known else None
 
 
 def _usual_output_tokens(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> int:
-    """The pods' counters cover every request, so they come before the few that carried usage."""
+    """The mean output length: by the pods' counters, else by the responses that carried usage."""
     last: dict[tuple[str, str], tuple[int, int]] = {}
     tokens = requests = 0
     for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.time):

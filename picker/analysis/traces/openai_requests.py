@@ -61,7 +61,7 @@ class _Body(msgspec.Struct):
 
 
 def read_openai(path: Path, options: ReadOptions) -> Trace:
-    """Without timestamps, arrivals are Poisson, in the file's order."""
+    """The file's traffic. Without timestamps, arrivals are Poisson, in the file's order."""
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     other_routes = 0
     tree = _PrefixTree()
@@ -112,7 +112,7 @@ def _poisson_times_s(count: int, seed: int) -> list[float]:
 
 
 class _PrefixTree:
-    """Names each stretch of content after the key of the block that starts it."""
+    """Splits prompts into segments, each named after the key of the block that starts it."""
 
     def __init__(self) -> None:
         self._first_with: dict[int, tuple[Segment, ...]] = {}

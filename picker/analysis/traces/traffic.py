@@ -1,5 +1,11 @@
-"""Open-loop traffic in the abstract, to be turned into block keys or into real text."""
+"""Traffic without text, to be turned into block keys for the simulator or into real prompts.
 
+A prompt is a sequence of segments, and two prompts share a prefix for as long as their segments
+have the same ids. Arrivals are open-loop: no request waits for an earlier answer.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +45,8 @@ class PodPlan(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """Requests, and the fleet that they are sent to."""
+
     name: str
     requests: list[Request]  # by arrival
     pods: tuple[PodPlan, ...]
@@ -113,6 +121,7 @@ def with_reply(request: Request) -> tuple[Segment, ...]:
 
 
 def leading(segments: tuple[Segment, ...], tokens: int) -> tuple[Segment, ...]:
+    """The segments that make up the first `tokens` tokens."""
     kept = []
     for segment in segments:
         if tokens <= 0:
@@ -142,3 +151,38 @@ def block_keys(request: Request, block_size: int) -> list[int]:
         start += tokens
         keys += range(chain + len(keys), chain + start // block_size)
     return keys
+
+
+class Ceilings(NamedTuple):
+    infinite: float
+    pooled: float
+
+
+def ceilings(
+    requests: Iterable[Request], *, block_size: int, pooled_tokens: int, scored_from_s: float = 0.0
+) -> Ceilings:
+    """Shares of prompt tokens hit in an unlimited cache, and in one LRU of `pooled_tokens`.
+
+    Requests take no time here, and hold no blocks but their cacheable ones.
+    """
+    capacity = pooled_tokens // block_size
+    seen: set[int] = set()
+    pool: OrderedDict[int, None] = OrderedDict()
+    total_tokens = infinite_blocks = pooled_blocks = 0
+    for request in requests:
+        keys = block_keys(request, block_size)
+        if request.arrival_s >= scored_from_s:
+            prompt_tokens = request.prompt_tokens
+            usable = keys[: (prompt_tokens - 1) // block_size]
+            total_tokens += prompt_tokens
+            # Tails leave before heads, so whatever is held of a prompt is a prefix of it.
+            infinite_blocks += len(seen.intersection(usable))
+            pooled_blocks += sum(map(pool.__contains__, usable))
+        seen.update(keys)
+        for key in reversed(keys):
+            pool[key] = None
+            pool.move_to_end(key)
+        for _ in range(len(pool) - capacity):
+            pool.popitem(last=False)
+    share = block_size / total_tokens if total_tokens else 0.0
+    return Ceilings(infinite_blocks * share, pooled_blocks * share)

@@ -151,7 +151,7 @@ def generate(
     pods: int | None = None,
     seed: int = 0,
 ) -> Workload:
-    """Poisson arrivals. `rate_rps` is the full rate, after any ramp or scale-out."""
+    """A named workload, with Poisson arrivals. `rate_rps` is reached after any ramp."""
     shape = _shape(name)
     if pods is None:
         pods = shape.pods

@@ -1,1 +1,1 @@
-"""."""
+"""The commands over `picker.analysis`: their flags, and what they print."""

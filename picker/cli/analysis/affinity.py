@@ -1,3 +1,5 @@
+"""`picker affinity`."""
+
 from pathlib import Path
 
 import click

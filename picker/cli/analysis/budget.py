@@ -1,3 +1,5 @@
+"""`picker budget` and its subcommands."""
+
 import functools
 from pathlib import Path
 from typing import Any

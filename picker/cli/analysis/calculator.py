@@ -1,4 +1,4 @@
-"""How the calculators print: a headline, tables, and the assumptions that were used."""
+"""What the three calculator commands share: reading a log, and printing a result."""
 
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path

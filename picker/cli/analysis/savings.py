@@ -1,3 +1,5 @@
+"""`picker savings`."""
+
 from typing import Any
 
 import click

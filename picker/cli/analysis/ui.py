@@ -1,3 +1,5 @@
+"""`picker ui`."""
+
 import os
 import socket
 from pathlib import Path

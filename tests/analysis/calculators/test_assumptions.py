@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import DEFAULTS, ModelSize
-from picker.analysis.calculators.editing import edited, flattened
+from picker.analysis.calculators.assumptions import DEFAULTS, ModelSize, edited, flattened
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
 
 # Users keep these files, so this one must always load.

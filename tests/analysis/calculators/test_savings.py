@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.analysis.calculators.assumptions import DEFAULTS
-from picker.analysis.calculators.editing import edited
+from picker.analysis.calculators.assumptions import DEFAULTS, edited
 from picker.analysis.calculators.savings import estimate_savings
 
 fleets = st.fixed_dictionaries(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from picker.analysis.report.csv_export import as_text
-from picker.cli.analysis.report_output import show_report
+from picker.cli.analysis.report import show_report
 from picker.cli.program import main
 from tests.analysis.report.logs import changed, logged
 from tests.support.sample_report import full_report

@@ -7,14 +7,12 @@ from hypothesis import strategies as st
 
 from picker.analysis.calculators.profiles import PROFILES
 from picker.analysis.sim.charts import Axis, Panel, Point, bar_chart, line_chart
-from picker.analysis.sim.hash_tuning import HashSearch
 from picker.analysis.sim.results import Target
-from picker.analysis.sim.search import fewest_pods, goodput, highest_rate, strain
+from picker.analysis.sim.search import GoodputSearch, fewest_pods, highest_rate, strain
 from picker.analysis.sim.setup import POLICY_NAMES, Setup
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.sim.sweeps import trimmed
-from picker.analysis.traces.hit_ceilings import ceilings
-from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
+from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload, ceilings
 from picker.analysis.traces.workloads import generate
 
 PROFILE = PROFILES["70b-4xh100"]
@@ -111,14 +109,14 @@ def test_goodput_holds_the_target_and_a_tenth_more_does_not():
     def at_rate(rate_rps):
         return generate("unshared", rate_rps=rate_rps, duration_s=100, pods=2)
 
-    rate_rps = goodput(at_rate, Setup(), Target(2), 3).rate_rps
+    rate_rps = GoodputSearch(at_rate, Setup(), Target(2)).goodput(3).rate_rps
     assert strain(at_rate(rate_rps), Setup(), Target(2)) <= 1
     assert strain(at_rate(1.1 * rate_rps), Setup(), Target(2)) > 1
 
 
 def test_tuning_makes_prefix_hash_read_past_the_system_prompt():
     trace = generate("agents", rate_rps=4, duration_s=100, pods=4)
-    tuning, _ = HashSearch(trace.at_rate, Setup("prefix-hash"), Target(2)).tune(6)
+    tuning, _ = GoodputSearch(trace.at_rate, Setup("prefix-hash"), Target(2)).tune_hash(6)
     assert tuning.hashed_tokens > 4000
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.cli.analysis.simulate import simulate
+from picker.cli.analysis.simulator import simulate
 from tests.analysis.traces.test_traces import lines_of
 
 KINDS = ["mooncake", "requests", "batch", "log", "snapshot"]

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker._errors import InputError
-from picker.analysis.traces.hit_ceilings import ceilings
 from picker.analysis.traces.mooncake import read_mooncake
-from picker.analysis.traces.traffic import Request, Segment, block_keys
+from picker.analysis.traces.traffic import Request, Segment, block_keys, ceilings
 from picker.analysis.traces.workloads import WORKLOADS, generate
 
 LINES = [

@@ -95,7 +95,7 @@ class Gain:
         return spread._replace(value=miss_cut(rate, min(1.0, rate + self.hit_gain(among))))
 
     def latency_cut(self, field: str) -> Interval | None:
-        """Of the median. None where either side is overloaded, as the ratio then means nothing."""
+        """How far a median latency falls. None where either side is overloaded."""
         among = self.replays.scored & ~np.isnan(self.before.ttft_s)
         if not among.any() or any(map(self._queue_grows, (self.before, self.after))):
             return None
@@ -108,7 +108,7 @@ class Gain:
 
     @property
     def is_settled(self) -> bool:
-        """False while the baseline's caches are still filling, which flatters any router."""
+        """Whether the baseline's caches have filled. Until then, any router looks good."""
         replays = self.replays
         if self.is_trivial:
             return True

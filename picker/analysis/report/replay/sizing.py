@@ -8,6 +8,7 @@ from math import ceil
 import numpy as np
 
 from picker.analysis.calculators import Profile
+from picker.analysis.report.options import Options
 from picker.analysis.report.replay.gain import NOISE_FACTOR
 from picker.analysis.report.replay.windows import UNKNOWN_POD, Peak, logged_hit_tokens
 from picker.analysis.report.schema import Need, Retiree, Trial
@@ -26,20 +27,21 @@ _MIN_LIFETIMES = 4
 
 @dataclass(frozen=True, slots=True)
 class Freed:
+    """Replicas that routing frees, with the range for a lighter and a heavier peak."""
+
     replicas: int
     low: int
     high: int
 
     def among_running(self, running: int, need: Need) -> "Freed":
-        """A forecast promises no more than can be taken from today's fleet."""
+        """The part that can be taken from today's fleet, which is all that a forecast promises."""
         pairs = ((self.replicas, need.pods), (self.low, need.high), (self.high, need.low))
         return Freed(*(max(0, min(count, running - (pods or running))) for count, pods in pairs))
 
 
-def choose_target(
-    workload: Workload, profile: Profile, ttft_s: float | None, tpot_s: float | None
-) -> tuple[Target, str]:
-    """The defaults give way where the pods could barely meet them with nothing else to do."""
+def _choose_target(workload: Workload, profile: Profile, options: Options) -> tuple[Target, str]:
+    """The latency target and its source. A default is raised if idle pods barely meet it."""
+    ttft_s, tpot_s = options.ttft_slo_s, options.tpot_slo_s
     p90, p99 = np.percentile([each.prompt_tokens for each in workload.requests], (90, 99))
     idle_s = [
         profile.overhead_s + profile.step_s + profile.prefill_work_s(n, 0) for n in (p90, p99)
@@ -61,17 +63,19 @@ def _rounded(time_s: float) -> float:
 
 
 class Sizer:
+    """Finds the fewest pods that hold the target at the peak, for each policy."""
+
     def __init__(
         self,
         peak: Workload,
         window: Peak,
         profile: Profile,
-        target: Target,
-        headroom: float,
+        options: Options,
         on_run: Callable[[], None],
     ) -> None:
+        headroom = options.assumptions.headroom
         self.pods = len(peak.pods)
-        self.target = target
+        self.target, self.target_source = _choose_target(peak, profile, options)
         self._peak = peak
         self._warm_up = min(window.lead_requests, len(peak.requests) - 1)
         self._profile = profile
@@ -87,7 +91,7 @@ class Sizer:
 
     @property
     def is_long_enough(self) -> bool:
-        """Any fleet gets through a peak that is over before its first requests are."""
+        """Whether the peak outlasts several requests. Any fleet gets through a shorter one."""
         outputs = np.median([each.output_tokens for each in self._peak.requests])
         lifetime_s = float(outputs * self._profile.step_s)
         return self._scored >= _MIN_SCORED_REQUESTS and self._span_s >= _MIN_LIFETIMES * lifetime_s
@@ -110,7 +114,7 @@ class Sizer:
         return self._needs[policy]
 
     def freed(self, before: str, after: str) -> Freed | None:
-        """Replicas count only if less work is why they can go, and one can at all three loads."""
+        """The replicas that can go because there is less work, if one can at all three loads."""
         old, new = self._needs[before], self._needs[after]
         if old[1] is None or new[1] is None:
             return None
@@ -166,7 +170,7 @@ class Sizer:
         return holds
 
     def _at(self, load: float) -> Workload:
-        """A real fleet meets its peak warm, so the first half of the warm-up comes at half pace."""
+        """The peak at this load. Half its warm-up comes at half pace, as real fleets are warm."""
         pace, slow_until_s = load * self._pace, self._peak.requests[self._warm_up // 2].arrival_s
         requests = [
             each._replace(arrival_s=(each.arrival_s + min(each.arrival_s, slow_until_s)) / pace)
@@ -178,7 +182,7 @@ class Sizer:
 
 
 def cheapest_to_lose(latest: list[DecisionRecord], count: int) -> list[Retiree]:
-    """By the hits that no rival in the log could have given, and then by requests."""
+    """The pods to remove first: those with the fewest hits that no other pod could give."""
     requests: Counter[str] = Counter()
     sole_hit_tokens: Counter[str] = Counter()
     recent = latest[len(latest) // 2 :]

@@ -10,10 +10,9 @@ from picker.analysis.calculators import annual_co2_tonnes, annual_usd, counted
 from picker.analysis.report.options import Options
 from picker.analysis.report.overview import Overview
 from picker.analysis.report.replay.gain import NOISE_FACTOR, Gain
-from picker.analysis.report.replay.pod_model import pod_model
-from picker.analysis.report.replay.replays import Replays
-from picker.analysis.report.replay.sizing import Freed, Sizer, cheapest_to_lose, choose_target
-from picker.analysis.report.replay.windows import Windows, choose_windows
+from picker.analysis.report.replay.replays import Replays, pod_model
+from picker.analysis.report.replay.sizing import Freed, Sizer, cheapest_to_lose
+from picker.analysis.report.replay.windows import NoReplayError, Windows
 from picker.analysis.report.schema import (
     Fleet,
     Forecast,
@@ -61,54 +60,36 @@ class WhatIf:
 
 
 def run_what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[], None]) -> WhatIf:
-    windows = _windows(store, facts, options)
-    if isinstance(windows, str):
-        return _without_replay(facts, windows)
-    snapshots = typical_snapshots(store, facts.fleet.pods)
-    model = pod_model(windows.peak.records, snapshots, options.profile, facts.fleet.cache_tokens)
-    traces = [log_trace(records, snapshots) for records in windows.samples]
-    if model.timing.cache_tokens < max(trace.workload.block_size for trace in traces):
-        return _without_replay(facts, "the pods' caches are too small to model")
-    replays = Replays(windows, traces, model, _hit_scale(facts.hit_rate), on_run)
-    peak = log_trace(windows.peak.records, snapshots).workload
-    target, target_source = choose_target(
-        peak, model.timing, options.ttft_slo_s, options.tpot_slo_s
-    )
-    sizer = Sizer(peak, windows.peak, model.timing, target, options.assumptions.headroom, on_run)
-    return _Analysis(facts, options, replays, sizer, target_source).run()
+    """The simulated figures, or a note on why there are none. `on_run` follows each replay."""
+    try:
+        return _Analysis(store, facts, options, on_run).run()
+    except NoReplayError as error:
+        savings, cause = Savings(replicas_removed=_removed(facts.fleet)), str(error)
+        note = f"No baseline, savings or fleet size: {cause}."
+        return WhatIf(savings, no_replay_because=cause, no_sizing_because=cause, notes=[note])
 
 
-def _windows(store: Store, facts: Facts, options: Options) -> Windows | str:
-    """Or why there can be no replay."""
+def _windows(store: Store, facts: Facts, options: Options) -> Windows:
+    """The windows to replay. Raises `NoReplayError`."""
     if not options.replay_requests:
-        return "the replay is switched off"
+        raise NoReplayError("the replay is switched off")
     if has_separate_pools(store):
-        return "the logs are of separate pools; report on each by itself"
+        raise NoReplayError("the logs are of separate pools; report on each by itself")
     fleet, duration_s = facts.fleet, facts.traffic.duration_s
-    cache_tokens = fleet.cache_tokens or options.assumptions.cache_tokens
-    windows = choose_windows(
-        store,
-        since=facts.overview.policy_since,
-        until=facts.overview.policy_until,
-        budget=options.replay_requests,
-        fleet_cache_tokens=cache_tokens * (fleet.pods_at_end or 1),
-        slow_request_s=duration_s.p90 if duration_s else 0.0,
+    cache_tokens = (fleet.cache_tokens or options.assumptions.cache_tokens) * (
+        fleet.pods_at_end or 1
     )
-    if isinstance(windows, str):
-        return windows
+    slow_s = duration_s.p90 if duration_s else 0.0
+    windows = Windows(store, facts.overview, options.replay_requests, cache_tokens, slow_s)
     for records in (*windows.samples, windows.peak.records):
         secrets = Counter(record.key_id for record in records)
         if max(secrets.values()) < (1 - _STRAY_SHARE) * len(records):
-            return "replicas hashed prompts with different secrets; give all one --secret-file"
+            raise NoReplayError(
+                "replicas hashed prompts with different secrets; give all one --secret-file"
+            )
         if sum(r.policy != facts.overview.policy for r in records) > _STRAY_SHARE * len(records):
-            return "the log mixes policies, and has no long stretch of one"
+            raise NoReplayError("the log mixes policies, and has no long stretch of one")
     return windows
-
-
-def _without_replay(facts: Facts, cause: str) -> WhatIf:
-    savings = Savings(replicas_removed=_removed(facts.fleet))
-    note = f"No baseline, savings or fleet size: {cause}."
-    return WhatIf(savings, no_replay_because=cause, no_sizing_because=cause, notes=[note])
 
 
 def _hit_scale(hit_rate: HitRate) -> float:
@@ -126,17 +107,23 @@ def _removed(fleet: Fleet) -> int | None:
 
 class _Analysis:
     def __init__(
-        self, facts: Facts, options: Options, replays: Replays, sizer: Sizer, target_source: str
+        self, store: Store, facts: Facts, options: Options, on_run: Callable[[], None]
     ) -> None:
+        windows, fleet = _windows(store, facts, options), facts.fleet
+        snapshots = typical_snapshots(store, fleet.pods)
+        model = pod_model(windows.peak.records, snapshots, options.profile, fleet.cache_tokens)
+        traces = [log_trace(records, snapshots) for records in windows.samples]
+        if model.timing.cache_tokens < max(trace.workload.block_size for trace in traces):
+            raise NoReplayError("the pods' caches are too small to model")
         self._facts = facts
         self._options = options
-        self._replays = replays
-        self._sizer = sizer
-        self._target_source = target_source
+        self._replays = Replays(windows, traces, model, _hit_scale(facts.hit_rate), on_run)
+        peak = log_trace(windows.peak.records, snapshots).workload
+        self._sizer = Sizer(peak, windows.peak, model.timing, options, on_run)
         # In shadow mode the user's balancer chose, and the baseline is our picture of it.
         policy = facts.overview.policy
         self._policy = policy if policy in POLICIES else options.baseline
-        unread = replays.windows.unread
+        unread = windows.unread
         self._notes = [f"The replay is incomplete, as {unread}."] if unread else []
 
     def run(self) -> WhatIf:
@@ -147,9 +134,9 @@ class _Analysis:
             promised = Gain(replays, self._policy, _ROUTED, is_forecast=True)
         main = promised or made
         if promised and any(pod.prefix_caching is False for pod in facts.fleet.pods):
-            return _without_replay(facts, "some pods have prefix caching switched off")
+            raise NoReplayError("some pods have prefix caching switched off")
         if not replays.windows.whole_log and not main.is_settled:
-            return _without_replay(facts, self._too_short("the baseline's caches to fill"))
+            raise NoReplayError(self._too_short("the baseline's caches to fill"))
 
         obstacle = self._sizing_obstacle()
         savings = self._savings(made, None if obstacle else self._freed(made))
@@ -271,7 +258,7 @@ class _Analysis:
             headroom=self._options.assumptions.headroom,
             ttft_slo_s=sizer.target.ttft_s,
             tpot_slo_s=sizer.target.tpot_s,
-            target_source=self._target_source,
+            target_source=sizer.target_source,
             baseline=baseline,
             routed=routed,
             spare_replicas=max(0, sizer.pods - baseline.pods) if baseline.pods else None,
@@ -302,7 +289,7 @@ class _Analysis:
 
     @staticmethod
     def _fleet_after(sizing: Sizing | None, freed: Freed | None) -> int | None:
-        """A replica that we would not claim is not one to advise removing."""
+        """The fleet size to advise: smaller only by replicas that we would put down to routing."""
         if sizing is None or sizing.routed.pods is None:
             return None
         if sizing.baseline.pods is None or freed is None:

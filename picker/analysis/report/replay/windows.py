@@ -1,12 +1,13 @@
-"""Which stretches of a log are replayed, and their records.
+"""Which windows of a log are replayed, and their records.
 
-A replay needs unbroken stretches: leave out any request, and the caches turn over more slowly than
-they did. So a long log is sampled in time, and the cost of a report does not grow with it.
+A window is an unbroken run of requests: leave any out, and the caches turn over more slowly than
+they did. So a long log is sampled in time, and the cost of a report does not grow with it. The
+records are read from the files again, as keeping every candidate of every decision would slow
+the scan.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from picker.analysis.report.overview import Overview
 from picker.analysis.report.store import Row, Store
 from picker.records._schema import DecisionRecord
 
@@ -45,82 +47,72 @@ class Peak(NamedTuple):
     boost: float  # Over 1 if the true peak came too early in the log to follow a warm-up.
 
 
-@dataclass(frozen=True, slots=True)
+class NoReplayError(Exception):
+    """The log cannot be replayed. The message says why, and goes into the report's notes."""
+
+
 class Windows:
-    samples: list[list[DecisionRecord]]  # Evenly spaced, or the whole log in one.
-    peak: Peak
-    latest: list[DecisionRecord]
-    whole_log: bool
-    warm_up_requests: int  # At the start of each window. They only fill the caches.
-    wanted_requests: int  # What a window needs for this fleet to reach a steady state.
-    log_tokens: int  # Of all that the windows were chosen from.
-    unread: str | None  # Why a few of their requests are missing.
+    """The parts of a log that are replayed. Raises `NoReplayError` if there are none."""
 
+    def __init__(
+        self, store: Store, overview: Overview, budget: int, fleet_cache_tokens: int, slow_s: float
+    ) -> None:
+        """`budget` is the most requests in one replay; `slow_s` is how long a slow one takes."""
+        columns = store.run(
+            f"""SELECT time, tokens FROM lines
+            WHERE {_REPLAYABLE} AND time BETWEEN $since AND $until ORDER BY time""",
+            since=overview.policy_since,
+            until=overview.policy_until,
+        ).fetchnumpy()
+        times, tokens = np.asarray(columns["time"]), np.asarray(columns["tokens"], np.int64)
+        count = len(times)
+        if not count:
+            raise NoReplayError("the log has no served request with a known prompt length")
+        lasting_s = _REQUEST_LIFETIMES * slow_s
+        busiest = (times.searchsorted(times + lasting_s) - np.arange(count)).max()
+        filling = _CACHE_TURNS * fleet_cache_tokens / tokens.mean()
+        wanted = int(max(filling, busiest))
+        size = min(count, budget, max(wanted, budget // _MAX_WINDOWS, 1))
 
-def choose_windows(
-    store: Store,
-    *,
-    since: float,
-    until: float,
-    budget: int,
-    fleet_cache_tokens: int,
-    slow_request_s: float,
-) -> Windows | str:
-    """Or why there are none."""
-    columns = store.run(
-        f"""SELECT time, tokens FROM lines
-        WHERE {_REPLAYABLE} AND time BETWEEN $since AND $until ORDER BY time""",
-        since=since,
-        until=until,
-    ).fetchnumpy()
-    times, tokens = np.asarray(columns["time"]), np.asarray(columns["tokens"], np.int64)
-    count = len(times)
-    if not count:
-        return "the log has no served request with a known prompt length"
-    lasting_s = _REQUEST_LIFETIMES * slow_request_s
-    busiest = (times.searchsorted(times + lasting_s) - np.arange(count)).max()
-    filling = _CACHE_TURNS * fleet_cache_tokens / tokens.mean()
-    wanted = int(max(filling, busiest))
-    size = min(count, budget, max(wanted, budget // _MAX_WINDOWS, 1))
+        def span(first: int, requests: int) -> _Span:
+            return _Span(float(times[first]), float(times[first + requests - 1]), requests)
 
-    def span(first: int, requests: int) -> _Span:
-        return _Span(float(times[first]), float(times[first + requests - 1]), requests)
+        if count <= budget:
+            samples = [span(0, count)]
+        else:
+            parts = min(_MAX_WINDOWS, budget // size)
+            samples = [
+                span((count - size) * (2 * n + 1) // (2 * parts), size) for n in range(parts)
+            ]
+        least, most = (share * size for share in _WARM_UP_SHARES)
+        warm_up = int(min(max(least, filling / 2), most))
+        spike = min(size - warm_up, max(_MIN_SPIKE_REQUESTS, size // 4, int(busiest) // 2))
+        start, length, boost = _find_peak(times, tokens, warm_up, size - warm_up, spike)
+        lead = min(start, size - length)
+        spans = [*samples, span(start - lead, lead + length), span(count - size, size)]
+        chosen = [_rows(store, each) for each in spans]
+        by_id = {row["id"]: row for rows in chosen for row in rows}
+        records, error = read_records(by_id.values())
+        found = [[records[row["id"]] for row in rows if row["id"] in records] for rows in chosen]
+        unread = f"{len(by_id) - len(records):,} of {len(by_id):,} requests cannot be read: {error}"
+        pairs = zip(found, chosen, strict=True)
+        if any(len(read) < (1 - _MAX_UNREAD_SHARE) * len(rows) for read, rows in pairs):
+            raise NoReplayError(unread)
 
-    if count <= budget:
-        samples = [span(0, count)]
-    else:
-        parts = min(_MAX_WINDOWS, budget // size)
-        samples = [span((count - size) * (2 * n + 1) // (2 * parts), size) for n in range(parts)]
-    least, most = (share * size for share in _WARM_UP_SHARES)
-    warm_up = int(min(max(least, filling / 2), most))
-    spike = min(size - warm_up, max(_MIN_SPIKE_REQUESTS, size // 4, int(busiest) // 2))
-    start, length, boost = _find_peak(times, tokens, warm_up, size - warm_up, spike)
-    lead = min(start, size - length)
-    spans = [*samples, span(start - lead, lead + length), span(count - size, size)]
-    chosen = [_rows(store, each) for each in spans]
-    by_id = {row["id"]: row for rows in chosen for row in rows}
-    records, error = read_records(by_id.values())
-    found = [[records[row["id"]] for row in rows if row["id"] in records] for rows in chosen]
-    unread = f"{len(by_id) - len(records):,} of {len(by_id):,} requests cannot be read: {error}"
-    if any(len(a) < (1 - _MAX_UNREAD_SHARE) * len(b) for a, b in zip(found, chosen, strict=True)):
-        return unread
-    *sampled, at_peak, latest = found
-    return Windows(
-        samples=sampled,
-        peak=Peak(at_peak, lead, boost),
-        latest=latest,
-        whole_log=count <= budget,
-        warm_up_requests=warm_up,
-        wanted_requests=wanted,
-        log_tokens=int(tokens.sum()),
-        unread=unread if error else None,
-    )
+        # The samples are evenly spaced, or are the whole log in one.
+        *self.samples, at_peak, self.latest = found
+        self.peak = Peak(at_peak, lead, boost)
+        self.whole_log = count <= budget
+        self.warm_up_requests = warm_up  # At the start of each window. They only fill the caches.
+        self.wanted_requests = wanted  # What a window needs for this fleet to reach a steady state.
+        self.log_tokens = int(tokens.sum())  # Of all that the windows were chosen from.
+        self.unread = unread if error else None  # Why a few of their requests are missing.
 
 
 def _find_peak(
     times: NDArray[np.float64], tokens: NDArray[np.int64], earliest: int, length: int, spike: int
 ) -> tuple[int, int, float]:
-    """Its first request, length and boost. A short spike wins where it is more than chance."""
+    """The peak's first request, length and boost. A short spike wins if it is more than chance."""
     rates, spike_rates = (_token_rates(times, tokens, n) for n in (length, spike))
     if spike_rates.max() > _SPIKE_FACTOR * rates.max():
         rates, length = spike_rates, spike

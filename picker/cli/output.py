@@ -2,25 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from rich.console import Console
-from rich.progress import Progress, ProgressColumn
-from rich.table import Table
 
 from picker._errors import InputError
+
+# Rich is imported on use, since `picker serve` loads this module and draws nothing.
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-def progress_bar(*columns: ProgressColumn) -> Progress:
-    """On a terminal's standard error only. It redraws seldom, so that benchmarks do not feel it."""
+def progress_bar(*columns: "ProgressColumn") -> "Progress":
+    """A bar on a terminal's standard error. It redraws seldom, so benchmarks do not feel it."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     hidden = not console.is_terminal
     return Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=hidden)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left", no_wrap=True)

@@ -10,12 +10,19 @@ import click
 from picker import __version__
 from picker._errors import InputError
 
-_LIVE = ("serve", "doctor", "envoy-config", "explain")
-_MODULES = {name: f"picker.cli.{name.replace('-', '_')}" for name in _LIVE}
-_MODULES["report"] = "picker.cli.analysis.report"
-_MODULES |= dict.fromkeys(("simulate", "sweep"), "picker.cli.analysis.simulator")
-_MODULES |= {
-    name: f"picker.cli.analysis.{name}" for name in ("savings", "affinity", "budget", "ui")
+# Each command, in the order of --help, and the module that defines it.
+_MODULES = {
+    "serve": "picker.cli.serve",
+    "doctor": "picker.cli.doctor",
+    "envoy-config": "picker.cli.envoy_config",
+    "explain": "picker.cli.explain",
+    "report": "picker.cli.analysis.report",
+    "simulate": "picker.cli.analysis.simulator",
+    "sweep": "picker.cli.analysis.simulator",
+    "savings": "picker.cli.analysis.savings",
+    "affinity": "picker.cli.analysis.affinity",
+    "budget": "picker.cli.analysis.budget",
+    "ui": "picker.cli.analysis.ui",
 }
 
 

@@ -11,24 +11,3 @@ from loadgen.client.playing import (
 )
 from loadgen.client.sender import ClientSettings, Result, Sender, client_session, play
 from loadgen.client.summary import Summary, summarise, summary_table, workload_ceilings
-
-__all__ = [
-    "DEFAULT_WORKLOAD",
-    "EVEN_FLEETS",
-    "PATHS",
-    "Api",
-    "Bodies",
-    "ClientSettings",
-    "Result",
-    "Sender",
-    "Summary",
-    "choose_traffic",
-    "client_session",
-    "play",
-    "play_and_summarise",
-    "summarise",
-    "summary_table",
-    "timing_notes",
-    "traffic_options",
-    "workload_ceilings",
-]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from loadgen.vocabulary import Vocabulary, Words
-from picker.analysis.traces.traffic import Request
+from picker.analysis.traces import Request
 
 Api = Literal["completions", "chat"]
 PATHS: dict[Api, str] = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}

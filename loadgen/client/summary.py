@@ -9,8 +9,7 @@ from rich import box
 from rich.table import Table
 
 from loadgen.client.sender import Result
-from picker.analysis.traces.hit_ceilings import Ceilings, ceilings
-from picker.analysis.traces.traffic import Workload
+from picker.analysis.traces import Ceilings, Workload, ceilings
 
 _MAX_CEILING_KEYS = 2_000_000
 

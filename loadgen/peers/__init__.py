@@ -12,17 +12,3 @@ from loadgen.peers.routers import (
     running_proxy,
     running_router,
 )
-
-__all__ = [
-    "LLM_D",
-    "PEER_PROGRAMS",
-    "SETUPS",
-    "Router",
-    "choose_routers",
-    "isolate",
-    "peer_options",
-    "proxy_command",
-    "running_llm_d",
-    "running_proxy",
-    "running_router",
-]

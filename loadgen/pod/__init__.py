@@ -7,14 +7,3 @@ from loadgen.pod.api import ERROR_ARGUMENT, POD_HEADER, unaltered, write_tokeniz
 from loadgen.pod.cli import pod
 from loadgen.pod.server import SimulatedPod
 from loadgen.pod.settings import DEFAULT_MODEL, PodSettings
-
-__all__ = [
-    "DEFAULT_MODEL",
-    "ERROR_ARGUMENT",
-    "POD_HEADER",
-    "PodSettings",
-    "SimulatedPod",
-    "pod",
-    "unaltered",
-    "write_tokenizer",
-]

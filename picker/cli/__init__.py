@@ -5,13 +5,3 @@ program.py lists the commands and loads each on use. The offline ones are in ana
 
 from picker.cli.output import json_option, print_notes, print_table, progress_bar
 from picker.cli.program import lazy_group, main, run_command
-
-__all__ = [
-    "json_option",
-    "lazy_group",
-    "main",
-    "print_notes",
-    "print_table",
-    "progress_bar",
-    "run_command",
-]

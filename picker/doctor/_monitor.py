@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from picker import __version__
 from picker._faults import surviving
-from picker.core.router import Router
+from picker.core import Router
 from picker.doctor._checks import check_pod
 from picker.doctor._facts import PickerFacts, PodFacts
 from picker.doctor._findings import SEVERITIES, Check, Finding, Severity, grouped, of_severity

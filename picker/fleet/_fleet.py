@@ -13,8 +13,7 @@ import zmq
 
 from picker._errors import InputError
 from picker._faults import note_fault, surviving
-from picker.core.names import address_of
-from picker.core.facts import Observation, PodAdded, PodRemoved
+from picker.core import Observation, PodAdded, PodRemoved, address_of
 from picker.fleet._hosts import arrange_host
 from picker.fleet._member import Member
 from picker.fleet._pace import Pace

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from picker._tasks import Work, supervise
-from picker.core.facts import MetricsScraped, Observation
+from picker.core import MetricsScraped, Observation
 from picker.fleet._alarm import Alarm
 from picker.fleet._complaints import Complaints
 from picker.fleet._endpoints import host_of

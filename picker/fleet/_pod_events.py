@@ -10,7 +10,7 @@ from typing import TypeAlias
 import msgspec
 
 from picker._tasks import Work
-from picker.core.facts import CacheCleared, EventsLost, Observation
+from picker.core import CacheCleared, EventsLost, Observation
 from picker.fleet._endpoints import host_of, join_endpoint
 from picker.fleet._position import StreamPosition
 from picker.fleet._ranks import Ranks

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from picker.core.facts import PodMetrics
+from picker.core import PodMetrics
 from picker.fleet import _pod_api
 from picker.fleet._alarm import Alarm
 from picker.fleet._metrics import MetricsPage

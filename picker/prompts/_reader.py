@@ -11,7 +11,7 @@ import aiohttp
 from msgspec import Struct
 from msgspec.structs import replace
 
-from picker.core.facts import ServedModel
+from picker.core import ServedModel
 from picker.prompts._effort import FULL, ORDINARY, QUICK, Effort, TooMuchWorkError
 from picker.prompts._files import TokenizerFiles, hub_names, names_a_folder, read_folder
 from picker.prompts._lane import Lane

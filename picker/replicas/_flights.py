@@ -5,10 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 
 from picker._faults import surviving
-from picker.core.index.snapshot import pack_prompt, unpack_prompt
-from picker.core.scoring.pod import Flight
-from picker.core.index.keys import KeyedPrompt, Prompt
-from picker.core.router import Router
+from picker.core import KeyedPrompt, Prompt, Reservation, Router, pack_prompt, unpack_prompt
 from picker.replicas._link import Link
 from picker.replicas._messages import (
     MAX_FRAME_BYTES,

@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from picker._errors import InputError
 from picker._tasks import Work, spawn, supervise
-from picker.core.router import Router
+from picker.core import Router
 from picker.fleet._endpoints import host_of
 from picker.fleet._fleet import Fleet
 from picker.replicas import _messages as messages

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from picker.core.scoring.pod import Flight, Pod
+from picker.core import Pod, Reservation
 from picker.records._usage import Usage
 from picker.server._ejection import Ejector
 from picker.server._outcome import Outcome
 from picker.server._pod_calls import is_server_fault
 
 
-def judge_health(ejector: Ejector, flight: Flight, outcome: Outcome) -> None:
+def judge_health(ejector: Ejector, flight: Reservation, outcome: Outcome) -> None:
     """Once the response has ended. An error inside a stream counts like one before it."""
     status = (outcome.error.status or 500) if outcome.error else outcome.status or 0
     # A sidecar passes on its prefill pod's failure as its own.

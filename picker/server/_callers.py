@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from picker.core.admission.traffic_rules import TrafficRules
+from picker.core import TrafficRules
 from picker.extproc import _names as names
 from picker.extproc._events import RequestRead
 from picker.extproc._fields import signed_integer

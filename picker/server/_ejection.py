@@ -14,9 +14,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from picker._tasks import spawn
-from picker.core.health import Cause
-from picker.core.scoring.pod import Pod
-from picker.core.router import Router
+from picker.core import Cause, Pod, Router
 from picker.server._lag import LoopLag
 from picker.server._pod_calls import Origin, ProbeResult
 

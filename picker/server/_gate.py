@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker._faults import surviving
-from picker.core.admission.fair_queue import FairQueue, Waiter
+from picker.core import FairQueue, Waiter
 from picker.extproc._names import DROPPED_REASON
 from picker.extproc._verdicts import Refusal, Route
 from picker.server._config import LiveConfig

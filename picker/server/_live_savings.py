@@ -9,9 +9,14 @@ from typing import TypeVar
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.analysis.calculators.assumptions import Assumptions
-from picker.analysis.calculators.numbers import choose
-from picker.analysis.calculators.savings import annual_usd, replicas_needed
+from picker.analysis.calculators import (
+    DEFAULT_PROFILE,
+    PROFILES,
+    Assumptions,
+    annual_usd,
+    choose,
+    replicas_needed,
+)
 from picker.core import RoundRobinEstimate, Router, TokenPrompt
 from picker.records._schema import DecisionRecord
 from picker.server._config import LiveConfig

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from picker._tasks import supervise
-from picker.core.admission.traffic_rules import TrafficRules
+from picker.core import TrafficRules
 from picker.fleet._endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
 from picker.fleet._pool import PoolMember
 from picker.server._settings import Settings

@@ -3,9 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from picker.core.scoring.decision import Candidate, Decision
-from picker.core.scoring.pod import Pod
-from picker.core.index.keys import TOKEN_BYTES, TokenPrompt
+from picker.core import TOKEN_BYTES, Candidate, Decision, Pod, TokenPrompt
 from picker.prompts._reading import Reading
 from picker.records._usage import StreamError, Usage
 from picker.server._callers import Caller

@@ -11,7 +11,7 @@ import aiohttp
 
 from picker._files import read_api_key
 from picker._tasks import Work
-from picker.analysis.calculators.assumptions import Assumptions
+from picker.analysis.calculators import Assumptions
 from picker.core import (
     BYTES_PER_BLOCK,
     POLICIES,
@@ -186,9 +186,9 @@ class Parts:
         return loops
 
     def _apply(self, settings: Settings) -> None:
-        chooser = self.router.chooser
-        chooser.policy, chooser.split = POLICIES[settings.policy], cast(Split, settings.split)
-        chooser.overload_threshold = settings.overload_threshold
+        selector = self.router.selector
+        selector.policy, selector.split = POLICIES[settings.policy], cast(Split, settings.split)
+        selector.overload_threshold = settings.overload_threshold
         if self.envoy_folder:
             self.envoy_folder.set_routes(*self._route_inputs())
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, TypeAlias
 import aiohttp
 from msgspec import Struct
 
-from picker.core.names import address_of
-from picker.core.scoring.pod import Pod
+from picker.core import Pod, address_of
 from picker.extproc._names import RANK
 from picker.records._usage import ResponseScanner
 

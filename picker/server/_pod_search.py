@@ -5,9 +5,7 @@ import contextlib
 import time
 from weakref import WeakKeyDictionary
 
-from picker.core.names import address_of
-from picker.core.scoring.pod import Pod
-from picker.core.router import Router
+from picker.core import Pod, Router, address_of
 from picker.server._pod_calls import Origin, PodCalls
 
 _MAX_CALLS_AT_ONCE = 256

@@ -7,9 +7,7 @@ from functools import partial
 from itertools import chain
 
 from picker._faults import surviving
-from picker.core.scoring.decision import Request, cost_order
-from picker.core.names import address_of, rank_name
-from picker.core.scoring.pod import Flight
+from picker.core import Request, Reservation, address_of, cost_order, rank_name
 from picker.extproc._events import RequestRead, RequestTooLarge, ResponseStarted
 from picker.extproc._fields import integer
 from picker.extproc._names import ATTEMPTS, PREFILLER, RANK
@@ -221,7 +219,7 @@ class RoutedRequest:
         headers = {}
         if flight := self._flight:
             pod = flight.pod
-            outcome.decision, outcome.priced = flight.decision, flight.priced
+            outcome.decision, outcome.priced = flight.decision, flight.candidate
             with surviving("picking a pod"):
                 self._runners_up = self._runners_up_to(flight, subset)
             if flight.prefill:
@@ -260,7 +258,7 @@ class RoutedRequest:
             routing.config.settings.queue_budget,
         )
 
-    def _runners_up_to(self, flight: Flight, subset: Subset) -> tuple[str, ...]:
+    def _runners_up_to(self, flight: Reservation, subset: Subset) -> tuple[str, ...]:
         """The next cheapest pods, and then any other that is fit, even if it was full just now."""
         if not self._has_own_envoy:
             return ()  # Only our own Envoy retries.
@@ -295,7 +293,7 @@ class RoutedRequest:
             routing.metrics.sent(outcome.pod)
             routing.metrics.retries.inc()
 
-    def _judge_health(self, flight: Flight) -> None:
+    def _judge_health(self, flight: Reservation) -> None:
         if flight.pod.name == self._outcome.pod:
             judge_health(self._routing.ejector, flight, self._outcome)
 

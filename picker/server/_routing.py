@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from picker.core.router import Router
-from picker.core.admission.traffic_rules import TrafficRules
+from picker.core import Router, TrafficRules
 from picker.prompts._reader import PromptReader
 from picker.server._backlog import Backlog
 from picker.server._config import LiveConfig

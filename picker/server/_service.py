@@ -13,7 +13,7 @@ from aiohttp import web
 from picker._faults import counting_faults
 from picker._limits import raise_open_file_limit
 from picker._tasks import Work, spawn, supervise
-from picker.analysis.calculators.assumptions import Assumptions
+from picker.analysis.calculators import Assumptions
 from picker.extproc._names import OWN_ENVOY_HEALTH
 from picker.extproc._tls import CertificateFiles
 from picker.fleet._endpoints import join_endpoint

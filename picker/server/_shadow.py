@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from picker._faults import surviving
-from picker.core.scoring.pod import Flight
+from picker.core import Reservation
 from picker.extproc._events import RequestRead
 from picker.extproc._verdicts import Route
 from picker.server._request import RoutedRequest
@@ -49,7 +49,7 @@ class ShadowRequest(RoutedRequest):
             outcome.priced = outcome.priced_at_pick(name)
             routing.metrics.sent(name)
 
-    def _judge_health(self, flight: Flight) -> None:
+    def _judge_health(self, flight: Reservation) -> None:
         """Their balancer decides which pods are fit."""
 
     def _on_first_token(self, now_s: float) -> None:

@@ -6,10 +6,10 @@ import time
 import aiohttp
 import pytest
 
-from picker.core import _health
-from picker.core.scoring.decision import Request
-from picker.core.health import Health
+from picker.core import health as _health
 from picker.core.facts import EventsLost, PodAdded, PodRemoved
+from picker.core.health import Health
+from picker.core.scoring.selector import Request
 from picker.server import _ejection, _pod_calls
 from picker.server._ejection import Ejector
 from picker.server._lag import LoopLag

@@ -1,5 +1,7 @@
 """The decision log that a simulated run would have left."""
 
+from picker.analysis.sim.simulation import simulate
+from picker.analysis.traces.traffic import block_keys
 from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 from picker.records._costs import candidate_records
 from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot

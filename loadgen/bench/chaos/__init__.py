@@ -4,14 +4,3 @@ from loadgen.bench.chaos.cli import chaos
 from loadgen.bench.chaos.stack import CHUNK_TOKENS, TIME_SCALE, Replica
 from loadgen.bench.chaos.traffic import Door, Traffic, hit_rate
 from loadgen.bench.chaos.verdicts import MAX_FIRST_BYTE_S
-
-__all__ = [
-    "CHUNK_TOKENS",
-    "MAX_FIRST_BYTE_S",
-    "TIME_SCALE",
-    "Door",
-    "Replica",
-    "Traffic",
-    "chaos",
-    "hit_rate",
-]

@@ -16,7 +16,7 @@ from loadgen.bench.chaos.faults import FAULTS
 from loadgen.bench.chaos.run import ChaosResult, Plan, run_chaos
 from loadgen.bench.chaos.verdicts import MAX_FIRST_BYTE_S, MAX_POINTS_LOST, MAX_RECOVERY_S
 from loadgen.stack import require_linux, scratch_folder
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 _CLAIMS = {

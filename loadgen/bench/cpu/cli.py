@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen.options import tokenizer_option
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 
 
 @click.command()

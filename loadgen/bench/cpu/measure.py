@@ -32,10 +32,8 @@ from loadgen.stack import (
     wait_until,
 )
 from loadgen.vocabulary import Vocabulary, load_vocabulary
-from picker.analysis.calculators.assumptions import DEFAULTS
-from picker.core.facts import PodAdded
-from picker.core.index.keys import TOKEN_BYTES
-from picker.core.router import Router
+from picker.analysis.calculators import DEFAULTS
+from picker.core import TOKEN_BYTES, PodAdded, Router
 from picker.records._schema import FORMAT_VERSION, DecisionRecord
 from picker.server._config import LiveConfig
 from picker.server._live_savings import LiveSavings

@@ -1,5 +1,3 @@
 """Runs the smaller fleet that a report forecasts, to see whether the forecast holds."""
 
 from loadgen.bench.forecast.cli import forecast
-
-__all__ = ["forecast"]

@@ -7,8 +7,8 @@ from rich.table import Table
 
 from loadgen import options
 from loadgen.client import EVEN_FLEETS
-from picker.cli.output import json_option
-from picker.analysis.traces.workloads import DEFAULT_DURATION_S, generate
+from picker.analysis.traces import DEFAULT_DURATION_S, generate
+from picker.cli import json_option
 
 
 @click.command()

@@ -1,5 +1,3 @@
 """The prefix index's memory and pauses when full, and a pick's cost as the pool grows."""
 
 from loadgen.bench.index.cli import index
-
-__all__ = ["index"]

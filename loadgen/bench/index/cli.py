@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen.stack import require_linux
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 
 if TYPE_CHECKING:
     from loadgen.bench.index.picks import Picks

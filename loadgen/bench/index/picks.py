@@ -8,10 +8,15 @@ from typing import NamedTuple
 import msgspec
 
 from loadgen.bench.index.events import BLOCK_SIZE
-from picker.core.scoring.decision import Request
-from picker.core.facts import BlocksStored, MetricsScraped, PodAdded, PodMetrics
-from picker.core.index.keys import TOKEN_BYTES
-from picker.core.router import Router
+from picker.core import (
+    TOKEN_BYTES,
+    BlocksStored,
+    MetricsScraped,
+    PodAdded,
+    PodMetrics,
+    Request,
+    Router,
+)
 
 POOL_SIZES = (10, 100, 1000)
 

@@ -12,9 +12,7 @@ import msgspec
 
 from loadgen.bench.index.events import BLOCK_SIZE, STEP_BLOCKS, Layout, Publisher
 from loadgen.stack import peak_memory_mib
-from picker.core.scoring.decision import Request
-from picker.core.index.snapshot import CacheRestorer, export_cache
-from picker.core.facts import (
+from picker.core import (
     CacheCleared,
     CacheRestorer,
     EventsLost,

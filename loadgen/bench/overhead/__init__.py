@@ -4,15 +4,3 @@ from loadgen.bench.overhead.cli import overhead
 from loadgen.bench.overhead.load import SETTLE_S, Meter, Prepared, open_client
 from loadgen.bench.overhead.routers import GATEWAY, Running, running_contestant
 from loadgen.bench.overhead.shapes import Shape
-
-__all__ = [
-    "GATEWAY",
-    "SETTLE_S",
-    "Meter",
-    "Prepared",
-    "Running",
-    "Shape",
-    "open_client",
-    "overhead",
-    "running_contestant",
-]

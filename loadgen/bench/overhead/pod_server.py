@@ -12,7 +12,7 @@ import uvloop
 
 from loadgen.bench.overhead.pods import SteadyPods
 from loadgen.pod import PodSettings, SimulatedPod
-from picker.analysis.calculators.profiles import Profile
+from picker.analysis.calculators import Profile
 
 _REPLAY_BATCHES = 1000
 

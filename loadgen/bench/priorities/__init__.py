@@ -1,5 +1,3 @@
 """High-priority latency and tenants' shares under overload."""
 
 from loadgen.bench.priorities.cli import priorities
-
-__all__ = ["priorities"]

@@ -14,8 +14,7 @@ from loadgen.bench.priorities.measure import (
     measure,
 )
 from loadgen.options import POSITIVE
-from picker.cli.output import json_option, progress_bar
-from picker.cli.analysis.simulate_output import print_notes, print_table
+from picker.cli import json_option, print_notes, print_table, progress_bar
 
 _NOTICEABLY_LATE_S = 0.05
 

@@ -16,6 +16,8 @@ from loadgen.client import PATHS, Bodies, ClientSettings, Result, Sender, client
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags
 from loadgen.vocabulary import load_vocabulary
+from picker.analysis.sim import Setup, simulate
+from picker.analysis.traces import Request, Segment, generate
 from picker.extproc._names import OBJECTIVE_HEADERS, TENANT_HEADERS
 
 MAX_SLOWDOWN = 1.5

@@ -16,9 +16,7 @@ import msgspec
 import numpy as np
 
 from loadgen.stack import HOST
-from picker.core.scoring.decision import Request
-from picker.core.facts import BlocksStored, MetricsScraped, PodAdded, PodMetrics
-from picker.core.router import Router
+from picker.core import BlocksStored, MetricsScraped, PodAdded, PodMetrics, Request, Router
 from picker.fleet._fleet import Fleet
 from picker.replicas._replicas import PeerSettings, Replicas
 

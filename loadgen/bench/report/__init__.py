@@ -2,5 +2,3 @@
 
 from loadgen.bench.report.cli import report
 from loadgen.bench.report.log import VirtualLog, virtual_log
-
-__all__ = ["VirtualLog", "report", "virtual_log"]

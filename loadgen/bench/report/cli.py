@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from loadgen.stack import scratch_folder
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 
 
 @click.command()

@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from picker.analysis.sim import Arrival, Balancer, Setup, Summary, simulate
+from picker.analysis.traces import Workload, block_keys, with_reply
 from picker.core import (
     POLICIES,
     TOKEN_BYTES,

@@ -2,5 +2,3 @@
 
 from loadgen.bench.routing.cli import routing
 from loadgen.bench.routing.trial import Measurement, Plan, measure
-
-__all__ = ["Measurement", "Plan", "measure", "routing"]

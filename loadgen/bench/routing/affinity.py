@@ -6,7 +6,7 @@ import msgspec
 import uvloop
 
 from loadgen.client import ClientSettings, Result, play
-from picker.analysis.traces.traffic import Request, Segment
+from picker.analysis.traces import Request, Segment
 
 _PREFIXES = 24
 _PREFIX_TOKENS = 2000

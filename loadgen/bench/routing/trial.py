@@ -15,11 +15,9 @@ from loadgen.client import ClientSettings, Result, play, summarise
 from loadgen.peers import Router, running_router
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import own_cpu_s, running_pods, scaled_pod_flags, scratch_folder
-from picker.analysis.calculators.profiles import PROFILES
-from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, P99_FACTOR
-from picker.analysis.sim.setup import POLICY_NAMES, Setup
-from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces.traffic import Workload
+from picker.analysis.calculators import PROFILES
+from picker.analysis.sim import DEFAULT_TPOT_SLO_S, P99_FACTOR, POLICY_NAMES, Setup, simulate
+from picker.analysis.traces import Workload
 
 # An overloaded router's queue could take many times the run's length to drain.
 _GIVE_UP_TARGETS = 20

@@ -11,7 +11,7 @@ from rich.table import Table
 from loadgen import options
 from loadgen.bench.soak.run import MAX_GROWTH, SoakResult, run_soak
 from loadgen.stack import require_linux, scratch_folder
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 

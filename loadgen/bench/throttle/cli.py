@@ -8,7 +8,7 @@ from rich.table import Table
 from loadgen.bench.chaos import MAX_FIRST_BYTE_S
 from loadgen.bench.throttle.measure import ThrottleResult, measure
 from loadgen.stack import THROTTLED_CORES, require_linux
-from picker.cli.output import json_option, progress_bar
+from picker.cli import json_option, progress_bar
 from picker.server._envoy import find_envoy
 
 

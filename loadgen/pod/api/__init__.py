@@ -6,13 +6,3 @@ from loadgen.pod.api.digests import unaltered
 from loadgen.pod.api.requests import ERROR_ARGUMENT
 from loadgen.pod.api.routes import POD_HEADER, Routes
 from loadgen.pod.api.state import PodState
-
-__all__ = [
-    "ERROR_ARGUMENT",
-    "POD_HEADER",
-    "PodState",
-    "Routes",
-    "control_routes",
-    "unaltered",
-    "write_tokenizer",
-]

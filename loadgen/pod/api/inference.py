@@ -32,7 +32,7 @@ from loadgen.pod.api.requests import (
 from loadgen.pod.api.state import PodState
 from loadgen.pod.engine import Generation, Prompt, expand
 from loadgen.vocabulary import load_vocabulary
-from picker.analysis.sim.engine import TooLargeError
+from picker.analysis.sim import TooLargeError
 
 MAX_STORED_RESPONSES = 1000
 SERVING_RANK_HEADER = "x-simulated-rank"

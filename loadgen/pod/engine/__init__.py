@@ -6,18 +6,3 @@ from loadgen.pod.engine.media import Prompt, expand, is_mark, mark
 from loadgen.pod.engine.metrics import MetricsPage
 from loadgen.pod.engine.publisher import Publisher, open_publishers
 from loadgen.pod.engine.runner import Runner
-
-__all__ = [
-    "MAX_ADAPTERS",
-    "Adapters",
-    "Generation",
-    "MetricsPage",
-    "Prompt",
-    "Publisher",
-    "Runner",
-    "Sampling",
-    "expand",
-    "is_mark",
-    "mark",
-    "open_publishers",
-]

@@ -9,7 +9,7 @@ import msgspec
 from loadgen.pod.engine.generation import Generation
 from loadgen.pod.engine.tiers import Evicted, Offloaded, TierEvent, WindowStored
 from loadgen.pod.settings import PodSettings
-from picker.analysis.sim.engine import Cleared, Job, Removed, Stored
+from picker.analysis.sim import Cleared, Job, Removed, Stored
 
 Event = Stored[Generation] | Removed | Cleared | TierEvent
 

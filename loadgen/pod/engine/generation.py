@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest, xxh32_intdigest
 from loadgen.pod.engine.media import Prompt, keys_by_block
 from loadgen.pod.settings import PodSettings
 from loadgen.vocabulary import Vocabulary
-from picker.analysis.sim.engine import Job
+from picker.analysis.sim import Job
 
 _PROMPT_TAIL_TOKENS = 64  # enough to look past the end of a chat template for the last words
 

@@ -11,7 +11,7 @@ from loadgen.pod.engine.metrics import Metrics
 from loadgen.pod.engine.publisher import Publisher
 from loadgen.pod.engine.scheduler import PodEngine
 from loadgen.pod.settings import PodSettings
-from picker.analysis.sim.engine import Stored
+from picker.analysis.sim import Stored
 
 _TIMER_RESOLUTION_S = 0.001
 

@@ -7,8 +7,7 @@ from loadgen.pod.engine.adapters import Adapters
 from loadgen.pod.engine.generation import Generation
 from loadgen.pod.engine.tiers import CpuTier, WindowGroup
 from loadgen.pod.settings import PodSettings
-from picker.analysis.sim.block_pool import Block
-from picker.analysis.sim.engine import Engine, Job
+from picker.analysis.sim import Block, Engine, Job
 
 
 class PodEngine(Engine[Generation]):

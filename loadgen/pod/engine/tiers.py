@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loadgen.pod.engine.generation import Generation
 from loadgen.pod.settings import PodSettings
-from picker.analysis.sim.engine import Job, Stored
+from picker.analysis.sim import Job, Stored
 
 
 class Offloaded(NamedTuple):

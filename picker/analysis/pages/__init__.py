@@ -5,5 +5,3 @@ Python does every sum; the browser only shows it.
 
 from picker.analysis.pages.report_page import render_report
 from picker.analysis.pages.server import build_app
-
-__all__ = ["build_app", "render_report"]

@@ -10,18 +10,3 @@ from picker.analysis.report.calculator_inputs import Measured
 from picker.analysis.report.csv_export import render_csv
 from picker.analysis.report.options import BASELINES, MemoryBudget, Options
 from picker.analysis.report.schema import Check, Dimension, Need, Report, Savings, Sizing
-
-__all__ = [
-    "BASELINES",
-    "Check",
-    "Dimension",
-    "Measured",
-    "MemoryBudget",
-    "Need",
-    "Options",
-    "Report",
-    "Savings",
-    "Sizing",
-    "build_report",
-    "render_csv",
-]

@@ -4,7 +4,7 @@ import datetime
 
 from picker.analysis.report.schema import Dimension, Group, HitRate, Misses, Moment
 from picker.analysis.report.store import Row, Store
-from picker.core._prompt import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
+from picker.core import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 
 MAX_GROUPS = 1000
 _MAX_MOMENTS = 120

@@ -12,7 +12,7 @@ from picker.analysis.report.schema import (
 )
 from picker.analysis.report.snapshots import mean_output_tokens
 from picker.analysis.report.store import Store
-from picker.core._prompt import tokens_covered
+from picker.core import tokens_covered
 
 _STOPS = 8
 # A change of policy or secret counts once this many requests, or this share, came after it.

@@ -27,35 +27,3 @@ from picker.analysis.sim.search import MAX_PODS
 from picker.analysis.sim.setup import POLICY_NAMES, Setup, ignored_setting_notes
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.sim.sweeps import SWEEPS, sweep_setting
-
-__all__ = [
-    "COMPARED_POLICIES",
-    "DEFAULT_TPOT_SLO_S",
-    "MAX_PODS",
-    "P99_FACTOR",
-    "POLICY_NAMES",
-    "SEEDS",
-    "SWEEPS",
-    "Arrival",
-    "Balancer",
-    "Block",
-    "Cleared",
-    "Description",
-    "Engine",
-    "Job",
-    "Removed",
-    "Served",
-    "Setup",
-    "Stored",
-    "Summary",
-    "Target",
-    "TooLargeError",
-    "build_scenario",
-    "compare_goodputs",
-    "compare_policies",
-    "fit_profile",
-    "ignored_setting_notes",
-    "queue_grows",
-    "simulate",
-    "sweep_setting",
-]

@@ -4,8 +4,7 @@ from random import Random
 from typing import NamedTuple
 
 from picker.analysis.traces import Request, block_keys
-from picker.core import _decision
-from picker.core._observations import (
+from picker.core import (
     BlocksRemoved,
     BlocksStored,
     MetricsScraped,
@@ -17,10 +16,7 @@ from picker.core._observations import (
     Router,
     Split,
 )
-from picker.core._pod import Flight
-from picker.core._policies import Policy
-from picker.core._router import Router
-from picker.core._split import Split
+from picker.core import Request as RouterRequest
 
 _ANY_NUMBER_OF_BLOCKS = 1 << 60
 
@@ -105,7 +101,7 @@ class LiveRouter(Balancer):
         self._max_prefix_tokens = max_prefix_tokens
         self._prefill_pods = prefill_pods
         self._names: list[str] = []
-        self._flights: dict[int, Flight] = {}
+        self._flights: dict[int, Reservation] = {}
 
     def add_pod(self, now_s: float) -> None:
         pod = len(self._names)

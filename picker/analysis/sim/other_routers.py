@@ -14,7 +14,7 @@ from random import Random
 from xxhash import xxh3_64_intdigest
 
 from picker.analysis.sim.balancer import Arrival, Balancer
-from picker.core._observations import PodMetrics
+from picker.core import PodMetrics
 
 _RULED_OUT = float("inf")
 

@@ -9,9 +9,7 @@ from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Balancer, LiveRouter
 from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash
-from picker.core._policies import POLICIES
-from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
-from picker.core._split import Split
+from picker.core import DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
 
 # Told the name of each step of an experiment as it starts, and how many steps there are.
 OnStep: TypeAlias = Callable[[str, int], None]

@@ -14,7 +14,7 @@ from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
 from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
 from picker.analysis.sim.setup import Setup
 from picker.analysis.traces import Workload, block_keys
-from picker.core._observations import PodMetrics
+from picker.core import PodMetrics
 
 _Events: TypeAlias = list[Stored[int] | Removed | Cleared]
 

@@ -28,28 +28,3 @@ from picker.analysis.traces.workloads import (
     default_rate_rps,
     generate,
 )
-
-__all__ = [
-    "DEFAULT_DURATION_S",
-    "ENGINE_BLOCK_SIZE",
-    "WARM_UP_SHARE",
-    "WORKLOADS",
-    "Ceilings",
-    "LogTrace",
-    "PodPlan",
-    "RateOutOfRangeError",
-    "ReadOptions",
-    "Request",
-    "Segment",
-    "Trace",
-    "Workload",
-    "block_keys",
-    "ceilings",
-    "default_rate_rps",
-    "generate",
-    "log_trace",
-    "read_log",
-    "read_mooncake",
-    "read_trace",
-    "with_reply",
-]

@@ -21,7 +21,7 @@ from picker.analysis.traces.traffic import (
     leading,
     with_reply,
 )
-from picker.core._prompt import tokens_covered
+from picker.core import tokens_covered
 from picker.records._reader import LogReader
 from picker.records._schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
 

@@ -19,7 +19,7 @@ from picker.analysis.traces.traffic import (
     coarse_block_size,
     leading,
 )
-from picker.core._prompt import TOKEN_BYTES, chain_keys, root_key
+from picker.core import TOKEN_BYTES, chain_keys, root_key
 from picker.prompts._offline import load_tokenizer, read_offline
 from picker.prompts._reading import Reading
 

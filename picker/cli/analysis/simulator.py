@@ -31,8 +31,7 @@ from picker.analysis.sim import (
 from picker.analysis.traces import WORKLOADS
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
-from picker.core._router import DEFAULT_OVERLOAD_THRESHOLD
-from picker.core._split import Split
+from picker.core import DEFAULT_OVERLOAD_THRESHOLD, Split
 
 
 class Number(click.FloatRange):

@@ -2,5 +2,3 @@
 
 from picker.core.admission.fair_queue import FairQueue, Waiter
 from picker.core.admission.traffic_rules import RewriteRule, Rewrites, TrafficRules
-
-__all__ = ["FairQueue", "RewriteRule", "Rewrites", "TrafficRules", "Waiter"]

@@ -32,31 +32,3 @@ from picker.core.index.prefix_index import BYTES_PER_BLOCK, PrefixIndex
 from picker.core.index.round_robin import RoundRobinEstimate
 from picker.core.index.snapshot import CacheRestorer, export_cache, pack_prompt, unpack_prompt
 from picker.core.index.trust import LOW_TRUST, check_hit, credit
-
-__all__ = [
-    "BYTES_PER_BLOCK",
-    "COARSE_STEP_TOKENS",
-    "FINE_LIMIT_TOKENS",
-    "FINE_STEP_TOKENS",
-    "LOW_TRUST",
-    "MAX_KEYED_TOKENS",
-    "TOKEN_BYTES",
-    "CacheRestorer",
-    "KeyedPrompt",
-    "Lookup",
-    "PendingBlocks",
-    "PodCache",
-    "PrefixIndex",
-    "Prompt",
-    "RoundRobinEstimate",
-    "TokenPrompt",
-    "apply_event",
-    "chain_keys",
-    "check_hit",
-    "credit",
-    "export_cache",
-    "pack_prompt",
-    "root_key",
-    "tokens_covered",
-    "unpack_prompt",
-]

@@ -34,25 +34,3 @@ from picker.core.scoring.selector import (
     Split,
     cheapest,
 )
-
-__all__ = [
-    "POLICIES",
-    "RULE_VERSION",
-    "Candidate",
-    "Decision",
-    "LoadTable",
-    "Pod",
-    "PodGroups",
-    "PodInputs",
-    "Policy",
-    "Request",
-    "RequestInputs",
-    "Scorer",
-    "Selector",
-    "Split",
-    "Work",
-    "cheapest",
-    "cost_order",
-    "cost_terms",
-    "weighted_tokens",
-]

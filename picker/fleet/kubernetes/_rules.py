@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from picker._tasks import supervise
-from picker.core.admission.traffic_rules import RewriteRule, Rewrites, TrafficRules
+from picker.core import RewriteRule, Rewrites, TrafficRules
 from picker.fleet.kubernetes._api import Connection, Refused
 from picker.fleet.kubernetes._mirror import Mirror, Query, Timing
 from picker.fleet.kubernetes._objects import Resource

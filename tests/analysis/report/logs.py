@@ -7,7 +7,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from loadgen.bench._report_log import VirtualLog, virtual_log
+from loadgen.bench.report import VirtualLog, virtual_log
 from picker.analysis.calculators.profiles import PROFILES
 from picker.analysis.report.build import build_report
 from picker.analysis.report.options import Options

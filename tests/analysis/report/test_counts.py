@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
-from loadgen.bench._report_log import VirtualLog
+from loadgen.bench.report import VirtualLog
 from picker.analysis.report.build import build_report
 from picker.analysis.report.options import Options
 from picker.analysis.report.shared_prefixes import _DEPTH_SHIFT, forks_from_earlier, neighbour_forks

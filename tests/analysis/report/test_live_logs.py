@@ -4,9 +4,9 @@ import asyncio
 import json
 import shutil
 
-from loadgen._client import ClientSettings, play
-from loadgen._stack import running_pods
-from loadgen.pod._settings import DEFAULT_MODEL
+from loadgen.client import ClientSettings, play
+from loadgen.pod import DEFAULT_MODEL
+from loadgen.stack import running_pods
 from picker.analysis.report.build import build_report
 from picker.analysis.report.options import Options
 from tests.analysis.report.logs import causes, traffic

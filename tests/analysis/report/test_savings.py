@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.bench._report_log import VirtualLog, virtual_log
+from loadgen.bench.report import VirtualLog, virtual_log
 from picker.analysis.calculators.assumptions import DEFAULTS, edited
 from picker.analysis.report.options import MemoryBudget
 from picker.analysis.sim.results import Target

@@ -15,8 +15,8 @@ from picker.analysis.sim.setup import Setup
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
 from picker.analysis.traces.workloads import generate
-from picker.core._decision import Request as RouteRequest
-from picker.core._policies import POLICIES
+from picker.core.scoring.selector import POLICIES
+from picker.core.scoring.selector import Request as RouteRequest
 from tests.support.routing import router_with, tokens
 
 EIGHT_PODS = (PodPlan(),) * 8

@@ -5,11 +5,11 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from picker.analysis.calculators.profiles import PROFILES
+from picker.analysis.sim.engine import Engine, Job, Removed, Stored
 from picker.core.facts import BlocksRemoved, CacheCleared, TokensStored
 from picker.core.index.keys import chain_keys
 from picker.core.scoring.selector import Request
-from picker.analysis.sim.engine import Engine, Job, Removed, Stored
-from picker.analysis.calculators.profiles import PROFILES
 from tests.support.routing import expected_hit, router_with, tokens
 
 BLOCK_SIZES = {"a": 4, "b": 4, "c": 8}

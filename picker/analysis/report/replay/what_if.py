@@ -27,7 +27,7 @@ from picker.analysis.report.schema import (
 from picker.analysis.report.snapshots import has_separate_pools, typical_snapshots
 from picker.analysis.report.store import Store
 from picker.analysis.traces import log_trace
-from picker.core._policies import POLICIES
+from picker.core import POLICIES
 
 _ROUTED = "cost"
 _STRAY_SHARE = 0.05  # Of a window, under another secret or policy.

@@ -37,7 +37,7 @@ e2e-node: .venv/.dev
 	$(BIN)/python -m tests.cluster.node
 
 protos: .venv/.dev
-	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/picker/extproc/_messages.proto
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/picker/extproc/messages.proto
 
 # Needs uv. The smaller sets take their versions from the largest.
 lock:

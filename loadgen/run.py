@@ -19,9 +19,9 @@ from loadgen.client import (
     traffic_options,
     workload_ceilings,
 )
-from picker._files import read_api_key
 from picker.analysis.traces import WORKLOADS
 from picker.cli import json_option
+from picker.files import read_api_key
 
 
 @click.command()

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
 REPLY_SEED_WORDS = 8

@@ -11,7 +11,7 @@ from picker.cli.analysis.report import report
 from picker.cli.analysis.savings import savings
 from picker.cli.explain import explain
 from picker.cli.serve import _reread
-from picker.records._reader import LogReader
+from picker.records.reader import LogReader
 
 FOLDER = Path(__file__).parent / "fixtures" / "release-1"
 

@@ -5,9 +5,10 @@ import asyncio
 import pytest
 import uvloop
 
-from picker import _faults, _tasks
-from picker._faults import counting_faults
-from picker._tasks import spawn, supervise
+from picker import faults as _faults
+from picker import tasks as _tasks
+from picker.faults import counting_faults
+from picker.tasks import spawn, supervise
 from tests.support.waiting import until
 
 PROMPT = "words of a prompt"

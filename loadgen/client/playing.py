@@ -12,9 +12,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from loadgen import options
 from loadgen.client.sender import ClientSettings, play
 from loadgen.client.summary import Summary, summarise
-from picker._errors import InputError
 from picker.analysis.traces import WARM_UP_SHARE, WORKLOADS, Workload, generate, read_mooncake
 from picker.cli import progress_bar
+from picker.errors import InputError
 
 DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0

@@ -12,8 +12,8 @@ from yarl import URL
 from loadgen.client.bodies import PATHS, Api, Bodies
 from loadgen.pod import POD_HEADER
 from loadgen.vocabulary import load_vocabulary
-from picker._errors import InputError
 from picker.analysis.traces import Request
+from picker.errors import InputError
 
 MAX_IN_FLIGHT = 10_000
 _MODELS_TIMEOUT_S = 10

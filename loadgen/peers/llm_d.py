@@ -8,7 +8,7 @@ from typing import Any
 
 from loadgen.peers.network import is_isolated
 from loadgen.stack import Gateway, free_ports, running_gateway, running_program
-from picker._errors import InputError
+from picker.errors import InputError
 
 # The plugins that schedule, with their weights. Every parameter keeps llm-d's default.
 SETUPS: dict[str, dict[str, int | None]] = {

@@ -8,7 +8,7 @@ import struct
 import subprocess
 import sys
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 # Holds the namespace that we left, so that setting it by accident proves nothing.
 _LEFT_VARIABLE = "LOADGEN_LEFT_NETWORK"

@@ -12,8 +12,8 @@ import click
 
 from loadgen.peers.llm_d import SETUPS, running_llm_d
 from loadgen.stack import HOST, Pods, free_ports, running_picker, running_program
-from picker._errors import InputError
 from picker.core import POLICIES
+from picker.errors import InputError
 
 LLM_D = "llm-d"
 # Each peer has the name of its rule in `picker simulate`; the value is the program that it needs.

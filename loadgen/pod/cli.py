@@ -15,9 +15,9 @@ from loadgen import options
 from loadgen.pod.api import write_tokenizer
 from loadgen.pod.server import SimulatedPod
 from loadgen.pod.settings import PodSettings, Release
-from picker._errors import InputError
 from picker.analysis.calculators import PROFILES
 from picker.cli import json_option
+from picker.errors import InputError
 
 _DEFAULTS = PodSettings()
 _PORT = click.IntRange(0, 65535)

@@ -16,7 +16,7 @@ from aiohttp import web
 from loadgen.pod.api import PodState, Routes, control_routes
 from loadgen.pod.engine import Publisher, Runner, open_publishers
 from loadgen.pod.settings import PodSettings
-from picker._errors import InputError
+from picker.errors import InputError
 
 _BACKLOG = 4096
 _CLOSE_TIMEOUT_S = 0.05

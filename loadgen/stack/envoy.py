@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadgen.stack.processes import HOST, free_ports, running_program
-from picker.extproc._names import DESTINATION
-from picker.server._envoy import find_envoy
-from picker.server._envoy_parts import Config, address, assignment, extension, typed
+from picker.envoy.process import find_envoy
+from picker.envoy.shapes import Config, address, assignment, extension, typed
+from picker.extproc.names import DESTINATION
 
 _ALIVE_PATH = "/gateway-alive"
 _MAX_OPEN_REQUESTS = 40_000

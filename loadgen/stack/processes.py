@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60
@@ -86,7 +86,7 @@ def running_program(
     `ready` is the port and path that answer 200 once it serves.
     """
     output = folder / f"{name}.out"
-    tethered = ["picker.server._tether", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
+    tethered = ["picker.envoy.tether", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
     with running_module(tethered, output) as process:
         wait_until(lambda: http_status(*ready) == 200, process, name, output)
         time.sleep(settle_s)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 THROTTLED_CORES = 0.05
 

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from picker._files import read_api_key
-from picker._limits import raise_open_file_limit
 from picker.cli.output import json_option
 from picker.cli.settings import read_settings, settings_options
-from picker.server._settings import Settings
+from picker.files import read_api_key
+from picker.limits import raise_open_file_limit
+from picker.server.settings import Settings
 
 if TYPE_CHECKING:
-    from picker.doctor._examination import Diagnosis
+    from picker.doctor.examination import Diagnosis
 
 _USED = ("endpoint", "pool_", "kubeconfig", "pod_", "kv_events_", "tokenizer")
 
@@ -35,13 +35,13 @@ def doctor(timeout: int, as_json: bool, **options: Any) -> int:
     """
     logging.basicConfig(format="%(message)s", level=logging.ERROR)
     # Findings cover the other warnings, but not why a pool or a tokenizer cannot be had.
-    for name in ("picker.fleet.kubernetes", "picker.prompts._loader"):
+    for name in ("picker.discovery.kubernetes", "picker.prompts.tokenizers.loader"):
         logging.getLogger(name).setLevel(logging.WARNING)
     settings = read_settings(options)
 
     import uvloop
 
-    from picker.doctor._terminal import print_diagnosis
+    from picker.doctor.terminal import print_diagnosis
 
     diagnosis = uvloop.run(_examine(settings, timeout))
     if as_json:
@@ -57,9 +57,9 @@ for _option in doctor.params:
 
 
 async def _examine(settings: Settings, timeout_s: float) -> "Diagnosis":
-    from picker.doctor._examination import Examination
-    from picker.server._membership import Membership
-    from picker.server._pod_session import pod_session
+    from picker.doctor.examination import Examination
+    from picker.server.membership import Membership
+    from picker.server.pod_session import pod_session
 
     raise_open_file_limit()
     membership, key_file = Membership(settings), settings.pod_api_key_file

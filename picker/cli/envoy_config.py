@@ -3,10 +3,10 @@ from typing import Any
 import click
 
 from picker.cli.settings import read_settings, settings_options
-from picker.server._envoy_config import render_envoy_config
-from picker.server._envoy_folder import EnvoyFolder, takers
-from picker.server._envoy_routes import check_api_keys
-from picker.server._membership import written_pool
+from picker.envoy.config import render_envoy_config
+from picker.envoy.folder import EnvoyFolder, takers
+from picker.envoy.routes import check_api_keys
+from picker.server.membership import written_pool
 
 
 @click.command("envoy-config")

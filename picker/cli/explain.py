@@ -6,11 +6,11 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from picker._errors import InputError
 from picker.cli.output import json_option
-from picker.records._costs import agrees, choice_agrees, recompute, was_diverted
-from picker.records._reader import LogReader
-from picker.records._schema import CandidateRecord, DecisionRecord
+from picker.errors import InputError
+from picker.records.costs import agrees, choice_agrees, recompute, was_diverted
+from picker.records.reader import LogReader
+from picker.records.schema import CandidateRecord, DecisionRecord
 
 _Terms = dict[str, float]
 

@@ -9,8 +9,8 @@ import click
 import msgspec
 import yaml
 
-from picker._errors import InputError
-from picker._files import read_small_file
+from picker.errors import InputError
+from picker.files import read_small_file
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 _log = logging.getLogger(__name__)

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 import click
 
-from picker._errors import InputError
-from picker._files import read_small_file
 from picker.analysis.calculators import (
     DEFAULTS,
     Allowed,
@@ -20,6 +18,8 @@ from picker.analysis.calculators import (
     plain,
 )
 from picker.cli.output import write_file
+from picker.errors import InputError
+from picker.files import read_small_file
 
 _Command = Callable[..., Any]
 _Value = TypeVar("_Value")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 # Rich is imported on use, since `picker serve` loads this module and draws nothing.
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from picker import __version__
-from picker._errors import InputError
+from picker.errors import InputError
 
 # Each command, in the order of --help, and the module that defines it.
 _MODULES = {

@@ -13,10 +13,10 @@ import msgspec
 import yaml
 from click.core import ParameterSource
 
-from picker._errors import InputError
-from picker._files import read_small_file
 from picker.cli.llm_d import llm_d_options, without_llm_d
-from picker.server._settings import Settings
+from picker.errors import InputError
+from picker.files import read_small_file
+from picker.server.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 

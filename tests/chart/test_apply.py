@@ -8,7 +8,7 @@ import re
 import pytest
 import yaml
 
-from picker.fleet.kubernetes._rules import RuleWatcher
+from picker.discovery.kubernetes.rules import RuleWatcher
 from tests.support.control_plane import (
     CHART,
     ROOT,

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 import picker
-from picker.server._envoy import find_envoy
-from picker.server._settings import Settings
+from picker.envoy.process import find_envoy
+from picker.server.settings import Settings
 from tests.support.control_plane import CHART, ROOT, helm_offline, render_chart, run
 
 

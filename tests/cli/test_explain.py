@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from picker.cli.explain import explain
 from picker.core.scoring.selector import Request
-from picker.records._costs import candidate_records, rule_record
-from picker.records._schema import DecisionRecord
+from picker.records.costs import candidate_records, rule_record
+from picker.records.schema import DecisionRecord
 from tests.support.routing import router_with, store, tokens
 
 

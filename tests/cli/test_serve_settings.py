@@ -10,11 +10,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.cli.program import main, picker
 from picker.cli.settings import read_settings, settings_options
-from picker.server._secrets import load_secret
-from picker.server._settings import Settings
+from picker.errors import InputError
+from picker.server.secrets import load_secret
+from picker.server.settings import Settings
 
 
 @click.command()

@@ -43,7 +43,7 @@ if [[ ! -f $cache/pause.tar ]]; then
 fi
 
 # Stands in for Envoy's official image, with the same entry point.
-envoy=$($python -c 'from picker.server._envoy import find_envoy; print(find_envoy())')
+envoy=$($python -c 'from picker.envoy.process import find_envoy; print(find_envoy())')
 if [[ ! $cache/envoy.tar -nt $envoy ]]; then
   container=$(buildah from localhost/base)
   buildah add --quiet "$container" "$envoy" /usr/local/bin/envoy >/dev/null

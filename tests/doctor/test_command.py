@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadgen.stack import free_ports
-from picker.doctor._findings import SEVERITIES
-from picker.doctor._tokens import first_difference
+from picker.doctor.findings import SEVERITIES
+from picker.doctor.tokens import first_difference
 from tests.doctor.edited_pod import EditedPod, replacing
-from tests.e2e.test_tls import certificate
+from tests.e2e.envoy.test_tls import certificate
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.chats import CHAT, pod
 from tests.support.control_plane import ControlPlane

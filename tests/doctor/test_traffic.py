@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from picker.core.facts import PodMetrics
 from picker.core.health import Cause
-from picker.doctor._checks import check_pod
-from picker.doctor._facts import PickerFacts, PodFacts
-from picker.doctor._pool_checks import check_picker
-from picker.doctor._traffic import RECENT_S, Fallbacks, PodTraffic
-from picker.fleet._status import EventsFault, PodStatus, ReadFault
-from picker.records._schema import DecisionRecord
+from picker.doctor.checks import check_pod
+from picker.doctor.facts import PickerFacts, PodFacts
+from picker.doctor.pool_checks import check_picker
+from picker.doctor.traffic import RECENT_S, Fallbacks, PodTraffic
+from picker.engines.status import EventsFault, PodStatus, ReadFault
+from picker.records.schema import DecisionRecord
 
 
 def checked(traffic, now_s=0.0, status=None, **metrics):

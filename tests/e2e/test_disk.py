@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from picker._errors import InputError
-from picker.fleet._pool import PoolMember
-from picker.records._schema import FleetSnapshot
-from picker.records._writer import LogWriter
-from picker.server import _envoy_folder
-from picker.server._secrets import load_secret
-from picker.server._settings import Settings
+from picker.discovery.pool import PoolMember
+from picker.envoy import folder as _envoy_folder
+from picker.errors import InputError
+from picker.records.schema import FleetSnapshot
+from picker.records.writer import LogWriter
+from picker.server.secrets import load_secret
+from picker.server.settings import Settings
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed, send

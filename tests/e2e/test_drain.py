@@ -8,8 +8,8 @@ import socket
 
 import pytest
 
-from picker.extproc._tls import CertificateFiles
-from picker.server._settings import Settings
+from picker.extproc.tls import CertificateFiles
+from picker.server.settings import Settings
 from tests.support import http2
 from tests.support.background import MirrorPod, in_background
 from tests.support.envoy import released_config, running_envoy

@@ -25,8 +25,8 @@ HOLD = """
 import pathlib, sys, time
 
 if "serve" in sys.orig_argv:
-    from picker.prompts import _reader
-    from picker.prompts._encoder import Encoder
+    from picker.prompts import reader as _reader
+    from picker.prompts.tokenizers.encoder import Encoder
 
     _reader._ORDINARY_WAIT_S = _reader._LARGE_WAIT_S = 600
 

@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from picker._tasks import supervise
-from picker.server._config import ConfigFile, LiveConfig
-from picker.server._membership import Membership
-from picker.server._settings import Settings
+from picker.server.config import ConfigFile, LiveConfig
+from picker.server.membership import Membership
+from picker.server.settings import Settings
+from picker.tasks import supervise
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import routed

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 import yaml
 
-from picker.server._envoy_config import render_envoy_config
-from picker.server._settings import Settings
+from picker.envoy.config import render_envoy_config
+from picker.server.settings import Settings
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.envoy import connection_manager, running_envoy

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.extproc import _budget
-from picker.extproc import _messages_pb2 as wire
-from picker.extproc._events import (
+from picker.extproc import budget as _budget
+from picker.extproc import messages_pb2 as wire
+from picker.extproc.events import (
     ProtocolError,
     RequestRead,
     RequestTooLarge,
@@ -19,8 +19,8 @@ from picker.extproc._events import (
     ResponseEnded,
     ResponseStarted,
 )
-from picker.extproc._exchange import Exchange
-from picker.extproc._verdicts import Refusal, Route
+from picker.extproc.exchange import Exchange
+from picker.extproc.verdicts import Refusal, Route
 from tests.support import extproc as proxy
 
 POD = "10.0.0.4:8000"
@@ -225,7 +225,7 @@ def test_any_messages_give_at_most_one_pick_or_a_protocol_error(messages):
 
 
 def test_the_generated_messages_match_the_proto(tmp_path):
-    root, stem = Path(__file__).parents[2], "picker/extproc/_messages"
+    root, stem = Path(__file__).parents[2], "picker/extproc/messages"
     command = ["-m", "grpc_tools.protoc", "-Iproto", f"--python_out={tmp_path}"]
     subprocess.run([sys.executable, *command, f"proto/{stem}.proto"], cwd=root, check=True)
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.extproc._model_name import NameRestorer
+from picker.extproc.model_name import NameRestorer
 from tests.support.renamed_answers import ANSWERS, ASKED, SERVED
 
 

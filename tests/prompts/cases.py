@@ -5,7 +5,7 @@ import shutil
 from array import array
 from pathlib import Path
 
-from picker.prompts._files import read_hub
+from picker.prompts.tokenizers.files import read_hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures" / "prompts"

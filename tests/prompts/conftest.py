@@ -3,9 +3,10 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from picker.prompts import _model, _reader
-from picker.prompts._offline import load_tokenizer
-from picker.prompts._reader import PromptReader
+from picker.prompts import reader as _reader
+from picker.prompts.offline import load_tokenizer
+from picker.prompts.reader import PromptReader
+from picker.prompts.tokenizers import model as _model
 from tests.prompts.cases import MODEL, write_tokenizer
 from tests.prompts.fake_pod import FakePod
 

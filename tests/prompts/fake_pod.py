@@ -5,7 +5,7 @@ import json
 
 from aiohttp import web
 
-from picker.prompts._offline import read_offline
+from picker.prompts.offline import read_offline
 from tests.prompts.cases import CHAT, COMPLETIONS, ids_of
 
 

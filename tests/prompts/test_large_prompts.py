@@ -11,12 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core.facts import ServedModel
-from picker.fleet._pod_api import parse_models
-from picker.prompts import _lane, _local, _media, _reader
-from picker.prompts._encoder import Encoder
-from picker.prompts._offline import read_offline
-from picker.prompts._reading import Reading
-from picker.prompts._request import MAX_JSON_CONTAINERS, MAX_TOKENS, parse_request, skim_request
+from picker.engines.pod_api import parse_models
+from picker.prompts import lane as _lane
+from picker.prompts import reader as _reader
+from picker.prompts.apis import media as _media
+from picker.prompts.offline import read_offline
+from picker.prompts.parsed_request import Reading
+from picker.prompts.request import MAX_JSON_CONTAINERS, MAX_TOKENS, parse_request, skim_request
+from picker.prompts.tokenizers import local as _local
+from picker.prompts.tokenizers.encoder import Encoder
 from tests.prompts.cases import (
     CHAT,
     COMPLETIONS,
@@ -280,7 +283,7 @@ async def test_a_follow_up_that_finds_the_queue_full_keeps_its_stored_response(
 async def test_a_hanging_pod_holds_an_ordinary_prompt_no_longer_than_its_wait(serving, monkeypatch):
     reader, pod = await serving(None, local=False)
     pod.fault = "hang"
-    monkeypatch.setattr("picker.prompts._model._BUDGET_S", 600)
+    monkeypatch.setattr("picker.prompts.tokenizers.model._BUDGET_S", 600)
     monkeypatch.setattr(_reader, "_ORDINARY_WAIT_S", 0.05)
     assert (await read(reader, CHAT, messages=[USER])).fallback == "pod_timeout"
 

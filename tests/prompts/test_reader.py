@@ -10,11 +10,13 @@ import pytest
 from aiohttp import web
 
 from picker.core.facts import ServedModel
-from picker.prompts import _breaker, _loader, _model
-from picker.prompts._files import read_folder
-from picker.prompts._local import build_tokenizers
-from picker.prompts._offline import load_tokenizer, read_offline
-from picker.prompts._request import Request
+from picker.prompts.offline import load_tokenizer, read_offline
+from picker.prompts.request import Request
+from picker.prompts.tokenizers import breaker as _breaker
+from picker.prompts.tokenizers import loader as _loader
+from picker.prompts.tokenizers import model as _model
+from picker.prompts.tokenizers.files import read_folder
+from picker.prompts.tokenizers.local import build_tokenizers
 from tests.prompts.cases import (
     AGENT_CHAT,
     CHAT,

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.prompts._offline import read_offline
-from picker.prompts._request import MAX_JSON_VALUES, MAX_UNZIPPED_BYTES, parse_request
+from picker.prompts.offline import read_offline
+from picker.prompts.request import MAX_JSON_VALUES, MAX_UNZIPPED_BYTES, parse_request
 from tests.prompts.cases import (
     AGENT_CHAT,
     CASES,

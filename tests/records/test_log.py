@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.core.index.keys import tokens_covered
-from picker.records import _writer
-from picker.records._fingerprint import Fingerprinter
-from picker.records._reader import LogReader
-from picker.records._schema import DecisionRecord, FleetSnapshot
-from picker.records._writer import LogWriter
+from picker.errors import InputError
+from picker.records import writer as _writer
+from picker.records.fingerprint import Fingerprinter
+from picker.records.reader import LogReader
+from picker.records.schema import DecisionRecord, FleetSnapshot
+from picker.records.writer import LogWriter
 from tests.support.routing import router_with, tokens
 from tests.support.waiting import wait_until
 

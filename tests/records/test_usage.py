@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from picker.records import _usage
-from picker.records._usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
+from picker.records import usage as _usage
+from picker.records.usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
 from tests.support.fuzz import cut, mutated, seeds
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "vllm" / "responses.jsonl"

@@ -9,10 +9,10 @@ from random import Random
 from picker.core.facts import PodAdded
 from picker.core.router import Router
 from picker.core.scoring.selector import Request
-from picker.fleet._endpoints import join_endpoint
-from picker.fleet._fleet import Fleet
-from picker.fleet._pool import PoolMember
-from picker.replicas._replicas import PeerSettings, Replicas
+from picker.discovery.endpoints import join_endpoint
+from picker.discovery.pool import PoolMember
+from picker.engines.fleet import Fleet
+from picker.replicas.replicas import PeerSettings, Replicas
 from tests.support.waiting import until
 
 SECRET = b"a secret that all of the replicas share"

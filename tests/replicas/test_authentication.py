@@ -6,9 +6,9 @@ import ssl
 
 import pytest
 
-from picker.replicas import _mesh
-from picker.replicas._messages import PROTOCOL, Hello, Picked, frame
-from picker.replicas._tls import tls_contexts
+from picker.replicas import mesh as _mesh
+from picker.replicas.messages import PROTOCOL, Hello, Picked, frame
+from picker.replicas.tls import tls_contexts
 from tests.replicas.nodes import PODS, SECRET, Relay
 from tests.support.routing import tokens
 from tests.support.waiting import until

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from loadgen.pod import write_tokenizer
-from picker.replicas import _replicas
-from picker.replicas._kubernetes import Siblings
+from picker.replicas import replicas as _replicas
+from picker.replicas.kubernetes import Siblings
 from tests.support.background import in_background
 from tests.support.chats import pod
 from tests.support.control_plane import CHART, ControlPlane

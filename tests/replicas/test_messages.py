@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from picker.replicas import _messages as m
-from picker.replicas._messages import FrameReader, MalformedError, frame
+from picker.replicas import messages as m
+from picker.replicas.messages import FrameReader, MalformedError, frame
 
 names, counts = st.text("aé€😀:", max_size=20), st.integers(0, m.MAX_TOKENS)
 messages = st.one_of(

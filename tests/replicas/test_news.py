@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
 from picker.core.scoring.selector import Request
-from picker.replicas._flights import AdoptedFlights
-from picker.replicas._messages import MAX_TOKENS, Finished, FirstToken, MalformedError, Picked
+from picker.replicas.flights import AdoptedFlights
+from picker.replicas.messages import MAX_TOKENS, Finished, FirstToken, MalformedError, Picked
 from tests.support.routing import router_with, tokens
 
 numbers = st.integers(0, 3)

@@ -3,8 +3,8 @@
 import pytest
 
 from picker.core.router import Router
-from picker.replicas._mesh import Mesh
-from tests.fleet.test_own_faults import fault_once
+from picker.replicas.mesh import Mesh
+from tests.engines.test_own_faults import fault_once
 from tests.support.routing import tokens
 from tests.support.waiting import until
 

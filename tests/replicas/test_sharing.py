@@ -6,10 +6,13 @@ import time
 
 import pytest
 
-from picker._errors import InputError
 from picker.core.scoring.selector import Request
-from picker.replicas import _addresses, _link, _mesh, _turns
-from picker.replicas._addresses import parse_peers
+from picker.errors import InputError
+from picker.replicas import addresses as _addresses
+from picker.replicas import link as _link
+from picker.replicas import mesh as _mesh
+from picker.replicas import turns as _turns
+from picker.replicas.addresses import parse_peers
 from tests.replicas.nodes import PODS, Relay
 from tests.support.routing import tokens
 from tests.support.waiting import until

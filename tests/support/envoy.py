@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from picker.server._envoy import find_envoy
+from picker.envoy.process import find_envoy
 from tests.support.picker_process import free_ports
 from tests.support.waiting import wait_until
 

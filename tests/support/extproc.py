@@ -1,6 +1,6 @@
 """Messages as a proxy would send them."""
 
-from picker.extproc import _messages_pb2 as wire
+from picker.extproc import messages_pb2 as wire
 
 
 def headers(fields, *, phase="request_headers", end=False, mode=None, subset=None, served=None):

@@ -6,22 +6,22 @@ from array import array
 from random import Random
 
 from picker.core.admission.traffic_rules import TrafficRules
-from picker.extproc._exchange import Exchange
-from picker.extproc._handler import run_exchange
-from picker.prompts._reading import Reading
-from picker.records._fingerprint import Fingerprinter
-from picker.server._config import LiveConfig
-from picker.server._edits import BodyEditor
-from picker.server._ejection import Ejector
-from picker.server._eligibility import Eligibility
-from picker.server._gate import Gate
-from picker.server._lag import LoopLag
-from picker.server._metrics import Metrics
-from picker.server._pod_search import PodSearch
-from picker.server._recorder import Recorder
-from picker.server._request import RoutedRequest
-from picker.server._routing import Routing
-from picker.server._settings import Settings
+from picker.extproc.exchange import Exchange
+from picker.extproc.handler import run_exchange
+from picker.prompts.parsed_request import Reading
+from picker.records.fingerprint import Fingerprinter
+from picker.server.config import LiveConfig
+from picker.server.health.ejection import Ejector
+from picker.server.health.lag import LoopLag
+from picker.server.metrics.counters import Metrics
+from picker.server.requests.admission_queue import Gate
+from picker.server.requests.edits import BodyEditor
+from picker.server.requests.eligibility import Eligibility
+from picker.server.requests.pod_search import PodSearch
+from picker.server.requests.recorder import Recorder
+from picker.server.requests.request import RoutedRequest
+from picker.server.requests.routing import Routing
+from picker.server.settings import Settings
 from tests.support import extproc as proxy
 
 

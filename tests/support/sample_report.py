@@ -3,7 +3,7 @@
 import msgspec
 
 from picker.analysis.report import schema as m
-from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
+from picker.records.schema import DecisionRecord, FleetSnapshot, PodSnapshot
 
 START = 1_790_000_000
 

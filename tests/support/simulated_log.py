@@ -3,8 +3,8 @@
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces.traffic import block_keys
 from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
-from picker.records._costs import candidate_records
-from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
+from picker.records.costs import candidate_records
+from picker.records.schema import DecisionRecord, FleetSnapshot, PodSnapshot
 
 
 def logged(workload, setup):

@@ -28,9 +28,9 @@ from loadgen.stack import (
     running_module,
     wait_until,
 )
-from picker.server._envoy_config import render_envoy_config
-from picker.server._envoy_folder import EnvoyFolder
-from picker.server._settings import Settings
+from picker.envoy.config import render_envoy_config
+from picker.envoy.folder import EnvoyFolder
+from picker.server.settings import Settings
 
 TIME_SCALE = 5
 CHUNK_TOKENS = 64

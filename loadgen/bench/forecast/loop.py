@@ -8,10 +8,10 @@ import msgspec
 from loadgen.client import ClientSettings, Summary, play_and_summarise
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
-from picker._errors import InputError
 from picker.analysis.report import Options, Report, build_report
 from picker.analysis.sim import DEFAULT_TPOT_SLO_S, P99_FACTOR
 from picker.analysis.traces import Workload
+from picker.errors import InputError
 
 
 class LiveRun(msgspec.Struct, frozen=True):

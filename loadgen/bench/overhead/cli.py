@@ -22,9 +22,9 @@ from loadgen.peers import (
     peer_options,
 )
 from loadgen.stack import require_linux
-from picker._errors import InputError
 from picker.cli import json_option
-from picker.server._envoy import find_envoy
+from picker.envoy.process import find_envoy
+from picker.errors import InputError
 
 _FLEET = "fleet"
 _PARTS = [*SHAPES, _FLEET]

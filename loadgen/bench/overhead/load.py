@@ -12,7 +12,7 @@ import aiohttp
 from loadgen.bench.overhead.routers import Running
 from loadgen.client import PATHS, ClientSettings, Result, Sender, client_session
 from loadgen.stack import cpu_s
-from picker._errors import InputError
+from picker.errors import InputError
 
 CONCURRENCY = 4
 # Covers a router's late work: the last events, and the log's next flush.

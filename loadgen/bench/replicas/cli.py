@@ -13,10 +13,10 @@ from loadgen.bench.replicas.handover import OPEN_REQUESTS, PODS, Handover, measu
 from loadgen.bench.replicas.trial import Arrangement, Trial, run_trial
 from loadgen.bench.routing import Plan
 from loadgen.client import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
-from picker._errors import InputError
 from picker.analysis.traces import default_rate_rps
 from picker.cli import json_option, progress_bar
-from picker.server._envoy import find_envoy
+from picker.envoy.process import find_envoy
+from picker.errors import InputError
 
 _ARRANGEMENTS = {
     "one": Arrangement("One", 1),

@@ -17,8 +17,8 @@ import numpy as np
 
 from loadgen.stack import HOST
 from picker.core import BlocksStored, MetricsScraped, PodAdded, PodMetrics, Request, Router
-from picker.fleet._fleet import Fleet
-from picker.replicas._replicas import PeerSettings, Replicas
+from picker.engines.fleet import Fleet
+from picker.replicas.replicas import PeerSettings, Replicas
 
 PODS = 100
 OPEN_REQUESTS = 3000

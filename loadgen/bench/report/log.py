@@ -24,16 +24,16 @@ from picker.core import (
     Reservation,
     Router,
 )
-from picker.prompts._reading import Reading
-from picker.records._fingerprint import Fingerprinter
-from picker.records._schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
-from picker.records._usage import Usage
-from picker.records._writer import LogWriter
-from picker.server._config import LiveConfig
-from picker.server._metrics import Metrics
-from picker.server._outcome import Outcome
-from picker.server._recorder import Recorder
-from picker.server._settings import Settings
+from picker.prompts.parsed_request import Reading
+from picker.records.fingerprint import Fingerprinter
+from picker.records.schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
+from picker.records.usage import Usage
+from picker.records.writer import LogWriter
+from picker.server.config import LiveConfig
+from picker.server.metrics.counters import Metrics
+from picker.server.requests.recorder import Recorder
+from picker.server.requests.result import Outcome
+from picker.server.settings import Settings
 
 _START_TIME = 1_780_000_000.0
 _SNAPSHOT_INTERVAL_S = 15.0

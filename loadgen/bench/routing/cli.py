@@ -20,9 +20,9 @@ from loadgen.peers import (
     isolate,
     peer_options,
 )
-from picker._errors import InputError
 from picker.cli import json_option, progress_bar
-from picker.server._envoy import find_envoy
+from picker.envoy.process import find_envoy
+from picker.errors import InputError
 
 
 @click.command()

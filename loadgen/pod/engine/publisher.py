@@ -11,7 +11,7 @@ import zmq.asyncio
 from loadgen.pod.engine.events import Event, encode_batch
 from loadgen.pod.faults import EventFault
 from loadgen.pod.settings import PodSettings
-from picker._errors import InputError
+from picker.errors import InputError
 
 _QUEUED_BATCHES = 100_000
 _END_OF_REPLAY = b"\xff" * 8

@@ -4,10 +4,10 @@ import math
 
 from msgspec import Struct
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
 from picker.analysis.calculators.numbers import COUNT, NOT_NEGATIVE, SHARE
 from picker.analysis.calculators.savings import end_to_end_multiplier
+from picker.errors import InputError
 
 _ROUNDING = 0.005  # A hit rate is often given to the nearest percent.
 

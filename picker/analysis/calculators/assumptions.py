@@ -10,7 +10,6 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 import msgspec
 from msgspec import Struct, field
 
-from picker._errors import InputError
 from picker.analysis.calculators.numbers import (
     AT_LEAST_ONE,
     COUNT,
@@ -22,6 +21,7 @@ from picker.analysis.calculators.numbers import (
     choose,
     find,
 )
+from picker.errors import InputError
 
 _MAX_NAME_LENGTH = 60
 

@@ -8,7 +8,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
 from picker.analysis.calculators.numbers import (
     AT_LEAST_ONE,
@@ -19,6 +18,7 @@ from picker.analysis.calculators.numbers import (
     exact,
     plain,
 )
+from picker.errors import InputError
 
 Verdict = Literal["kv_compression", "weight_quantization", "tie"]
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from picker._errors import InputError
 from picker.analysis.calculators.numbers import COUNT, POSITIVE, exact
+from picker.errors import InputError
 
 _Config = dict[str, Any]
 

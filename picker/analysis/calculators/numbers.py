@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 # Keeps every product and quotient of inputs far from a float's limits.
 _SMALLEST, _LARGEST = 1e-9, 1e12

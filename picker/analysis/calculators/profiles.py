@@ -8,8 +8,8 @@ from typing import Annotated, TypeAlias
 import msgspec
 import yaml
 
-from picker._errors import InputError
-from picker._files import read_small_file
+from picker.errors import InputError
+from picker.files import read_small_file
 
 _Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1000)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]

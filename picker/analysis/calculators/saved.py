@@ -7,8 +7,8 @@ from typing import get_type_hints
 import msgspec
 import yaml
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Note, edited
+from picker.errors import InputError
 
 VERSION = 1
 _MAX_DEPTH = 3

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from msgspec import Struct
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
 from picker.analysis.calculators.numbers import COUNT, POSITIVE, SHARE, choose, exact
+from picker.errors import InputError
 
 
 class AnswerGain(Struct, frozen=True):

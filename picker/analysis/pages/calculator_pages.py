@@ -5,7 +5,6 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import partial
 from typing import Any
 
-from picker._errors import InputError
 from picker.analysis.calculators import (
     AT_LEAST_ONE,
     COUNT,
@@ -29,6 +28,7 @@ from picker.analysis.calculators import (
 )
 from picker.analysis.pages.form import PERCENT, Form, Preset, from_log
 from picker.analysis.report import Measured
+from picker.errors import InputError
 
 _Typed = Mapping[str, str]
 _Page = dict[str, Any]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from urllib.parse import urlencode
 
-from picker._errors import InputError
 from picker.analysis.calculators import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -18,6 +17,7 @@ from picker.analysis.calculators import (
     number,
     plain,
 )
+from picker.errors import InputError
 
 _Result = TypeVar("_Result")
 

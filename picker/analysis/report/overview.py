@@ -1,6 +1,5 @@
 """The plain facts of a log: its span, outcomes, lengths, latencies and where sharing ends."""
 
-from picker._errors import InputError
 from picker.analysis.report.hits import share
 from picker.analysis.report.schema import (
     Moment,
@@ -13,6 +12,7 @@ from picker.analysis.report.schema import (
 from picker.analysis.report.snapshots import mean_output_tokens
 from picker.analysis.report.store import Store
 from picker.core import tokens_covered
+from picker.errors import InputError
 
 _STOPS = 8
 # A change of policy or secret counts once this many requests, or this share, came after it.

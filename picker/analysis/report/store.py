@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from picker._errors import InputError
-from picker.records._schema import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
+from picker.errors import InputError
+from picker.records.schema import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

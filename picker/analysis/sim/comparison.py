@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from picker._errors import InputError
 from picker.analysis.sim.charts import Axis, bar_chart
 from picker.analysis.sim.other_routers import OTHER_ROUTERS
 from picker.analysis.sim.results import NOTHING_FITS, Summary
@@ -24,6 +23,7 @@ from picker.analysis.sim.search import (
 from picker.analysis.sim.setup import OnStep, Setup
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces import WORKLOADS, ceilings
+from picker.errors import InputError
 
 COMPARED_POLICIES = ("round-robin", "prefix-hash", *OTHER_ROUTERS, "cost")
 # Of the others, two reproduce a published run at one rate, and two are for split prefill.

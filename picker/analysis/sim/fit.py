@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.setup import Setup
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces import LogTrace, PodPlan
-from picker.records._schema import DecisionRecord
+from picker.errors import InputError
+from picker.records.schema import DecisionRecord
 
 _Array: TypeAlias = NDArray[np.float64]
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile, read_profile
 from picker.analysis.sim.fit import fit_profile
 from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, Target
@@ -20,6 +19,7 @@ from picker.analysis.traces import (
     read_log,
     read_trace,
 )
+from picker.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from random import Random
 from typing import TypeAlias
 
-from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Balancer, LiveRouter
 from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash
 from picker.core import DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
+from picker.errors import InputError
 
 # Told the name of each step of an experiment as it starts, and how many steps there are.
 OnStep: TypeAlias = Callable[[str, int], None]

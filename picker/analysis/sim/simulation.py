@@ -8,13 +8,13 @@ from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple, TypeAlias
 
-from picker._errors import InputError
 from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
 from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
 from picker.analysis.sim.setup import Setup
 from picker.analysis.traces import Workload, block_keys
 from picker.core import PodMetrics
+from picker.errors import InputError
 
 _Events: TypeAlias = list[Stored[int] | Removed | Cleared]
 

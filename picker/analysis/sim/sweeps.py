@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
-from picker._errors import InputError
 from picker.analysis.sim.charts import Axis, Panel, Point, line_chart, percent
 from picker.analysis.sim.results import NOTHING_FITS, P99_FACTOR, Target
 from picker.analysis.sim.scenario import Description, build_scenario
@@ -13,6 +12,7 @@ from picker.analysis.sim.search import MAX_PODS
 from picker.analysis.sim.setup import OnStep, Setup, ignored_setting_notes
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces import Segment, Workload
+from picker.errors import InputError
 
 _MAX_STEPS = 12
 _LOG_AXIS_RATIO = 20

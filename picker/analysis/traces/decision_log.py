@@ -8,7 +8,6 @@ from statistics import fmean, median_low
 
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.traces.reading import Trace, numbered_lines
 from picker.analysis.traces.traffic import (
     DEFAULT_OUTPUT_TOKENS,
@@ -22,8 +21,9 @@ from picker.analysis.traces.traffic import (
     with_reply,
 )
 from picker.core import tokens_covered
-from picker.records._reader import LogReader
-from picker.records._schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
+from picker.errors import InputError
+from picker.records.reader import LogReader
+from picker.records.schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
 
 _MAX_TOKENS = 1 << 24
 _MAX_CACHE_TOKENS = 1 << 40

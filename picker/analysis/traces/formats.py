@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.traces.decision_log import read_log
 from picker.analysis.traces.mooncake import read_mooncake
 from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
+from picker.errors import InputError
 
 
 def read_trace(path: Path, options: ReadOptions) -> Trace:

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.traces.reading import naming_line, numbered_lines
 from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
 from picker.analysis.traces.workloads import WARM_UP_SHARE
+from picker.errors import InputError
 
 BLOCK_TOKENS = 512
 _MIN_TICKS = 20

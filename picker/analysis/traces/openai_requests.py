@@ -7,7 +7,6 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
 from picker.analysis.traces.traffic import (
     DEFAULT_OUTPUT_TOKENS,
@@ -20,8 +19,9 @@ from picker.analysis.traces.traffic import (
     leading,
 )
 from picker.core import TOKEN_BYTES, chain_keys, root_key
-from picker.prompts._offline import load_tokenizer, read_offline
-from picker.prompts._reading import Reading
+from picker.errors import InputError
+from picker.prompts.offline import load_tokenizer, read_offline
+from picker.prompts.parsed_request import Reading
 
 _DEFAULT_RATE_RPS = 5.0
 _PODS = 8

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.traces.traffic import Workload
+from picker.errors import InputError
 
 MAX_LINE_BYTES = 64 << 20
 

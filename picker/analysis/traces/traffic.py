@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from picker._errors import InputError
+from picker.errors import InputError
 
 ENGINE_BLOCK_SIZE = 16  # vLLM's default
 DEFAULT_OUTPUT_TOKENS = 200  # where a trace does not tell

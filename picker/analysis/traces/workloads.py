@@ -7,8 +7,8 @@ from itertools import accumulate, count
 from math import sqrt
 from random import Random
 
-from picker._errors import InputError
 from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
+from picker.errors import InputError
 
 DEFAULT_DURATION_S = 300.0
 WARM_UP_SHARE = 0.2

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from picker._errors import InputError
 from picker.analysis.calculators import (
     COUNT,
     DEFAULTS,
@@ -26,6 +25,7 @@ from picker.cli.options import (
     number_option,
 )
 from picker.cli.output import json_option
+from picker.errors import InputError
 
 _USED = (
     *("cache_tokens", "prefixes", "popularity_skew"),

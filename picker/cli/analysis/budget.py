@@ -7,7 +7,6 @@ from typing import Any
 import click
 import msgspec
 
-from picker._errors import InputError
 from picker.analysis.calculators import (
     AT_LEAST_ONE,
     COUNT,
@@ -39,6 +38,7 @@ from picker.cli.options import (
     stacked,
 )
 from picker.cli.output import json_option
+from picker.errors import InputError
 
 _OVERHEAD = Shortcut("--overhead", "overhead_gb", "GB beside weights and KV.")
 _CALL_KEYS = ("slm_call_ms.low", "slm_call_ms.high")

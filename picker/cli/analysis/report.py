@@ -11,7 +11,6 @@ from msgspec.structs import asdict, astuple
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from picker._errors import InputError
 from picker.analysis.calculators import (
     NOT_NEGATIVE,
     POSITIVE,
@@ -41,6 +40,7 @@ from picker.analysis.report import (
 from picker.cli.analysis.calculator import table
 from picker.cli.options import OUTPUT_FILE, PATH, assumption_options, number_option
 from picker.cli.output import json_option, progress_bar, write_file
+from picker.errors import InputError
 
 _DEFAULTS = Options()
 _MAX_GROUP_ROWS = 50

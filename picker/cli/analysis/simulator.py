@@ -11,7 +11,6 @@ from typing import Any, get_args
 import click
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 
-from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES
 from picker.analysis.sim import (
     COMPARED_POLICIES,
@@ -32,6 +31,7 @@ from picker.analysis.traces import WORKLOADS
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
 from picker.core import DEFAULT_OVERLOAD_THRESHOLD, Split
+from picker.errors import InputError
 
 
 class Number(click.FloatRange):

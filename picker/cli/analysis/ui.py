@@ -8,11 +8,11 @@ from typing import Any
 import click
 from aiohttp import web
 
-from picker._errors import InputError
 from picker.analysis.pages import build_app
 from picker.analysis.report import Options
 from picker.cli.analysis.report import read_report, report
 from picker.cli.options import PATH, assumption_options
+from picker.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
 _REPORT_FLAGS = ("baseline", "by", "ttft_slo_s", "tpot_slo_s", "gpu", "model_size", "workload")

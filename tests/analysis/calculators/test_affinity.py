@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.affinity import (
     estimate_affinity,
     miss_cut,
@@ -13,6 +12,7 @@ from picker.analysis.calculators.affinity import (
     shared_share,
 )
 from picker.analysis.calculators.assumptions import Assumptions
+from picker.errors import InputError
 
 
 def estimate(**changes):

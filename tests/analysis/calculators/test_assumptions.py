@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, ModelSize, edited, flattened
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
+from picker.errors import InputError
 
 # Users keep these files, so this one must always load.
 VERSION_1 = """\

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
 from picker.analysis.calculators.budget import (
     check_claims,
@@ -12,6 +11,7 @@ from picker.analysis.calculators.budget import (
     graph_speedup,
     peak_kv_from_cache,
 )
+from picker.errors import InputError
 
 
 def test_80_gb_with_16_of_weights_holds_7_users_of_8():

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.model_config import peak_kv_gb
+from picker.errors import InputError
 
 # The shape of Llama 3.1 8B.
 GROUPED = {

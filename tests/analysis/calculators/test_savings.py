@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.assumptions import DEFAULTS, edited
 from picker.analysis.calculators.savings import estimate_savings
+from picker.errors import InputError
 
 fleets = st.fixed_dictionaries(
     {

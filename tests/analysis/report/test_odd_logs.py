@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
 from loadgen.bench.report import VirtualLog
-from picker._errors import InputError
 from picker.analysis.report.build import build_report
-from picker.records._schema import DecisionRecord, RuleRecord
+from picker.errors import InputError
+from picker.records.schema import DecisionRecord, RuleRecord
 from tests.analysis.report.logs import causes, changed, counts_of, later, logged, report_on
 
 UNREAD = dict.fromkeys(("token_source", "prefix", "best_cached_tokens", "predicted_cached_tokens"))

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.cli.analysis.simulator import simulate
+from picker.errors import InputError
 from tests.analysis.traces.test_traces import lines_of
 
 KINDS = ["mooncake", "requests", "batch", "log", "snapshot"]

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.calculators.profiles import PROFILES, Profile, read_profile
 from picker.analysis.sim.fit import fit_profile
 from picker.analysis.sim.results import Target
@@ -18,7 +17,8 @@ from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces.decision_log import log_trace, read_log
 from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
 from picker.analysis.traces.workloads import generate
-from picker.records._schema import DecisionRecord, FleetSnapshot, PodSnapshot
+from picker.errors import InputError
+from picker.records.schema import DecisionRecord, FleetSnapshot, PodSnapshot
 from tests.support.simulated_log import logged
 
 GPU = PROFILES["70b-4xh100"]

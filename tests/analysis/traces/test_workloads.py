@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker._errors import InputError
 from picker.analysis.traces.mooncake import read_mooncake
 from picker.analysis.traces.traffic import Request, Segment, block_keys, ceilings
 from picker.analysis.traces.workloads import WORKLOADS, generate
+from picker.errors import InputError
 
 LINES = [
     json.dumps({"timestamp": t, "input_length": 600, "output_length": 5, "hash_ids": [0, i]})

@@ -5,7 +5,7 @@ import pytest
 from loadgen.bench.chaos.faults import Harm
 from loadgen.bench.chaos.traffic import STREAM_ERROR, Door, Sent, Traffic
 from loadgen.bench.chaos.verdicts import Aftermath, Record, check, judge
-from picker._errors import InputError
+from picker.errors import InputError
 from tests.loadgen.bench.running import bench
 
 OURS, GATEWAY = Door(1), Door(2, "gateway")

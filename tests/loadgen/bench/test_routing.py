@@ -10,8 +10,8 @@ from loadgen.bench.routing.affinity import judge
 from loadgen.bench.routing.trial import Plan, measure
 from loadgen.client import Result
 from loadgen.peers import PEER_PROGRAMS, Router, choose_routers, proxy_command, running_llm_d
-from picker._errors import InputError
 from picker.analysis.traces.workloads import generate
+from picker.errors import InputError
 
 NO_PROGRAMS = dict.fromkeys(PEER_PROGRAMS.values())
 BRIEF = ("--workload=agents", "--pods=4", "--rate=3", "--duration=40", "--time-scale=10")

@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from picker._errors import InputError
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.report.replay.windows import UNKNOWN_POD, Windows, logged_hit_tokens
 from picker.analysis.sim import Served, Setup, fit_profile, simulate
 from picker.analysis.traces import LogTrace, Segment, log_trace
-from picker.records._schema import DecisionRecord, FleetSnapshot
+from picker.errors import InputError
+from picker.records.schema import DecisionRecord, FleetSnapshot
 
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]

@@ -1,0 +1,112 @@
+"""What a running picker learns from the traffic that passes anyway."""
+
+import math
+from collections import defaultdict
+from typing import Final
+
+from picker.core import PodMetrics
+from picker.doctor.facts import PodFacts
+from picker.doctor.pool_checks import FALLBACK_FIXES
+from picker.engines.status import PodStatus
+from picker.records.schema import DecisionRecord
+
+RECENT_S: Final = 300.0  # How long a past loss is still reported.
+
+_FADE_S: Final = 60.0
+_UNREPORTED_HITS: Final = 3
+_MIN_FALLBACKS: Final = 3
+_FALLBACK_SHARE: Final = 0.1
+
+
+class RecentRise:
+    """How far a counter rose in its latest burst, until it has been still for a while."""
+
+    def __init__(self) -> None:
+        self._base = self._total = 0
+        self._risen_s = -math.inf
+
+    def update(self, total: int, now_s: float) -> int:
+        if total != self._total:
+            self._total, self._risen_s = total, now_s
+        elif now_s - self._risen_s > RECENT_S:
+            self._base = total
+        return total - self._base
+
+    def forgive(self, total: int) -> None:
+        self._base = self._total = total
+
+
+class PodTraffic:
+    """One run of one pod: after a restart it may have other flags."""
+
+    def __init__(self, status: PodStatus) -> None:
+        self.restarts = status.restarts
+        self._reports_cached = False
+        self._unreported_hits = 0
+        self._streams_lack_usage = False
+        self._losses = RecentRise()
+        self._losses.forgive(status.lost_batches + status.bad_frames)
+        self._metrics: PodMetrics | None = None
+        self._checked_s = 0.0
+        self._hit_tokens = self._query_tokens = 0.0
+
+    def count(self, record: DecisionRecord) -> None:
+        if record.cached_tokens is not None:
+            self._reports_cached = True
+        elif record.output_tokens is not None and record.predicted_cached_tokens:
+            # Older vLLM leaves out a count of zero, so only an expected hit tells.
+            self._unreported_hits += 1
+        if record.streamed and record.completed and record.output_tokens is None:
+            self._streams_lack_usage = True
+
+    def add_to(
+        self, facts: PodFacts, status: PodStatus, metrics: PodMetrics | None, now_s: float
+    ) -> None:
+        if metrics and self._metrics:
+            self._count_hits(self._metrics, metrics, now_s)
+        self._metrics, self._checked_s = metrics, now_s
+        losses = status.lost_batches + status.bad_frames
+        if not status.gaps and not status.bad_frames:
+            self._losses.forgive(losses)  # Batches from before we joined are no fault of the pod.
+        facts.lost_batches = self._losses.update(losses, now_s)
+        if self._reports_cached or self._unreported_hits >= _UNREPORTED_HITS:
+            facts.reports_cached_tokens = self._reports_cached
+        if self._streams_lack_usage:
+            facts.stream_usage = "if_asked"
+        if self._query_tokens >= 1:
+            facts.hit_rate = round(min(1.0, self._hit_tokens / self._query_tokens), 4)
+
+    def _count_hits(self, old: PodMetrics, new: PodMetrics, now_s: float) -> None:
+        def rise(field: str) -> int:
+            before, after = getattr(old, field), getattr(new, field)
+            return 0 if before is None or after is None else max(0, after - before)
+
+        queries, hits = rise("cache_query_tokens_total"), rise("cache_hit_tokens_total")
+        kept = math.exp((self._checked_s - now_s) / _FADE_S)
+        self._query_tokens = kept * self._query_tokens + queries
+        self._hit_tokens = kept * self._hit_tokens + hits
+
+
+class Fallbacks:
+    """The recent share of requests that a fault left without token ids."""
+
+    def __init__(self) -> None:
+        self._requests = 0.0
+        self._causes: defaultdict[str, float] = defaultdict(float)
+        self._checked_s: float | None = None
+
+    def count(self, record: DecisionRecord) -> None:
+        self._requests += 1
+        if record.token_fallback in FALLBACK_FIXES:
+            self._causes[record.token_fallback] += 1
+
+    def commonest_cause(self, now_s: float) -> str | None:
+        """None unless they are many."""
+        total = sum(self._causes.values())
+        are_many = total >= max(_MIN_FALLBACKS, _FALLBACK_SHARE * self._requests)
+        kept = 1.0 if self._checked_s is None else math.exp((self._checked_s - now_s) / _FADE_S)
+        self._checked_s = now_s
+        self._requests *= kept
+        for cause in self._causes:
+            self._causes[cause] *= kept
+        return max(self._causes, key=self._causes.__getitem__) if are_many else None

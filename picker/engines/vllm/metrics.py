@@ -1,0 +1,192 @@
+"""Reads the few series that we use from a pod's Prometheus page, without parsing the rest."""
+
+import re
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from xxhash import xxh3_64_intdigest
+
+from picker.core import PodMetrics
+from picker.engines.vllm.event_sources import MAX_RANKS
+
+# Of the series that we read. Adapters' old samples pile up, so only the page's size bounds those.
+MAX_SAMPLES = 20_000
+MAX_LABELS = 256
+MAX_LABEL_BYTES = 64 << 10  # All of one sample's.
+
+_SERIES = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_usage_perc",
+    "gpu_cache_usage_perc",
+    "prompt_tokens_total",
+    "generation_tokens_total",
+    "prefix_cache_queries_total",
+    "prefix_cache_hits_total",
+    "request_prefill_time_seconds_sum",
+    "request_prefill_time_seconds_count",
+    "request_prefill_kv_computed_tokens_sum",
+    "num_preemptions_total",
+    "cache_config_info",
+    "lora_requests_info",
+)
+_SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
+_START_TIME = re.compile(rb"^process_start_time_seconds(?:\{.*\})?[ \t]+(\S+)", re.MULTILINE)
+_ENGINE_LABEL = re.compile(rb'[{,] ?engine="(\d{1,6})"')
+_CACHE_LABEL = re.compile(rb'[{,] ?(block_size|num_gpu_blocks|enable_prefix_caching)="(\w{1,12})"')
+_LORA_LABEL = re.compile(rb'[{,] ?(max_lora|\w{7}_lora_adapters)="((?:[^"\\]|\\.)*+)"')
+_ESCAPE = re.compile(r"\\(.)")
+_MAX_VALUE = 2.0**53
+_MAX_ADAPTERS = 4096
+_MAX_REMEMBERED_LABELS = 2048
+
+_Samples: TypeAlias = defaultdict[bytes, list[tuple[bytes, bytes]]]  # Labels and values, by name.
+
+
+class PageTooLargeError(Exception):
+    """Part of a page would give wrong sums, so none of it is used."""
+
+
+class Adapters(NamedTuple):
+    in_use: frozenset[str]
+    slots: int | None
+
+
+class MetricsPage:
+    def __init__(self, page: bytes) -> None:
+        page = b"\n" + page
+        self._all: _Samples = defaultdict(list)
+        self._by_engine: defaultdict[int, _Samples] = defaultdict(lambda: defaultdict(list))
+        adapters, samples = [], 0
+        for match in _SAMPLE.finditer(page):
+            name, labels, value = match.groups(b"")
+            if len(labels) > MAX_LABELS:
+                _check_labels(labels)
+            if name == b"lora_requests_info":
+                adapters.append((labels, value))
+                continue
+            if (samples := samples + 1) > MAX_SAMPLES:
+                raise PageTooLargeError(f"over {MAX_SAMPLES} samples of the series that we read")
+            self._all[name].append((labels, value))
+            if (engine := _engine(labels)) is not None:
+                self._by_engine[engine][name].append((labels, value))
+        self._start_time = _number(_start_time(page))
+        self.engines = frozenset(self._by_engine)
+        self.total = _metrics(self._all, self._start_time)
+        self.adapters = _newest_adapters(adapters)
+        # Until a request has run, the series has a description and no sample.
+        self.takes_adapters = self.adapters is not None or b"vllm:lora_requests_info" in page
+
+    def of(self, engine: int | None) -> PodMetrics:
+        """None is all engines together."""
+        if engine is None or self.engines == {engine}:
+            return self.total
+        return _metrics(self._by_engine.get(engine, defaultdict(list)), self._start_time)
+
+
+def fingerprint(page: bytes) -> int:
+    """Of all that we read. An idle pod's stays the same, though its process's own series move."""
+    first, last = page.find(b"vllm:"), page.rfind(b"vllm:")
+    end = page.find(b"\n", last) + 1 or len(page)
+    seed = xxh3_64_intdigest(_start_time(page))
+    return xxh3_64_intdigest(memoryview(page)[first:end] if first >= 0 else b"", seed)
+
+
+def _check_labels(labels: bytes) -> None:
+    if len(labels) > MAX_LABEL_BYTES or labels.count(b'="') > MAX_LABELS:
+        limits = f"{MAX_LABELS} labels or {MAX_LABEL_BYTES >> 10} KiB of them"
+        raise PageTooLargeError(f"a sample with over {limits}")
+
+
+def _start_time(page: bytes) -> bytes:
+    at = page.find(b"process_start_time_seconds")
+    match = _START_TIME.search(page, at) if at >= 0 else None
+    return match[1] if match else b""
+
+
+def _engine(labels: bytes) -> int | None:
+    # The same few label sets fill every page.
+    short = len(labels) <= _MAX_REMEMBERED_LABELS
+    return _read_engine(labels) if short else _read_engine.__wrapped__(labels)
+
+
+@lru_cache(maxsize=1024)
+def _read_engine(labels: bytes) -> int | None:
+    match = _ENGINE_LABEL.search(labels)
+    return int(match[1]) if match and int(match[1]) < MAX_RANKS else None
+
+
+def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
+    def total(name: bytes) -> float | None:
+        """Unknown if any of its samples is."""
+        result = None
+        for _, text in samples[name]:
+            if (value := _number(text)) is None:
+                return None
+            result = value + (result or 0.0)
+        return result
+
+    def count(name: bytes) -> int | None:
+        value = total(name)
+        return None if value is None else round(value)
+
+    def share(name: bytes) -> float | None:
+        value = total(name)
+        return None if value is None else min(1.0, value / len(samples[name]))
+
+    caches = [dict(_CACHE_LABEL.findall(labels)) for labels, _ in samples[b"cache_config_info"]]
+    kv_usage = share(b"kv_cache_usage_perc")
+    block_size, cache_tokens = _cache_shape(caches)
+    prefix_caching = caches[0].get(b"enable_prefix_caching", b"") if caches else b""
+    return PodMetrics(
+        running=count(b"num_requests_running"),
+        waiting=count(b"num_requests_waiting"),
+        kv_usage=share(b"gpu_cache_usage_perc") if kv_usage is None else kv_usage,
+        block_size=block_size,
+        cache_tokens=cache_tokens,
+        prefix_caching={b"true": True, b"false": False}.get(prefix_caching.lower()),
+        prompt_tokens_total=count(b"prompt_tokens_total"),
+        output_tokens_total=count(b"generation_tokens_total"),
+        cache_query_tokens_total=count(b"prefix_cache_queries_total"),
+        cache_hit_tokens_total=count(b"prefix_cache_hits_total"),
+        prefill_s_total=total(b"request_prefill_time_seconds_sum"),
+        prefill_requests_total=count(b"request_prefill_time_seconds_count"),
+        prefill_tokens_total=count(b"request_prefill_kv_computed_tokens_sum"),
+        preemptions_total=count(b"num_preemptions_total"),
+        process_start_time=start_time,
+    )
+
+
+def _newest_adapters(samples: list[tuple[bytes, bytes]]) -> Adapters | None:
+    """Each value is a time, and the series of earlier times stay on the page."""
+    if not samples:
+        return None
+    labels = dict(_LORA_LABEL.findall(max(samples, key=lambda each: _number(each[1]) or 0.0)[0]))
+    listed = b",".join(
+        labels.get(b"%s_lora_adapters" % key, b"") for key in (b"running", b"waiting")
+    )
+    text = _ESCAPE.sub(lambda match: match[1].replace("n", "\n"), listed.decode(errors="replace"))
+    names = frozenset(filter(None, text.split(",", _MAX_ADAPTERS)[:_MAX_ADAPTERS]))
+    return Adapters(names, _positive(labels.get(b"max_lora", b"")[:12]))
+
+
+def _number(text: bytes) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if 0 <= value <= _MAX_VALUE else None  # NaN fails both comparisons.
+
+
+def _cache_shape(caches: list[dict[bytes, bytes]]) -> tuple[int | None, int | None]:
+    block_size = _positive(caches[0].get(b"block_size", b"")) if caches else None
+    blocks = [_positive(cache.get(b"num_gpu_blocks", b"")) for cache in caches]
+    if block_size is None or None in blocks:
+        return block_size, None
+    # Each engine reserves one block.
+    return block_size, block_size * sum(count - 1 for count in blocks if count) or None
+
+
+def _positive(label: bytes) -> int | None:
+    return (int(label) or None) if label.isdigit() else None

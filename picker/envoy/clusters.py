@@ -1,0 +1,153 @@
+"""Where our own Envoy sends things: to the picker, to the pod that it picked, or to any pod."""
+
+from collections.abc import Sequence
+
+from picker.envoy.folder import EnvoyFolder
+from picker.envoy.shapes import (
+    MAX_OPEN_REQUESTS,
+    Config,
+    address,
+    assignment,
+    extension,
+    pod_assignment,
+    typed,
+    watched,
+)
+from picker.errors import InputError
+from picker.extproc.names import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
+from picker.server.settings import Settings, dialable
+
+_STUCK_AFTER = "1s"
+
+
+def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> list[Config]:
+    if not settings.shadow:
+        return [
+            _picker(settings, folder, "picker") | _health_check(),
+            # With no health check, so that a picker that is behind still hears how requests ended.
+            _picker(settings, folder, "reports"),
+            _fallback(settings, pods, folder),
+            *(_attempt(settings, name) for name in ATTEMPTS),
+            _picked(),
+            _any_address(settings, "key_check", use_http_header=True),
+            # It has no members. A route with a fixed answer would cap bodies at 1 MiB.
+            {"name": "nowhere", "type": "STATIC"},
+        ]
+    if not pods:
+        raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
+    balanced = {
+        "type": "STATIC",
+        "lb_policy": "ROUND_ROBIN",
+        "load_assignment": pod_assignment(pods),
+    }
+    return [_picker(settings, folder, "picker"), _to_pods(settings, "pods") | balanced]
+
+
+def _picker(settings: Settings, folder: EnvoyFolder | None, name: str) -> Config:
+    if settings.client_ca_file and not folder:
+        raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
+    cluster = _cluster(name, explicit_http_config={"http2_protocol_options": {}}) | {
+        "type": "STATIC"
+    }
+    if folder:
+        where = {"pipe": {"path": str(folder.socket)}}
+    else:
+        where = address(dialable(settings.bind_host), settings.grpc_port)
+        cluster |= _tls(alpn_protocols=["h2"]) if settings.secure_serving else {}
+    return cluster | {"load_assignment": assignment(name, [where])}
+
+
+def _health_check() -> Config:
+    """While it fails, new requests do not wait for the picker at all."""
+    check = {
+        "grpc_health_check": {"service_name": OWN_ENVOY_HEALTH},
+        "timeout": _STUCK_AFTER,
+        "interval": "1s",
+        "no_traffic_interval": "1s",
+        "unhealthy_interval": "0.2s",
+        "unhealthy_threshold": 1,
+        "healthy_threshold": 1,
+    }
+    never_panic = {"healthy_panic_threshold": {"value": 0}}
+    return {"health_checks": [check], "common_lb_config": never_panic}
+
+
+def _picked() -> Config:
+    """Each try goes to the next of its clusters."""
+    tries = extension(
+        "envoy.clusters.composite",
+        "clusters.composite.v3.ClusterConfig",
+        clusters=[{"name": name} for name in ATTEMPTS],
+    )
+    cluster = _cluster("picked", explicit_http_config={"http_protocol_options": {}})
+    return cluster | {"lb_policy": "CLUSTER_PROVIDED", "cluster_type": tries}
+
+
+def _attempt(settings: Settings, name: str) -> Config:
+    # From metadata, which only the picker can write, and not from a header.
+    return _any_address(
+        settings, name, metadata_key={"key": OWN_NAMESPACE, "path": [{"key": name}]}
+    )
+
+
+def _any_address(settings: Settings, name: str, **source: object) -> Config:
+    """Dials whatever address it is given, so no list of pods can be out of date."""
+    return _to_pods(settings, name) | {
+        "type": "ORIGINAL_DST",
+        "lb_policy": "CLUSTER_PROVIDED",
+        "cleanup_interval": "3600s",
+        "original_dst_lb_config": source,
+    }
+
+
+def _fallback(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
+    cluster = _to_pods(settings, "pods") | {
+        "lb_policy": "LEAST_REQUEST",
+        "least_request_lb_config": {"choice_count": 5},
+        # A dead pod has the fewest requests of all. A pod's own errors are not held against it.
+        "outlier_detection": {
+            "split_external_local_origin_errors": True,
+            "consecutive_local_origin_failure": 2,
+            "enforcing_consecutive_5xx": 0,
+            "enforcing_success_rate": 0,
+            "base_ejection_time": "10s",
+            "max_ejection_percent": 50,
+        },
+    }
+    if not folder:
+        return cluster | {"type": "STATIC", "load_assignment": pod_assignment(pods)}
+    return cluster | {
+        "type": "EDS",
+        "eds_cluster_config": {"eds_config": watched(folder.pods_file)},
+    }
+
+
+def _to_pods(settings: Settings, name: str) -> Config:
+    cluster = _cluster(
+        name,
+        explicit_http_config={"http_protocol_options": {}},
+        # vLLM closes an idle connection after 5 s, and a request sent just then would be lost.
+        common_http_protocol_options={"idle_timeout": "4s"},
+    )
+    if ca_file := settings.pod_ca_file:
+        return cluster | _tls(validation_context={"trusted_ca": {"filename": str(ca_file)}})
+    return cluster | _tls() if settings.pod_tls else cluster
+
+
+def _tls(**context: object) -> Config:
+    kind = "transport_sockets.tls.v3.UpstreamTlsContext"
+    socket = extension("envoy.transport_sockets.tls", kind, common_tls_context=context)
+    return {"transport_socket": socket}
+
+
+def _cluster(name: str, **http_options: object) -> Config:
+    options = "upstreams.http.v3.HttpProtocolOptions"
+    limits = ("max_connections", "max_pending_requests", "max_requests", "max_retries")
+    return {
+        "name": name,
+        "connect_timeout": "5s",
+        "circuit_breakers": {"thresholds": [dict.fromkeys(limits, MAX_OPEN_REQUESTS)]},
+        "typed_extension_protocol_options": {
+            f"envoy.extensions.{options}": typed(options, **http_options)
+        },
+    }

@@ -1,0 +1,193 @@
+"""Our Envoy's route table: which paths it forwards, to whom, and who may use them.
+
+All that can change while Envoy runs is here (keys, isolation, priorities), because Envoy takes up
+a new route table without closing a connection.
+"""
+
+from picker.envoy.api_keys import Client, read_api_keys
+from picker.envoy.replies import error_body
+from picker.envoy.shapes import Config, extension, typed
+from picker.errors import InputError
+from picker.extproc import names as names
+from picker.files import read_api_key
+from picker.server.settings import Settings
+
+# The filters that a route can turn on or off.
+API_KEY_FILTER = "envoy.filters.http.api_key_auth"
+PICKER_FILTER = "envoy.filters.http.ext_proc"
+POD_KEY_FILTER = "picker.pod_key"
+
+# Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
+_STORED_RESPONSES = "/v1/responses(/.*)?"
+_UNDER_V1 = (
+    "/v1/(completions|chat/completions|embeddings|messages|messages/count_tokens)/?"
+    "|/v1/(models|audio)(/.*)?|/v1/(rerank|score|embed|classify|pooling)"
+)
+_REALTIME = "/v1/realtime/?"
+# vLLM's --api-key leaves these open; older releases leave /v2 open too.
+_OUTSIDE_V1 = (
+    "(/v2)?/(rerank|score|embed|classify|pooling)|/(tokenize|detokenize|invocations|version)"
+)
+_HEALTH = "/(health|ping)"
+# How many pods Envoy asks for a stored response, while the picker is away.
+_STORED_RESPONSE_TRIES = 16
+
+_FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
+_TURNED_OFF = {"@type": _FILTER_CONFIG, "disabled": True}
+_WEBSOCKET = {"upgrade_configs": [{"upgrade_type": "websocket", "enabled": True}]}
+_ON_ANOTHER_POD = {
+    "retry_host_predicate": [
+        extension(
+            "envoy.retry_host_predicates.previous_hosts",
+            "retry.host.previous_hosts.v3.PreviousHostsPredicate",
+        )
+    ],
+    "host_selection_retry_max_attempts": 50,
+}
+
+
+def route_table(settings: Settings, *, has_objectives: bool = False) -> Config:
+    """`has_objectives` says that priorities come from Kubernetes too."""
+    keys = read_api_keys(settings.api_keys_file) if settings.api_keys_file else None
+    host: Config = {
+        "name": "pool",
+        "domains": ["*"],
+        "routes": [*_picked_routes(settings), *_routes(settings, keys is not None), _not_found()],
+        "request_headers_to_remove": [names.CLIENT],
+        "request_headers_to_add": [],
+    }
+    if keys is not None:
+        host["typed_per_filter_config"] = {API_KEY_FILTER: _turned_on(_credentials(keys))}
+        host["request_headers_to_remove"] += ["authorization", "x-api-key"]
+        if path := settings.pod_api_key_file:
+            # Envoy would read a lone % as the start of a variable.
+            bearer = f"Bearer {read_api_key(path)}".replace("%", "%%")
+            host["request_headers_to_add"].append(_header("authorization", bearer))
+    if (has_objectives or settings.priority_map) and not settings.shadow:
+        # It beats a body's own priority, also while the picker is away.
+        neutral = _header(names.ENGINE_PRIORITY, "0") | {"append_action": "ADD_IF_ABSENT"}
+        host["request_headers_to_add"].append(neutral)
+    return {"name": "routes", "virtual_hosts": [host]}
+
+
+def check_api_keys(settings: Settings) -> None:
+    """At start-up only: later on, an empty file revokes every key."""
+    if (path := settings.api_keys_file) is None:
+        return
+    if not (clients := read_api_keys(path).values()):
+        raise InputError(f"--api-keys-file: {path} holds no key")
+    by_header = settings.tenant_header or settings.trust_client_headers
+    if settings.isolate_tenants and not (by_header or any(each.tenant for each in clients)):
+        raise InputError(f"--isolate-tenants needs tenant=NAME after the keys in {path}")
+
+
+def _picked_routes(settings: Settings) -> list[Config]:
+    """A request matches one of these once the picker has named its pods: one try for each."""
+    if settings.shadow:
+        return []
+    upstream = _header("x-picker-upstream", "%UPSTREAM_HOST% %RESPONSE_CODE_DETAILS%")
+    routes = []
+    for tries in range(len(names.ATTEMPTS), 1, -1):
+        # Only the picker can write this metadata, and it sees only inference routes.
+        has_pick = {
+            "filter": names.OWN_NAMESPACE,
+            "path": [{"key": names.ATTEMPTS[tries - 1]}],
+            "value": {"present_match": True},
+        }
+        action = {"cluster": "picked", "timeout": "0s", "retry_policy": _retries(tries)}
+        routes.append(
+            {
+                "match": {"prefix": "/", "dynamic_metadata": [has_pick]},
+                "route": action,
+                "request_body_buffer_limit": settings.max_body_mb << 20,
+                "response_headers_to_add": [upstream],  # For reports.lua, which removes it.
+            }
+        )
+    return routes
+
+
+def _routes(settings: Settings, has_keys: bool) -> list[Config]:
+    """The routes that a request starts on, and stays on if the picker gives no answer."""
+    keyless = {API_KEY_FILTER: _TURNED_OFF}
+    # With keys of our own every route is guarded. Otherwise the pods' key has to do it.
+    pod_keyed = {} if has_keys else {POD_KEY_FILTER: _turned_on()}
+    every_path = "|".join((_UNDER_V1, _STORED_RESPONSES, _REALTIME, _OUTSIDE_V1))
+    # Only the pod that stored a response knows it, and the others answer 404 at once.
+    asks_around = _retries(_STORED_RESPONSE_TRIES, 404)
+    return [
+        _route(settings, _HEALTH, keyless, reaches_cache=False),
+        # A browser sends no key with its preflight request.
+        _route(settings, every_path, keyless, reaches_cache=False, method="OPTIONS"),
+        _route(settings, "/v1/models(/.*)?", reaches_cache=False, method="GET"),
+        _route(settings, _UNDER_V1),
+        _route(settings, _STORED_RESPONSES, retries=asks_around),
+        _route(settings, _REALTIME, method="GET", websocket=True),
+        _route(settings, _OUTSIDE_V1, pod_keyed),
+    ]
+
+
+def _route(
+    settings: Settings,
+    paths: str,
+    filters: Config | None = None,
+    *,
+    reaches_cache: bool = True,
+    method: str | None = None,
+    retries: Config | None = None,
+    websocket: bool = False,
+) -> Config:
+    route: Config = {
+        "name": names.FAIL_CLOSED_ROUTE if settings.isolate_tenants else names.FAIL_OPEN_ROUTE,
+        "match": {"safe_regex": {"regex": paths}},
+        "typed_per_filter_config": filters or {},
+    }
+    if method:
+        route["match"]["headers"] = [{"name": ":method", "string_match": {"exact": method}}]
+    if not settings.shadow:
+        route["request_body_buffer_limit"] = settings.max_body_mb << 20
+    if settings.isolate_tenants and reaches_cache:
+        return route | {"route": {"cluster": "nowhere"} | (_WEBSOCKET if websocket else {})}
+    action: Config = {"cluster": "pods", "timeout": "0s"}
+    if not settings.shadow:
+        action["retry_policy"] = (retries or _retries(len(names.ATTEMPTS))) | _ON_ANOTHER_POD
+    return route | {"route": action | _WEBSOCKET if websocket else action}
+
+
+def _not_found() -> Config:
+    body = error_body(404, "not_found", "Not an inference route.")
+    no_picker = typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+    return {
+        "match": {"prefix": "/"},
+        "typed_per_filter_config": {PICKER_FILTER: no_picker},
+        "direct_response": {"status": 404, "body": {"inline_string": body}},
+    }
+
+
+def _retries(tries: int, *statuses: int) -> Config:
+    """Only what no pod can have begun to work on. With 503, vLLM says that it is full."""
+    return {
+        "retry_on": "connect-failure,reset-before-request,retriable-status-codes",
+        "retriable_status_codes": [503, *statuses],
+        "num_retries": tries - 1,
+        "retry_back_off": {"base_interval": "0.005s"},
+    }
+
+
+def _credentials(keys: dict[str, Client]) -> Config:
+    return typed(
+        "filters.http.api_key_auth.v3.ApiKeyAuthPerRoute",
+        key_sources=[{"header": "authorization"}, {"header": "x-api-key"}],
+        forwarding={"header": names.CLIENT, "hide_credentials": True},
+        credentials=[
+            {"key": key, "client": f"tenant={each.tenant or ''} objective={each.objective or ''}"}
+            for key, each in keys.items()
+        ],
+    )
+
+
+def _header(name: str, value: str) -> Config:
+    return {"header": {"key": name, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
+
+
+def _turned_on(config: Config | None = None) -> Config:
+    return {"@type": _FILTER_CONFIG, "config": config or {}}

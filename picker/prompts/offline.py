@@ -1,0 +1,33 @@
+"""Reading recorded requests, with no pods to ask."""
+
+from picker.prompts.apis.prompt import IdPrompt
+from picker.prompts.parsed_request import Reading
+from picker.prompts.request import parse_request
+from picker.prompts.text import read_as_text
+from picker.prompts.tokenizers.files import names_a_folder, read_folder, read_hub
+from picker.prompts.tokenizers.local import LocalTokenizer, build_tokenizers
+from picker.prompts.tokenizers.template import RenderError, RenderLimitError
+
+
+def load_tokenizer(name_or_folder: str) -> LocalTokenizer:
+    """The variant that current vLLM runs. It may download, and raises `InputError`."""
+    read = read_folder if names_a_folder(name_or_folder) else read_hub
+    return build_tokenizers(name_or_folder, read(name_or_folder))[0]
+
+
+def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Reading:
+    request = parse_request("POST", path, None, body)
+    if request.prompt is None:
+        return request.facts
+    if isinstance(request.prompt, IdPrompt):
+        return request.reading("client", request.prompt.ids)
+    cause = request.text_only_cause()
+    if cause is None and tokenizer is not None:
+        try:
+            return tokenizer.read(request)
+        except RenderLimitError:
+            cause = "template_limit"
+        except RenderError:
+            cause = "template_error"
+    cause = cause or ("media" if request.has_media() else "no_tokenizer")
+    return read_as_text(request, cause)

@@ -1,0 +1,237 @@
+"""One base model: the pods that serve it, and what they have proven about our tokenizer."""
+
+import asyncio
+import logging
+from collections import Counter
+from functools import partial
+from time import monotonic
+from typing import Final, NoReturn
+
+from picker.prompts.apis.prompt import TextPrompt
+from picker.prompts.parsed_request import TokenSource
+from picker.prompts.request import MAX_TOKENS, Request
+from picker.prompts.tokenizers.breaker import Breaker
+from picker.prompts.tokenizers.loader import TokenizerLoader, backoff_s
+from picker.prompts.tokenizers.pod import PodError, PodTokenizer, RefusedError
+from picker.prompts.tokenizers.probes import build_probes
+from picker.prompts.tokenizers.proof import Answer, Proof, prove
+from picker.tasks import supervise
+
+_log = logging.getLogger(__name__)
+
+# vLLM takes some 1 µs a byte to tokenise, and several times that while it is busy.
+_BUDGET_S: Final = 0.25
+_BUDGET_S_PER_BYTE: Final = 8e-6
+# A pod is sent no prompt that is plainly too long for it. Prose takes 4 or 5 bytes a token, and
+# text in JSON escapes 6 to 12.
+_MAX_BYTES_PER_TOKEN: Final = 16
+_SLACK_BYTES: Final = 64 << 10
+_MAX_POD_BODY_BYTES: Final = 4 << 20
+_MAX_CALLS_PER_POD: Final = 32
+# Across pods, so that a large pool whose pods all hang is not tried pod by pod.
+_MAX_FAILURES: Final = 5
+
+_PROBE_BUDGET_S: Final = 10.0
+_FIRST_PROBE_RETRY_S: Final = 1.0
+_LAST_PROBE_RETRY_S: Final = 30.0
+# A template that prints the date matches a pod in another time zone for only part of the day.
+_CLOCK_RECHECK_S: Final = 600.0
+_MAX_PROBED_AT_ONCE: Final = 16
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Replaced whole, never changed: worker threads read it.
+        self.proof: Proof | None = None
+        self.pods: dict[str, PodTokenizer] = {}
+        self.max_tokens = MAX_TOKENS  # The longest context of any of the pods.
+        self.loaders: dict[str, TokenizerLoader] = {}
+        self.pending: set[str] = set()
+        # By pod, for the doctor: its answers to the probes, or the word for why it gave none.
+        self.answers: dict[str, list[Answer] | str] = {}
+        self._proofs: dict[str, Proof] = {}
+        self._provers: dict[str, asyncio.Task[None]] = {}
+        self._probing = asyncio.Semaphore(_MAX_PROBED_AT_ONCE)
+        self._breaker = Breaker(_MAX_FAILURES)
+        self._last_failure = "pod_error"
+        self._probe_failure_logged = False
+
+    @property
+    def source(self) -> TokenSource:
+        proof = self.proof
+        # Chat decides, unless the pods themselves have no chat template.
+        if proof and proof.proven & {"chat", "completions"} and "chat" not in proof.differing:
+            return "local"
+        failing = self._breaker.is_open or all(pod.breaker.is_open for pod in self.pods.values())
+        return "text" if failing else "pod"
+
+    def cause_without_proof(self) -> str:
+        if any(loader.variants for loader in self.loaders.values()):
+            return "unproven"
+        loading = any(not loader.tried.is_set() for loader in self.loaders.values())
+        return "loading" if loading else "no_tokenizer"
+
+    def set_pod(
+        self, pod: PodTokenizer, loader: TokenizerLoader | None
+    ) -> asyncio.Task[None] | None:
+        """Returns the task that probes the pod. The pod's earlier proof stands until that ends."""
+        if pod.address not in self.pods:
+            self.pending.add(pod.address)
+        self._stop_probing(pod.address)
+        self.pods[pod.address] = pod
+        self._update_max_tokens()
+        if loader is None:
+            self.pending.discard(pod.address)
+            self._proofs.pop(pod.address, None)
+            self._adopt_commonest_proof()
+            return None
+        self.loaders[pod.address] = loader
+        task = self._provers[pod.address] = supervise(partial(self._keep_proven, pod, loader))
+        return task
+
+    def remove_pod(self, address: str) -> None:
+        self._stop_probing(address)
+        self.pods.pop(address, None)
+        self._update_max_tokens()
+        self.pending.discard(address)
+        if self._proofs.pop(address, None):
+            self._adopt_commonest_proof()
+
+    async def ask_pod(self, request: Request, max_s: float) -> bytes:
+        """Raises `PodError`, within `max_s`."""
+        prompt = request.prompt
+        # Of a batch, only the first prompt is sent.
+        size = len(prompt.text.encode() if isinstance(prompt, TextPrompt) else request.json)
+        if size > min(_SLACK_BYTES + _MAX_BYTES_PER_TOKEN * self.max_tokens, _MAX_POD_BODY_BYTES):
+            raise PodError("too_large")
+        now_s = monotonic()
+        pod = self._choose_pod(request.facts.model or self.name, now_s)
+        self._breaker.begin(now_s)
+        pod.breaker.begin(now_s)
+        budget_s = min(_BUDGET_S + _BUDGET_S_PER_BYTE * size, max_s)
+        try:
+            ids = await pod.tokenize(request, budget_s)
+        except RefusedError:
+            self._succeed(pod)
+            raise PodError("pod_refused") from None
+        except PodError as error:
+            self._fail(pod, error)
+        self._succeed(pod)
+        return ids
+
+    def _update_max_tokens(self) -> None:
+        self.max_tokens = max((pod.max_tokens for pod in self.pods.values()), default=MAX_TOKENS)
+
+    def _choose_pod(self, name: str, now_s: float) -> PodTokenizer:
+        ready = [p for p in self.pods.values() if name in p.names and p.breaker.allows(now_s)]
+        if not ready or not self._breaker.allows(now_s):
+            raise PodError(self._last_failure)
+        pod = min(ready, key=lambda pod: pod.in_flight)
+        if pod.in_flight >= _MAX_CALLS_PER_POD:
+            raise PodError("pod_busy")
+        # To the back of the line, so that idle pods take turns.
+        self.pods[pod.address] = self.pods.pop(pod.address)
+        return pod
+
+    def _succeed(self, pod: PodTokenizer) -> None:
+        was_open = pod.breaker.is_open or self._breaker.is_open
+        pod.breaker.succeed()
+        self._breaker.succeed()
+        if was_open:
+            _log.info("pod %s tokenises for %s again", pod.address, self.name)
+
+    def _fail(self, pod: PodTokenizer, error: PodError) -> NoReturn:
+        now_s = monotonic()
+        # A pod that is known to be bad says nothing more about the rest of the pool.
+        if not pod.breaker.is_open:
+            self._breaker.fail(now_s)
+        pod.breaker.fail(now_s)
+        self._last_failure = error.args[0]
+        raise error
+
+    def _stop_probing(self, address: str) -> None:
+        self.loaders.pop(address, None)
+        self.answers.pop(address, None)
+        if task := self._provers.pop(address, None):
+            task.cancel()
+
+    async def _keep_proven(self, pod: PodTokenizer, loader: TokenizerLoader) -> None:
+        await loader.tried.wait()
+        if not loader.variants:
+            self.pending.discard(pod.address)
+            # The pod may have come back with other weights under the same name.
+            self._proofs.pop(pod.address, None)
+            self._adopt_commonest_proof()
+            await loader.loaded.wait()
+        while True:
+            answers = await self._answers_from(pod)
+            proof = await asyncio.to_thread(prove, loader.variants, answers)
+            self._proofs[pod.address] = proof
+            self.answers[pod.address] = answers
+            self._adopt_commonest_proof()
+            if proof != self.proof:
+                _log.warning(
+                    "pod %s tokenises %s unlike most of its pool, so its cache will be missed",
+                    pod.address,
+                    self.name,
+                )
+            self.pending.discard(pod.address)
+            template = proof.tokenizer.template
+            if template is None or not template.reads_clock:
+                return
+            await asyncio.sleep(_CLOCK_RECHECK_S)
+
+    async def _answers_from(self, pod: PodTokenizer) -> list[Answer]:
+        waits_s = backoff_s(_FIRST_PROBE_RETRY_S, _LAST_PROBE_RETRY_S)
+        while True:
+            try:
+                async with self._probing:
+                    return await self._probe(pod)
+            except PodError as error:
+                self.pending.discard(pod.address)
+                self.answers[pod.address] = error.args[0]
+                if not self._probe_failure_logged:
+                    self._probe_failure_logged = True
+                    _log.warning(
+                        "pod %s does not answer the tokenizer probes for %s (%s); retrying",
+                        pod.address,
+                        self.name,
+                        error,
+                    )
+            await asyncio.sleep(next(waits_s))
+
+    async def _probe(self, pod: PodTokenizer) -> list[Answer]:
+        answers = []
+        for kind, probe in build_probes(self.name):
+            try:
+                answers.append(Answer(kind, probe, await pod.tokenize(probe, _PROBE_BUDGET_S)))
+            except RefusedError:
+                continue
+            except PodError as error:
+                # Some releases answer 500 when the template rejects a request.
+                if not answers or error.args[0] != "pod_error":
+                    raise
+                try:
+                    await pod.tokenize(answers[0].probe, _PROBE_BUDGET_S)
+                except RefusedError:
+                    raise error from None
+        if not answers:
+            raise PodError("pod_refused")
+        return answers
+
+    def _adopt_commonest_proof(self) -> None:
+        votes = Counter(self._proofs.values())
+        proof = max(votes, key=lambda p: (votes[p], p == self.proof), default=None)
+        if proof == self.proof:
+            return
+        self.proof = proof
+        if proof is not None and proof.differing:
+            _log.warning(
+                "the local tokenizer for %s differs from the pods' on: %s. Pods will tokenise such "
+                "requests; --tokenizer can name a folder with the files and template they run",
+                self.name,
+                ", ".join(sorted(proof.differing)),
+            )
+        elif proof is not None:
+            _log.info("the local tokenizer for %s matches (%s)", self.name, proof.tokenizer.variant)

@@ -1,0 +1,154 @@
+"""Requests in flight: telling peers of ours, and counting theirs."""
+
+import itertools
+import time
+from collections.abc import Collection, Iterator
+
+from picker.core import KeyedPrompt, Prompt, Reservation, Router, pack_prompt, unpack_prompt
+from picker.faults import surviving
+from picker.replicas.link import Link
+from picker.replicas.messages import (
+    MAX_FRAME_BYTES,
+    MAX_NAME_CHARACTERS,
+    MAX_TOKENS,
+    Finished,
+    FirstToken,
+    MalformedError,
+    Message,
+    Picked,
+    ResponseStored,
+    frame,
+)
+from picker.replicas.turns import in_turns
+
+MAX_FLIGHTS_PER_PEER = 50_000
+
+
+class Announcer:
+    """The router's listener. It only queues bytes, so no peer can hold up a request."""
+
+    def __init__(self, links: Collection[Link]) -> None:
+        self._links = links
+        self._numbers = itertools.count()
+        self._open: dict[Reservation, int] = {}
+        self._prefilled: set[Reservation] = set()
+
+    def started(self, flight: Reservation) -> None:
+        self._open[flight] = next(self._numbers)
+        frames: dict[bool, bytes] = {}
+        for link in self._links:
+            keyed = link.takes_keys
+            if keyed not in frames:
+                frames[keyed] = self._picked(flight, keyed)
+            link.send(frames[keyed])
+
+    def first_token(self, flight: Reservation) -> None:
+        if flight in self._open and flight not in self._prefilled:
+            self._prefilled.add(flight)
+            self._tell_all(FirstToken(self._open[flight]))
+
+    def finished(self, flight: Reservation, served: bool, cached_tokens: int | None) -> None:
+        self._prefilled.discard(flight)
+        if cached_tokens is not None and not 0 <= cached_tokens <= MAX_TOKENS:
+            cached_tokens = None
+        if (number := self._open.pop(flight, None)) is not None:
+            self._tell_all(Finished(number, served, cached_tokens))
+
+    def response_stored(self, response_id: str, pod: str) -> None:
+        if len(response_id) <= MAX_NAME_CHARACTERS:
+            self._tell_all(ResponseStored(response_id, pod))
+
+    def bring_up_to_date(self, link: Link) -> None:
+        in_turns(self._retelling(list(self._open), link))
+
+    def _retelling(self, flights: list[Reservation], link: Link) -> Iterator[None]:
+        """News of one that has not been retold yet means nothing to the peer, and does no harm."""
+        for flight in flights:
+            if link.ended.is_set():
+                return
+            if flight in self._open:
+                prefilled = flight in self._prefilled
+                link.send(self._picked(flight, link.takes_keys and not prefilled))
+                if prefilled:
+                    link.send(frame(FirstToken(self._open[flight])))
+            yield
+
+    def _picked(self, flight: Reservation, keyed: bool) -> bytes:
+        tokens = min(flight.prompt.tokens, MAX_TOKENS) if flight.prompt else None
+        # Told late, a prefill would seem to have taken no time. So it is told as no work.
+        cached = tokens if flight in self._prefilled else flight.candidate.inputs.cached_tokens
+        keys = pack_prompt(flight.pending) if keyed and flight.pending else b""
+        adapter = flight.adapter
+        return frame(
+            Picked(
+                flight=self._open[flight],
+                pod=flight.pod.name,
+                streamed=flight.streamed,
+                prompt_tokens=tokens,
+                cached_tokens=cached or 0,
+                keys=keys if len(keys) < MAX_FRAME_BYTES // 2 else b"",
+                adapter=adapter if len(adapter or "") <= MAX_NAME_CHARACTERS else None,
+                split=flight.split,
+            )
+        )
+
+    def _tell_all(self, message: Message) -> None:
+        if self._links:
+            data = frame(message)
+            for link in self._links:
+                link.send(data)
+
+
+class AdoptedFlights:
+    """What one link has told us is in flight. It counts for as long as that link lasts."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._open: dict[int, Reservation] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def picked(self, pick: Picked) -> None:
+        if pick.flight in self._open or len(self._open) >= MAX_FLIGHTS_PER_PEER:
+            return
+        flight = self._router.adopt(
+            *(pick.pod, _prompt_of(pick), pick.streamed, time.monotonic()),
+            split=pick.split,
+            cached_tokens=min(pick.cached_tokens, pick.prompt_tokens or 0),
+            model=pick.adapter,
+        )
+        if flight is not None:
+            self._open[pick.flight] = flight
+
+    def first_token(self, news: FirstToken) -> None:
+        if flight := self._open.get(news.flight):
+            self._router.first_token(flight, time.monotonic())
+
+    def finished(self, news: Finished) -> None:
+        if flight := self._open.pop(news.flight, None):
+            # With no keys to go by, the pod's count can contradict nothing in our index.
+            pending = flight.pending
+            keyed = pending is not None and len(pending.prompt.keys(pending.block_size)) > 0
+            cached_tokens = news.cached_tokens if keyed else None
+            self._router.finish(flight, served=news.served, cached_tokens=cached_tokens)
+
+    def release(self) -> None:
+        in_turns(self._releasing())
+
+    def _releasing(self) -> Iterator[None]:
+        while self._open:
+            with surviving("releasing a lost replica's request"):
+                self._router.finish(self._open.popitem()[1], served=False)
+            yield
+
+
+def _prompt_of(pick: Picked) -> Prompt | None:
+    if pick.prompt_tokens is None:
+        return None
+    if not pick.keys:
+        return KeyedPrompt({}, tokens=pick.prompt_tokens, exact=False, tail_start=None)
+    try:
+        return unpack_prompt(pick.keys)
+    except ValueError:
+        raise MalformedError("a pick's keys cannot be read") from None

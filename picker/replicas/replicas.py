@@ -1,0 +1,222 @@
+"""This replica's dealings with the others, from start-up to exit."""
+
+import asyncio
+import contextlib
+import gc
+import ipaddress
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from picker.core import Router
+from picker.discovery.endpoints import host_of
+from picker.engines.fleet import Fleet
+from picker.errors import InputError
+from picker.replicas import messages as messages
+from picker.replicas.addresses import follow_peers, is_remote, parse_peers
+from picker.replicas.flights import AdoptedFlights, Announcer
+from picker.replicas.handover import Giver, Taker
+from picker.replicas.link import Link
+from picker.replicas.mesh import Mesh
+from picker.tasks import Work, spawn, supervise
+
+FIND_PEERS_S = 5.0
+HANDOVER_S = 30.0
+_POLL_S = 0.02
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerSettings:
+    listed: str | None
+    bind_host: str
+    port: int
+    on_kubernetes: bool = False
+    kubeconfig: Path | None = None
+    namespace: str | None = None
+
+
+class _Peer(NamedTuple):
+    flights: AdoptedFlights
+    giver: Giver
+    taker: Taker
+
+
+class Replicas(Collector):
+    """With no `--peers` and off Kubernetes it does nothing, and opens no port."""
+
+    def __init__(self, settings: PeerSettings, secret: bytes, router: Router, fleet: Fleet) -> None:
+        """Must be made before the fleet has members, whose events it holds until `inherit`."""
+        self._settings = settings
+        self._router = router
+        self._fleet = fleet
+        self._listed = parse_peers(settings.listed or "")
+        self._enabled = bool(self._listed) or settings.on_kubernetes
+        self._mesh = Mesh(secret, self)
+        self._announcer = Announcer(self._mesh.speaking.values())
+        self._peers: dict[Link, _Peer] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._found = self._ready = self.inheriting = False
+        self._inherited_pods = 0
+        if self._enabled:
+            router.listener = self._announcer
+            fleet.hold_events()
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """One for each replica in touch."""
+        return tuple(sorted(host_of(link.address) for link in self._mesh.speaking.values()))
+
+    def start(self, bind: Callable[[], socket.socket]) -> None:
+        """Once the pods have been probed, since a pick on an unknown pod or rank is dropped."""
+        if self._listed:
+            self._listen(bind)
+            self._run(partial(follow_peers, self._listed, self._dial))
+            on_loopback = ipaddress.ip_address(self._settings.bind_host).is_loopback
+            if on_loopback and any(is_remote(host) for host, _ in self._listed):
+                _log.warning("replicas on other hosts cannot reach this one: give --bind")
+        elif self._enabled:
+            self._run(partial(self._follow_siblings, bind))
+
+    async def inherit(self, stopping: Callable[[], object]) -> None:
+        """Takes the index from a peer if one has it, and lets the pods' events flow."""
+        if not self._enabled:
+            return
+        self.inheriting, started_s = True, time.monotonic()
+        await _until(lambda: (self._found and self._mesh.tried_all) or stopping(), FIND_PEERS_S)
+        taking = spawn(self._take_index())
+        try:
+            await _until(lambda: taking.done() or stopping(), HANDOVER_S)
+        finally:
+            taking.cancel()
+            await asyncio.wait([taking])
+            self._fleet.release_events()
+        if self._mesh.speaking:
+            _log.info(
+                "took the index of %d of %d pods from other replicas, in %.1f s",
+                *(self._inherited_pods, len(self._router.pods), time.monotonic() - started_s),
+            )
+        await _until(lambda: self._fleet.probed or stopping(), FIND_PEERS_S)
+        self.inheriting, self._ready = False, True
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._mesh.close()
+
+    def speak_on(self, link: Link) -> None:
+        self._announcer.bring_up_to_date(link)
+
+    def received(self, link: Link, message: messages.Message) -> None:
+        peer = self._peer(link)
+        match message:
+            case messages.Picked():
+                peer.flights.picked(message)
+            case messages.FirstToken():
+                peer.flights.first_token(message)
+            case messages.Finished():
+                peer.flights.finished(message)
+            case messages.ResponseStored():
+                self._router.response_stored(message.response_id, message.pod, adopted=True)
+            case messages.CacheWanted() | messages.ResponsesWanted() | messages.NextWanted():
+                peer.giver.answer(message, self._ready)
+            case messages.Part() | messages.StoredPart() | messages.End():
+                peer.taker.answered(message)
+
+    def lost(self, link: Link) -> None:
+        if peer := self._peers.pop(link, None):
+            peer.taker.answered(None)
+            peer.flights.release()
+
+    def collect(self) -> Iterator[Metric]:
+        mesh, adopted = self._mesh, sum(len(peer.flights) for peer in self._peers.values())
+        yield GaugeMetricFamily("picker_peers", "Other replicas in touch.", len(mesh.speaking))
+        yield GaugeMetricFamily(
+            "picker_peer_requests_in_flight", "Other replicas' open requests.", adopted
+        )
+        yield GaugeMetricFamily(
+            "picker_peer_inherited_pods", "Pods whose index a peer gave.", self._inherited_pods
+        )
+        failures = CounterMetricFamily(
+            "picker_peer_failures", "Connections to peers that failed.", labels=["reason"]
+        )
+        for reason, count in mesh.failures.items():
+            failures.add_metric([reason], count)
+        yield failures
+
+    def _peer(self, link: Link) -> _Peer:
+        if link not in self._peers:
+            router = self._router
+            giver = Giver(router, self._fleet, link)
+            self._peers[link] = _Peer(AdoptedFlights(router), giver, Taker(router, link))
+        return self._peers[link]
+
+    def _listen(self, bind: Callable[[], socket.socket]) -> None:
+        if self._mesh.listening:
+            return
+        try:
+            self._mesh.listen(bind())
+        except InputError as error:
+            if not self._settings.on_kubernetes:
+                raise
+            _log.warning("%s; this replica dials the others, but they cannot dial it", error)
+
+    def _dial(self, addresses: set[str]) -> None:
+        self._mesh.dial(addresses)
+        self._found = True
+
+    async def _follow_siblings(self, bind: Callable[[], socket.socket]) -> None:
+        from picker.replicas.kubernetes import Siblings
+
+        siblings = Siblings(self._settings.kubeconfig, self._settings.namespace)
+        try:
+            if await siblings.find_own_pod():
+                self._listen(bind)
+                await siblings.follow(self._settings.port, self._dial)
+        except InputError as error:
+            _log.warning("other replicas are not looked for: %s", error)
+        self._found = True
+
+    async def _take_index(self) -> None:
+        """From the oldest peer, which has heard the most; then from the next, for what is left."""
+        pods, has_responses = list(self._router.pods), False
+        for link in sorted(self._mesh.speaking.values(), key=lambda link: link.peer_started_s):
+            if link.ended.is_set():
+                continue
+            taker = self._peer(link).taker
+            with contextlib.suppress(OSError), _without_collector():
+                has_responses = has_responses or await taker.take_responses()
+                for pod in list(pods) if link.shares_keys else ():
+                    if (position := await taker.take_cache(pod)) is not None:
+                        pods.remove(pod)
+                        self._inherited_pods += self._fleet.resume_events(pod, position)
+
+    def _run(self, work: Work) -> None:
+        self._tasks.append(supervise(work))
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It would walk the growing index again and again, each time in one long pause."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+async def _until(condition: Callable[[], object], limit_s: float) -> None:
+    deadline_s = time.monotonic() + limit_s
+    while not condition() and time.monotonic() < deadline_s:
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,48 @@
+"""The read-only routes on the metrics port."""
+
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from picker.doctor.monitor import Status
+from picker.doctor.page import render_status
+
+_STATUS_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+    "x-content-type-options": "nosniff",
+}
+
+
+def admin_app(
+    metrics_page: Callable[[], Awaitable[bytes]],
+    why_not_ready: Callable[[], str | None],
+    status: Callable[[], Status],
+) -> web.Application:
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=await metrics_page(), headers=headers)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        cause = why_not_ready()
+        return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
+
+    async def status_page(_: web.Request) -> web.Response:
+        page = render_status(status())
+        return web.Response(text=page, content_type="text/html", headers=_STATUS_HEADERS)
+
+    async def status_json(_: web.Request) -> web.Response:
+        body = msgspec.json.encode(status())
+        return web.Response(body=body, content_type="application/json", headers=_STATUS_HEADERS)
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)]
+    )
+    app.add_routes([web.get("/status", status_page), web.get("/status.json", status_json)])
+    return app

@@ -1,0 +1,92 @@
+"""Finds the pods that can take a request, where only the pods themselves can say."""
+
+import asyncio
+import contextlib
+import time
+from weakref import WeakKeyDictionary
+
+from picker.core import Pod, Router, address_of
+from picker.server.health.pod_calls import Origin, PodCalls
+
+_MAX_CALLS_AT_ONCE = 256
+_SEARCH_TIMEOUT_S = 4.0
+# A pod can come back on the same address with another release.
+_SCHEMA_KEPT_S = 60.0
+_ASK_AGAIN_S = 2.0
+# Every supported vLLM takes a salt on these.
+_ALWAYS_SALTED = ("chat", "completions", "responses")
+
+
+class PodSearch:
+    def __init__(self, router: Router, calls: PodCalls) -> None:
+        self._router = router
+        self._calls = calls
+        self._turns = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
+        self._schemas: WeakKeyDictionary[Pod, _Schema] = WeakKeyDictionary()
+
+    async def find_stored_response(self, response_id: str, origin: Origin) -> None:
+        """Tells the router which pod has it. The router forgets that in a restart, and with age."""
+        if self._router.holder_of(response_id) in self._router.pods:
+            return None
+
+        async def ask(pod: Pod) -> Pod | None:
+            async with self._turns:
+                return pod if await self._calls.has_response(pod, response_id, origin) else None
+
+        asking = [asyncio.create_task(ask(pod)) for pod in self._one_per_address()]
+        try:
+            with contextlib.suppress(TimeoutError):
+                for answer in asyncio.as_completed(asking, timeout=_SEARCH_TIMEOUT_S):
+                    if holder := await answer:
+                        return self._router.response_stored(response_id, holder.name)
+        finally:
+            for task in asking:
+                task.cancel()
+
+    async def salt_takers(self, route: str, path: str) -> tuple[str, ...] | None:
+        """The pods that do not ignore `cache_salt` on this path. None means all.
+
+        Older vLLM has no such field in its Messages and pooling APIs, and says nothing of it.
+        """
+        if route in _ALWAYS_SALTED:
+            return None
+        path = path.partition("?")[0].rstrip("/")
+        schemas = {pod: self._schema_of(pod) for pod in self._one_per_address()}
+        while True:
+            takers = [address_of(pod.name) for pod, each in schemas.items() if each.salts(path)]
+            waiting = [each.reading for each in schemas.values() if not each.reading.done()]
+            if takers or not waiting:
+                return tuple(takers)
+            await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+
+    def _one_per_address(self) -> list[Pod]:
+        return [pod for pod in self._router.pods.values() if not pod.rank]
+
+    def _schema_of(self, pod: Pod) -> "_Schema":
+        known = self._schemas.get(pod)
+        if known is None or known.is_old():
+            reading = asyncio.create_task(self._calls.unsalted_paths(pod))
+            known = self._schemas[pod] = _Schema(reading, known.unsalted_paths() if known else None)
+        return known
+
+
+class _Schema:
+    """What one pod's OpenAPI schema says of salts. The last answer stands until the next."""
+
+    def __init__(
+        self, reading: asyncio.Task[frozenset[str] | None], before: frozenset[str] | None
+    ) -> None:
+        self.reading = reading
+        self._before = before
+        self._asked_s = time.monotonic()
+
+    def unsalted_paths(self) -> frozenset[str] | None:
+        return self.reading.result() if self.reading.done() else self._before
+
+    def salts(self, path: str) -> bool:
+        unsalted = self.unsalted_paths()
+        return unsalted is not None and not any(path.endswith(each) for each in unsalted)
+
+    def is_old(self) -> bool:
+        kept_s = _ASK_AGAIN_S if self.unsalted_paths() is None else _SCHEMA_KEPT_S
+        return self.reading.done() and time.monotonic() - self._asked_s > kept_s

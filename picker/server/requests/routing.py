@@ -1,0 +1,34 @@
+"""What all requests share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from picker.core import Router, TrafficRules
+from picker.prompts.reader import PromptReader
+from picker.server.config import LiveConfig
+from picker.server.health.ejection import Ejector
+from picker.server.health.lag import LoopLag
+from picker.server.metrics.counters import Metrics
+from picker.server.requests.admission_queue import Gate
+from picker.server.requests.backlog import Backlog
+from picker.server.requests.edits import BodyEditor
+from picker.server.requests.eligibility import Eligibility
+from picker.server.requests.pod_search import PodSearch
+from picker.server.requests.recorder import Recorder
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    config: LiveConfig
+    router: Router
+    eligibility: Eligibility
+    ejector: Ejector
+    search: PodSearch
+    lag: LoopLag
+    gate: Gate
+    editor: BodyEditor
+    rules: Callable[[], TrafficRules]
+    reader: PromptReader
+    recorder: Recorder
+    metrics: Metrics
+    backlog: Backlog = field(default_factory=Backlog)

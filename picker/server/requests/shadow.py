@@ -1,0 +1,77 @@
+"""A request that the user's own balancer routes. We note what we would have done, and no more."""
+
+import asyncio
+import time
+
+from picker.core import Reservation
+from picker.extproc.events import RequestRead
+from picker.extproc.verdicts import Route
+from picker.faults import surviving
+from picker.server.requests.request import RoutedRequest
+
+# How long after a response we wait for the KV events that name the pod behind a Service.
+EVENT_GRACE_S = 0.5
+
+
+class ShadowRequest(RoutedRequest):
+    _held_before: frozenset[str] = frozenset()
+
+    async def pick(self, request: RequestRead) -> Route:
+        """Returns no destination: a watching exchange has no use for one."""
+        self._arrived(request)
+        await self._read(request.body)
+        router, outcome = self._routing.router, self._outcome
+        with surviving("picking a pod"):
+            self._request = self._core_request(
+                self._routing.eligibility.pods_for(outcome.reading, None)
+            )
+            outcome.decision = router.preview(self._request, time.monotonic())
+            if outcome.decision:
+                outcome.would_pick = outcome.decision.chosen.pod
+            if outcome.prompt:
+                self._held_before = router.holders(outcome.prompt)
+        return Route("")
+
+    def _follow(self, served_by: str) -> None:
+        """A Service is no member, and an address does not say which of its ranks served."""
+        pod = self._routing.router.pods.get(served_by)
+        if pod is not None and pod.rank is None:
+            self._served_on(served_by)
+
+    def _served_on(self, name: str) -> None:
+        """Only what was really served enters the index and the load."""
+        routing, outcome = self._routing, self._outcome
+        if outcome.pod is None and (
+            flight := routing.router.place(self._request, name, time.monotonic())
+        ):
+            self._flight = flight
+            outcome.sent_to(flight.pod)
+            outcome.priced = outcome.priced_at_pick(name)
+            routing.metrics.sent(name)
+
+    def _judge_health(self, flight: Reservation) -> None:
+        """Their balancer decides which pods are fit."""
+
+    def _on_first_token(self, now_s: float) -> None:
+        self._find_by_events()
+        super()._on_first_token(now_s)
+
+    def _finish(self, ended_s: float) -> None:
+        self._find_by_events()
+        outcome = self._outcome
+        if outcome.pod is None and outcome.prompt and outcome.status == 200:
+            asyncio.get_running_loop().call_later(EVENT_GRACE_S, self._finish_late, ended_s)
+        else:
+            super()._finish(ended_s)
+
+    def _finish_late(self, ended_s: float) -> None:
+        self._find_by_events()
+        super()._finish(ended_s)
+
+    def _find_by_events(self) -> None:
+        """The pod that served is the only one to have gained the prompt since it arrived."""
+        if self._outcome.pod is None and (prompt := self._outcome.prompt):
+            with surviving("finding the pod that served"):
+                gained = self._routing.router.holders(prompt) - self._held_before
+                if len(gained) == 1:
+                    self._served_on(*gained)

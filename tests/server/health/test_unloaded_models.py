@@ -1,0 +1,36 @@
+"""A pod's 404 for a model that it listed has its models read again at once."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from picker.core.facts import ModelsListed, ServedModel
+from picker.prompts.parsed_request import Reading
+from picker.server.health.ejection import Ejector
+from picker.server.health.lag import LoopLag
+from tests.support import extproc as proxy
+from tests.support.requests import Log, no_answer, play, prompt, routing_for
+from tests.support.routing import router_with
+
+POD = "10.0.0.1:8000"
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "reads"),
+    [("lora", 404, [POD]), ("base", 404, [POD]), ("made up", 404, []), ("lora", 400, [])],
+)
+async def test_only_a_404_for_a_listed_model_causes_a_read(model, status, reads):
+    router, looked_at = router_with(POD), []
+    router.observe(ModelsListed(POD, (ServedModel("base"), ServedModel("lora", None, "base"))), 0)
+
+    async def read(*_):
+        return Reading(model=model)
+
+    ejector = Ejector(router, no_answer, LoopLag(), looked_at.append)
+    reader = SimpleNamespace(read=read)
+    routing = replace(routing_for(router, Log()), ejector=ejector, reader=reader)
+
+    await play(routing, [proxy.post(), prompt(0), proxy.response(status, end=True)])
+
+    assert (looked_at, ejector.ejected) == (reads, frozenset())

@@ -22,7 +22,7 @@ from loadgen.client import (
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
 from picker.cli import json_option
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 from picker.errors import InputError
 
 POLICIES = ("round-robin", "cost")

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadgen.stack.processes import HOST, free_ports, running_program
-from picker.envoy.process import find_envoy
-from picker.envoy.shapes import Config, address, assignment, extension, typed
-from picker.extproc.names import DESTINATION
+from picker.envoy import Config, address, assignment, extension, find_envoy, typed
+from picker.extproc import DESTINATION
 
 _ALIVE_PATH = "/gateway-alive"
 _MAX_OPEN_REQUESTS = 40_000

@@ -8,10 +8,10 @@ from picker.cli.output import json_option
 from picker.cli.settings import read_settings, settings_options
 from picker.files import read_api_key
 from picker.limits import raise_open_file_limit
-from picker.server.settings import Settings
+from picker.server import Settings
 
 if TYPE_CHECKING:
-    from picker.doctor.examination import Diagnosis
+    from picker.doctor import Diagnosis
 
 _USED = ("endpoint", "pool_", "kubeconfig", "pod_", "kv_events_", "tokenizer")
 
@@ -41,7 +41,7 @@ def doctor(timeout: int, as_json: bool, **options: Any) -> int:
 
     import uvloop
 
-    from picker.doctor.terminal import print_diagnosis
+    from picker.doctor import print_diagnosis
 
     diagnosis = uvloop.run(_examine(settings, timeout))
     if as_json:
@@ -57,9 +57,8 @@ for _option in doctor.params:
 
 
 async def _examine(settings: Settings, timeout_s: float) -> "Diagnosis":
-    from picker.doctor.examination import Examination
-    from picker.server.membership import Membership
-    from picker.server.pod_session import pod_session
+    from picker.doctor import Examination
+    from picker.server import Membership, pod_session
 
     raise_open_file_limit()
     membership, key_file = Membership(settings), settings.pod_api_key_file

@@ -3,10 +3,8 @@ from typing import Any
 import click
 
 from picker.cli.settings import read_settings, settings_options
-from picker.envoy.config import render_envoy_config
-from picker.envoy.folder import EnvoyFolder, takers
-from picker.envoy.routes import check_api_keys
-from picker.server.membership import written_pool
+from picker.envoy import EnvoyFolder, check_api_keys, render_envoy_config, takers
+from picker.server import written_pool
 
 
 @click.command("envoy-config")
@@ -20,8 +18,8 @@ def envoy_config(**options: Any) -> None:
     """
     settings = read_settings(options)
     settings.require_tenants()
-    check_api_keys(settings)
+    check_api_keys(for_envoy := settings.for_envoy())
     listen = settings.listen_address or ("127.0.0.1", 8080)
     pods = takers(written_pool(settings) or {})
-    folder = EnvoyFolder(settings.envoy_dir, settings) if settings.envoy_dir else None
-    click.echo(render_envoy_config(settings, listen, pods, folder), nl=False)
+    folder = EnvoyFolder(settings.envoy_dir, for_envoy) if settings.envoy_dir else None
+    click.echo(render_envoy_config(for_envoy, listen, pods, folder), nl=False)

@@ -8,9 +8,15 @@ from rich.table import Table
 
 from picker.cli.output import json_option
 from picker.errors import InputError
-from picker.records.costs import agrees, choice_agrees, recompute, was_diverted
-from picker.records.reader import LogReader
-from picker.records.schema import CandidateRecord, DecisionRecord
+from picker.records import (
+    CandidateRecord,
+    DecisionRecord,
+    LogReader,
+    agrees,
+    choice_agrees,
+    recompute,
+    was_diverted,
+)
 
 _Terms = dict[str, float]
 

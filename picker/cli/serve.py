@@ -9,7 +9,7 @@ from picker.analysis.calculators import DEFAULTS, parse_assumptions
 from picker.cli.options import read_file
 from picker.cli.settings import CONFIG_PATH, read_settings, settings_options
 from picker.errors import InputError
-from picker.server.settings import Settings
+from picker.server import Settings
 
 _ARGUMENTS = "picker.arguments"
 
@@ -35,8 +35,8 @@ def serve(**options: Any) -> None:
 
     import uvloop
 
-    from picker.server.config import ConfigFile, LiveConfig
-    from picker.server.service import serve as run_service
+    from picker.server import ConfigFile, LiveConfig
+    from picker.server import serve as run_service
 
     meta = click.get_current_context().meta
     reread = partial(_reread, meta[_ARGUMENTS])

@@ -16,7 +16,7 @@ from click.core import ParameterSource
 from picker.cli.llm_d import llm_d_options, without_llm_d
 from picker.errors import InputError
 from picker.files import read_small_file
-from picker.server.settings import Settings
+from picker.server import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 

@@ -9,7 +9,7 @@ from typing import Final, TypeAlias
 from picker.core import LOW_TRUST, Cause
 from picker.doctor.facts import Difference, PodFacts
 from picker.doctor.findings import Check, Finding
-from picker.engines.status import EventsFault, ReadFault
+from picker.engines import EventsFault, ReadFault
 
 # Routing reads these. The rest feed the savings gauges and the report.
 LOAD_METRICS: Final = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -11,7 +11,7 @@ import aiohttp
 from msgspec import Struct
 
 from picker.core import ModelsListed, Observation, PodRemoved, Router, address_of
-from picker.discovery.pool import PoolMember
+from picker.discovery import PoolMember
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import Hit, PodFacts, Tokens
 from picker.doctor.findings import Finding, of_severity
@@ -19,8 +19,8 @@ from picker.doctor.pool_checks import empty_pool, routed_by_load, unknown_pool
 from picker.doctor.survey import Survey
 from picker.doctor.tokens import compare_among_pods
 from picker.doctor.trial import Rig, Trial, until
-from picker.engines.fleet import Fleet
-from picker.prompts.reader import PromptReader
+from picker.engines import Fleet
+from picker.prompts import PromptReader
 
 WatchPool: TypeAlias = Callable[[Callable[[Mapping[str, PoolMember]], None]], Awaitable[None]]
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from picker.core import Cause, Role
-from picker.engines.status import EventsFault, ReadFault
+from picker.engines import EventsFault, ReadFault
 
 EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]
 StreamUsage: TypeAlias = Literal["always", "if_asked", "never"]

@@ -19,10 +19,10 @@ from picker.doctor.findings import SEVERITIES, Check, Finding, Severity, grouped
 from picker.doctor.pool_checks import check_picker
 from picker.doctor.survey import Survey
 from picker.doctor.traffic import Fallbacks, PodTraffic, RecentRise
-from picker.engines.fleet import Fleet
+from picker.engines import Fleet
 from picker.faults import surviving
-from picker.prompts.reader import PromptReader
-from picker.records.schema import DecisionRecord
+from picker.prompts import PromptReader
+from picker.records import DecisionRecord
 
 CHECK_S: Final = 2.0
 

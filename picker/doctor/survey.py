@@ -6,9 +6,8 @@ from typing import Final
 from picker.core import Pod, PodMetrics, Router, address_of
 from picker.doctor.facts import EventsState, PodFacts, Tokens
 from picker.doctor.tokens import TokenComparison
-from picker.engines.fleet import Fleet
-from picker.engines.status import PodStatus
-from picker.prompts.reader import PromptReader
+from picker.engines import Fleet, PodStatus
+from picker.prompts import PromptReader
 
 SERIES: Final = {
     "running": "num_requests_running",

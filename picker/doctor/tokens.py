@@ -6,12 +6,17 @@ from collections.abc import Iterable
 from itertools import zip_longest
 
 from picker.doctor.facts import Difference, Tokens
-from picker.prompts.reader import PromptReader
-from picker.prompts.tokenizers.model import Model
-from picker.prompts.tokenizers.pod import PodError, PodTokenizer, RefusedError
-from picker.prompts.tokenizers.probes import build_probes
-from picker.prompts.tokenizers.proof import Answer, Proof
-from picker.prompts.tokenizers.template import RenderError
+from picker.prompts import (
+    Answer,
+    Model,
+    PodError,
+    PodTokenizer,
+    PromptReader,
+    Proof,
+    RefusedError,
+    RenderError,
+    build_probes,
+)
 
 _BASIC_KINDS = ("chat", "completions")
 

@@ -7,8 +7,8 @@ from typing import Final
 from picker.core import PodMetrics
 from picker.doctor.facts import PodFacts
 from picker.doctor.pool_checks import FALLBACK_FIXES
-from picker.engines.status import PodStatus
-from picker.records.schema import DecisionRecord
+from picker.engines import PodStatus
+from picker.records import DecisionRecord
 
 RECENT_S: Final = 300.0  # How long a past loss is still reported.
 

@@ -13,11 +13,8 @@ import msgspec
 
 from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
 from picker.doctor.facts import Hit, StreamUsage
-from picker.prompts.reader import PromptReader
-from picker.prompts.request import parse_request
-from picker.prompts.tokenizers.model import Model
-from picker.prompts.tokenizers.pod import PodError, RefusedError
-from picker.records.usage import ResponseScanner, Usage
+from picker.prompts import Model, PodError, PromptReader, RefusedError, parse_request
+from picker.records import ResponseScanner, Usage
 
 EVENT_WAIT_S: Final = 5.0
 
@@ -152,13 +149,17 @@ class Trial:
     async def _send(self, **fields: Any) -> tuple[int | None, Usage]:
         """Returns the predicted hit too. Its claim places an event whose parent is unknown."""
         router, usage = self._rig.router, None
-        flight = router.place(Request(self._prompt), self.pod, time.monotonic())
+        reservation = router.place(Request(self._prompt), self.pod, time.monotonic())
         try:
             usage = await self._post(self._body(**fields))
         finally:
-            if flight:
-                router.finish(flight, served=usage is not None)
-        predicted = flight.decision.chosen.inputs.cached_tokens if flight and self._prompt else None
+            if reservation:
+                router.finish(reservation, served=usage is not None)
+        predicted = (
+            reservation.decision.chosen.inputs.cached_tokens
+            if reservation and self._prompt
+            else None
+        )
         return predicted, usage
 
     async def _post(self, body: bytes) -> Usage:

@@ -12,13 +12,12 @@ import msgspec
 import zmq
 
 from picker.core import Observation, PodAdded, PodRemoved, address_of
-from picker.discovery.pool import PoolMember
-from picker.engines.events.pod_events import engine_of
-from picker.engines.events.sockets import Sockets
+from picker.discovery import PoolMember
+from picker.engines.events import Sockets, engine_of
 from picker.engines.hosts import arrange_host
 from picker.engines.pace import Pace
 from picker.engines.pod_api import PodApi
-from picker.engines.pod_watcher import Member
+from picker.engines.pod_watcher import PodWatcher
 from picker.engines.status import PodStatus
 from picker.errors import InputError
 from picker.faults import note_fault, surviving
@@ -49,8 +48,8 @@ class Fleet:
         self._bind = kv_events_bind
         self._bound_at: float | None = None
         self._sockets = Sockets()
-        self._members: dict[str, Member] = {}
-        self._on_host: dict[str, list[Member]] = {}
+        self._members: dict[str, PodWatcher] = {}
+        self._on_host: dict[str, list[PodWatcher]] = {}
         self._stopping: set[asyncio.Task[None]] = set()
         self._pace = Pace()
         self._refusing: frozenset[str] = frozenset()
@@ -143,17 +142,17 @@ class Fleet:
         await asyncio.gather(*tasks, return_exceptions=True)
         self._sockets.close_all()
 
-    def _member_with(self, pod: str) -> Member | None:
+    def _member_with(self, pod: str) -> PodWatcher | None:
         member = self._members.get(address_of(pod))
         return member if member is not None and pod in member.ranks.names else None
 
-    def _watch(self, pod: str, listing: PoolMember) -> Member:
+    def _watch(self, pod: str, listing: PoolMember) -> PodWatcher:
         def observe(observation: Observation) -> None:
             # A removed member's sockets stay open until its tasks have unwound.
             if self._members.get(pod) is member:
                 self._observe(observation)
 
-        member = Member(
+        member = PodWatcher(
             PodApi(self._session, pod, self._api_key),
             listing,
             self._sockets,
@@ -165,7 +164,7 @@ class Fleet:
         )
         return member
 
-    def _remove(self, member: Member) -> None:
+    def _remove(self, member: PodWatcher) -> None:
         del self._members[member.pod]
         for task in member.stop():
             self._stopping.add(task)
@@ -188,7 +187,7 @@ class Fleet:
         if refusing != self._refusing:
             self._refusing = refusing
 
-    def _on_layout(self, member: Member) -> None:
+    def _on_layout(self, member: PodWatcher) -> None:
         """Many pods of one host answer at once, and are arranged together."""
         if not self._changed_hosts:
             asyncio.get_running_loop().call_soon(self._arrange)
@@ -215,7 +214,7 @@ class Fleet:
                 "set the topic to kv@ip:port@model"
             )
 
-    def _port_of(self, engine: int | None, named: Member) -> Member:
+    def _port_of(self, engine: int | None, named: PodWatcher) -> PodWatcher:
         """A server with a port for each rank has one topic for them all."""
         if named.port_rank is not None and engine not in named.ranks.engines:
             for other in self._on_host[named.host]:
@@ -225,7 +224,7 @@ class Fleet:
                     return other
         return named
 
-    def _named_by(self, topic: bytes) -> Member | None:
+    def _named_by(self, topic: bytes) -> PodWatcher | None:
         scheme, _, rest = topic.decode(errors="replace").partition("@")
         name = rest.partition("@")[0].lower()
         if scheme != "kv":

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from picker.engines.pod_watcher import Member
+from picker.engines.pod_watcher import PodWatcher
 from picker.engines.ranks import engines_behind
 from picker.engines.status import EventsFault
-from picker.engines.vllm.event_sources import Claims, Source, plan_sources
+from picker.engines.vllm import Claims, Source, plan_sources
 
 _NOT_DIALLED: dict[EventsFault, str] = {
     "off": "sends no KV events, so routing history stands in: see vLLM's --kv-events-config",
@@ -23,7 +23,7 @@ _NOT_DIALLED: dict[EventsFault, str] = {
 }
 
 
-def arrange_host(members: Sequence[Member], flag_port: int | None, *, pods_dial: bool) -> None:
+def arrange_host(members: Sequence[PodWatcher], flag_port: int | None, *, pods_dial: bool) -> None:
     _find_port_ranks(members)
     for member in members:
         if member.answered:
@@ -40,7 +40,7 @@ def arrange_host(members: Sequence[Member], flag_port: int | None, *, pods_dial:
             member.events.follow({rank: replace(each, port=None) for rank, each in listed.items()})
 
 
-def _find_port_ranks(members: Sequence[Member]) -> None:
+def _find_port_ranks(members: Sequence[PodWatcher]) -> None:
     """A pod has a port for each rank if the pool says so, or if its ports list the same sockets."""
     with_target_ports = {member.listing.identity for member in members if member.listing.rank}
     twins = defaultdict(list)
@@ -59,12 +59,12 @@ def _find_port_ranks(members: Sequence[Member]) -> None:
                 member.port_rank = engine
 
 
-def _own_sources(member: Member) -> dict[int, Source] | None:
+def _own_sources(member: PodWatcher) -> dict[int, Source] | None:
     listed, engines = member.listed_sources, member.ranks.engines
     return {engine: listed[engine] for engine in engines} if listed and engines else listed
 
 
-def _share_out_sockets(members: Sequence[Member], flag_port: int | None) -> None:
+def _share_out_sockets(members: Sequence[PodWatcher], flag_port: int | None) -> None:
     """Nothing in an event names its pod, so a socket that two could own goes to neither."""
     plans = {member: _plan(member, flag_port) if member.answered else None for member in members}
     claims = Claims(plans.values())
@@ -86,7 +86,7 @@ def _share_out_sockets(members: Sequence[Member], flag_port: int | None) -> None
             member.complaints.set("events", _NOT_DIALLED[fault] if fault else None)
 
 
-def _plan(member: Member, flag_port: int | None) -> dict[int, Source]:
+def _plan(member: PodWatcher, flag_port: int | None) -> dict[int, Source]:
     engines = member.ranks.engines
     # Separate servers on a pod's target ports each call their engine 0.
     ranks = engines if any(engines) else (member.listing.rank,)

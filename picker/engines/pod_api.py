@@ -6,10 +6,10 @@ import aiohttp
 import msgspec
 
 from picker.core import ServedModel
-from picker.discovery.endpoints import host_of
+from picker.discovery import host_of
 from picker.engines.plain_http import PlainConnection
 from picker.engines.status import ReadFault
-from picker.engines.vllm.metrics import MetricsPage, PageTooLargeError, fingerprint
+from picker.engines.vllm import MetricsPage, PageTooLargeError, fingerprint
 
 TIMEOUT_S = 3.0
 MAX_PAGE_BYTES = 8 << 20

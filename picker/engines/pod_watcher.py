@@ -7,21 +7,16 @@ from collections.abc import Callable
 from functools import partial
 
 from picker.core import MetricsScraped, Observation
-from picker.discovery.endpoints import host_of
-from picker.discovery.pool import PoolMember
+from picker.discovery import PoolMember, host_of
 from picker.engines.alarm import Alarm
 from picker.engines.complaints import Complaints
-from picker.engines.events.pod_events import PodEvents
-from picker.engines.events.position import Position, read_position
-from picker.engines.events.silence import Silence
-from picker.engines.events.sockets import Sockets
+from picker.engines.events import PodEvents, Position, Silence, Sockets, read_position
 from picker.engines.pace import Pace
 from picker.engines.pod_api import PodApi, PodError
 from picker.engines.ranks import Ranks
 from picker.engines.scraper import Scraper, is_own_trouble
 from picker.engines.status import EventsFault, PodStatus, ReadFault
-from picker.engines.vllm.event_sources import Source, parse_sources
-from picker.engines.vllm.metrics import MetricsPage
+from picker.engines.vllm import MetricsPage, Source, parse_sources
 from picker.tasks import Work, supervise
 
 PROBE_TIMEOUT_S = 5.0
@@ -34,7 +29,7 @@ _SILENT = (
 _log = logging.getLogger(__name__)
 
 
-class Member:
+class PodWatcher:
     def __init__(
         self,
         api: PodApi,
@@ -43,7 +38,7 @@ class Member:
         pace: Pace,
         observe: Callable[[Observation], None],
         *,
-        on_layout: Callable[["Member"], None],
+        on_layout: Callable[["PodWatcher"], None],
         on_refusal: Callable[[], None],
         hold_events: bool,
     ) -> None:

@@ -18,7 +18,7 @@ from picker.core import (
     ServedModel,
     rank_name,
 )
-from picker.engines.vllm.metrics import Adapters, MetricsPage
+from picker.engines.vllm import Adapters, MetricsPage
 
 
 def engines_behind(shown: Collection[int], port_rank: int | None) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from picker.engines import pod_api as _pod_api
 from picker.engines.alarm import Alarm
 from picker.engines.pace import Pace
 from picker.engines.pod_api import PodApi, PodError, UnreachableError
-from picker.engines.vllm.metrics import MetricsPage
+from picker.engines.vllm import MetricsPage
 
 # This process or its host is out of descriptors, local ports or memory.
 _SHORTAGES = frozenset(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from picker.envoy.folder import EnvoyFolder
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import (
     MAX_OPEN_REQUESTS,
     Config,
@@ -14,13 +15,14 @@ from picker.envoy.shapes import (
     watched,
 )
 from picker.errors import InputError
-from picker.extproc.names import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
-from picker.server.settings import Settings, dialable
+from picker.extproc import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
 
 _STUCK_AFTER = "1s"
 
 
-def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> list[Config]:
+def clusters(
+    settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None
+) -> list[Config]:
     if not settings.shadow:
         return [
             _picker(settings, folder, "picker") | _health_check(),
@@ -43,7 +45,7 @@ def clusters(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None
     return [_picker(settings, folder, "picker"), _to_pods(settings, "pods") | balanced]
 
 
-def _picker(settings: Settings, folder: EnvoyFolder | None, name: str) -> Config:
+def _picker(settings: EnvoySettings, folder: EnvoyFolder | None, name: str) -> Config:
     if settings.client_ca_file and not folder:
         raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
     cluster = _cluster(name, explicit_http_config={"http2_protocol_options": {}}) | {
@@ -52,7 +54,7 @@ def _picker(settings: Settings, folder: EnvoyFolder | None, name: str) -> Config
     if folder:
         where = {"pipe": {"path": str(folder.socket)}}
     else:
-        where = address(dialable(settings.bind_host), settings.grpc_port)
+        where = address(*settings.picker_address)
         cluster |= _tls(alpn_protocols=["h2"]) if settings.secure_serving else {}
     return cluster | {"load_assignment": assignment(name, [where])}
 
@@ -83,14 +85,14 @@ def _picked() -> Config:
     return cluster | {"lb_policy": "CLUSTER_PROVIDED", "cluster_type": tries}
 
 
-def _attempt(settings: Settings, name: str) -> Config:
+def _attempt(settings: EnvoySettings, name: str) -> Config:
     # From metadata, which only the picker can write, and not from a header.
     return _any_address(
         settings, name, metadata_key={"key": OWN_NAMESPACE, "path": [{"key": name}]}
     )
 
 
-def _any_address(settings: Settings, name: str, **source: object) -> Config:
+def _any_address(settings: EnvoySettings, name: str, **source: object) -> Config:
     """Dials whatever address it is given, so no list of pods can be out of date."""
     return _to_pods(settings, name) | {
         "type": "ORIGINAL_DST",
@@ -100,7 +102,7 @@ def _any_address(settings: Settings, name: str, **source: object) -> Config:
     }
 
 
-def _fallback(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
+def _fallback(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
     cluster = _to_pods(settings, "pods") | {
         "lb_policy": "LEAST_REQUEST",
         "least_request_lb_config": {"choice_count": 5},
@@ -122,7 +124,7 @@ def _fallback(settings: Settings, pods: Sequence[str], folder: EnvoyFolder | Non
     }
 
 
-def _to_pods(settings: Settings, name: str) -> Config:
+def _to_pods(settings: EnvoySettings, name: str) -> Config:
     cluster = _cluster(
         name,
         explicit_http_config={"http_protocol_options": {}},

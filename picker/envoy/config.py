@@ -10,10 +10,17 @@ from picker.envoy.folder import EnvoyFolder, certificate
 from picker.envoy.overload import overload_manager
 from picker.envoy.replies import local_replies
 from picker.envoy.routes import API_KEY_FILTER, PICKER_FILTER, POD_KEY_FILTER, route_table
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, address, extension, watched
-from picker.extproc import names as names
-from picker.extproc.own_envoy import MAX_WAIT_S
-from picker.server.settings import Settings
+from picker.extproc import (
+    CLIENT,
+    GATEWAY_HEADERS,
+    MAX_WAIT_S,
+    OWN_NAMESPACE,
+    ROUTE_NAME,
+    ROUTING_HEADERS,
+    UPSTREAM_ADDRESS,
+)
 
 # How long a request waits for each of the picker's two answers, unless the picker asks for more.
 _PICK_TIMEOUT = "0.7s"
@@ -35,7 +42,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def render_envoy_config(
-    settings: Settings,
+    settings: EnvoySettings,
     listen: tuple[str, int],
     pods: Sequence[str] = (),
     folder: EnvoyFolder | None = None,
@@ -57,7 +64,9 @@ def render_envoy_config(
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=200)
 
 
-def _listener(settings: Settings, listen: tuple[str, int], folder: EnvoyFolder | None) -> Config:
+def _listener(
+    settings: EnvoySettings, listen: tuple[str, int], folder: EnvoyFolder | None
+) -> Config:
     chain: Config = {"filters": [_connection_manager(settings, folder)]}
     if settings.listen_cert_path:
         chain["transport_socket"] = _tls(settings.listen_cert_path, folder)
@@ -84,7 +93,7 @@ def _tls(cert_path: Path, folder: EnvoyFolder | None) -> Config:
     return extension("envoy.transport_sockets.tls", kind, common_tls_context=context)
 
 
-def _connection_manager(settings: Settings, folder: EnvoyFolder | None) -> Config:
+def _connection_manager(settings: EnvoySettings, folder: EnvoyFolder | None) -> Config:
     router = extension(
         "envoy.filters.http.router",
         "filters.http.router.v3.Router",
@@ -142,11 +151,11 @@ def _connection_manager(settings: Settings, folder: EnvoyFolder | None) -> Confi
     )
 
 
-def _header_removal(settings: Settings) -> Config:
-    untrusted = () if settings.trust_client_headers else names.GATEWAY_HEADERS
+def _header_removal(settings: EnvoySettings) -> Config:
+    untrusted = () if settings.trust_client_headers else GATEWAY_HEADERS
     # With no other gateway in front, naming a tenant header can only mean that clients send it.
     kept = (settings.tenant_header or "").lower()
-    removed = [names.CLIENT, *names.ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
+    removed = [CLIENT, *ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
     return extension(
         "envoy.http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
@@ -183,8 +192,8 @@ def _picker_filter(request_body_mode: str) -> Config:
         },
         message_timeout=_PICK_TIMEOUT,
         max_message_timeout=f"{MAX_WAIT_S}s",
-        request_attributes=[names.ROUTE_NAME],
-        metadata_options={"receiving_namespaces": {"untyped": [names.OWN_NAMESPACE]}},
+        request_attributes=[ROUTE_NAME],
+        metadata_options={"receiving_namespaces": {"untyped": [OWN_NAMESPACE]}},
     )
 
 
@@ -203,6 +212,6 @@ def _watching_filter() -> Config:
             "response_body_mode": "STREAMED",
             "response_trailer_mode": "SEND",
         },
-        request_attributes=[names.ROUTE_NAME],
-        response_attributes=[names.UPSTREAM_ADDRESS],
+        request_attributes=[ROUTE_NAME],
+        response_attributes=[UPSTREAM_ADDRESS],
     )

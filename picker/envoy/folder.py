@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from picker.discovery.pool import PoolMember
+from picker.discovery import PoolMember
 from picker.envoy.admin import EnvoyAdmin
 from picker.envoy.routes import route_table
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, pod_assignment, typed
 from picker.errors import InputError
-from picker.extproc.tls import read_pair
-from picker.server.settings import Settings
+from picker.extproc import read_pair
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def certificate(folder: Path) -> Config:
 class EnvoyFolder:
     """Holds the picker's socket, the pods to fall back on, the routes and the certificate."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: EnvoySettings) -> None:
         path = path.absolute()
         if len(os.fsencode(path)) > _MAX_FOLDER_BYTES:
             raise InputError(f"--envoy-dir: {path} is too long a path to hold a socket")
@@ -83,7 +83,7 @@ class EnvoyFolder:
             # Envoy does not start without it. A list left by an earlier run is better than none.
             if not self.pods_file.exists():
                 self._write(self.pods_file, _pod_list([]))
-            for file, read in self._sources(settings, False).items():
+            for file, read in self._sources(settings).items():
                 self._write(file, read())
         except OSError as error:
             raise InputError(f"--envoy-dir: cannot write in {path}: {error.strerror}") from None
@@ -92,11 +92,11 @@ class EnvoyFolder:
         self._pods = takers(pool)
         self._update(self.pods_file, _pod_list(self._pods))
 
-    async def follow(self, current: Callable[[], tuple[Settings, bool]]) -> None:
-        """Keeps the files up to date with the settings, and whether objectives exist."""
+    async def follow(self, current: Callable[[], EnvoySettings]) -> None:
+        """Keeps the files up to date with the settings, and the files that those name."""
         previous: dict[Path, Config] = {}
         while True:
-            for file, read in self._sources(*current()).items():
+            for file, read in self._sources(current()).items():
                 try:
                     resource = await asyncio.to_thread(read)
                 except InputError as error:
@@ -110,18 +110,14 @@ class EnvoyFolder:
                 self._update(self.pods_file, _pod_list(self._pods))  # After a full disk.
             await asyncio.sleep(_POLL_S)
 
-    def set_routes(self, settings: Settings, has_objectives: bool) -> None:
+    def set_routes(self, settings: EnvoySettings) -> None:
         try:
-            self._update(self.routes_file, _routes(settings, has_objectives))
+            self._update(self.routes_file, _routes(settings))
         except InputError as error:
             self._complain(self.routes_file, str(error))
 
-    def _sources(
-        self, settings: Settings, has_objectives: bool
-    ) -> dict[Path, Callable[[], Config]]:
-        sources: dict[Path, Callable[[], Config]] = {
-            self.routes_file: partial(_routes, settings, has_objectives)
-        }
+    def _sources(self, settings: EnvoySettings) -> dict[Path, Callable[[], Config]]:
+        sources: dict[Path, Callable[[], Config]] = {self.routes_file: partial(_routes, settings)}
         if settings.listen_cert_path:
             sources[self.certificate_file] = partial(_secret, settings.listen_cert_path)
         return sources
@@ -151,8 +147,8 @@ def _pod_list(pods: list[str]) -> Config:
     return {"@type": f"{_TYPES}.config.endpoint.v3.ClusterLoadAssignment", **pod_assignment(pods)}
 
 
-def _routes(settings: Settings, has_objectives: bool) -> Config:
-    table = route_table(settings, has_objectives=has_objectives)
+def _routes(settings: EnvoySettings) -> Config:
+    table = route_table(settings)
     return {"@type": f"{_TYPES}.config.route.v3.RouteConfiguration", **table}
 
 

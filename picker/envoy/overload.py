@@ -1,14 +1,14 @@
 """Bounds our own Envoy's connections and memory."""
 
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import MAX_OPEN_REQUESTS, Config, extension
-from picker.server.settings import Settings
 
 _HEAP = "envoy.resource_monitors.fixed_heap"
 # Uploads that were let in can still grow. Only closing their connections stops them.
 _HARD_LIMIT = 1.2
 
 
-def overload_manager(settings: Settings) -> Config:
+def overload_manager(settings: EnvoySettings) -> Config:
     connections = extension(
         "envoy.resource_monitors.global_downstream_max_connections",
         "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",

@@ -2,16 +2,16 @@
 
 import json
 
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, extension
-from picker.extproc.names import FAIL_CLOSED_ROUTE
-from picker.server.settings import Settings
+from picker.extproc import FAIL_CLOSED_ROUTE
 
 # Envoy's own spelling, and the right one in case that is mended.
 _BAD_KEY = ["missing_api_key", "missing_credentials", "unkonwn_api_key", "unknown_api_key"]
 _BAD_HEADERS = "header_mutation_.*exceeds_limit|too_many_headers|headers_too_large"
 
 
-def local_replies(settings: Settings) -> Config:
+def local_replies(settings: EnvoySettings) -> Config:
     """Each is in OpenAI's shape, with a type that no pod gives. The first that fits is used."""
     bad_key = _when(f"response.code_details in {_BAD_KEY}")
     replies = [_reply(bad_key, 401, "invalid_api_key", "The API key is missing or wrong.")]

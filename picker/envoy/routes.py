@@ -6,11 +6,18 @@ a new route table without closing a connection.
 
 from picker.envoy.api_keys import Client, read_api_keys
 from picker.envoy.replies import error_body
+from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, extension, typed
 from picker.errors import InputError
-from picker.extproc import names as names
+from picker.extproc import (
+    ATTEMPTS,
+    CLIENT,
+    ENGINE_PRIORITY,
+    FAIL_CLOSED_ROUTE,
+    FAIL_OPEN_ROUTE,
+    OWN_NAMESPACE,
+)
 from picker.files import read_api_key
-from picker.server.settings import Settings
 
 # The filters that a route can turn on or off.
 API_KEY_FILTER = "envoy.filters.http.api_key_auth"
@@ -46,14 +53,13 @@ _ON_ANOTHER_POD = {
 }
 
 
-def route_table(settings: Settings, *, has_objectives: bool = False) -> Config:
-    """`has_objectives` says that priorities come from Kubernetes too."""
+def route_table(settings: EnvoySettings) -> Config:
     keys = read_api_keys(settings.api_keys_file) if settings.api_keys_file else None
     host: Config = {
         "name": "pool",
         "domains": ["*"],
         "routes": [*_picked_routes(settings), *_routes(settings, keys is not None), _not_found()],
-        "request_headers_to_remove": [names.CLIENT],
+        "request_headers_to_remove": [CLIENT],
         "request_headers_to_add": [],
     }
     if keys is not None:
@@ -63,14 +69,14 @@ def route_table(settings: Settings, *, has_objectives: bool = False) -> Config:
             # Envoy would read a lone % as the start of a variable.
             bearer = f"Bearer {read_api_key(path)}".replace("%", "%%")
             host["request_headers_to_add"].append(_header("authorization", bearer))
-    if (has_objectives or settings.priority_map) and not settings.shadow:
+    if settings.has_priorities and not settings.shadow:
         # It beats a body's own priority, also while the picker is away.
-        neutral = _header(names.ENGINE_PRIORITY, "0") | {"append_action": "ADD_IF_ABSENT"}
+        neutral = _header(ENGINE_PRIORITY, "0") | {"append_action": "ADD_IF_ABSENT"}
         host["request_headers_to_add"].append(neutral)
     return {"name": "routes", "virtual_hosts": [host]}
 
 
-def check_api_keys(settings: Settings) -> None:
+def check_api_keys(settings: EnvoySettings) -> None:
     """At start-up only: later on, an empty file revokes every key."""
     if (path := settings.api_keys_file) is None:
         return
@@ -81,17 +87,17 @@ def check_api_keys(settings: Settings) -> None:
         raise InputError(f"--isolate-tenants needs tenant=NAME after the keys in {path}")
 
 
-def _picked_routes(settings: Settings) -> list[Config]:
+def _picked_routes(settings: EnvoySettings) -> list[Config]:
     """A request matches one of these once the picker has named its pods: one try for each."""
     if settings.shadow:
         return []
     upstream = _header("x-picker-upstream", "%UPSTREAM_HOST% %RESPONSE_CODE_DETAILS%")
     routes = []
-    for tries in range(len(names.ATTEMPTS), 1, -1):
+    for tries in range(len(ATTEMPTS), 1, -1):
         # Only the picker can write this metadata, and it sees only inference routes.
         has_pick = {
-            "filter": names.OWN_NAMESPACE,
-            "path": [{"key": names.ATTEMPTS[tries - 1]}],
+            "filter": OWN_NAMESPACE,
+            "path": [{"key": ATTEMPTS[tries - 1]}],
             "value": {"present_match": True},
         }
         action = {"cluster": "picked", "timeout": "0s", "retry_policy": _retries(tries)}
@@ -106,7 +112,7 @@ def _picked_routes(settings: Settings) -> list[Config]:
     return routes
 
 
-def _routes(settings: Settings, has_keys: bool) -> list[Config]:
+def _routes(settings: EnvoySettings, has_keys: bool) -> list[Config]:
     """The routes that a request starts on, and stays on if the picker gives no answer."""
     keyless = {API_KEY_FILTER: _TURNED_OFF}
     # With keys of our own every route is guarded. Otherwise the pods' key has to do it.
@@ -127,7 +133,7 @@ def _routes(settings: Settings, has_keys: bool) -> list[Config]:
 
 
 def _route(
-    settings: Settings,
+    settings: EnvoySettings,
     paths: str,
     filters: Config | None = None,
     *,
@@ -137,7 +143,7 @@ def _route(
     websocket: bool = False,
 ) -> Config:
     route: Config = {
-        "name": names.FAIL_CLOSED_ROUTE if settings.isolate_tenants else names.FAIL_OPEN_ROUTE,
+        "name": FAIL_CLOSED_ROUTE if settings.isolate_tenants else FAIL_OPEN_ROUTE,
         "match": {"safe_regex": {"regex": paths}},
         "typed_per_filter_config": filters or {},
     }
@@ -149,7 +155,7 @@ def _route(
         return route | {"route": {"cluster": "nowhere"} | (_WEBSOCKET if websocket else {})}
     action: Config = {"cluster": "pods", "timeout": "0s"}
     if not settings.shadow:
-        action["retry_policy"] = (retries or _retries(len(names.ATTEMPTS))) | _ON_ANOTHER_POD
+        action["retry_policy"] = (retries or _retries(len(ATTEMPTS))) | _ON_ANOTHER_POD
     return route | {"route": action | _WEBSOCKET if websocket else action}
 
 
@@ -177,7 +183,7 @@ def _credentials(keys: dict[str, Client]) -> Config:
     return typed(
         "filters.http.api_key_auth.v3.ApiKeyAuthPerRoute",
         key_sources=[{"header": "authorization"}, {"header": "x-api-key"}],
-        forwarding={"header": names.CLIENT, "hide_credentials": True},
+        forwarding={"header": CLIENT, "hide_credentials": True},
         credentials=[
             {"key": key, "client": f"tenant={each.tenant or ''} objective={each.objective or ''}"}
             for key, each in keys.items()

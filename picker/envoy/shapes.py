@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from picker.core import address_of
-from picker.discovery.endpoints import host_of
+from picker.discovery import host_of
 
 Config = dict[str, Any]
 

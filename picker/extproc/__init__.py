@@ -1,1 +1,33 @@
 """Envoy's external-processing protocol."""
+
+from picker.extproc.budget import BodyBudget
+from picker.extproc.events import RequestRead, RequestTooLarge, ResponseStarted
+from picker.extproc.exchange import Exchange
+from picker.extproc.fields import integer, signed_integer
+from picker.extproc.names import (
+    ATTEMPTS,
+    CLIENT,
+    DESTINATION,
+    DROPPED_REASON,
+    ENGINE_PRIORITY,
+    FAIL_CLOSED_ROUTE,
+    FAIL_OPEN_ROUTE,
+    GATEWAY_HEADERS,
+    OBJECTIVE_HEADERS,
+    OWN_ENVOY_HEALTH,
+    OWN_NAMESPACE,
+    PREFILLER,
+    RANK,
+    REQUEST_ID,
+    REWRITE_HEADERS,
+    ROUTE_NAME,
+    ROUTING_HEADERS,
+    SERVICE,
+    TENANT_HEADERS,
+    UPSTREAM_ADDRESS,
+    first_of,
+)
+from picker.extproc.own_envoy import MAX_WAIT_S
+from picker.extproc.tls import CertificateFiles, read_pair
+from picker.extproc.verdicts import Refusal, Route
+from picker.extproc.watching import WatchingExchange

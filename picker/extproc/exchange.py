@@ -8,9 +8,7 @@ from enum import Enum, auto
 from google.protobuf.message import DecodeError
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc import names as names
-from picker.extproc import own_envoy as own_envoy
-from picker.extproc import replies as replies
+from picker.extproc import names, own_envoy, replies
 from picker.extproc.budget import ORDINARY_BODY_BYTES, BodyBudget
 from picker.extproc.events import (
     Event,

@@ -1,7 +1,7 @@
 """An exchange that only watches: it changes nothing, and makes the proxy wait for nothing."""
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc import replies as replies
+from picker.extproc import replies
 from picker.extproc.events import Event, RequestRead
 from picker.extproc.exchange import Exchange
 from picker.extproc.fields import read_headers

@@ -10,7 +10,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from picker.prompts.tokenizers.sandbox import MAX_RENDER_S
+MAX_RENDER_S: Final = 0.5
 
 
 class TooMuchWorkError(Exception):

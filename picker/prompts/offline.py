@@ -1,12 +1,18 @@
 """Reading recorded requests, with no pods to ask."""
 
-from picker.prompts.apis.prompt import IdPrompt
-from picker.prompts.parsed_request import Reading
+from picker.prompts.apis import IdPrompt
+from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import parse_request
 from picker.prompts.text import read_as_text
-from picker.prompts.tokenizers.files import names_a_folder, read_folder, read_hub
-from picker.prompts.tokenizers.local import LocalTokenizer, build_tokenizers
-from picker.prompts.tokenizers.template import RenderError, RenderLimitError
+from picker.prompts.tokenizers import (
+    LocalTokenizer,
+    RenderError,
+    RenderLimitError,
+    build_tokenizers,
+    names_a_folder,
+    read_folder,
+    read_hub,
+)
 
 
 def load_tokenizer(name_or_folder: str) -> LocalTokenizer:
@@ -15,7 +21,7 @@ def load_tokenizer(name_or_folder: str) -> LocalTokenizer:
     return build_tokenizers(name_or_folder, read(name_or_folder))[0]
 
 
-def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> Reading:
+def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> ParsedRequest:
     request = parse_request("POST", path, None, body)
     if request.prompt is None:
         return request.facts

@@ -7,7 +7,7 @@ from msgspec import Struct
 TokenSource: TypeAlias = Literal["local", "pod", "client", "text"]
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class ParsedRequest(Struct, frozen=True, kw_only=True):
     # None when the request has no prompt that we can read: it is routed by load.
     source: TokenSource | None = None
     # Native uint32 token ids. For the `text` source, the request's own text, four bytes a token.

@@ -12,11 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from picker.core import ServedModel
-from picker.prompts.apis.openai import UnreadableError
-from picker.prompts.apis.prompt import ChatPrompt, IdPrompt
+from picker.prompts.apis import ChatPrompt, IdPrompt, UnreadableError
 from picker.prompts.effort import FULL, ORDINARY, QUICK, Effort, TooMuchWorkError
 from picker.prompts.lane import Lane
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import (
     CONTAINER_STARTS,
     MAX_TOKENS,
@@ -28,13 +27,20 @@ from picker.prompts.request import (
     skim_request,
 )
 from picker.prompts.text import read_as_text
-from picker.prompts.tokenizers.files import TokenizerFiles, hub_names, names_a_folder, read_folder
-from picker.prompts.tokenizers.loader import TokenizerLoader
-from picker.prompts.tokenizers.local import check_files
-from picker.prompts.tokenizers.model import Model
-from picker.prompts.tokenizers.pod import PodError, PodTokenizer
-from picker.prompts.tokenizers.probes import kinds_of
-from picker.prompts.tokenizers.template import RenderError, RenderLimitError
+from picker.prompts.tokenizers import (
+    Model,
+    PodError,
+    PodTokenizer,
+    RenderError,
+    RenderLimitError,
+    TokenizerFiles,
+    TokenizerLoader,
+    check_files,
+    hub_names,
+    kinds_of,
+    names_a_folder,
+    read_folder,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -116,7 +122,7 @@ class PromptReader:
 
     async def read(
         self, method: str, path: str, content_encoding: str | None, body: bytes
-    ) -> Reading:
+    ) -> ParsedRequest:
         """Raises nothing but cancellation.
 
         Waits at most 1 s for an ordinary prompt, and 5 s more for one that proves large. When the
@@ -128,14 +134,16 @@ class PromptReader:
             # The message could quote the prompt.
             if self._is_first(None, type(error).__name__):
                 _log.error("reading a request failed with %s", type(error).__name__)
-            return Reading(fallback="internal_error")
+            return ParsedRequest(fallback="internal_error")
         return self._noted(reading)
 
-    def skim(self, method: str, path: str, content_encoding: str | None, body: bytes) -> Reading:
+    def skim(
+        self, method: str, path: str, content_encoding: str | None, body: bytes
+    ) -> ParsedRequest:
         """The cheapest reading, for a picker that is behind: no prompt, so it is routed by load."""
         return self._noted(skim_request(method, path, content_encoding, body, "behind"))
 
-    def _noted(self, reading: Reading) -> Reading:
+    def _noted(self, reading: ParsedRequest) -> ParsedRequest:
         if reading.fallback and self._is_first(reading.source, reading.fallback):
             _log.log(
                 logging.WARNING if reading.fallback.startswith("pod_") else logging.INFO,
@@ -164,15 +172,17 @@ class PromptReader:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _read(self, method: str, path: str, encoding: str | None, body: bytes) -> Reading:
-        def attempt(effort: Effort) -> Reading | _ForPod:
+    async def _read(
+        self, method: str, path: str, encoding: str | None, body: bytes
+    ) -> ParsedRequest:
+        def attempt(effort: Effort) -> ParsedRequest | _ForPod:
             return self._read_here(_parse_within(effort, method, path, encoding, body), effort)
 
         try:
             if len(body) <= ORDINARY_BODY_BYTES:
                 with suppress(TooMuchWorkError):
                     step = attempt(QUICK)
-                    if isinstance(step, Reading):
+                    if isinstance(step, ParsedRequest):
                         return step
                     return await self._ask_pod(step, _ORDINARY_WAIT_S, None)
                 with suppress(TooMuchWorkError):
@@ -183,13 +193,15 @@ class PromptReader:
             return skim_request(method, path, encoding, body, "busy")
 
     async def _read_in(
-        self, lane: Lane, wait_s: float, attempt: Callable[[], Reading | _ForPod]
-    ) -> Reading:
+        self, lane: Lane, wait_s: float, attempt: Callable[[], ParsedRequest | _ForPod]
+    ) -> ParsedRequest:
         async with lane.turn(wait_s):
             step = await lane.run(attempt)
-            return step if isinstance(step, Reading) else await self._ask_pod(step, wait_s, lane)
+            return (
+                step if isinstance(step, ParsedRequest) else await self._ask_pod(step, wait_s, lane)
+            )
 
-    async def _ask_pod(self, step: _ForPod, wait_s: float, lane: Lane | None) -> Reading:
+    async def _ask_pod(self, step: _ForPod, wait_s: float, lane: Lane | None) -> ParsedRequest:
         """Without a lane, the prompt is small enough for the event loop to read as text."""
         not_local = step.cause or step.model.cause_without_proof()
         limit = min(step.model.max_tokens, self._max_prefix_tokens)
@@ -201,7 +213,7 @@ class PromptReader:
             return step.request.reading("pod", ids, limit, fallback=not_local)
         return await lane.run(as_text) if lane else as_text()
 
-    def _read_here(self, request: Request, effort: Effort) -> Reading | _ForPod:
+    def _read_here(self, request: Request, effort: Effort) -> ParsedRequest | _ForPod:
         prompt = request.prompt
         if prompt is None:
             return request.facts

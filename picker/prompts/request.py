@@ -9,12 +9,18 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from picker.prompts.apis.anthropic import MessagesBody
-from picker.prompts.apis.media import without_media_data
-from picker.prompts.apis.openai import Body, ChatBody, CompletionBody, UnreadableError
-from picker.prompts.apis.prompt import ChatPrompt, Prompt
-from picker.prompts.apis.responses import ResponsesBody
-from picker.prompts.parsed_request import Reading, TokenSource
+from picker.prompts.apis import (
+    Body,
+    ChatBody,
+    ChatPrompt,
+    CompletionBody,
+    MessagesBody,
+    Prompt,
+    ResponsesBody,
+    UnreadableError,
+    without_media_data,
+)
+from picker.prompts.parsed_request import ParsedRequest, TokenSource
 
 _T = TypeVar("_T")
 
@@ -60,7 +66,7 @@ class _Skimmed(Struct):
 
 class Request(Struct, frozen=True):
     # All that is known without tokens. It is the whole answer when `prompt` is None.
-    facts: Reading
+    facts: ParsedRequest
     prompt: Prompt | None = None
     json: bytes = b""
     keep_tokens: int | None = None  # The client's `truncate_prompt_tokens`.
@@ -88,7 +94,7 @@ class Request(Struct, frozen=True):
         tail: bytes = b"",
         prompt_tokens: int | None = None,
         fallback: str | None = None,
-    ) -> Reading:
+    ) -> ParsedRequest:
         """`prompt_tokens` is for content that is already cut to the prompt's leading tokens."""
         if self.keep_tokens is not None:
             size = self.keep_tokens * TOKEN_BYTES
@@ -114,18 +120,18 @@ def count_bytes(body: bytes, wanted: bytes) -> int:
 
 def skim_request(
     method: str, path: str, content_encoding: str | None, body: bytes, cause: str
-) -> Reading:
+) -> ParsedRequest:
     """Only what decides which pods can serve the request. The prompt is skipped, not decoded."""
     if response_id := _response_id_in(path):
-        return Reading(response_id=response_id, fallback=cause)
+        return ParsedRequest(response_id=response_id, fallback=cause)
     if method != "POST":
-        return Reading(fallback=cause)
+        return ParsedRequest(fallback=cause)
     try:
         fields = msgspec.json.decode(decompress(content_encoding, body), type=_Skimmed)
     except (UnreadableError, *_DECODE_ERRORS):
-        return Reading(fallback=cause)
+        return ParsedRequest(fallback=cause)
     can_follow = _shape_of(path) is ResponsesBody
-    return Reading(
+    return ParsedRequest(
         model=_bounded(_field(fields.model, str)),
         streamed=bool(_field(fields.stream, bool)),
         response_id=_bounded(_field(fields.previous_response_id, str)) if can_follow else None,
@@ -135,13 +141,13 @@ def skim_request(
 
 def parse_request(method: str, path: str, content_encoding: str | None, body: bytes) -> Request:
     if response_id := _response_id_in(path):
-        return Request(Reading(response_id=response_id, fallback="stored_response"))
+        return Request(ParsedRequest(response_id=response_id, fallback="stored_response"))
     if method != "POST" or not body:
-        return Request(Reading(fallback="no_prompt"))
+        return Request(ParsedRequest(fallback="no_prompt"))
     try:
         body = decompress(content_encoding, body)
     except UnreadableError as error:
-        return Request(Reading(fallback=error.args[0]))
+        return Request(ParsedRequest(fallback=error.args[0]))
     shape = _shape_of(path)
     try:
         return _parse_body(shape, body)
@@ -173,7 +179,7 @@ def _decode(shape: type[Body], body: bytes) -> Request:
         raise UnreadableError("too_large")
     fields = msgspec.json.decode(body, type=shape, strict=False)
     follows = fields.previous_response_id if isinstance(fields, ResponsesBody) else None
-    facts = Reading(
+    facts = ParsedRequest(
         model=_bounded(fields.model),
         prompts=fields.count_prompts(),
         salt=fields.cache_salt or None,

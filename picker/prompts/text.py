@@ -3,13 +3,21 @@
 import msgspec
 from msgspec.structs import replace
 
-from picker.prompts.apis.media import digest, item_digest, weighted
-from picker.prompts.apis.prompt import ChatPrompt, Message, TextPrompt, part_text, parts_of
-from picker.prompts.parsed_request import Reading
+from picker.prompts.apis import (
+    ChatPrompt,
+    Message,
+    TextPrompt,
+    digest,
+    item_digest,
+    part_text,
+    parts_of,
+    weighted,
+)
+from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import MAX_TOKENS, TOKEN_BYTES, Request
 
 
-def read_as_text(request: Request, cause: str, max_tokens: int = MAX_TOKENS) -> Reading:
+def read_as_text(request: Request, cause: str, max_tokens: int = MAX_TOKENS) -> ParsedRequest:
     prompt = request.prompt
     assert isinstance(prompt, TextPrompt | ChatPrompt)
     try:

@@ -1,1 +1,25 @@
 """The decision log and fleet snapshots."""
+
+from picker.records.costs import (
+    agrees,
+    candidate_record,
+    candidate_records,
+    choice_agrees,
+    recompute,
+    rule_record,
+    was_diverted,
+)
+from picker.records.fingerprint import Fingerprinter
+from picker.records.reader import LogReader
+from picker.records.schema import (
+    DECISION_SUFFIX,
+    FORMAT_VERSION,
+    SNAPSHOT_SUFFIX,
+    CandidateRecord,
+    DecisionRecord,
+    FleetSnapshot,
+    PodSnapshot,
+    SpillRecord,
+)
+from picker.records.usage import ResponseScanner, StreamError, Usage
+from picker.records.writer import LogWriter

@@ -6,7 +6,7 @@ import logging
 import socket
 from collections.abc import Callable
 
-from picker.discovery.endpoints import HOST_AND_PORT, HOST_NAME, join_endpoint
+from picker.discovery import HOST_AND_PORT, HOST_NAME, join_endpoint
 from picker.errors import InputError
 from picker.replicas.mesh import MAX_PEERS
 

@@ -33,25 +33,25 @@ class Announcer:
         self._open: dict[Reservation, int] = {}
         self._prefilled: set[Reservation] = set()
 
-    def started(self, flight: Reservation) -> None:
-        self._open[flight] = next(self._numbers)
+    def started(self, reservation: Reservation) -> None:
+        self._open[reservation] = next(self._numbers)
         frames: dict[bool, bytes] = {}
         for link in self._links:
             keyed = link.takes_keys
             if keyed not in frames:
-                frames[keyed] = self._picked(flight, keyed)
+                frames[keyed] = self._picked(reservation, keyed)
             link.send(frames[keyed])
 
-    def first_token(self, flight: Reservation) -> None:
-        if flight in self._open and flight not in self._prefilled:
-            self._prefilled.add(flight)
-            self._tell_all(FirstToken(self._open[flight]))
+    def first_token(self, reservation: Reservation) -> None:
+        if reservation in self._open and reservation not in self._prefilled:
+            self._prefilled.add(reservation)
+            self._tell_all(FirstToken(self._open[reservation]))
 
-    def finished(self, flight: Reservation, served: bool, cached_tokens: int | None) -> None:
-        self._prefilled.discard(flight)
+    def finished(self, reservation: Reservation, served: bool, cached_tokens: int | None) -> None:
+        self._prefilled.discard(reservation)
         if cached_tokens is not None and not 0 <= cached_tokens <= MAX_TOKENS:
             cached_tokens = None
-        if (number := self._open.pop(flight, None)) is not None:
+        if (number := self._open.pop(reservation, None)) is not None:
             self._tell_all(Finished(number, served, cached_tokens))
 
     def response_stored(self, response_id: str, pod: str) -> None:
@@ -61,34 +61,36 @@ class Announcer:
     def bring_up_to_date(self, link: Link) -> None:
         in_turns(self._retelling(list(self._open), link))
 
-    def _retelling(self, flights: list[Reservation], link: Link) -> Iterator[None]:
+    def _retelling(self, reservations: list[Reservation], link: Link) -> Iterator[None]:
         """News of one that has not been retold yet means nothing to the peer, and does no harm."""
-        for flight in flights:
+        for reservation in reservations:
             if link.ended.is_set():
                 return
-            if flight in self._open:
-                prefilled = flight in self._prefilled
-                link.send(self._picked(flight, link.takes_keys and not prefilled))
+            if reservation in self._open:
+                prefilled = reservation in self._prefilled
+                link.send(self._picked(reservation, link.takes_keys and not prefilled))
                 if prefilled:
-                    link.send(frame(FirstToken(self._open[flight])))
+                    link.send(frame(FirstToken(self._open[reservation])))
             yield
 
-    def _picked(self, flight: Reservation, keyed: bool) -> bytes:
-        tokens = min(flight.prompt.tokens, MAX_TOKENS) if flight.prompt else None
+    def _picked(self, reservation: Reservation, keyed: bool) -> bytes:
+        tokens = min(reservation.prompt.tokens, MAX_TOKENS) if reservation.prompt else None
         # Told late, a prefill would seem to have taken no time. So it is told as no work.
-        cached = tokens if flight in self._prefilled else flight.candidate.inputs.cached_tokens
-        keys = pack_prompt(flight.pending) if keyed and flight.pending else b""
-        adapter = flight.adapter
+        cached = (
+            tokens if reservation in self._prefilled else reservation.candidate.inputs.cached_tokens
+        )
+        keys = pack_prompt(reservation.pending) if keyed and reservation.pending else b""
+        adapter = reservation.adapter
         return frame(
             Picked(
-                flight=self._open[flight],
-                pod=flight.pod.name,
-                streamed=flight.streamed,
+                reservation=self._open[reservation],
+                pod=reservation.pod.name,
+                streamed=reservation.streamed,
                 prompt_tokens=tokens,
                 cached_tokens=cached or 0,
                 keys=keys if len(keys) < MAX_FRAME_BYTES // 2 else b"",
                 adapter=adapter if len(adapter or "") <= MAX_NAME_CHARACTERS else None,
-                split=flight.split,
+                split=reservation.split,
             )
         )
 
@@ -110,28 +112,28 @@ class AdoptedFlights:
         return len(self._open)
 
     def picked(self, pick: Picked) -> None:
-        if pick.flight in self._open or len(self._open) >= MAX_FLIGHTS_PER_PEER:
+        if pick.reservation in self._open or len(self._open) >= MAX_FLIGHTS_PER_PEER:
             return
-        flight = self._router.adopt(
+        reservation = self._router.adopt(
             *(pick.pod, _prompt_of(pick), pick.streamed, time.monotonic()),
             split=pick.split,
             cached_tokens=min(pick.cached_tokens, pick.prompt_tokens or 0),
             model=pick.adapter,
         )
-        if flight is not None:
-            self._open[pick.flight] = flight
+        if reservation is not None:
+            self._open[pick.reservation] = reservation
 
     def first_token(self, news: FirstToken) -> None:
-        if flight := self._open.get(news.flight):
-            self._router.first_token(flight, time.monotonic())
+        if reservation := self._open.get(news.reservation):
+            self._router.first_token(reservation, time.monotonic())
 
     def finished(self, news: Finished) -> None:
-        if flight := self._open.pop(news.flight, None):
+        if reservation := self._open.pop(news.reservation, None):
             # With no keys to go by, the pod's count can contradict nothing in our index.
-            pending = flight.pending
+            pending = reservation.pending
             keyed = pending is not None and len(pending.prompt.keys(pending.block_size)) > 0
             cached_tokens = news.cached_tokens if keyed else None
-            self._router.finish(flight, served=news.served, cached_tokens=cached_tokens)
+            self._router.finish(reservation, served=news.served, cached_tokens=cached_tokens)
 
     def release(self) -> None:
         in_turns(self._releasing())

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator
 
 from picker.core import CacheRestorer, Router, export_cache
-from picker.engines.fleet import Fleet
+from picker.engines import Fleet
 from picker.replicas.link import Link
 from picker.replicas.messages import (
     MAX_NAME_CHARACTERS,
@@ -28,7 +28,7 @@ ANSWER_S = 5.0
 _RESPONSES_PER_PART = 500
 
 
-class Giver:
+class SnapshotSender:
     """Answers one link's questions."""
 
     def __init__(self, router: Router, fleet: Fleet, link: Link) -> None:
@@ -68,7 +68,7 @@ class Giver:
         yield End(given=True)
 
 
-class Taker:
+class SnapshotReceiver:
     """Asks over one link. Its methods raise OSError once that link is of no more use."""
 
     def __init__(self, router: Router, link: Link) -> None:

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from picker.discovery.endpoints import join_endpoint
-from picker.discovery.kubernetes.api import Connection
-from picker.discovery.kubernetes.informer import Mirror, Query, Timing
-from picker.discovery.kubernetes.objects import Metadata, Pod
+from picker.discovery import join_endpoint
+from picker.discovery.kubernetes import Connection, Informer, Metadata, Pod, Query, Timing
 from picker.tasks import supervise
 
 # They narrow the watch. Other labels can differ from pod to pod, or between releases.
@@ -44,7 +42,7 @@ class _OwnedPod(Pod, frozen=True):
     metadata: _Metadata
 
 
-class Siblings:
+class PeerDiscovery:
     def __init__(self, kubeconfig: Path | None, pool_namespace: str | None) -> None:
         self._kubeconfig = kubeconfig
         self._pool_namespace = pool_namespace
@@ -62,7 +60,7 @@ class Siblings:
         self._namespace = next(filter(None, choices), "default")
         listed: asyncio.Queue[Mapping[str, _OwnedPod]] = asyncio.Queue()
         query = self._query({"fieldSelector": f"metadata.name={self._name}"})
-        mirror = Mirror(
+        mirror = Informer(
             self._kubeconfig, query, _OwnedPod, lambda pod: pod, listed.put_nowait, Timing()
         )
         watching = supervise(mirror.run)
@@ -99,7 +97,7 @@ class Siblings:
 
         selector = ",".join(f"{key}={labels[key]}" for key in _LASTING_LABELS if key in labels)
         query = self._query({"labelSelector": selector})
-        await Mirror(self._kubeconfig, query, _OwnedPod, address_of, report, Timing()).run()
+        await Informer(self._kubeconfig, query, _OwnedPod, address_of, report, Timing()).run()
 
     def _query(self, selectors: dict[str, str]) -> Query:
         path = f"/api/v1/namespaces/{self._namespace}/pods"

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Literal, Protocol, TypeAlias, cast
 
-from picker.discovery.endpoints import join_endpoint
+from picker.discovery import join_endpoint
 from picker.faults import note_fault
 from picker.replicas.messages import (
     PROTOCOL,

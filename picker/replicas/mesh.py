@@ -16,7 +16,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Protocol, get_args
 
-from picker.discovery.endpoints import host_of
+from picker.discovery import host_of
 from picker.replicas.link import HEARTBEAT_S, SILENT_BEATS, Failure, Link
 from picker.replicas.messages import KEY_FORMAT, PROTOCOL, Hello, Message
 from picker.replicas.tls import tls_contexts

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Annotated, TypeAlias, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 PROTOCOL = 1
 # Raise it when block keys, a packed prompt or the parts of a cache change their meaning.
@@ -22,6 +22,9 @@ _HEADER = struct.Struct("!IB")
 
 _Tokens: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
+
+
+_RESERVATION = "flight"  # Its name on the wire, which replicas of two releases share in a rollout.
 
 
 class Hello(Struct, frozen=True):
@@ -38,7 +41,7 @@ class Heartbeat(Struct, frozen=True):
 
 
 class Picked(Struct, frozen=True):
-    flight: int
+    reservation: int = field(name=_RESERVATION)
     pod: _Name
     streamed: bool
     prompt_tokens: _Tokens | None  # None for a request that could not be read.
@@ -49,11 +52,11 @@ class Picked(Struct, frozen=True):
 
 
 class FirstToken(Struct, frozen=True):
-    flight: int
+    reservation: int = field(name=_RESERVATION)
 
 
 class Finished(Struct, frozen=True):
-    flight: int
+    reservation: int = field(name=_RESERVATION)
     served: bool
     cached_tokens: _Tokens | None
 

@@ -17,13 +17,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker.core import Router
-from picker.discovery.endpoints import host_of
-from picker.engines.fleet import Fleet
+from picker.discovery import host_of
+from picker.engines import Fleet
 from picker.errors import InputError
-from picker.replicas import messages as messages
+from picker.replicas import messages
 from picker.replicas.addresses import follow_peers, is_remote, parse_peers
 from picker.replicas.flights import AdoptedFlights, Announcer
-from picker.replicas.handover import Giver, Taker
+from picker.replicas.handover import SnapshotReceiver, SnapshotSender
 from picker.replicas.link import Link
 from picker.replicas.mesh import Mesh
 from picker.tasks import Work, spawn, supervise
@@ -46,9 +46,9 @@ class PeerSettings:
 
 
 class _Peer(NamedTuple):
-    flights: AdoptedFlights
-    giver: Giver
-    taker: Taker
+    reservations: AdoptedFlights
+    giver: SnapshotSender
+    taker: SnapshotReceiver
 
 
 class Replicas(Collector):
@@ -121,11 +121,11 @@ class Replicas(Collector):
         peer = self._peer(link)
         match message:
             case messages.Picked():
-                peer.flights.picked(message)
+                peer.reservations.picked(message)
             case messages.FirstToken():
-                peer.flights.first_token(message)
+                peer.reservations.first_token(message)
             case messages.Finished():
-                peer.flights.finished(message)
+                peer.reservations.finished(message)
             case messages.ResponseStored():
                 self._router.response_stored(message.response_id, message.pod, adopted=True)
             case messages.CacheWanted() | messages.ResponsesWanted() | messages.NextWanted():
@@ -136,10 +136,10 @@ class Replicas(Collector):
     def lost(self, link: Link) -> None:
         if peer := self._peers.pop(link, None):
             peer.taker.answered(None)
-            peer.flights.release()
+            peer.reservations.release()
 
     def collect(self) -> Iterator[Metric]:
-        mesh, adopted = self._mesh, sum(len(peer.flights) for peer in self._peers.values())
+        mesh, adopted = self._mesh, sum(len(peer.reservations) for peer in self._peers.values())
         yield GaugeMetricFamily("picker_peers", "Other replicas in touch.", len(mesh.speaking))
         yield GaugeMetricFamily(
             "picker_peer_requests_in_flight", "Other replicas' open requests.", adopted
@@ -157,8 +157,8 @@ class Replicas(Collector):
     def _peer(self, link: Link) -> _Peer:
         if link not in self._peers:
             router = self._router
-            giver = Giver(router, self._fleet, link)
-            self._peers[link] = _Peer(AdoptedFlights(router), giver, Taker(router, link))
+            giver = SnapshotSender(router, self._fleet, link)
+            self._peers[link] = _Peer(AdoptedFlights(router), giver, SnapshotReceiver(router, link))
         return self._peers[link]
 
     def _listen(self, bind: Callable[[], socket.socket]) -> None:
@@ -176,9 +176,9 @@ class Replicas(Collector):
         self._found = True
 
     async def _follow_siblings(self, bind: Callable[[], socket.socket]) -> None:
-        from picker.replicas.kubernetes import Siblings
+        from picker.replicas.kubernetes import PeerDiscovery
 
-        siblings = Siblings(self._settings.kubeconfig, self._settings.namespace)
+        siblings = PeerDiscovery(self._settings.kubeconfig, self._settings.namespace)
         try:
             if await siblings.find_own_pod():
                 self._listen(bind)

@@ -6,8 +6,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from picker.doctor.monitor import Status
-from picker.doctor.page import render_status
+from picker.doctor import Status, render_status
 
 _STATUS_HEADERS = {
     "cache-control": "no-store",

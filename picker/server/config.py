@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.discovery.endpoints import parse_endpoints
+from picker.discovery import parse_endpoints
 from picker.errors import InputError
 from picker.files import read_small_file
 from picker.server.settings import Settings

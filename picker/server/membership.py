@@ -7,14 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from picker.core import TrafficRules
-from picker.discovery.endpoints import parse_endpoints, read_endpoints_file, watch_endpoints_file
-from picker.discovery.pool import PoolMember
+from picker.discovery import PoolMember, parse_endpoints, read_endpoints_file, watch_endpoints_file
 from picker.server.settings import Settings
 from picker.tasks import supervise
 
 if TYPE_CHECKING:
-    from picker.discovery.kubernetes.discovery import Discovery
-    from picker.discovery.kubernetes.rules import RuleWatcher
+    from picker.discovery.kubernetes import Discovery, RuleWatcher
 
 _Pool = Mapping[str, PoolMember]
 _NO_RULES = TrafficRules()
@@ -59,8 +57,7 @@ class Membership:
                 self._watcher = supervise(partial(watch_endpoints_file, path, on_change))
             return
         # The Kubernetes client is slow to import, and most of a picker's memory.
-        from picker.discovery.kubernetes.discovery import Discovery
-        from picker.discovery.kubernetes.rules import RuleWatcher
+        from picker.discovery.kubernetes import Discovery, RuleWatcher
 
         self._discovery = Discovery(
             on_change,

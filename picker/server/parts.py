@@ -22,41 +22,39 @@ from picker.core import (
     TokensStored,
     address_of,
 )
-from picker.discovery.pool import PoolMember
-from picker.doctor.facts import PickerFacts
-from picker.doctor.monitor import Monitor
-from picker.engines.fleet import Fleet
-from picker.envoy.config import render_envoy_config
-from picker.envoy.folder import EnvoyFolder, private_folder, takers
-from picker.envoy.process import EnvoyProcess
-from picker.envoy.routes import check_api_keys
-from picker.extproc.budget import BodyBudget
-from picker.extproc.exchange import Exchange
-from picker.extproc.transports.transport import new_transport
-from picker.extproc.watching import WatchingExchange
+from picker.discovery import PoolMember
+from picker.doctor import Monitor, PickerFacts
+from picker.engines import Fleet
+from picker.envoy import (
+    EnvoyFolder,
+    EnvoyProcess,
+    EnvoySettings,
+    check_api_keys,
+    private_folder,
+    render_envoy_config,
+    takers,
+)
+from picker.extproc import BodyBudget, Exchange, WatchingExchange
+from picker.extproc.transports import new_transport
 from picker.files import read_api_key
-from picker.prompts.reader import PromptReader
-from picker.records.fingerprint import Fingerprinter
-from picker.records.writer import LogWriter
-from picker.replicas.replicas import PeerSettings, Replicas
+from picker.prompts import PromptReader
+from picker.records import Fingerprinter, LogWriter
+from picker.replicas import PeerSettings, Replicas
 from picker.server.config import LiveConfig
-from picker.server.health.ejection import Ejector
-from picker.server.health.lag import LoopLag
-from picker.server.health.pod_calls import PodCalls
+from picker.server.health import Ejector, LoopLag, PodCalls
 from picker.server.membership import Membership
-from picker.server.metrics.counters import Metrics, StateCollector
-from picker.server.metrics.live_savings import LiveSavings
-from picker.server.metrics.llm_d import LlmdCollector
-from picker.server.metrics.tracing import Tracer
+from picker.server.metrics import LiveSavings, LlmdCollector, Metrics, StateCollector, Tracer
 from picker.server.ports import check_ports
-from picker.server.requests.admission_queue import Gate
-from picker.server.requests.edits import BodyEditor
-from picker.server.requests.eligibility import Eligibility
-from picker.server.requests.pod_search import PodSearch
-from picker.server.requests.recorder import Recorder
-from picker.server.requests.request import RoutedRequest
-from picker.server.requests.routing import Routing
-from picker.server.requests.shadow import ShadowRequest
+from picker.server.requests import (
+    AdmissionQueue,
+    BodyEditor,
+    Eligibility,
+    PodSearch,
+    Recorder,
+    RoutedRequest,
+    Routing,
+    ShadowRequest,
+)
 from picker.server.secrets import load_secret
 from picker.server.settings import Settings
 from picker.tasks import Work
@@ -76,15 +74,15 @@ class Parts:
         check_ports(settings)
         self.envoy = None
         settings.require_own_envoy()
-        check_api_keys(settings)
+        check_api_keys(for_envoy := settings.for_envoy())
         self.envoy_folder = (
-            EnvoyFolder(settings.envoy_dir, settings) if settings.envoy_dir else None
+            EnvoyFolder(settings.envoy_dir, for_envoy) if settings.envoy_dir else None
         )
         if listen := settings.listen_address:
             private = cleanup.enter_context(private_folder())
-            self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private, settings)
+            self.envoy_folder = shared = self.envoy_folder or EnvoyFolder(private, for_envoy)
             pods = takers(membership.written or {})
-            envoy_config = render_envoy_config(settings, listen, pods, shared)
+            envoy_config = render_envoy_config(for_envoy, listen, pods, shared)
             self.envoy = EnvoyProcess(envoy_config, private)
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
         secret = load_secret(settings.secret_file, settings.decision_log)
@@ -123,7 +121,7 @@ class Parts:
         savings = LiveSavings(router, config, assumptions)
         metrics.registry.register(StateCollector(router, self.fleet, membership, reader, log))
         metrics.registry.register(savings)
-        gate = Gate(config)
+        gate = AdmissionQueue(config)
         self._lag = LoopLag(metrics.loop_lag.observe)
         calls = PodCalls(session, api_key)
         self.ejector = ejector = Ejector(router, calls.probe, self._lag, self.fleet.scrape_now)
@@ -180,7 +178,7 @@ class Parts:
         """The loops that run from readiness to exit. Each is started again after a fault."""
         loops: list[Work] = [self._lag.run, self.monitor.run, self.config.watch]
         if self.envoy_folder:
-            loops.append(partial(self.envoy_folder.follow, self._route_inputs))
+            loops.append(partial(self.envoy_folder.follow, self._envoy_settings))
         if not self.config.settings.shadow:
             loops.append(self.ejector.run)
         return loops
@@ -190,10 +188,12 @@ class Parts:
         selector.policy, selector.split = POLICIES[settings.policy], cast(Split, settings.split)
         selector.overload_threshold = settings.overload_threshold
         if self.envoy_folder:
-            self.envoy_folder.set_routes(*self._route_inputs())
+            self.envoy_folder.set_routes(self._envoy_settings())
 
-    def _route_inputs(self) -> tuple[Settings, bool]:
-        return self.config.settings, bool(self.membership.rules().priorities)
+    def _envoy_settings(self) -> EnvoySettings:
+        return self.config.settings.for_envoy(
+            has_objectives=bool(self.membership.rules().priorities)
+        )
 
     def set_members(self, pool: Mapping[str, PoolMember]) -> None:
         self.fleet.set_members(pool)

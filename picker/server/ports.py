@@ -2,7 +2,7 @@
 
 import socket
 
-from picker.discovery.endpoints import join_endpoint
+from picker.discovery import join_endpoint
 from picker.errors import InputError
 from picker.server.settings import Settings
 

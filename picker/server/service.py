@@ -11,18 +11,17 @@ from functools import partial
 from aiohttp import web
 
 from picker.analysis.calculators import Assumptions
-from picker.discovery.endpoints import join_endpoint
-from picker.extproc.names import OWN_ENVOY_HEALTH
-from picker.extproc.tls import CertificateFiles
+from picker.discovery import join_endpoint
+from picker.extproc import OWN_ENVOY_HEALTH, CertificateFiles
 from picker.faults import counting_faults
 from picker.limits import raise_open_file_limit
 from picker.server.admin import admin_app
 from picker.server.config import LiveConfig
-from picker.server.metrics.page import render_page
+from picker.server.metrics import render_page
 from picker.server.parts import Parts
 from picker.server.pod_session import pod_session
 from picker.server.ports import bound_socket
-from picker.server.requests.shadow import EVENT_GRACE_S
+from picker.server.requests import EVENT_GRACE_S
 from picker.tasks import Work, spawn, supervise
 
 _log = logging.getLogger(__name__)

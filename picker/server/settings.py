@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Annotated, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from picker.core import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
-from picker.discovery.endpoints import join_endpoint
+from picker.discovery import join_endpoint
+from picker.envoy import EnvoySettings
 from picker.errors import InputError
 
 _PRIORITY = re.compile(r"\s*([^\s=]{1,253})\s*=\s*([+-]?[0-9]{1,9})\s*")
@@ -271,6 +273,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         if self.peers:
             own["--peer-port"] = (self.bind_host, self.peer_port)
         return own | {"--listen": self.listen_address} if self.listen_address else own
+
+    def for_envoy(self, *, has_objectives: bool = False) -> EnvoySettings:
+        """`has_objectives` says that priorities come from Kubernetes too."""
+        own = asdict(self)
+        return EnvoySettings(
+            picker_address=(dialable(self.bind_host), self.grpc_port),
+            has_priorities=has_objectives or bool(self.priority_map),
+            **{name: own[name] for name in EnvoySettings.__struct_fields__ if name in own},
+        )
 
     def address(self, port: int) -> str:
         return join_endpoint(self.bind_host, port)

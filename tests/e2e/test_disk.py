@@ -72,8 +72,8 @@ def test_a_folder_that_is_not_ours_stops_start_up(tmp_path, monkeypatch):
 async def test_envoys_list_of_pods_catches_up_once_there_is_room(monkeypatch, caplog):
     monkeypatch.setattr(_envoy_folder, "_POLL_S", 0.001)
     with _envoy_folder.private_folder() as path:
-        folder = _envoy_folder.EnvoyFolder(path, Settings())
-        following = asyncio.create_task(folder.follow(lambda: (Settings(), False)))
+        folder = _envoy_folder.EnvoyFolder(path, Settings().for_envoy())
+        following = asyncio.create_task(folder.follow(Settings().for_envoy))
         with monkeypatch.context() as full:
             full.setattr(Path, "replace", failing_with(errno.ENOSPC))
             folder.supply({"10.0.0.1:8000": PoolMember()})

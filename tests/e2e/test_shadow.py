@@ -17,7 +17,7 @@ from tests.support.picker_process import PickerProcess, free_ports
 
 def shadow_config(picker, upstreams):
     settings = Settings(shadow=True, grpc_port=picker.grpc_port)
-    return yaml.safe_load(render_envoy_config(settings, ("127.0.0.1", 1), upstreams))
+    return yaml.safe_load(render_envoy_config(settings.for_envoy(), ("127.0.0.1", 1), upstreams))
 
 
 def watch(picker, port, body, request_id):

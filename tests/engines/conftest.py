@@ -68,9 +68,9 @@ class Rig:
     def cached_tokens(self, pod, tokens):
         """What the router expects for these tokens plus one."""
         prompt = self.router.prompt(packed([*tokens, 0]))
-        flight = self.router.route(Request(prompt, allowed=[pod.name]), 0.0)
-        self.router.finish(flight, served=False)
-        return flight.decision.chosen.inputs.cached_tokens
+        reservation = self.router.route(Request(prompt, allowed=[pod.name]), 0.0)
+        self.router.finish(reservation, served=False)
+        return reservation.decision.chosen.inputs.cached_tokens
 
 
 @pytest.fixture

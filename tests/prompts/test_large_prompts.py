@@ -16,7 +16,7 @@ from picker.prompts import lane as _lane
 from picker.prompts import reader as _reader
 from picker.prompts.apis import media as _media
 from picker.prompts.offline import read_offline
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import MAX_JSON_CONTAINERS, MAX_TOKENS, parse_request, skim_request
 from picker.prompts.tokenizers import local as _local
 from picker.prompts.tokenizers.encoder import Encoder
@@ -191,7 +191,7 @@ def test_a_huge_body_is_not_decoded_and_keeps_its_model(word):
         peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert request.prompt is None
-        assert request.facts == Reading(model=MODEL, streamed=True, fallback="too_large")
+        assert request.facts == ParsedRequest(model=MODEL, streamed=True, fallback="too_large")
         assert peak_bytes < MIB
 
 
@@ -268,7 +268,7 @@ async def test_a_request_that_waits_too_long_is_skimmed(wait, words, serving, he
     monkeypatch.setattr(_reader, wait, 0.05)
     for _ in range(4):
         reading = await read(reader, COMPLETIONS, prompt="HOLD " * words, stream=True)
-        assert reading == Reading(model="m", streamed=True, fallback="busy")
+        assert reading == ParsedRequest(model="m", streamed=True, fallback="busy")
 
 
 async def test_a_follow_up_that_finds_the_queue_full_keeps_its_stored_response(
@@ -308,7 +308,7 @@ async def test_a_hanging_pod_holds_an_ordinary_prompt_no_longer_than_its_wait(se
 async def test_a_skim_gives_what_decides_the_pod_and_no_prompt(
     method, path, body, facts, new_reader
 ):
-    reader, expected = new_reader(), Reading(fallback="behind", **facts)
+    reader, expected = new_reader(), ParsedRequest(fallback="behind", **facts)
     assert reader.skim(method, path, None, body) == expected
     assert reader.skim(method, path, "gzip", gzip.compress(body)) == expected
 

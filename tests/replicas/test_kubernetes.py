@@ -7,7 +7,7 @@ import pytest
 
 from loadgen.pod import write_tokenizer
 from picker.replicas import replicas as _replicas
-from picker.replicas.kubernetes import Siblings
+from picker.replicas.kubernetes import PeerDiscovery
 from tests.support.background import in_background
 from tests.support.chats import pod
 from tests.support.control_plane import CHART, ControlPlane
@@ -47,7 +47,7 @@ async def test_old_new_and_draining_pods_of_our_deployment_are_peers(site, monke
     namespace.add_pod("vllm", "10.0.0.4")
     monkeypatch.delenv("POD_NAME", raising=False)
     monkeypatch.setattr("socket.gethostname", lambda: "own")
-    siblings, seen = Siblings(kubeconfig, namespace.name), [None]
+    siblings, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
     assert await siblings.find_own_pod()
     following = asyncio.create_task(siblings.follow(9004, seen.append))
     await until(lambda: seen[-1] == {"10.0.0.2:9004"})
@@ -70,7 +70,7 @@ async def test_stateful_sets_pod_has_the_deployment_that_it_replaces_as_peers(si
         namespace.add_pod(name, address, labels=OURS | {"controller-revision-hash": name})
         namespace.edit_pod(name, ownerReferences=[owner | {"controller": True}])
     monkeypatch.setenv("POD_NAME", "picker-0")
-    siblings, seen = Siblings(kubeconfig, namespace.name), [None]
+    siblings, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
     assert await siblings.find_own_pod()
     following = asyncio.create_task(siblings.follow(9004, seen.append))
     await until(lambda: seen[-1] == {"10.0.0.2:9004", "10.0.0.11:9004"})

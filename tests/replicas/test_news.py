@@ -18,7 +18,7 @@ prompts = st.tuples(counts, st.booleans(), st.none() | counts, st.sampled_from([
 news = st.one_of(
     st.builds(
         Picked,
-        flight=numbers,
+        reservation=numbers,
         pod=st.sampled_from(["a", "b", "stranger"]),
         streamed=st.booleans(),
         prompt_tokens=st.none() | counts,
@@ -36,15 +36,19 @@ news = st.one_of(
 @given(st.lists(news, max_size=12))
 def test_any_news_is_taken_or_malformed_and_routing_goes_on(messages):
     router = router_with("a", "b")
-    flights = AdoptedFlights(router)
-    takers = {Picked: flights.picked, FirstToken: flights.first_token, Finished: flights.finished}
+    reservations = AdoptedFlights(router)
+    takers = {
+        Picked: reservations.picked,
+        FirstToken: reservations.first_token,
+        Finished: reservations.finished,
+    }
 
     for message in messages:
         with contextlib.suppress(MalformedError):
             takers[type(message)](message)
-        assert sum(pod.in_flight for pod in router.pods.values()) == len(flights)
+        assert sum(pod.in_flight for pod in router.pods.values()) == len(reservations)
     for number in range(4):
-        flights.finished(Finished(number, False, None))
+        reservations.finished(Finished(number, False, None))
 
     assert [pod.in_flight for pod in router.pods.values()] == [0, 0]
     assert router.route(Request(router.prompt(tokens(100))), 0) is not None

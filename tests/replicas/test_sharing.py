@@ -43,26 +43,26 @@ def has_ipv6():
 async def test_peers_pick_counts_once_and_its_prefix_is_known_without_events(node, host):
     a, b = await pair(node, host)
 
-    flight = a.pick(PROMPT)
+    reservation = a.pick(PROMPT)
     await until(b.in_flight)
     assert (b.expected_hit(PROMPT), b.expected_hit(PROMPT, PODS[1])) == (4096, 0)
 
-    a.router.first_token(flight, time.monotonic())
+    a.router.first_token(reservation, time.monotonic())
     a.router.response_stored("resp_1", PODS[0])
     await until(lambda: b.router.holder_of("resp_1") == PODS[0])
     assert (a.in_flight(), b.in_flight(), b.router.pods[PODS[0]].own_in_flight) == (1, 1, 0)
 
-    a.router.finish(flight, served=True)
+    a.router.finish(reservation, served=True)
     await until(lambda: not b.in_flight())
     assert b.expected_hit(PROMPT) == 4096
 
 
 async def test_failed_moved_and_unreadable_requests_are_followed(node):
     a, b = await pair(node)
-    flight, _ = a.pick(PROMPT), a.pick(None)
+    reservation, _ = a.pick(PROMPT), a.pick(None)
     await until(lambda: b.in_flight() == 2)
 
-    a.router.move(flight, Request(flight.prompt), PODS[1], time.monotonic())
+    a.router.move(reservation, Request(reservation.prompt), PODS[1], time.monotonic())
 
     await until(lambda: [b.in_flight(pod) for pod in PODS] == [1, 1])
     assert [b.expected_hit(PROMPT, pod) for pod in PODS] == [0, 4096]
@@ -120,7 +120,7 @@ async def test_many_open_requests_are_told_counted_and_released_between_other_wo
     a, b = node(), node()
     await a.start(a)
     await b.start(b)
-    flights = [a.pick(tokens(100, seed)) for seed in range(200)]
+    reservations = [a.pick(tokens(100, seed)) for seed in range(200)]
     counts = [0]
 
     async def watch_until(count):
@@ -130,8 +130,8 @@ async def test_many_open_requests_are_told_counted_and_released_between_other_wo
 
     b.replicas._mesh.dial({a.address})
     await watch_until(1)
-    for flight in flights[100:]:
-        a.router.finish(flight, served=True)
+    for reservation in reservations[100:]:
+        a.router.finish(reservation, served=True)
     a.pick(PROMPT, PODS[1])
     await watch_until(100)
     await until(lambda: b.in_flight(PODS[1]) and b.in_flight() == 100)
@@ -145,7 +145,7 @@ async def test_many_open_requests_are_told_counted_and_released_between_other_wo
 async def test_reserve_link_takes_over(node):
     a, b = await pair(node)
     await until(lambda: len(a.replicas._mesh._links) == 2)
-    flight = a.pick(PROMPT)
+    reservation = a.pick(PROMPT)
     (spoken_on,) = a.replicas._mesh.speaking.values()
 
     spoken_on.close()
@@ -154,7 +154,7 @@ async def test_reserve_link_takes_over(node):
     assert a.metric("picker_peers") == 1
     a.pick(PROMPT, PODS[1])
     await until(lambda: [b.in_flight(pod) for pod in PODS] == [1, 1])
-    a.router.finish(flight, served=True)
+    a.router.finish(reservation, served=True)
     await until(lambda: not b.in_flight())
 
 
@@ -197,11 +197,11 @@ async def test_release_with_other_keys_shares_load_alone(node, monkeypatch):
     await b.start(a)
     await a.has_peers(1)
 
-    flight = a.pick(PROMPT)
+    reservation = a.pick(PROMPT)
 
     await until(b.in_flight)
     assert b.expected_hit(PROMPT) == 0
-    a.router.finish(flight, served=True, cached_tokens=0)
+    a.router.finish(reservation, served=True, cached_tokens=0)
     await until(lambda: not b.in_flight())
 
 

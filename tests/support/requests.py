@@ -8,13 +8,13 @@ from random import Random
 from picker.core.admission.traffic_rules import TrafficRules
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import run_exchange
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.records.fingerprint import Fingerprinter
 from picker.server.config import LiveConfig
 from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from picker.server.metrics.counters import Metrics
-from picker.server.requests.admission_queue import Gate
+from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.requests.edits import BodyEditor
 from picker.server.requests.eligibility import Eligibility
 from picker.server.requests.pod_search import PodSearch
@@ -32,14 +32,14 @@ class Reader:
         if body == b"fault":
             raise RuntimeError("a private prompt")
         if body.startswith(b"{"):
-            return Reading(model=json.loads(body)["model"])
+            return ParsedRequest(model=json.loads(body)["model"])
         ids = array("I", json.loads(body))
-        return Reading(
+        return ParsedRequest(
             source="client", content=ids.tobytes(), prompt_tokens=len(ids), streamed=True
         )
 
     def skim(self, method, path, encoding, body):
-        return Reading(fallback="behind")
+        return ParsedRequest(fallback="behind")
 
 
 class Calls:
@@ -88,7 +88,7 @@ def routing_for(router, log, probe=no_answer, **settings):
         ejector=ejector,
         search=PodSearch(router, Calls()),
         lag=lag,
-        gate=Gate(config),
+        gate=AdmissionQueue(config),
         editor=BodyEditor(b"secret", Random(0)),
         rules=TrafficRules,
         reader=Reader(),

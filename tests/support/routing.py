@@ -30,12 +30,12 @@ def store(router, pod, content, *, block_size=16, hashes=None, **identity):
 
 
 def serve(router, content, **identity):
-    flight = router.route(Request(router.prompt(content, **identity)), 0)
-    router.finish(flight, served=True)
-    return flight.decision
+    reservation = router.route(Request(router.prompt(content, **identity)), 0)
+    router.finish(reservation, served=True)
+    return reservation.decision
 
 
 def expected_hit(router, pod, content, **identity):
-    flight = router.route(Request(router.prompt(content, **identity), allowed=[pod]), 0)
-    router.finish(flight, served=False)
-    return flight.decision.chosen.inputs.cached_tokens
+    reservation = router.route(Request(router.prompt(content, **identity), allowed=[pod]), 0)
+    router.finish(reservation, served=False)
+    return reservation.decision.chosen.inputs.cached_tokens

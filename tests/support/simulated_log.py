@@ -14,7 +14,7 @@ def logged(workload, setup):
 
     def keeping_decisions(arrival, now_s):
         pod = route(arrival, now_s)
-        decisions[arrival.number] = balancer._flights[arrival.number].decision
+        decisions[arrival.number] = balancer._reservations[arrival.number].decision
         return pod
 
     balancer.route = keeping_decisions

@@ -17,7 +17,7 @@ from loadgen.bench.chaos.run import ChaosResult, Plan, run_chaos
 from loadgen.bench.chaos.verdicts import MAX_FIRST_BYTE_S, MAX_POINTS_LOST, MAX_RECOVERY_S
 from loadgen.stack import require_linux, scratch_folder
 from picker.cli import json_option, progress_bar
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 
 _CLAIMS = {
     "no_other_failure": "No failure that a router could prevent",

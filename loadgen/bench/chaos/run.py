@@ -28,7 +28,7 @@ from loadgen.bench.chaos.verdicts import (
     judge,
 )
 from loadgen.stack import own_cpu_s
-from picker.records.reader import LogReader
+from picker.records import LogReader
 
 _CALM_ROUNDS = 4
 # The pods hold each chat about twice over, so that they evict and yet can spare one of them.

@@ -28,9 +28,8 @@ from loadgen.stack import (
     running_module,
     wait_until,
 )
-from picker.envoy.config import render_envoy_config
-from picker.envoy.folder import EnvoyFolder
-from picker.server.settings import Settings
+from picker.envoy import EnvoyFolder, render_envoy_config
+from picker.server import Settings
 
 TIME_SCALE = 5
 CHUNK_TOKENS = 64
@@ -194,8 +193,8 @@ def _replica(
 
 
 def _running_sidecar(slot: Slot, folder: Path) -> AbstractContextManager[int]:
-    shared = EnvoyFolder(folder / str(slot.listen), Settings())
-    config = render_envoy_config(Settings(), (HOST, slot.listen), (), shared)
+    shared = EnvoyFolder(folder / str(slot.listen), Settings().for_envoy())
+    config = render_envoy_config(Settings().for_envoy(), (HOST, slot.listen), (), shared)
     name, ready = f"sidecar-{slot.listen}", (slot.listen, "/health")
     return running_envoy(name, config, folder, ready=ready, settle_s=1)
 

@@ -16,7 +16,7 @@ from loadgen.client import PATHS, Api, ClientSettings, client_session
 from loadgen.pod import DEFAULT_MODEL, ERROR_ARGUMENT, POD_HEADER, unaltered
 from loadgen.stack import HOST
 from loadgen.vocabulary import load_vocabulary
-from picker.extproc.names import REQUEST_ID, TENANT_HEADERS
+from picker.extproc import REQUEST_ID, TENANT_HEADERS
 
 # The Envoy of `--listen`; ours as the chart runs it, which outlives the picker; or a gateway.
 Envoy = Literal["child", "sidecar", "gateway"]

@@ -11,11 +11,9 @@ from typing import Any
 import grpc
 import uvloop
 
+from picker.extproc import SERVICE, CertificateFiles, replies
 from picker.extproc import messages_pb2 as wire
-from picker.extproc import replies as replies
-from picker.extproc.names import SERVICE
-from picker.extproc.tls import CertificateFiles
-from picker.extproc.transports.grpcio import SERVER_OPTIONS, grpc_credentials
+from picker.extproc.transports import SERVER_OPTIONS, grpc_credentials
 
 
 async def _serve(port: str, pods: list[str]) -> None:

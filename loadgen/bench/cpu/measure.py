@@ -34,10 +34,8 @@ from loadgen.stack import (
 from loadgen.vocabulary import Vocabulary, load_vocabulary
 from picker.analysis.calculators import DEFAULTS
 from picker.core import TOKEN_BYTES, PodAdded, Router
-from picker.records.schema import FORMAT_VERSION, DecisionRecord
-from picker.server.config import LiveConfig
-from picker.server.metrics.live_savings import LiveSavings
-from picker.server.settings import Settings
+from picker.records import FORMAT_VERSION, DecisionRecord
+from picker.server import LiveConfig, LiveSavings, Settings
 
 _PODS = 4
 # The two take turns, so that a change in the machine's speed falls on both alike.

@@ -62,8 +62,8 @@ class _Pool:
                 depth = self._rng.randint(1, len(keys)) if shape.ragged else len(keys)
                 router.observe(BlocksStored(name, keys[:depth], BLOCK_SIZE), 0)
             for _ in range(_IN_FLIGHT_PER_POD):
-                if flight := router.place(Request(streamed=True), name, 0):
-                    router.first_token(flight, 0)
+                if reservation := router.place(Request(streamed=True), name, 0):
+                    router.first_token(reservation, 0)
 
     def pick_s(self, picks: int) -> float:
         """The new requests end unserved, so that every pick meets the same caches."""
@@ -72,9 +72,9 @@ class _Pool:
         started_s = time.thread_time()
         for content in contents:
             self._now_s += _PICK_INTERVAL_S
-            flight = router.route(Request(router.prompt(content), streamed=True), self._now_s)
-            assert flight is not None, "the pool has pods"
-            router.finish(flight, served=False)
+            reservation = router.route(Request(router.prompt(content), streamed=True), self._now_s)
+            assert reservation is not None, "the pool has pods"
+            router.finish(reservation, served=False)
         return (time.thread_time() - started_s) / picks
 
 

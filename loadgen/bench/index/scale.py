@@ -24,8 +24,8 @@ from picker.core import (
     Router,
     export_cache,
 )
-from picker.engines.events.slices import in_slices
-from picker.engines.vllm.kv_events import EventReader, read_batch
+from picker.engines import in_slices
+from picker.engines.vllm import EventReader, read_batch
 
 _CHURN = 0.02  # The share of a full index that is then replaced.
 

@@ -23,7 +23,7 @@ from loadgen.peers import (
 )
 from loadgen.stack import require_linux
 from picker.cli import json_option
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 from picker.errors import InputError
 
 _FLEET = "fleet"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loadgen.peers import PEER_PROGRAMS, SETUPS, Router, running_llm_d, running_proxy
 from loadgen.stack import HOST, Pods, ReplicaSlots, family, running_behind_gateway, running_picker
-from picker.records.reader import LogReader
+from picker.records import LogReader
 
 DIRECT = "direct"
 STANDALONE = "standalone"

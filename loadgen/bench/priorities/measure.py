@@ -18,7 +18,7 @@ from loadgen.stack import running_stack, scaled_pod_flags
 from loadgen.vocabulary import load_vocabulary
 from picker.analysis.sim import Setup, simulate
 from picker.analysis.traces import Request, Segment, generate
-from picker.extproc.names import OBJECTIVE_HEADERS, TENANT_HEADERS
+from picker.extproc import OBJECTIVE_HEADERS, TENANT_HEADERS
 
 MAX_SLOWDOWN = 1.5
 MIN_FAIR_SHARE = 0.9

@@ -15,7 +15,7 @@ from loadgen.bench.routing import Plan
 from loadgen.client import DEFAULT_WORKLOAD, EVEN_FLEETS, choose_traffic, traffic_options
 from picker.analysis.traces import default_rate_rps
 from picker.cli import json_option, progress_bar
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 from picker.errors import InputError
 
 _ARRANGEMENTS = {

@@ -17,8 +17,8 @@ import numpy as np
 
 from loadgen.stack import HOST
 from picker.core import BlocksStored, MetricsScraped, PodAdded, PodMetrics, Request, Router
-from picker.engines.fleet import Fleet
-from picker.replicas.replicas import PeerSettings, Replicas
+from picker.engines import Fleet
+from picker.replicas import PeerSettings, Replicas
 
 PODS = 100
 OPEN_REQUESTS = 3000
@@ -61,9 +61,9 @@ async def measure_handover(blocks: int, seed: int) -> Handover:
         giver.start(lambda: listeners[0])
         await giver.inherit(lambda: False)
         for _ in range(OPEN_REQUESTS):
-            flight = old.route(Request(old.prompt(rng.bytes(256)), True), time.monotonic())
-            assert flight is not None
-            old.first_token(flight, time.monotonic())
+            reservation = old.route(Request(old.prompt(rng.bytes(256)), True), time.monotonic())
+            assert reservation is not None
+            old.first_token(reservation, time.monotonic())
         for number in range(max(1, blocks // _PROMPT_BLOCKS)):
             keys = rng.integers(1 << 63, size=_PROMPT_BLOCKS).tolist()
             old.observe(BlocksStored(f"pod-{number % PODS}", keys, _BLOCK_SIZE), time.monotonic())

@@ -24,16 +24,17 @@ from picker.core import (
     Reservation,
     Router,
 )
-from picker.prompts.parsed_request import Reading
-from picker.records.fingerprint import Fingerprinter
-from picker.records.schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
-from picker.records.usage import Usage
-from picker.records.writer import LogWriter
-from picker.server.config import LiveConfig
-from picker.server.metrics.counters import Metrics
-from picker.server.requests.recorder import Recorder
-from picker.server.requests.result import Outcome
-from picker.server.settings import Settings
+from picker.prompts import ParsedRequest
+from picker.records import (
+    DECISION_SUFFIX,
+    SNAPSHOT_SUFFIX,
+    DecisionRecord,
+    Fingerprinter,
+    FleetSnapshot,
+    LogWriter,
+    Usage,
+)
+from picker.server import LiveConfig, Metrics, Recorder, RequestResult, Settings
 
 _START_TIME = 1_780_000_000.0
 _SNAPSHOT_INTERVAL_S = 15.0
@@ -99,7 +100,7 @@ class _Server(Balancer):
         self._names: list[str] = []
         self._gauges: dict[str, PodMetrics] = {}
         self._totals: dict[str, Counter[str]] = {}
-        self._open: dict[int, tuple[Reservation, Outcome]] = {}
+        self._open: dict[int, tuple[Reservation, RequestResult]] = {}
         self._our_key: dict[int, int] = {}
         self._next_snapshot_s = 0.0
 
@@ -118,41 +119,43 @@ class _Server(Balancer):
         self._our_key.update(zip(block_keys(request, self._block_size), ours, strict=True))
         content = whole[: arrival.prompt_tokens * TOKEN_BYTES]
         prompt = router.prompt(content)
-        flight = router.route(Request(prompt, request.streamed), now_s)
-        assert flight is not None, "a workload starts with a pod"
+        reservation = router.route(Request(prompt, request.streamed), now_s)
+        assert reservation is not None, "a workload starts with a pod"
         tenant = self._tenants[arrival.number % len(self._tenants)] if self._tenants else ""
-        outcome = Outcome(
+        outcome = RequestResult(
             arrival_time=_START_TIME + now_s,
             arrival_s=now_s,
             tenant=tenant,
-            reading=Reading(
+            reading=ParsedRequest(
                 source="local", content=content, prompt_tokens=prompt.tokens, model="simulated"
             ),
             prompt=prompt,
-            decision=flight.decision,
+            decision=reservation.decision,
             route="chat",
             policy=self._policy,
-            pod=flight.pod.name,
-            priced=flight.candidate,
+            pod=reservation.pod.name,
+            priced=reservation.candidate,
             streamed=request.streamed,
         )
-        self._open[arrival.number] = flight, outcome
-        return self._names.index(flight.pod.name)
+        self._open[arrival.number] = reservation, outcome
+        return self._names.index(reservation.pod.name)
 
     def first_token(self, number: int, now_s: float) -> None:
-        flight, outcome = self._open[number]
+        reservation, outcome = self._open[number]
         outcome.first_token_s = now_s
-        self._router.first_token(flight, now_s)
+        self._router.first_token(reservation, now_s)
 
     def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
-        flight, outcome = self._open.pop(number)
+        reservation, outcome = self._open.pop(number)
         request = self._requests[number]
-        self._router.finish(flight, served=cached_tokens is not None, cached_tokens=cached_tokens)
+        self._router.finish(
+            reservation, served=cached_tokens is not None, cached_tokens=cached_tokens
+        )
         outcome.status, outcome.completed = 400 if cached_tokens is None else 200, True
         if cached_tokens is not None:
             tokens = request.prompt_tokens, request.output_tokens, cached_tokens
             outcome.usage = Usage(*tokens)
-            self._totals[flight.pod.name].update(_totals(*tokens))
+            self._totals[reservation.pod.name].update(_totals(*tokens))
         self._recorder.record(outcome, now_s)
         self.last_end_s = now_s
 

@@ -14,7 +14,7 @@ from loadgen.bench.report.log import virtual_log
 from picker.analysis.sim import Setup
 from picker.analysis.traces import generate
 from picker.errors import InputError
-from picker.records.schema import DECISION_SUFFIX, SNAPSHOT_SUFFIX
+from picker.records import DECISION_SUFFIX, SNAPSHOT_SUFFIX
 
 _TILE_REQUESTS = 20_000
 _RATE_RPS = 10.0

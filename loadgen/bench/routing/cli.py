@@ -21,7 +21,7 @@ from loadgen.peers import (
     peer_options,
 )
 from picker.cli import json_option, progress_bar
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 from picker.errors import InputError
 
 

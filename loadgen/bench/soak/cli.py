@@ -12,7 +12,7 @@ from loadgen import options
 from loadgen.bench.soak.run import MAX_GROWTH, SoakResult, run_soak
 from loadgen.stack import require_linux, scratch_folder
 from picker.cli import json_option, progress_bar
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 
 
 @click.command()

@@ -9,7 +9,7 @@ from loadgen.bench.chaos import MAX_FIRST_BYTE_S
 from loadgen.bench.throttle.measure import ThrottleResult, measure
 from loadgen.stack import THROTTLED_CORES, require_linux
 from picker.cli import json_option, progress_bar
-from picker.envoy.process import find_envoy
+from picker.envoy import find_envoy
 
 
 @click.command()

@@ -31,7 +31,7 @@ from picker.analysis.report.shared_prefixes import find_forks
 from picker.analysis.report.snapshots import count_cordoned, known_median, read_pods
 from picker.analysis.report.store import open_store
 from picker.analysis.traces import ENGINE_BLOCK_SIZE
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 
 # Told the name of the stage, and how much of it is done.
 Progress: TypeAlias = Callable[[str, float], None]

@@ -23,7 +23,7 @@ from picker.analysis.report.options import Options
 from picker.analysis.report.replay import UNKNOWN_POD, Facts, Gain, WhatIf
 from picker.analysis.report.schema import Basis, Check
 from picker.analysis.report.store import Store
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 
 # An assumption is a round number, so it holds when the measurement comes this close.
 _TOLERANCE = 0.1

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from picker.analysis.report.schema import Pod
 from picker.analysis.report.store import Store
-from picker.records.schema import FORMAT_VERSION, FleetSnapshot, PodSnapshot
+from picker.records import FORMAT_VERSION, FleetSnapshot, PodSnapshot
 
 _MAX_PODS = 2000
 

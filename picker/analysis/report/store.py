@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from picker.errors import InputError
-from picker.records.schema import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
+from picker.records import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -101,7 +101,7 @@ class LiveRouter(Balancer):
         self._max_prefix_tokens = max_prefix_tokens
         self._prefill_pods = prefill_pods
         self._names: list[str] = []
-        self._flights: dict[int, Reservation] = {}
+        self._reservations: dict[int, Reservation] = {}
 
     def add_pod(self, now_s: float) -> None:
         pod = len(self._names)
@@ -112,21 +112,23 @@ class LiveRouter(Balancer):
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)
-        flight = self._router.route(RouterRequest(prompt, arrival.request.streamed), now_s)
-        assert flight is not None, "a workload starts with a pod"
-        self._flights[arrival.number] = flight
-        return int(flight.pod.name)
+        reservation = self._router.route(RouterRequest(prompt, arrival.request.streamed), now_s)
+        assert reservation is not None, "a workload starts with a pod"
+        self._reservations[arrival.number] = reservation
+        return int(reservation.pod.name)
 
     def prefiller(self, number: int) -> int | None:
-        prefill = self._flights[number].prefill
+        prefill = self._reservations[number].prefill
         return int(prefill.pod.name) if prefill else None
 
     def first_token(self, number: int, now_s: float) -> None:
-        self._router.first_token(self._flights[number], now_s)
+        self._router.first_token(self._reservations[number], now_s)
 
     def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
-        flight = self._flights.pop(number)
-        self._router.finish(flight, served=cached_tokens is not None, cached_tokens=cached_tokens)
+        reservation = self._reservations.pop(number)
+        self._router.finish(
+            reservation, served=cached_tokens is not None, cached_tokens=cached_tokens
+        )
 
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:
         self._router.observe(MetricsScraped(self._names[pod], metrics), now_s)

@@ -20,7 +20,7 @@ from picker.analysis.sim.setup import Setup
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces import LogTrace, PodPlan
 from picker.errors import InputError
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 
 _Array: TypeAlias = NDArray[np.float64]
 

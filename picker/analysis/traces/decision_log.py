@@ -22,8 +22,7 @@ from picker.analysis.traces.traffic import (
 )
 from picker.core import tokens_covered
 from picker.errors import InputError
-from picker.records.reader import LogReader
-from picker.records.schema import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot
+from picker.records import FORMAT_VERSION, SNAPSHOT_SUFFIX, DecisionRecord, FleetSnapshot, LogReader
 
 _MAX_TOKENS = 1 << 24
 _MAX_CACHE_TOKENS = 1 << 40

@@ -20,8 +20,7 @@ from picker.analysis.traces.traffic import (
 )
 from picker.core import TOKEN_BYTES, chain_keys, root_key
 from picker.errors import InputError
-from picker.prompts.offline import load_tokenizer, read_offline
-from picker.prompts.parsed_request import Reading
+from picker.prompts import ParsedRequest, load_tokenizer, read_offline
 
 _DEFAULT_RATE_RPS = 5.0
 _PODS = 8
@@ -117,7 +116,7 @@ class _PrefixTree:
     def __init__(self) -> None:
         self._first_with: dict[int, tuple[Segment, ...]] = {}
 
-    def segments(self, reading: Reading) -> tuple[Segment, ...]:
+    def segments(self, reading: ParsedRequest) -> tuple[Segment, ...]:
         # Two models share no cache, whether they are adapters or not.
         root = root_key(0, reading.model, reading.salt, exact=reading.source != "text")
         keys = chain_keys(root, reading.content, ENGINE_BLOCK_SIZE)

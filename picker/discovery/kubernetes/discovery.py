@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from picker.discovery.kubernetes.api import Connection
-from picker.discovery.kubernetes.informer import Mirror, Query, Timing
+from picker.discovery.kubernetes.informer import Informer, Query, Timing
 from picker.discovery.kubernetes.objects import (
     InferencePool,
     Pod,
@@ -55,8 +55,8 @@ class Discovery:
         self._target_ports = tuple(dict.fromkeys(target_ports))
         self._kubeconfig = kubeconfig
         self._timing = timing
-        self._pool: Mirror[InferencePool, Selection] | None = None
-        self._pods: Mirror[Pod, ServingPod] | None = None
+        self._pool: Informer[InferencePool, Selection] | None = None
+        self._pods: Informer[Pod, ServingPod] | None = None
         self._pods_task: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._members: dict[str, PoolMember] | None = None
@@ -133,7 +133,7 @@ class Discovery:
                 _log.warning("%s does not exist, so there are no pods to route to", query.subject)
             self._select(next(iter(pools.values()), None))
 
-        self._pool = Mirror(
+        self._pool = Informer(
             self._kubeconfig, query, InferencePool, selection_of, follow, self._timing
         )
         self._run(self._pool.run)
@@ -160,7 +160,7 @@ class Discovery:
                 _log.warning("there are no Ready %s", query.subject)
             self._publish(members_of(pods.values(), selection.ports))
 
-        self._pods = Mirror(self._kubeconfig, query, Pod, serving_pod, follow, self._timing)
+        self._pods = Informer(self._kubeconfig, query, Pod, serving_pod, follow, self._timing)
         self._pods_task = self._run(self._pods.run)
 
     def _publish(self, members: dict[str, PoolMember]) -> None:

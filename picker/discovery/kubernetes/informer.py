@@ -63,7 +63,7 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
-class Mirror(Generic[_Object, _Kept]):
+class Informer(Generic[_Object, _Kept]):
     """`keep` reduces an object to what matters, or to None; only changes to that are reported."""
 
     def __init__(

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from picker.core import RewriteRule, Rewrites, TrafficRules
 from picker.discovery.kubernetes.api import Connection, Refused
-from picker.discovery.kubernetes.informer import Mirror, Query, Timing
+from picker.discovery.kubernetes.informer import Informer, Query, Timing
 from picker.discovery.kubernetes.objects import Resource
 from picker.tasks import supervise
 
@@ -124,7 +124,7 @@ class RuleWatcher:
                             changed({})
                         else:
                             query = Query(found, {}, f"{plural} in {self._namespace}", {})
-                            mirror = Mirror(
+                            mirror = Informer(
                                 self._kubeconfig, query, kind, keep, changed, self._timing
                             )
                             watching = supervise(mirror.run)

@@ -10,14 +10,14 @@ from typing import TypeAlias
 import msgspec
 
 from picker.core import CacheCleared, EventsLost, Observation
-from picker.discovery.endpoints import host_of, join_endpoint
+from picker.discovery import host_of, join_endpoint
 from picker.engines.events.position import StreamPosition
 from picker.engines.events.sockets import Sockets
 from picker.engines.events.stream import EventStream
 from picker.engines.events.subscription import Subscription
 from picker.engines.ranks import Ranks
 from picker.engines.status import Tally
-from picker.engines.vllm.event_sources import MAX_RANKS, Source
+from picker.engines.vllm import MAX_RANKS, Source
 from picker.tasks import Work
 
 Spawn: TypeAlias = Callable[[Work], "asyncio.Task[None]"]

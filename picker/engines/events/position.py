@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from picker.engines.vllm.event_sources import MAX_RANKS
+from picker.engines.vllm import MAX_RANKS
 
 RECENT_BATCHES = 256
 

@@ -12,7 +12,7 @@ from picker.engines.events.replay import Ending, replay
 from picker.engines.events.sequence import MAX_HELD_BATCHES, MAX_HELD_BYTES, Sequencer
 from picker.engines.events.sockets import Sockets
 from picker.engines.status import Tally
-from picker.engines.vllm.kv_events import EventReader, read_batch
+from picker.engines.vllm import EventReader, read_batch
 
 # Nothing follows a lost final batch to reveal it, so a stream that falls quiet is asked. Asking
 # costs a connection, so the wait doubles for as long as nothing turns out to be missing.

@@ -8,7 +8,7 @@ from contextlib import suppress
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from picker.discovery.endpoints import join_endpoint
+from picker.discovery import join_endpoint
 from picker.engines.events.sockets import OnMessage, Sockets
 
 MUTE_S = 3.0

@@ -64,6 +64,6 @@ def new_transport(
         from picker.extproc.transports.grpcio import GrpcService
 
         return GrpcService(new_exchange, new_handler)
-    from picker.extproc.transports.http2.service import BuiltinService
+    from picker.extproc.transports.http2 import BuiltinService
 
     return BuiltinService(new_exchange, new_handler, max_body_bytes)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from picker.errors import InputError
-from picker.prompts.apis.prompt import ChatPrompt, Message
+from picker.prompts.apis import ChatPrompt, Message
 from picker.prompts.tokenizers.files import TokenizerFiles, read_hub
 from picker.prompts.tokenizers.probes import build_probes
 from picker.prompts.tokenizers.sandbox import LimitError

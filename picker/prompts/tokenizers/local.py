@@ -8,10 +8,9 @@ import jinja2
 import tokenizers
 
 from picker.errors import InputError
-from picker.prompts.apis.media import split_at_marks
-from picker.prompts.apis.prompt import ChatPrompt, TextPrompt
+from picker.prompts.apis import ChatPrompt, TextPrompt, split_at_marks
 from picker.prompts.effort import FULL, Effort, TooMuchWorkError
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import MAX_TOKENS, TOKEN_BYTES, Request
 from picker.prompts.tokenizers.encoder import Encoder
 from picker.prompts.tokenizers.files import TokenizerFiles
@@ -46,7 +45,7 @@ class LocalTokenizer:
 
     def read(
         self, request: Request, max_tokens: int = MAX_TOKENS, effort: Effort = FULL
-    ) -> Reading:
+    ) -> ParsedRequest:
         """The prompt's leading `max_tokens`. Little more than that is tokenised.
 
         Raises `RenderError` for a prompt that the template or the tokenizer refuses, and

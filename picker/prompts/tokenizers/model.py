@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Final, NoReturn
 
-from picker.prompts.apis.prompt import TextPrompt
+from picker.prompts.apis import TextPrompt
 from picker.prompts.parsed_request import TokenSource
 from picker.prompts.request import MAX_TOKENS, Request
 from picker.prompts.tokenizers.breaker import Breaker

@@ -6,8 +6,7 @@ from typing import Any, Final
 import aiohttp
 import msgspec
 
-from picker.prompts.apis.openai import UnreadableError, pack_ids
-from picker.prompts.apis.prompt import ChatPrompt, TextPrompt
+from picker.prompts.apis import ChatPrompt, TextPrompt, UnreadableError, pack_ids
 from picker.prompts.request import MAX_TOKENS, Request
 from picker.prompts.tokenizers.breaker import Breaker
 

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 import msgspec
 
-from picker.prompts.apis.prompt import ChatPrompt, TextPrompt
+from picker.prompts.apis import ChatPrompt, TextPrompt
 from picker.prompts.request import Request, parse_request
 
 _DIGITS_AND_SPACES: Final = "  Pay   42 now\r\n\n  1. 3.14159 or 1,234,567\t\t2024-12  7  "

@@ -14,7 +14,6 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_RENDER_S: Final = 0.5
 MAX_RENDERED_CHARS: Final = 16 << 20
 
 _TURNS_PER_CLOCK_READ: Final = 16

@@ -7,11 +7,18 @@ from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
-from picker.prompts.apis.conversation import Turn, to_definition, to_turn, without_developer
-from picker.prompts.apis.media import with_marks
-from picker.prompts.apis.prompt import ChatPrompt, Message
+from picker.prompts.apis import (
+    ChatPrompt,
+    Message,
+    Turn,
+    to_definition,
+    to_turn,
+    with_marks,
+    without_developer,
+)
+from picker.prompts.effort import MAX_RENDER_S
 from picker.prompts.tokenizers.content_format import loops_over_content
-from picker.prompts.tokenizers.sandbox import MAX_RENDER_S, LimitedTemplate, LimitError, parse
+from picker.prompts.tokenizers.sandbox import LimitedTemplate, LimitError, parse
 
 # Marks where the final message ends. The space shows whether the template trims that message.
 _END_MARK: Final = "CONTINUE_FINAL_MESSAGE_TAG "

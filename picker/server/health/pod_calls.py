@@ -10,8 +10,8 @@ import aiohttp
 from msgspec import Struct
 
 from picker.core import Pod, address_of
-from picker.extproc.names import RANK
-from picker.records.usage import ResponseScanner
+from picker.extproc import RANK
+from picker.records import ResponseScanner
 
 ProbeResult: TypeAlias = Literal[
     "passed",

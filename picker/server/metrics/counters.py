@@ -14,10 +14,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker.core import Pod, Router, address_of
-from picker.engines.fleet import Fleet
-from picker.prompts.reader import PromptReader
-from picker.records.schema import DecisionRecord
-from picker.records.writer import LogWriter
+from picker.engines import Fleet
+from picker.prompts import PromptReader
+from picker.records import DecisionRecord, LogWriter
 from picker.server.membership import Membership
 from picker.server.metrics.tally import Tally
 

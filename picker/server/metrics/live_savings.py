@@ -18,9 +18,9 @@ from picker.analysis.calculators import (
     replicas_needed,
 )
 from picker.core import RoundRobinEstimate, Router, TokenPrompt
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 from picker.server.config import LiveConfig
-from picker.server.requests.result import Outcome
+from picker.server.requests import RequestResult
 
 _Entry = TypeVar("_Entry")
 
@@ -51,7 +51,7 @@ class LiveSavings(Collector):
         """Under the user's own balancer nothing is saved yet, whatever an estimate would say."""
         return self._config.policy in ("shadow", "round-robin")
 
-    def count(self, record: DecisionRecord, outcome: Outcome) -> None:
+    def count(self, record: DecisionRecord, outcome: RequestResult) -> None:
         if outcome.prompt and outcome.status == 200 and not outcome.error:
             self.add(record, outcome.prompt, outcome.comparable_hit, time.monotonic())
 

@@ -5,8 +5,8 @@ import time
 
 from picker import __version__
 from picker.errors import InputError
-from picker.records.schema import DecisionRecord
-from picker.server.requests.result import Outcome
+from picker.records import DecisionRecord
+from picker.server.requests import RequestResult
 
 _NS = 1_000_000_000
 _EXPORT_TIMEOUT_S = 3
@@ -36,7 +36,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("picker", __version__)
         self._propagator = TraceContextTextMapPropagator()
 
-    def add(self, record: DecisionRecord, outcome: Outcome) -> None:
+    def add(self, record: DecisionRecord, outcome: RequestResult) -> None:
         """Made once the request has ended, off its path, with the times of the pick."""
         if outcome.pick_started_s is None:
             return

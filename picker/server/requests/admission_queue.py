@@ -11,8 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from picker.core import FairQueue, Waiter
-from picker.extproc.names import DROPPED_REASON
-from picker.extproc.verdicts import Refusal, Route
+from picker.extproc import DROPPED_REASON, Refusal, Route
 from picker.faults import surviving
 from picker.server.config import LiveConfig
 
@@ -39,7 +38,7 @@ class _Held:
     verdict: "asyncio.Future[Route | Refusal]"
 
 
-class Gate(Collector):
+class AdmissionQueue(Collector):
     def __init__(self, config: LiveConfig) -> None:
         self._config = config
         self._queue: FairQueue[_Held] = FairQueue()

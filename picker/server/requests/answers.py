@@ -3,17 +3,16 @@
 from msgspec.structs import replace
 
 from picker.core import Pod, Reservation
-from picker.records.usage import Usage
-from picker.server.health.ejection import Ejector
-from picker.server.health.pod_calls import is_server_fault
-from picker.server.requests.result import Outcome
+from picker.records import Usage
+from picker.server.health import Ejector, is_server_fault
+from picker.server.requests.result import RequestResult
 
 
-def judge_health(ejector: Ejector, flight: Reservation, outcome: Outcome) -> None:
+def judge_health(ejector: Ejector, reservation: Reservation, outcome: RequestResult) -> None:
     """Once the response has ended. An error inside a stream counts like one before it."""
     status = (outcome.error.status or 500) if outcome.error else outcome.status or 0
     # A sidecar passes on its prefill pod's failure as its own.
-    pods = [flight.pod, flight.prefill.pod] if flight.prefill else [flight.pod]
+    pods = [reservation.pod, reservation.prefill.pod] if reservation.prefill else [reservation.pod]
     if status == 200:
         has_worked = outcome.completed or outcome.first_token_s is not None
         for pod in pods if has_worked and outcome.route != "no_body" else ():
@@ -24,23 +23,23 @@ def judge_health(ejector: Ejector, flight: Reservation, outcome: Outcome) -> Non
         or (outcome.error and status != 503)
     ):
         ejector.erred(pods[-1], outcome.origin)
-        if flight.prefill:
-            ejector.may_be_unfit(flight.pod, outcome.origin)
+        if reservation.prefill:
+            ejector.may_be_unfit(reservation.pod, outcome.origin)
     elif status == 503:
         for pod in pods:
             ejector.may_be_unfit(pod, outcome.origin)
     elif status == 404:
-        ejector.not_found(flight.pod, outcome.reading.model)
+        ejector.not_found(reservation.pod, outcome.reading.model)
 
 
 def true_usage(
-    usage: Usage, pod: Pod | None, flight: Reservation | None, outcome: Outcome
+    usage: Usage, pod: Pod | None, reservation: Reservation | None, outcome: RequestResult
 ) -> Usage:
     """Older vLLM leaves the cached count out when it is zero, even if set to report it."""
     if pod is None or outcome.prompt is None or usage.prompt_tokens is None:
         return usage
-    if flight and flight.prefill:
-        return _from_prefiller(usage, flight.prefill.pod, outcome.route)
+    if reservation and reservation.prefill:
+        return _from_prefiller(usage, reservation.prefill.pod, outcome.route)
     if usage.cached_tokens is not None:
         pod.reports_hits.add(outcome.route)
     elif outcome.route in pod.reports_hits:

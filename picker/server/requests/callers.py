@@ -3,10 +3,18 @@
 from msgspec import Struct
 
 from picker.core import TrafficRules
-from picker.extproc import names as names
-from picker.extproc.events import RequestRead
-from picker.extproc.fields import signed_integer
-from picker.extproc.verdicts import Refusal
+from picker.extproc import (
+    CLIENT,
+    ENGINE_PRIORITY,
+    FAIL_OPEN_ROUTE,
+    OBJECTIVE_HEADERS,
+    REWRITE_HEADERS,
+    TENANT_HEADERS,
+    Refusal,
+    RequestRead,
+    first_of,
+    signed_integer,
+)
 from picker.server.config import LiveConfig
 from picker.server.requests.edits import Wanted
 from picker.server.settings import Settings
@@ -34,9 +42,9 @@ class Caller(Struct, frozen=True):
 def caller_of(headers: dict[str, str], own_route: str | None, settings: Settings) -> Caller:
     """What the request's API key says wins over its headers."""
     own_header = settings.tenant_header
-    tenant = names.first_of(headers, (own_header.lower(),) if own_header else names.TENANT_HEADERS)
-    objective = names.first_of(headers, names.OBJECTIVE_HEADERS)
-    if own_route and (client := headers.get(names.CLIENT)):
+    tenant = first_of(headers, (own_header.lower(),) if own_header else TENANT_HEADERS)
+    objective = first_of(headers, OBJECTIVE_HEADERS)
+    if own_route and (client := headers.get(CLIENT)):
         by_key = dict(part.partition("=")[::2] for part in client.split())
         return Caller(by_key.get("tenant") or tenant, by_key.get("objective") or objective)
     return Caller(tenant, objective)
@@ -57,15 +65,15 @@ def wanted_edits(
         return _NO_TENANT
     if is_salted and request.body_is_hidden:
         return _HIDDEN_BODY
-    if is_salted and request.own_route == names.FAIL_OPEN_ROUTE:
+    if is_salted and request.own_route == FAIL_OPEN_ROUTE:
         return _FAILS_OPEN
     # The engine lets its priority header beat the body's field, but only on some routes.
-    best_priority = signed_integer(request.headers.get(names.ENGINE_PRIORITY))
+    best_priority = signed_integer(request.headers.get(ENGINE_PRIORITY))
     if best_priority is None and (config.priorities or rules.priorities):
         best_priority = 0
     return Wanted(
         rules.rewrites,
-        names.first_of(request.headers, names.REWRITE_HEADERS),
+        first_of(request.headers, REWRITE_HEADERS),
         tenant if is_salted else None,
         best_priority,
         config.settings.trust_client_headers,

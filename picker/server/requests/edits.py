@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Raw, Struct
 
 from picker.core import Rewrites
-from picker.extproc.verdicts import Refusal
+from picker.extproc import Refusal
 
 _MAX_NAME_CHARS = 256
 _MAX_SMALL_VALUE_BYTES = 16 * _MAX_NAME_CHARS  # A name with every character escaped.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 from picker.core import Router, address_of
-from picker.discovery.endpoints import host_of
-from picker.prompts.parsed_request import Reading
+from picker.discovery import host_of
+from picker.prompts import ParsedRequest
 
 Subset: TypeAlias = tuple[str, ...] | None
 
@@ -29,12 +29,12 @@ class Eligibility:
         self._listed: set[str] = set()
         self._answers: dict[tuple[str | None, Subset], frozenset[str]] = {}
 
-    def pods_for(self, reading: Reading, subset: Subset) -> frozenset[str]:
+    def pods_for(self, reading: ParsedRequest, subset: Subset) -> frozenset[str]:
         """The fit pods, less those that are full unless all are."""
         pods, full = self.fit_pods(reading, subset), self._full()
         return (pods - full or pods) if full else pods
 
-    def fit_pods(self, reading: Reading, subset: Subset) -> frozenset[str]:
+    def fit_pods(self, reading: ParsedRequest, subset: Subset) -> frozenset[str]:
         """The subset, the model and cordons bind. A pod's health never empties the set."""
         pool = self._router.pods
         holder = self._router.holder_of(reading.response_id)

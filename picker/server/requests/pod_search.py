@@ -6,7 +6,7 @@ import time
 from weakref import WeakKeyDictionary
 
 from picker.core import Pod, Router, address_of
-from picker.server.health.pod_calls import Origin, PodCalls
+from picker.server.health import Origin, PodCalls
 
 _MAX_CALLS_AT_ONCE = 256
 _SEARCH_TIMEOUT_S = 4.0

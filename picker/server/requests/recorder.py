@@ -12,21 +12,23 @@ from msgspec.structs import asdict
 
 from picker import __version__
 from picker.core import TOKEN_BYTES, Pod, Router, address_of
-from picker.extproc.names import REQUEST_ID
-from picker.prompts.parsed_request import Reading
-from picker.records.costs import candidate_record, candidate_records, rule_record
-from picker.records.fingerprint import Fingerprinter
-from picker.records.schema import (
+from picker.extproc import REQUEST_ID
+from picker.prompts import ParsedRequest
+from picker.records import (
     FORMAT_VERSION,
     DecisionRecord,
+    Fingerprinter,
     FleetSnapshot,
+    LogWriter,
     PodSnapshot,
     SpillRecord,
+    candidate_record,
+    candidate_records,
+    rule_record,
 )
-from picker.records.writer import LogWriter
 from picker.server.config import LiveConfig
-from picker.server.metrics.counters import Metrics
-from picker.server.requests.result import Outcome
+from picker.server.metrics import Metrics
+from picker.server.requests.result import RequestResult
 
 # Clients choose these names, so their length is ours to bound.
 _MAX_NAME_BYTES = 128
@@ -48,9 +50,9 @@ class Recorder:
         self._metrics = metrics
         self._config = config
         self._log = log
-        self.listeners: list[Callable[[DecisionRecord, Outcome], None]] = []
+        self.listeners: list[Callable[[DecisionRecord, RequestResult], None]] = []
 
-    def record(self, outcome: Outcome, now_s: float) -> None:
+    def record(self, outcome: RequestResult, now_s: float) -> None:
         record = self._decision_record(outcome, now_s)
         if self._log:
             self._log.write_decision(record)
@@ -78,7 +80,7 @@ class Recorder:
             )
             self._log.write_snapshot(snapshot)
 
-    def _decision_record(self, outcome: Outcome, now_s: float) -> DecisionRecord:
+    def _decision_record(self, outcome: RequestResult, now_s: float) -> DecisionRecord:
         reading, decision, usage = outcome.reading, outcome.decision, outcome.usage
         headers, first_token_s = outcome.headers, outcome.first_token_s
         # The metrics have no use for the two costly parts.
@@ -139,7 +141,7 @@ def _name(text: str | None) -> str | None:
     return name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
 
 
-def _counted_tokens(reading: Reading) -> int | None:
+def _counted_tokens(reading: ParsedRequest) -> int | None:
     """The prompt's length where we counted it. An estimate stays in the rule's inputs."""
     counted = len(reading.content) // TOKEN_BYTES
     exact = reading.source == "client" or (

@@ -7,18 +7,25 @@ from functools import partial
 from itertools import chain
 
 from picker.core import Request, Reservation, address_of, cost_order, rank_name
-from picker.extproc.events import RequestRead, RequestTooLarge, ResponseStarted
-from picker.extproc.fields import integer
-from picker.extproc.names import ATTEMPTS, PREFILLER, RANK
-from picker.extproc.verdicts import Refusal, Route
+from picker.extproc import (
+    ATTEMPTS,
+    PREFILLER,
+    RANK,
+    Refusal,
+    RequestRead,
+    RequestTooLarge,
+    ResponseStarted,
+    Route,
+    integer,
+)
 from picker.faults import surviving
-from picker.records.usage import ResponseScanner
+from picker.records import ResponseScanner
 from picker.server.requests.admission_queue import refusal
 from picker.server.requests.answers import judge_health, true_usage
 from picker.server.requests.callers import caller_of, needs_salt, wanted_edits
 from picker.server.requests.edits import Edited
 from picker.server.requests.eligibility import Subset, within
-from picker.server.requests.result import Outcome
+from picker.server.requests.result import RequestResult
 from picker.server.requests.routing import Routing
 
 _RUNNERS_UP = len(ATTEMPTS) - 1
@@ -35,9 +42,9 @@ _SALT_IGNORED = Refusal(
 class RoutedRequest:
     def __init__(self, routing: Routing) -> None:
         self._routing = routing
-        self._outcome = Outcome()
+        self._outcome = RequestResult()
         self._request = Request()
-        self._flight: Reservation | None = None
+        self._reservation: Reservation | None = None
         self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
         self._declared_bytes: int | None = None
@@ -90,9 +97,9 @@ class RoutedRequest:
                 self._follow(response.served_by)
         if response.status == 200:
             outcome.streamed = headers.get("content-type", "").startswith("text/event-stream")
-            if outcome.streamed and self._flight and self._flight.prefill:
+            if outcome.streamed and self._reservation and self._reservation.prefill:
                 # A sidecar sends no headers until the prefill pod has answered.
-                self._routing.router.prefilled_remotely(self._flight, time.monotonic())
+                self._routing.router.prefilled_remotely(self._reservation, time.monotonic())
             # Fetching or cancelling a stored response repeats usage that is not this request's.
             responses_api = outcome.route == "responses"
             if outcome.reading.response_id is None or responses_api:
@@ -130,7 +137,9 @@ class RoutedRequest:
             if self._outcome.streamed and (error := self._scanner.error):
                 self._outcome.error, self._outcome.completed = error, False
             pod = self._routing.router.pods.get(self._outcome.pod or "")
-            self._outcome.usage = true_usage(self._scanner.usage, pod, self._flight, self._outcome)
+            self._outcome.usage = true_usage(
+                self._scanner.usage, pod, self._reservation, self._outcome
+            )
         self._finish(time.monotonic())
 
     def _arrived(self, request: RequestRead | RequestTooLarge) -> None:
@@ -215,15 +224,15 @@ class RoutedRequest:
                 cause = "each is cordoned or outside the subset" if pods else "the pool is empty"
                 return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
             self._request = self._core_request(eligible, subset)
-            self._flight = routing.router.route(self._request, time.monotonic())
+            self._reservation = routing.router.route(self._request, time.monotonic())
         headers = {}
-        if flight := self._flight:
-            pod = flight.pod
-            outcome.decision, outcome.priced = flight.decision, flight.candidate
+        if reservation := self._reservation:
+            pod = reservation.pod
+            outcome.decision, outcome.priced = reservation.decision, reservation.candidate
             with surviving("picking a pod"):
-                self._runners_up = self._runners_up_to(flight, subset)
-            if flight.prefill:
-                headers[PREFILLER] = address_of(flight.prefill.pod.name)
+                self._runners_up = self._runners_up_to(reservation, subset)
+            if reservation.prefill:
+                headers[PREFILLER] = address_of(reservation.prefill.pod.name)
         elif names := list(eligible or within(pods, subset)):
             # At random, because without a reservation no count would show the earlier requests.
             pod = pods[random.choice([n for n in names if pods[n].role != "prefill"] or names)]
@@ -258,12 +267,12 @@ class RoutedRequest:
             routing.config.settings.queue_budget,
         )
 
-    def _runners_up_to(self, flight: Reservation, subset: Subset) -> tuple[str, ...]:
+    def _runners_up_to(self, reservation: Reservation, subset: Subset) -> tuple[str, ...]:
         """The next cheapest pods, and then any other that is fit, even if it was full just now."""
         if not self._has_own_envoy:
             return ()  # Only our own Envoy retries.
-        routing, chosen = self._routing, flight.pod
-        cheapest = (each.pod for each in sorted(flight.decision.candidates, key=cost_order))
+        routing, chosen = self._routing, reservation.pod
+        cheapest = (each.pod for each in sorted(reservation.decision.candidates, key=cost_order))
         others: list[str] = []
         for name in chain(cheapest, routing.eligibility.fit_pods(self._outcome.reading, subset)):
             pod = routing.router.pods[name]
@@ -276,45 +285,47 @@ class RoutedRequest:
         return tuple(others)
 
     def _follow(self, served_by: str) -> None:
-        routing, outcome, flight = self._routing, self._outcome, self._flight
+        routing, outcome, reservation = self._routing, self._outcome, self._reservation
         pods, rank = routing.router.pods, outcome.rank
-        if flight and served_by in self._runners_up:
+        if reservation and served_by in self._runners_up:
             skipped = self._runners_up[: self._runners_up.index(served_by)]
             note = routing.ejector.may_be_unfit
             note = routing.ejector.passed_over if outcome.status == 200 else note
-            for pod in (flight.pod, *(pods.get(rank_name(each, rank)) for each in skipped)):
+            for pod in (reservation.pod, *(pods.get(rank_name(each, rank)) for each in skipped)):
                 if pod:
                     note(pod, outcome.origin)
         outcome.pod, outcome.priced = rank_name(served_by[:64], rank), None
-        if flight:
-            self._flight = routing.router.move(flight, self._request, outcome.pod, time.monotonic())
-        if self._flight and outcome.pod in pods:
+        if reservation:
+            self._reservation = routing.router.move(
+                reservation, self._request, outcome.pod, time.monotonic()
+            )
+        if self._reservation and outcome.pod in pods:
             outcome.priced = outcome.priced_at_pick(outcome.pod)
             routing.metrics.sent(outcome.pod)
             routing.metrics.retries.inc()
 
-    def _judge_health(self, flight: Reservation) -> None:
-        if flight.pod.name == self._outcome.pod:
-            judge_health(self._routing.ejector, flight, self._outcome)
+    def _judge_health(self, reservation: Reservation) -> None:
+        if reservation.pod.name == self._outcome.pod:
+            judge_health(self._routing.ejector, reservation, self._outcome)
 
     def _on_first_token(self, now_s: float) -> None:
         self._outcome.first_token_s = now_s
-        if self._flight:
-            self._routing.router.first_token(self._flight, now_s)
+        if self._reservation:
+            self._routing.router.first_token(self._reservation, now_s)
 
     def _finish(self, ended_s: float) -> None:
         routing, outcome = self._routing, self._outcome
-        if flight := self._flight:
+        if reservation := self._reservation:
             # A stream's headers come before its prefill; a plain response's come after.
             served = outcome.status == 200 and (outcome.completed or not outcome.streamed)
-            if served and flight.prompt:
-                flight.pod.health.progress_s = ended_s
+            if served and reservation.prompt:
+                reservation.pod.health.progress_s = ended_s
             # Only a count of the very tokens that we read can contradict the index.
             cached_tokens = outcome.hit_on_tokens_read
             with surviving("releasing a request"):
-                routing.router.finish(flight, served=served, cached_tokens=cached_tokens)
+                routing.router.finish(reservation, served=served, cached_tokens=cached_tokens)
             with surviving("judging a pod"):
-                self._judge_health(flight)
+                self._judge_health(reservation)
         # With no answer seen while we were behind, Envoy has most likely served it without us.
         is_unknown = outcome.status is None and self._has_own_envoy
         if outcome.headers and not (is_unknown and routing.lag.was_behind_since(outcome.arrival_s)):

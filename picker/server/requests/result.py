@@ -4,14 +4,14 @@ import time
 from dataclasses import dataclass, field
 
 from picker.core import TOKEN_BYTES, Candidate, Decision, Pod, TokenPrompt
-from picker.prompts.parsed_request import Reading
-from picker.records.usage import StreamError, Usage
-from picker.server.health.pod_calls import Origin
+from picker.prompts import ParsedRequest
+from picker.records import StreamError, Usage
+from picker.server.health import Origin
 from picker.server.requests.callers import Caller
 
 
 @dataclass(slots=True)
-class Outcome:
+class RequestResult:
     """Filled in as a request goes by. Moments are monotonic, but for the arrival's Unix time."""
 
     arrival_time: float = field(default_factory=time.time)
@@ -26,7 +26,7 @@ class Outcome:
     pick_started_s: float | None = None
     queued_s: float | None = None
     picked_s: float | None = None
-    reading: Reading = field(default_factory=Reading)
+    reading: ParsedRequest = field(default_factory=ParsedRequest)
     prompt: TokenPrompt | None = None
     decision: Decision | None = None
     pod: str | None = None  # The one that served, by the router's name for it.

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from picker.core import Router, TrafficRules
-from picker.prompts.reader import PromptReader
+from picker.prompts import PromptReader
 from picker.server.config import LiveConfig
-from picker.server.health.ejection import Ejector
-from picker.server.health.lag import LoopLag
-from picker.server.metrics.counters import Metrics
-from picker.server.requests.admission_queue import Gate
+from picker.server.health import Ejector, LoopLag
+from picker.server.metrics import Metrics
+from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.requests.backlog import Backlog
 from picker.server.requests.edits import BodyEditor
 from picker.server.requests.eligibility import Eligibility
@@ -25,7 +24,7 @@ class Routing:
     ejector: Ejector
     search: PodSearch
     lag: LoopLag
-    gate: Gate
+    gate: AdmissionQueue
     editor: BodyEditor
     rules: Callable[[], TrafficRules]
     reader: PromptReader

@@ -4,8 +4,7 @@ import asyncio
 import time
 
 from picker.core import Reservation
-from picker.extproc.events import RequestRead
-from picker.extproc.verdicts import Route
+from picker.extproc import RequestRead, Route
 from picker.faults import surviving
 from picker.server.requests.request import RoutedRequest
 
@@ -42,14 +41,14 @@ class ShadowRequest(RoutedRequest):
         """Only what was really served enters the index and the load."""
         routing, outcome = self._routing, self._outcome
         if outcome.pod is None and (
-            flight := routing.router.place(self._request, name, time.monotonic())
+            reservation := routing.router.place(self._request, name, time.monotonic())
         ):
-            self._flight = flight
-            outcome.sent_to(flight.pod)
+            self._reservation = reservation
+            outcome.sent_to(reservation.pod)
             outcome.priced = outcome.priced_at_pick(name)
             routing.metrics.sent(name)
 
-    def _judge_health(self, flight: Reservation) -> None:
+    def _judge_health(self, reservation: Reservation) -> None:
         """Their balancer decides which pods are fit."""
 
     def _on_first_token(self, now_s: float) -> None:

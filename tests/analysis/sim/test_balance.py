@@ -91,7 +91,7 @@ class Watched(LiveRouter):
     def route(self, arrival, now_s):
         self._allowed = ["0"] if arrival.request.output_tokens == self._pinned_output else None
         pod = super().route(arrival, now_s)
-        self.decisions[arrival.number] = self._flights[arrival.number].decision
+        self.decisions[arrival.number] = self._reservations[arrival.number].decision
         return pod
 
 
@@ -141,10 +141,12 @@ def test_pod_that_was_slow_once_is_tried_again():
     router = router_with("a", "b")
     pods = []
     for n in range(150):
-        flight = router.route(RouteRequest(router.prompt(tokens(8000, n)), streamed=True), 100 * n)
-        router.first_token(flight, 100 * n + (20 if n == 5 else 0.8))
-        router.finish(flight, served=True)
-        pods.append(flight.pod.name)
+        reservation = router.route(
+            RouteRequest(router.prompt(tokens(8000, n)), streamed=True), 100 * n
+        )
+        router.first_token(reservation, 100 * n + (20 if n == 5 else 0.8))
+        router.finish(reservation, served=True)
+        pods.append(reservation.pod.name)
     assert pods[5] not in pods[6:12]
     assert pods[-50:].count(pods[5]) > 15
 

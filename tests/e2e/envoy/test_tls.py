@@ -33,7 +33,9 @@ def healthy(picker, authority, identity=None):
 
 
 def gateway_config(picker, identity):
-    config = yaml.safe_load(render_envoy_config(Settings(grpc_port=picker.grpc_port), ("::1", 1)))
+    config = yaml.safe_load(
+        render_envoy_config(Settings(grpc_port=picker.grpc_port).for_envoy(), ("::1", 1))
+    )
     socket = config["static_resources"]["clusters"][0]["transport_socket"]["typed_config"]
     files = {"certificate_chain": "tls.crt", "private_key": "tls.key"}
     socket["common_tls_context"]["tls_certificates"] = [

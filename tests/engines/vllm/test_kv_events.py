@@ -54,11 +54,11 @@ def predicted_and_reported(folder, models, *, unreadable_steps=()):
                 router.observe(observation, 0)
         elif line["kind"] == "request" and isinstance(body.get("prompt"), list):
             content, salt = packed(body["prompt"]), body.get("cache_salt")
-            flight = router.route(
+            reservation = router.route(
                 Request(router.prompt(content, model=body["model"], salt=salt)), 0
             )
-            predicted[step] = flight.decision.chosen.inputs.cached_tokens
-            router.finish(flight, served=False)
+            predicted[step] = reservation.decision.chosen.inputs.cached_tokens
+            router.finish(reservation, served=False)
         elif line["kind"] == "response" and step in predicted:
             reported[step] = body["usage"]["prompt_tokens_details"]["cached_tokens"]
     return predicted, reported

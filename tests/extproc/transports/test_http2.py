@@ -8,7 +8,7 @@ from h2.settings import SettingCodes
 from picker.extproc.exchange import Exchange
 from picker.extproc.transports.http2 import connection as _connection
 from picker.extproc.transports.http2 import floods as _floods
-from picker.extproc.transports.http2 import frames as frames
+from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2 import service as _service
 from picker.extproc.transports.http2.frames import Code, frame
 from picker.extproc.transports.http2.stream import RECEIVE_WINDOW

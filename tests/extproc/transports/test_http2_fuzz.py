@@ -7,7 +7,7 @@ import hpack
 
 from picker.extproc.exchange import Exchange
 from picker.extproc.transports.http2 import call as _call
-from picker.extproc.transports.http2 import frames as frames
+from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2.frames import Code, frame
 from picker.extproc.watching import WatchingExchange
 from tests.support import extproc

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from picker.errors import InputError
 from picker.extproc.tls import CertificateFiles
-from picker.extproc.transports.http2 import frames as frames
+from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2 import socket as _socket
 from tests.support import extproc
 from tests.support.http2 import (

@@ -138,9 +138,9 @@ async def test_a_silent_pod_is_ejected_only_if_its_probe_times_out_too(ward):
 
 async def test_a_busy_pod_whose_probe_waits_in_line_stays_in_use(ward):
     router, probes, ejector = ward
-    flight = send(router)
+    reservation = send(router)
     probe = await probes.next()
-    router.first_token(flight, time.monotonic())
+    router.first_token(reservation, time.monotonic())
     probe.set_result("timed_out")
     await asyncio.sleep(0)
     assert not ejector.ejected
@@ -149,14 +149,14 @@ async def test_a_busy_pod_whose_probe_waits_in_line_stays_in_use(ward):
 @pytest.mark.parametrize("meanwhile", ["a client gives up and retries", "its events are lost"])
 async def test_only_work_of_its_own_speaks_for_a_hung_pod(ward, meanwhile):
     router, probes, ejector = ward
-    flight = send(router)
+    reservation = send(router)
     for _ in range(2):  # the probe that ejects it, and one that could bring it back
         probe = await probes.next()
         if meanwhile == "its events are lost":
             router.observe(EventsLost(A), time.monotonic())
         else:
-            router.finish(flight, served=False)
-            flight = send(router)
+            router.finish(reservation, served=False)
+            reservation = send(router)
         probe.set_result("timed_out")
         await asyncio.sleep(0)
         assert ejector.ejected == {A}

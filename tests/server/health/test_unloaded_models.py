@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from picker.core.facts import ModelsListed, ServedModel
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from tests.support import extproc as proxy
@@ -25,7 +25,7 @@ async def test_only_a_404_for_a_listed_model_causes_a_read(model, status, reads)
     router.observe(ModelsListed(POD, (ServedModel("base"), ServedModel("lora", None, "base"))), 0)
 
     async def read(*_):
-        return Reading(model=model)
+        return ParsedRequest(model=model)
 
     ejector = Ejector(router, no_answer, LoopLag(), looked_at.append)
     reader = SimpleNamespace(read=read)

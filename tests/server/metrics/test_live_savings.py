@@ -26,13 +26,13 @@ def gauges_after(prompts, policy="cost", with_usage=True):
     start_s = time.monotonic() - len(prompts) / 20
     for number, content in enumerate(prompts):
         prompt = router.prompt(content)
-        flight = router.route(Request(prompt), 0)
-        router.finish(flight, served=True)
-        hit = flight.decision.chosen.inputs.cached_tokens
+        reservation = router.route(Request(prompt), 0)
+        router.finish(reservation, served=True)
+        hit = reservation.decision.chosen.inputs.cached_tokens
         usage = {"prompt_tokens": prompt.tokens, "cached_tokens": hit, "output_tokens": 50}
         record = DecisionRecord(
             **{"version": 1, "id": "", "time": 0, "policy": policy, "reason": "cache"},
-            **{"endpoint": flight.pod.name, "predicted_cached_tokens": hit},
+            **{"endpoint": reservation.pod.name, "predicted_cached_tokens": hit},
             **(usage if with_usage else {}),
         )
         savings.add(record, prompt, record.cached_tokens, start_s + number / 20)

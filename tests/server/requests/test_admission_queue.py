@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from picker.extproc.names import DROPPED_REASON
 from picker.extproc.verdicts import Route
 from picker.server.config import LiveConfig
-from picker.server.requests.admission_queue import Gate
+from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.settings import Settings
 
 
@@ -18,7 +18,7 @@ class Pool:
     def __init__(self, room, **settings):
         self.room, self.sent = room, []
         self.config = LiveConfig(Settings(queue_budget=0.1, **settings))
-        self.gate = Gate(self.config)
+        self.gate = AdmissionQueue(self.config)
 
     def _has_room(self, budget_s):
         return None if self.room is None else self.room > 0 or budget_s > 1000

@@ -1,5 +1,5 @@
 from picker.core.facts import ModelsListed, ServedModel
-from picker.prompts.parsed_request import Reading
+from picker.prompts.parsed_request import ParsedRequest
 from picker.server.requests.eligibility import Eligibility
 from tests.support.routing import router_with
 
@@ -12,15 +12,19 @@ def test_a_pod_that_has_listed_nothing_gets_only_the_model_that_all_others_have(
     router.observe(ModelsListed(B, (ServedModel("m"),)), 0)
     eligible = Eligibility(router).pods_for
 
-    assert eligible(Reading(model="x"), None) == {A}
-    assert eligible(Reading(model="m"), None) == eligible(Reading(model="?"), None) == {A, B, C}
+    assert eligible(ParsedRequest(model="x"), None) == {A}
+    assert (
+        eligible(ParsedRequest(model="m"), None)
+        == eligible(ParsedRequest(model="?"), None)
+        == {A, B, C}
+    )
 
 
 def test_unreachable_pods_are_left_out_unless_no_other_is_left():
     eligible = Eligibility(router_with(A, B, C), unfit=lambda: {B, C}).pods_for
 
-    assert eligible(Reading(), None) == {A}
-    assert eligible(Reading(), ("10.0.0.2",)) == {B, C}
+    assert eligible(ParsedRequest(), None) == {A}
+    assert eligible(ParsedRequest(), ("10.0.0.2",)) == {B, C}
 
 
 def test_only_a_stored_responses_own_pod_is_exempt_from_a_cordon():
@@ -28,6 +32,6 @@ def test_only_a_stored_responses_own_pod_is_exempt_from_a_cordon():
     router.response_stored("known", B)
     eligible = Eligibility(router, cordoned=lambda: {B, C}).pods_for
 
-    assert eligible(Reading(response_id="known"), None) == {B}
-    assert eligible(Reading(response_id="unknown"), None) == {A}
-    assert eligible(Reading(), (C,)) == set()
+    assert eligible(ParsedRequest(response_id="known"), None) == {B}
+    assert eligible(ParsedRequest(response_id="unknown"), None) == {A}
+    assert eligible(ParsedRequest(), (C,)) == set()

@@ -13,7 +13,7 @@ from picker.analysis.report.replay.windows import UNKNOWN_POD, Windows, logged_h
 from picker.analysis.sim import Served, Setup, fit_profile, simulate
 from picker.analysis.traces import LogTrace, Segment, log_trace
 from picker.errors import InputError
-from picker.records.schema import DecisionRecord, FleetSnapshot
+from picker.records import DecisionRecord, FleetSnapshot
 
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]

@@ -14,7 +14,7 @@ from picker.analysis.report.replay.windows import UNKNOWN_POD, Peak, logged_hit_
 from picker.analysis.report.schema import Need, Retiree, Trial
 from picker.analysis.sim import DEFAULT_TPOT_SLO_S, MAX_PODS, Setup, Summary, Target, simulate
 from picker.analysis.traces import Workload
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 
 DEFAULT_TTFT_SLO_S = 2.0
 # The range of an answer: the peak a tenth lighter, and a tenth heavier.

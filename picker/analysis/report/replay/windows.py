@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from picker.analysis.report.overview import Overview
 from picker.analysis.report.store import Row, Store
-from picker.records.schema import DecisionRecord
+from picker.records import DecisionRecord
 
 UNKNOWN_POD = "unknown"  # Stands for the pod of a record that names none.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from picker.extproc.transports.http2 import frames as frames
+from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2.floods import IdleFrames
 from picker.extproc.transports.http2.frames import FRAME_BYTES, HEAD_BYTES, Code, Setting, Violation
 from picker.extproc.transports.http2.headers import MAX_HEADER_BYTES, HeaderReader, Headers

@@ -6,7 +6,7 @@ import logging
 from google.protobuf.message import DecodeError
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc import replies as replies
+from picker.extproc import replies
 from picker.extproc.events import ProtocolError
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import RequestHandler, run_exchange

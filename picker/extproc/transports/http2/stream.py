@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from picker.extproc.transports.http2 import frames as frames
+from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2.frames import FRAME_BYTES, Code
 
 # A long prompt fits, so it arrives without waiting for a round trip.

@@ -7,7 +7,7 @@ import sys
 import click
 
 from picker.cli import lazy_group, run_command
-from picker.limits import raise_open_file_limit
+from picker.sockets import raise_open_file_limit
 
 _MODULES = {
     "bench": "loadgen.bench.cli",

@@ -7,8 +7,8 @@ import msgspec
 from picker.cli.output import json_option
 from picker.cli.settings import read_settings, settings_options
 from picker.files import read_api_key
-from picker.limits import raise_open_file_limit
 from picker.server import Settings
+from picker.sockets import raise_open_file_limit
 
 if TYPE_CHECKING:
     from picker.doctor import Diagnosis

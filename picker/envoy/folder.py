@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 from picker.discovery import PoolMember
-from picker.envoy.admin import EnvoyAdmin
 from picker.envoy.routes import route_table
 from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, pod_assignment, typed
@@ -71,7 +70,6 @@ class EnvoyFolder:
         if len(os.fsencode(path)) > _MAX_FOLDER_BYTES:
             raise InputError(f"--envoy-dir: {path} is too long a path to hold a socket")
         self.socket = path / "picker"
-        self.admin = EnvoyAdmin(path)  # The chart's sidecar has its admin socket here.
         self.pods_file = path / "pods.json"
         self.routes_file = path / "routes.json"
         self.certificate_file = path / "certificate.json"

@@ -94,7 +94,7 @@ class EnvoyProcess:
         backoff_s = _POLL_S
         while True:
             started_s = time.monotonic()
-            while self._process and self._process.poll() is None:
+            while self.is_running:
                 await asyncio.sleep(4 * _POLL_S)
             self.listening = False
             on_exit()
@@ -117,11 +117,9 @@ class EnvoyProcess:
         process.kill()
         process.wait()
 
-    async def open_answers(self) -> int | None:
-        """How many answers stopping it would cut. None if it runs but does not say."""
-        if self._process is None or self._process.poll() is not None:
-            return 0
-        return await self._admin.open_answers()
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     async def refuse_new_clients(self) -> None:
         """Its port closes, and each open connection closes after its next answer.

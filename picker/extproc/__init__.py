@@ -1,4 +1,8 @@
-"""Envoy's external-processing protocol."""
+"""Envoy's external-processing protocol, by which a proxy asks the picker where a request goes.
+
+`handler.py` drives one stream: `exchange.py` turns its messages into events, with no I/O, and a
+`RequestHandler` answers them. `transports` carries the streams over gRPC.
+"""
 
 from picker.extproc.budget import BodyBudget
 from picker.extproc.events import RequestRead, RequestTooLarge, ResponseStarted

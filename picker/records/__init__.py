@@ -1,4 +1,7 @@
-"""The decision log and fleet snapshots."""
+"""The decision log and the fleet snapshots: their formats, writer and reader.
+
+`usage.py` reads from a passing response what a record needs of it.
+"""
 
 from picker.records.costs import (
     agrees,

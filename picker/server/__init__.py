@@ -1,4 +1,8 @@
-"""The live service: wiring, metrics, admin routes and the Envoy child process."""
+"""The live service behind `picker serve`.
+
+`service.py` builds and starts every part, and `settings.py` lists every setting. `requests` is one
+request's life, `health` judges the pods and our own lag, and `metrics` fills the metrics page.
+"""
 
 from picker.server.config import ConfigFile, LiveConfig
 from picker.server.membership import Membership, written_pool

@@ -1,6 +1,8 @@
 """The read-only routes on the metrics port."""
 
-from collections.abc import Awaitable, Callable
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import msgspec
 from aiohttp import web
@@ -15,11 +17,13 @@ _STATUS_HEADERS = {
 }
 
 
-def admin_app(
+@asynccontextmanager
+async def serve_admin_routes(
+    listener: socket.socket,
     metrics_page: Callable[[], Awaitable[bytes]],
     why_not_ready: Callable[[], str | None],
     status: Callable[[], Status],
-) -> web.Application:
+) -> AsyncIterator[None]:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=await metrics_page(), headers=headers)
@@ -44,4 +48,10 @@ def admin_app(
         [web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)]
     )
     app.add_routes([web.get("/status", status_page), web.get("/status.json", status_json)])
-    return app
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        await runner.cleanup()

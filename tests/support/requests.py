@@ -4,6 +4,7 @@ import asyncio
 import json
 from array import array
 from random import Random
+from types import SimpleNamespace
 
 from picker.core.admission.traffic_rules import TrafficRules
 from picker.extproc.exchange import Exchange
@@ -15,12 +16,12 @@ from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from picker.server.metrics.counters import Metrics
 from picker.server.requests.admission_queue import AdmissionQueue
+from picker.server.requests.checks import RequestChecker
 from picker.server.requests.edits import BodyEditor
 from picker.server.requests.eligibility import Eligibility
 from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.request import RoutedRequest
-from picker.server.requests.routing import Routing
 from picker.server.settings import Settings
 from tests.support import extproc as proxy
 
@@ -68,8 +69,8 @@ async def play(routing, messages, *, then_hang=False):
     async def send(reply):
         replies.append(reply)
 
-    await run_exchange(Exchange(1 << 20), RoutedRequest(routing), receive, send)
-    routing.backlog.flush()
+    await run_exchange(Exchange(1 << 20), RoutedRequest(**vars(routing)), receive, send)
+    routing.recorder.flush()
     return [proxy.parse(each) for each in replies]
 
 
@@ -78,20 +79,16 @@ async def no_answer(pod, origin):
 
 
 def routing_for(router, log, probe=no_answer, **settings):
-    config, metrics = LiveConfig(Settings(max_body_mb=1, **settings)), Metrics()
-    lag = LoopLag()
+    """What a `RoutedRequest` is made of, by name and in order."""
+    config, lag = LiveConfig(Settings(max_body_mb=1, **settings)), LoopLag()
     ejector = Ejector(router, probe, lag)
-    return Routing(
-        config=config,
-        router=router,
-        eligibility=Eligibility(router, unfit=lambda: ejector.ejected),
-        ejector=ejector,
-        search=PodSearch(router, Calls()),
-        lag=lag,
-        gate=AdmissionQueue(config),
-        editor=BodyEditor(b"secret", Random(0)),
-        rules=TrafficRules,
+    return SimpleNamespace(
+        checker=RequestChecker(config, TrafficRules, BodyEditor(b"secret", Random(0))),
         reader=Reader(),
-        recorder=Recorder(config, Fingerprinter(b"secret"), metrics, log),
-        metrics=metrics,
+        eligibility=Eligibility(router, PodSearch(router, Calls()), unfit=lambda: ejector.ejected),
+        queue=AdmissionQueue(config),
+        router=router,
+        ejector=ejector,
+        recorder=Recorder(config, Fingerprinter(b"secret"), Metrics(), log),
+        lag=lag,
     )

@@ -126,7 +126,7 @@ class _Server(Balancer):
             arrival_time=_START_TIME + now_s,
             arrival_s=now_s,
             tenant=tenant,
-            reading=ParsedRequest(
+            parsed=ParsedRequest(
                 source="local", content=content, prompt_tokens=prompt.tokens, model="simulated"
             ),
             prompt=prompt,
@@ -134,7 +134,7 @@ class _Server(Balancer):
             route="chat",
             policy=self._policy,
             pod=reservation.pod.name,
-            priced=reservation.candidate,
+            candidate=reservation.candidate,
             streamed=request.streamed,
         )
         self._open[arrival.number] = reservation, outcome

@@ -1,13 +1,10 @@
-"""What the server needs from a gRPC transport, and the choice between the two."""
+"""What the server needs from a gRPC transport."""
 
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from picker.errors import InputError
-from picker.extproc.exchange import Exchange
-from picker.extproc.handler import RequestHandler
 from picker.extproc.names import OWN_ENVOY_HEALTH, SERVICE
 from picker.extproc.tls import CertificateFiles
 
@@ -51,19 +48,3 @@ def local_socket(path: Path) -> socket.socket:
         bound.close()
         raise InputError(f"cannot listen on {path}: {error.strerror or error}") from None
     return bound
-
-
-def new_transport(
-    name: str,
-    new_exchange: Callable[[], Exchange],
-    new_handler: Callable[[], RequestHandler],
-    max_body_bytes: int,
-) -> Transport:
-    """Imports only the one chosen: grpcio brings its own threads and memory."""
-    if name == "grpcio":
-        from picker.extproc.transports.grpcio import GrpcService
-
-        return GrpcService(new_exchange, new_handler)
-    from picker.extproc.transports.http2 import BuiltinService
-
-    return BuiltinService(new_exchange, new_handler, max_body_bytes)

@@ -43,6 +43,8 @@ class _Suspicion:
 
 
 class Ejector(Collector):
+    """Hears how each request ended, and keeps the sets of ejected and of full pods."""
+
     def __init__(
         self,
         router: Router,
@@ -58,6 +60,9 @@ class Ejector(Collector):
         self._suspects: dict[Pod, _Suspicion] = {}
         self.ejected: frozenset[str] = frozenset()
         self.full: frozenset[str] = frozenset()  # Healthy, and used only if all others are too.
+
+    def progressed(self, pod: Pod, now_s: float) -> None:
+        pod.health.progress_s = now_s
 
     def answered(self, pod: Pod) -> None:
         pod.health.answered()
@@ -77,9 +82,9 @@ class Ejector(Collector):
         self._look_at(pod.name)
         self._suspect(pod, origin)
 
-    def passed_over(self, pod: Pod, origin: Origin) -> None:
-        """It would not take a request that another pod then served."""
-        if self._is_member(pod):
+    def passed_over(self, pod: Pod, origin: Origin, *, was_served: bool = True) -> None:
+        """It would not take a request. If another pod then served it, this one is likely full."""
+        if was_served and self._is_member(pod):
             self.full |= {pod.name}
         self.may_be_unfit(pod, origin)
 

@@ -51,11 +51,6 @@ class Origin(Struct, frozen=True):
         return f"Origin({self.route})"
 
 
-def is_server_fault(status: int) -> bool:
-    """501 is for what the pod does not offer, and 503 for when it is full."""
-    return status >= 500 and status not in (501, 503)
-
-
 class PodCalls:
     def __init__(self, session: aiohttp.ClientSession, api_key: str | None) -> None:
         self._session = session
@@ -79,7 +74,7 @@ class PodCalls:
             return "failed"
         if stream_error := scanner.error:
             return "full" if stream_error.status == 503 else "failed"
-        if is_server_fault(status):
+        if status >= 500 and status not in (501, 503):  # 501 is for what the pod does not offer.
             return "failed"
         return "passed" if status == 200 else "full" if status == 503 else "declined"
 

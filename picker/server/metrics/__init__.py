@@ -1,3 +1,5 @@
+"""The picker's Prometheus metrics and its traces."""
+
 from picker.server.metrics.counters import Metrics, StateCollector
 from picker.server.metrics.live_savings import LiveSavings
 from picker.server.metrics.llm_d import LlmdCollector

@@ -91,6 +91,10 @@ class Metrics:
         self._by_endpoint = [self._requests, self._spills, self._spilled, *self._tokens.values()]
         self._members: set[str] = set()
 
+    def add(self, *collectors: Collector) -> None:
+        for collector in collectors:
+            self.registry.register(collector)
+
     def pod_added(self, pod: str) -> None:
         self._members.add(pod)
         for counter in self._by_endpoint:

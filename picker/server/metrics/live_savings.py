@@ -51,9 +51,9 @@ class LiveSavings(Collector):
         """Under the user's own balancer nothing is saved yet, whatever an estimate would say."""
         return self._config.policy in ("shadow", "round-robin")
 
-    def count(self, record: DecisionRecord, outcome: RequestResult) -> None:
-        if outcome.prompt and outcome.status == 200 and not outcome.error:
-            self.add(record, outcome.prompt, outcome.comparable_hit, time.monotonic())
+    def count(self, record: DecisionRecord, result: RequestResult) -> None:
+        if result.prompt and result.status == 200 and not result.error:
+            self.add(record, result.prompt, result.comparable_hit, time.monotonic())
 
     def add(
         self, record: DecisionRecord, prompt: TokenPrompt, comparable_hit: int | None, now_s: float

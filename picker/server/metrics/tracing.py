@@ -36,22 +36,22 @@ class Tracer:
         self._tracer = self._provider.get_tracer("picker", __version__)
         self._propagator = TraceContextTextMapPropagator()
 
-    def add(self, record: DecisionRecord, outcome: RequestResult) -> None:
+    def add(self, record: DecisionRecord, result: RequestResult) -> None:
         """Made once the request has ended, off its path, with the times of the pick."""
-        if outcome.pick_started_s is None:
+        if result.pick_started_s is None:
             return
         values = {f"picker.{name}": getattr(record, name) for name in _ATTRIBUTES}
         values |= {"gen_ai.request.model": record.model, "http.response.status_code": record.status}
         # The client's `tracestate` is left out: the SDK would log a malformed one.
-        parent = {"traceparent": outcome.headers.get("traceparent", "")}
-        offset_s = outcome.arrival_time - outcome.arrival_s
+        parent = {"traceparent": result.headers.get("traceparent", "")}
+        offset_s = result.arrival_time - result.arrival_s
         span = self._tracer.start_span(
             "picker.pick",
             self._propagator.extract(parent),
             attributes={k: v for k, v in values.items() if isinstance(v, str | int | float)},
-            start_time=int((offset_s + outcome.pick_started_s) * _NS),
+            start_time=int((offset_s + result.pick_started_s) * _NS),
         )
-        span.end(int((offset_s + (outcome.picked_s or time.monotonic())) * _NS))
+        span.end(int((offset_s + (result.picked_s or time.monotonic())) * _NS))
 
     def close(self) -> None:
         self._provider.shutdown()

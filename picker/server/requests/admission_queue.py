@@ -39,6 +39,8 @@ class _Held:
 
 
 class AdmissionQueue(Collector):
+    """Gives the core's fair queue a clock, and sends or refuses each request in its turn."""
+
     def __init__(self, config: LiveConfig) -> None:
         self._config = config
         self._queue: FairQueue[_Held] = FairQueue()
@@ -47,7 +49,15 @@ class AdmissionQueue(Collector):
 
     @property
     def is_on(self) -> bool:
-        return self._config.settings.queue_budget is not None
+        return self.budget_s is not None
+
+    @property
+    def budget_s(self) -> float | None:
+        return self._config.settings.queue_budget
+
+    @property
+    def timeout_s(self) -> float:
+        return self._config.settings.queue_timeout
 
     @property
     def size(self) -> int:
@@ -60,15 +70,15 @@ class AdmissionQueue(Collector):
         *,
         priority: int,
         tenant: str | None,
-        lane: Hashable,
+        destination: Hashable,
         tokens: int,
     ) -> Route | Refusal:
         """Neither function may raise.
 
-        The gate calls `send` itself, so that the next request sees this one's reservation.
+        The queue calls `send` itself, so that the next request sees this one's reservation.
         """
         held = _Held(has_room, send, time.monotonic(), asyncio.get_running_loop().create_future())
-        waiter = Waiter(held, priority, tenant, lane, tokens)
+        waiter = Waiter(held, priority, tenant, destination, tokens)
         self._queue.add(waiter)
         self._serve()
         try:

@@ -1,5 +1,6 @@
 """Turns what happened into records, and hands them to the log and the metrics."""
 
+import asyncio
 import os
 import secrets
 import socket
@@ -13,6 +14,7 @@ from msgspec.structs import asdict
 from picker import __version__
 from picker.core import TOKEN_BYTES, Pod, Router, address_of
 from picker.extproc import REQUEST_ID
+from picker.faults import surviving
 from picker.prompts import ParsedRequest
 from picker.records import (
     FORMAT_VERSION,
@@ -33,6 +35,9 @@ from picker.server.requests.result import RequestResult
 # Clients choose these names, so their length is ours to bound.
 _MAX_NAME_BYTES = 128
 _MAX_MODELS = 8
+_BATCH_DELAY_S = 0.05
+# Bounds both the pause that a batch makes and the prompts that wait in it.
+_MAX_BATCH = 16
 
 _Value = TypeVar("_Value")
 
@@ -50,16 +55,43 @@ class Recorder:
         self._metrics = metrics
         self._config = config
         self._log = log
+        self._waiting: list[tuple[RequestResult, float]] = []
+        self._timer: asyncio.TimerHandle | None = None
         self.listeners: list[Callable[[DecisionRecord, RequestResult], None]] = []
 
-    def record(self, outcome: RequestResult, now_s: float) -> None:
-        record = self._decision_record(outcome, now_s)
+    def picked(self, result: RequestResult) -> None:
+        spent_s = (result.picked_s or 0) - (result.pick_started_s or 0)
+        self._metrics.pick.observe(spent_s - (result.queued_s or 0))
+
+    def sent(self, pod: str, *, is_retry: bool = False) -> None:
+        self._metrics.sent(pod)
+        if is_retry:
+            self._metrics.retries.inc()
+
+    def ended(self, result: RequestResult, now_s: float) -> None:
+        """No client waits for a record, and made in batches they cost less."""
+        self._waiting.append((result, now_s))
+        if len(self._waiting) >= _MAX_BATCH:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_DELAY_S, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        waiting, self._waiting, self._timer = self._waiting, [], None
+        for result, ended_s in waiting:
+            with surviving("recording a request"):
+                self.record(result, ended_s)
+
+    def record(self, result: RequestResult, now_s: float) -> None:
+        record = self._decision_record(result, now_s)
         if self._log:
             self._log.write_decision(record)
-        prefiller = outcome.decision.prefill if outcome.decision else None
-        self._metrics.ended(record, outcome.comparable_hit, prefiller.pod if prefiller else None)
+        prefiller = result.decision.prefill if result.decision else None
+        self._metrics.ended(record, result.comparable_hit, prefiller.pod if prefiller else None)
         for listener in self.listeners:
-            listener(record, outcome)
+            listener(record, result)
 
     def snapshot(self, router: Router, now_s: float, cordoned: Collection[str] = ()) -> None:
         if self._log:
@@ -80,56 +112,56 @@ class Recorder:
             )
             self._log.write_snapshot(snapshot)
 
-    def _decision_record(self, outcome: RequestResult, now_s: float) -> DecisionRecord:
-        reading, decision, usage = outcome.reading, outcome.decision, outcome.usage
-        headers, first_token_s = outcome.headers, outcome.first_token_s
+    def _decision_record(self, result: RequestResult, now_s: float) -> DecisionRecord:
+        parsed, decision, usage = result.parsed, result.decision, result.usage
+        headers, first_token_s = result.headers, result.first_token_s
         # The metrics have no use for the two costly parts.
         logged = decision if self._log else None
-        prompt = outcome.prompt if self._log else None
-        prefiller, queued_s = logged.prefill if logged else None, outcome.queued_s
+        prompt = result.prompt if self._log else None
+        prefiller, queued_s = logged.prefill if logged else None, result.queued_s
         spill = decision.spill if decision else None
-        unpicked = "rejected" if outcome.status else "cancelled"
+        unpicked = "rejected" if result.status else "cancelled"
         return DecisionRecord(
             version=FORMAT_VERSION,
             id=secrets.token_hex(8),
             request_id=_name(headers.get(REQUEST_ID)),
-            time=round(outcome.arrival_time, 6),
+            time=round(result.arrival_time, 6),
             replica=self._replica,
-            tenant=_name(outcome.tenant),
-            route=outcome.route,
-            model=_name(reading.model),
-            policy=outcome.policy,
-            status=outcome.status,
-            completed=outcome.completed,
-            streamed=outcome.streamed,
-            endpoint=outcome.pod and address_of(outcome.pod),
-            would_pick=outcome.would_pick,
+            tenant=_name(result.tenant),
+            route=result.route,
+            model=_name(parsed.model),
+            policy=result.policy,
+            status=result.status,
+            completed=result.completed,
+            streamed=result.streamed,
+            endpoint=result.pod and address_of(result.pod),
+            would_pick=result.would_pick,
             reason=decision.reason if decision else unpicked,
             spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
-            token_source=reading.source,
-            token_fallback=reading.fallback,
-            prompts=reading.prompts if reading.source else None,
-            prompt_tokens=usage.prompt_tokens or _counted_tokens(reading),
+            token_source=parsed.source,
+            token_fallback=parsed.fallback,
+            prompts=parsed.prompts if parsed.source else None,
+            prompt_tokens=usage.prompt_tokens or _counted_tokens(parsed),
             output_tokens=usage.output_tokens,
-            best_cached_tokens=decision.best_cached_tokens if decision and outcome.prompt else None,
-            predicted_cached_tokens=outcome.predicted_hit,
+            best_cached_tokens=decision.best_cached_tokens if decision and result.prompt else None,
+            predicted_cached_tokens=result.predicted_hit,
             cached_tokens=usage.cached_tokens,
-            ttft_s=None if first_token_s is None else round(first_token_s - outcome.arrival_s, 6),
-            duration_s=round(now_s - outcome.arrival_s, 6),
+            ttft_s=None if first_token_s is None else round(first_token_s - result.arrival_s, 6),
+            duration_s=round(now_s - result.arrival_s, 6),
             pool_size=decision.pool_size if decision else None,
             rule=rule_record(logged) if logged else None,
             candidates=candidate_records(logged) if logged else [],
             key_id=self._fingerprinter.key_id,
             prefix=self._fingerprinter.prefix(prompt) if prompt else None,
-            rank=_given(outcome.rank),
-            tier=_given(outcome.priced.tier if outcome.priced else None),
-            estimate=_given(outcome.estimate),
+            rank=_given(result.rank),
+            tier=_given(result.candidate.tier if result.candidate else None),
+            estimate=_given(result.estimate),
             prefill=candidate_record(prefiller) if prefiller else UNSET,
-            requested_model=_given(_name(outcome.requested_model)),
-            priority=_given(outcome.priority),
+            requested_model=_given(_name(result.requested_model)),
+            priority=_given(result.priority),
             queued_s=UNSET if queued_s is None else round(queued_s, 6),
-            refusal=_given(outcome.refusal),
-            error=outcome.error.kind if outcome.error else UNSET,
+            refusal=_given(result.refusal),
+            error=result.error.kind if result.error else UNSET,
         )
 
 
@@ -141,13 +173,13 @@ def _name(text: str | None) -> str | None:
     return name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
 
 
-def _counted_tokens(reading: ParsedRequest) -> int | None:
+def _counted_tokens(parsed: ParsedRequest) -> int | None:
     """The prompt's length where we counted it. An estimate stays in the rule's inputs."""
-    counted = len(reading.content) // TOKEN_BYTES
-    exact = reading.source == "client" or (
-        reading.source in ("local", "pod") and counted == reading.prompt_tokens
+    counted = len(parsed.content) // TOKEN_BYTES
+    exact = parsed.source == "client" or (
+        parsed.source in ("local", "pod") and counted == parsed.prompt_tokens
     )
-    return reading.prompt_tokens if exact else None
+    return parsed.prompt_tokens if exact else None
 
 
 def _given(value: _Value | None) -> _Value | UnsetType:

@@ -3,16 +3,19 @@
 import time
 from dataclasses import dataclass, field
 
-from picker.core import TOKEN_BYTES, Candidate, Decision, Pod, TokenPrompt
+from msgspec.structs import replace
+
+from picker.core import TOKEN_BYTES, Candidate, Decision, Pod, Reservation, TokenPrompt
 from picker.prompts import ParsedRequest
-from picker.records import StreamError, Usage
+from picker.records import ResponseScanner, StreamError, Usage
 from picker.server.health import Origin
-from picker.server.requests.callers import Caller
 
 
 @dataclass(slots=True)
 class RequestResult:
-    """Filled in as a request goes by. Moments are monotonic, but for the arrival's Unix time."""
+    """What is known of one request, filled in as it goes by and recorded at its end.
+
+    Moments are monotonic, but for the arrival's Unix time."""
 
     arrival_time: float = field(default_factory=time.time)
     arrival_s: float = field(default_factory=time.monotonic)
@@ -21,17 +24,18 @@ class RequestResult:
     policy: str = ""
     tenant: str | None = None
     objective: str | None = None
+    is_salted: bool = False
     priority: int | None = None
     requested_model: str | None = None  # Set if another was put in its place.
     pick_started_s: float | None = None
     queued_s: float | None = None
     picked_s: float | None = None
-    reading: ParsedRequest = field(default_factory=ParsedRequest)
+    parsed: ParsedRequest = field(default_factory=ParsedRequest)
     prompt: TokenPrompt | None = None
     decision: Decision | None = None
     pod: str | None = None  # The one that served, by the router's name for it.
     rank: int | None = None
-    priced: Candidate | None = None  # On that pod.
+    candidate: Candidate | None = None  # On that pod.
     refusal: str | None = None
     would_pick: str | None = None
     status: int | None = None
@@ -41,9 +45,32 @@ class RequestResult:
     completed: bool = False
     usage: Usage = field(default_factory=Usage)
 
-    def arrived(self, headers: dict[str, str], caller: Caller, policy: str) -> None:
+    def arrived(self, headers: dict[str, str], policy: str) -> None:
         self.headers, self.route, self.policy = headers, _route(headers), policy
-        self.tenant, self.objective = caller.tenant, caller.objective
+
+    def answered(
+        self, scanner: ResponseScanner, pod: Pod | None, reservation: Reservation | None
+    ) -> None:
+        """Takes what the response showed, once it is over."""
+        # Some clients hang up on a stream's last event, just before the response ends.
+        self.completed |= scanner.saw_end
+        if self.streamed and scanner.error:
+            self.error, self.completed = scanner.error, False
+        self.usage = usage = scanner.usage
+        if pod and self.prompt and usage.prompt_tokens is not None:
+            prefill = reservation.prefill if reservation else None
+            # A sidecar writes in the prefill pod's count, and zero if that pod gives none.
+            pod, count = (
+                (prefill.pod, usage.cached_tokens or None)
+                if prefill
+                else (pod, usage.cached_tokens)
+            )
+            if count is not None:
+                pod.reports_hits.add(self.route)
+            else:
+                # Older vLLM leaves the count out when it is zero, even if set to report it.
+                count = 0 if self.route in pod.reports_hits else None
+                self.usage = replace(usage, cached_tokens=count)
 
     @property
     def origin(self) -> Origin:
@@ -52,7 +79,7 @@ class RequestResult:
     def sent_to(self, pod: Pod) -> None:
         self.pod, self.rank = pod.name, pod.rank
 
-    def priced_at_pick(self, pod: str) -> Candidate | None:
+    def candidate_at_pick(self, pod: str) -> Candidate | None:
         """Later, the pod's events may have announced this very prompt."""
         candidates = self.decision.candidates if self.decision else ()
         return next((each for each in candidates if each.pod == pod), None)
@@ -60,25 +87,25 @@ class RequestResult:
     @property
     def predicted_hit(self) -> int | None:
         """The tokens that no pod should have had to compute."""
-        if self.priced is None or self.prompt is None:
+        if self.candidate is None or self.prompt is None:
             return None
         prefiller = self.decision.prefill if self.decision and self.pod else None
-        return (prefiller or self.priced).held_tokens
+        return (prefiller or self.candidate).held_tokens
 
     @property
     def estimate(self) -> str | None:
         """Why a prediction from the engine's own tokens may still be off."""
-        if self.priced is None or self.prompt is None:
+        if self.candidate is None or self.prompt is None:
             return None
-        return "media" if self.reading.tail else "hybrid" if self.priced.is_hybrid else None
+        return "media" if self.parsed.tail else "hybrid" if self.candidate.is_hybrid else None
 
     @property
     def hit_on_tokens_read(self) -> int | None:
         """The reported hit, as far as it speaks of the tokens that we read."""
-        reported, reading = self.usage.cached_tokens, self.reading
-        if reported is None or reading.source in (None, "text") or reading.prompts > 1:
+        reported, parsed = self.usage.cached_tokens, self.parsed
+        if reported is None or parsed.source in (None, "text") or parsed.prompts > 1:
             return None
-        return min(reported, len(reading.content) // TOKEN_BYTES)
+        return min(reported, len(parsed.content) // TOKEN_BYTES)
 
     @property
     def comparable_hit(self) -> int | None:

@@ -17,36 +17,34 @@ class ShadowRequest(RoutedRequest):
 
     async def pick(self, request: RequestRead) -> Route:
         """Returns no destination: a watching exchange has no use for one."""
-        self._arrived(request)
+        self._checker.identify(request, self._result)
         await self._read(request.body)
-        router, outcome = self._routing.router, self._outcome
+        router, result = self._router, self._result
         with surviving("picking a pod"):
-            self._request = self._core_request(
-                self._routing.eligibility.pods_for(outcome.reading, None)
-            )
-            outcome.decision = router.preview(self._request, time.monotonic())
-            if outcome.decision:
-                outcome.would_pick = outcome.decision.chosen.pod
-            if outcome.prompt:
-                self._held_before = router.holders(outcome.prompt)
+            self._request = self._question(self._eligibility.pods_for(result.parsed, None))
+            result.decision = router.preview(self._request, time.monotonic())
+            if result.decision:
+                result.would_pick = result.decision.chosen.pod
+            if result.prompt:
+                self._held_before = router.holders(result.prompt)
         return Route("")
 
     def _follow(self, served_by: str) -> None:
         """A Service is no member, and an address does not say which of its ranks served."""
-        pod = self._routing.router.pods.get(served_by)
+        pod = self._router.pods.get(served_by)
         if pod is not None and pod.rank is None:
             self._served_on(served_by)
 
     def _served_on(self, name: str) -> None:
         """Only what was really served enters the index and the load."""
-        routing, outcome = self._routing, self._outcome
-        if outcome.pod is None and (
-            reservation := routing.router.place(self._request, name, time.monotonic())
+        result = self._result
+        if result.pod is None and (
+            reservation := self._router.place(self._request, name, time.monotonic())
         ):
             self._reservation = reservation
-            outcome.sent_to(reservation.pod)
-            outcome.priced = outcome.priced_at_pick(name)
-            routing.metrics.sent(name)
+            result.sent_to(reservation.pod)
+            result.candidate = result.candidate_at_pick(name)
+            self._recorder.sent(name)
 
     def _judge_health(self, reservation: Reservation) -> None:
         """Their balancer decides which pods are fit."""
@@ -57,8 +55,8 @@ class ShadowRequest(RoutedRequest):
 
     def _finish(self, ended_s: float) -> None:
         self._find_by_events()
-        outcome = self._outcome
-        if outcome.pod is None and outcome.prompt and outcome.status == 200:
+        result = self._result
+        if result.pod is None and result.prompt and result.status == 200:
             asyncio.get_running_loop().call_later(EVENT_GRACE_S, self._finish_late, ended_s)
         else:
             super()._finish(ended_s)
@@ -69,8 +67,8 @@ class ShadowRequest(RoutedRequest):
 
     def _find_by_events(self) -> None:
         """The pod that served is the only one to have gained the prompt since it arrived."""
-        if self._outcome.pod is None and (prompt := self._outcome.prompt):
+        if self._result.pod is None and (prompt := self._result.prompt):
             with surviving("finding the pod that served"):
-                gained = self._routing.router.holders(prompt) - self._held_before
+                gained = self._router.holders(prompt) - self._held_before
                 if len(gained) == 1:
                     self._served_on(*gained)

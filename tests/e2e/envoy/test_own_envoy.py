@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from picker.limits import raise_open_file_limit
+from picker.sockets import raise_open_file_limit
 from tests.support.background import in_background
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports

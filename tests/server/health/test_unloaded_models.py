@@ -1,6 +1,5 @@
 """A pod's 404 for a model that it listed has its models read again at once."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +28,8 @@ async def test_only_a_404_for_a_listed_model_causes_a_read(model, status, reads)
 
     ejector = Ejector(router, no_answer, LoopLag(), looked_at.append)
     reader = SimpleNamespace(read=read)
-    routing = replace(routing_for(router, Log()), ejector=ejector, reader=reader)
+    routing = routing_for(router, Log())
+    routing.ejector, routing.reader = ejector, reader
 
     await play(routing, [proxy.post(), prompt(0), proxy.response(status, end=True)])
 

@@ -1,4 +1,4 @@
-"""Requests wait at the gate, and leave it served, shed or abandoned."""
+"""Requests wait in the queue, and leave it served, shed or abandoned."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ class Pool:
     def __init__(self, room, **settings):
         self.room, self.sent = room, []
         self.config = LiveConfig(Settings(queue_budget=0.1, **settings))
-        self.gate = AdmissionQueue(self.config)
+        self.queue = AdmissionQueue(self.config)
 
     def _has_room(self, budget_s):
         return None if self.room is None else self.room > 0 or budget_s > 1000
@@ -29,15 +29,15 @@ class Pool:
             self.sent.append(name)
             return Route(name)
 
-        admitted = self.gate.admit(
-            self._has_room, send, priority=priority, tenant=None, lane=None, tokens=1
+        admitted = self.queue.admit(
+            self._has_room, send, priority=priority, tenant=None, destination=None, tokens=1
         )
         task = asyncio.create_task(admitted)
         await asyncio.sleep(0)
         return task
 
     def shed(self):
-        _, family = self.gate.collect()
+        _, family = self.queue.collect()
         return {each.labels["reason"]: each.value for each in family.samples if each.value}
 
 
@@ -53,7 +53,7 @@ async def test_room_for_one_lets_one_through_and_it_is_the_most_urgent():
     pool.room = 1
 
     assert await urgent == Route("urgent")
-    assert (pool.sent, pool.gate.size) == (["first", "urgent"], 1)
+    assert (pool.sent, pool.queue.size) == (["first", "urgent"], 1)
     usual.cancel()
 
 
@@ -75,7 +75,7 @@ async def test_a_request_abandoned_just_as_room_opens_is_not_sent():
 
     await asyncio.gather(kept, await pool.ask("new"))
 
-    assert (pool.sent, pool.gate.size, pool.shed()) == (["kept", "new"], 0, {})
+    assert (pool.sent, pool.queue.size, pool.shed()) == (["kept", "new"], 0, {})
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ async def test_a_refusal_says_why_and_when_to_come_back(room, settings, status, 
 
     assert (refusal.status, refusal.headers[DROPPED_REASON]) == (status, reason)
     assert int(refusal.headers["retry-after"]) >= 1
-    assert (pool.shed(), pool.sent, pool.gate.size) == ({kind: 1}, [], 0)
+    assert (pool.shed(), pool.sent, pool.queue.size) == ({kind: 1}, [], 0)
 
 
 async def test_a_reload_that_shrinks_the_queue_sheds_and_one_that_turns_it_off_releases():

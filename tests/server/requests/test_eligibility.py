@@ -10,7 +10,7 @@ def test_a_pod_that_has_listed_nothing_gets_only_the_model_that_all_others_have(
     router = router_with(A, B, C)
     router.observe(ModelsListed(A, (ServedModel("m"), ServedModel("x", parent="m"))), 0)
     router.observe(ModelsListed(B, (ServedModel("m"),)), 0)
-    eligible = Eligibility(router).pods_for
+    eligible = Eligibility(router, None).pods_for
 
     assert eligible(ParsedRequest(model="x"), None) == {A}
     assert (
@@ -21,7 +21,7 @@ def test_a_pod_that_has_listed_nothing_gets_only_the_model_that_all_others_have(
 
 
 def test_unreachable_pods_are_left_out_unless_no_other_is_left():
-    eligible = Eligibility(router_with(A, B, C), unfit=lambda: {B, C}).pods_for
+    eligible = Eligibility(router_with(A, B, C), None, unfit=lambda: {B, C}).pods_for
 
     assert eligible(ParsedRequest(), None) == {A}
     assert eligible(ParsedRequest(), ("10.0.0.2",)) == {B, C}
@@ -30,7 +30,7 @@ def test_unreachable_pods_are_left_out_unless_no_other_is_left():
 def test_only_a_stored_responses_own_pod_is_exempt_from_a_cordon():
     router = router_with(A, B, C)
     router.response_stored("known", B)
-    eligible = Eligibility(router, cordoned=lambda: {B, C}).pods_for
+    eligible = Eligibility(router, None, cordoned=lambda: {B, C}).pods_for
 
     assert eligible(ParsedRequest(response_id="known"), None) == {B}
     assert eligible(ParsedRequest(response_id="unknown"), None) == {A}

@@ -40,12 +40,12 @@ async def test_age_alone_never_releases_a_request():
 
 async def test_clients_names_make_no_series_and_departed_pods_leave_none():
     routing = routing_for(router := router_with(), None, queue_budget=60.0)
-    routing.metrics.registry.register(routing.gate)
+    routing.recorder._metrics.registry.register(routing.queue)
 
     async def series_after(pods, requests_each):
         for pod in pods:
             router.observe(PodAdded(pod), 0)
-            routing.metrics.pod_added(pod)
+            routing.recorder._metrics.pod_added(pod)
             for n in range(requests_each):
                 names = dict.fromkeys(
                     ["x-llm-d-inference-fairness-id", "x-llm-d-inference-objective"], f"{pod} {n}"
@@ -53,8 +53,8 @@ async def test_clients_names_make_no_series_and_departed_pods_leave_none():
                 body = proxy.body(b'{"model": "%s %d"}' % (pod.encode(), n))
                 await play(routing, [proxy.post(extra=names), body, proxy.response(end=True)])
             router.observe(PodRemoved(pod), 0)
-            routing.metrics.pod_removed(pod)
-        page = generate_latest(routing.metrics.registry).decode()
+            routing.recorder._metrics.pod_removed(pod)
+        page = generate_latest(routing.recorder._metrics.registry).decode()
         return {line.rpartition(" ")[0] for line in page.splitlines()}
 
     at_first = await series_after([POD], 1)

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from picker.extproc import messages_pb2 as wire
+from picker.server.requests.edits import BodyEditor
 from tests.support import extproc as proxy
 from tests.support.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
@@ -113,7 +114,7 @@ async def test_isolation_refuses_what_it_cannot_salt(log, monkeypatch, harm):
     tenant = {} if harm == "no tenant" else {"x-llm-d-inference-fairness-id": "a"}
     mode = wire.STREAMED if harm == "the body is hidden" else None
     if harm == "editing faults":
-        monkeypatch.setattr(routing.editor, "edit", lambda *_: 1 / 0)
+        monkeypatch.setattr(BodyEditor, "edit", lambda *_: 1 / 0)
     [reply] = await play(routing, [proxy.post(extra=tenant, mode=mode), proxy.body(b"{}")])
 
     assert reply.immediate_response.status.code >= 400

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import cast
 
-from picker.errors import InputError
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.http2.call import log_fault
 from picker.extproc.transports.http2.cipher import Cipher
@@ -16,6 +15,7 @@ from picker.extproc.transports.http2.connection import Accept, Connection
 from picker.extproc.transports.http2.frames import Code, Violation
 from picker.extproc.transports.http2.stream import WRITE_BYTES, Buffers
 from picker.extproc.transports.transport import local_socket
+from picker.sockets import bound_socket
 
 _log = logging.getLogger(__name__)
 
@@ -49,14 +49,7 @@ class Listener:
     async def start(self, address: str, certificates: CertificateFiles | None) -> None:
         self._address, self.certificates = address, certificates
         host, _, port = address.rpartition(":")
-        host = host.strip("[]")
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            bound = socket.create_server(
-                (host, int(port)), family=family, dualstack_ipv6=host == "::"
-            )
-        except OSError:
-            raise InputError(f"cannot listen on {address}") from None
+        bound = bound_socket("gRPC", host.strip("[]"), int(port))
         # Each connection inherits these. Keep-alive frees the streams of a peer that vanishes.
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

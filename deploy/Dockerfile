@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t kv-picker:0.2.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t kv-picker:0.2.1 .
 # BASE needs python3 (3.11 or later) with venv, glibc, sh and sleep.
 ARG BASE=python:3.11-slim-bookworm
 

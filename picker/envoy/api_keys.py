@@ -14,7 +14,9 @@ _NAMED = re.compile(r"(?<![^\s,;\"'])(tenant|objective)\s*[=:]\s*", re.IGNORECAS
 _WORD = re.compile(r"[^\s,;\"']+")
 _VISIBLE_ASCII = re.compile(r"[!-~]{1,1024}")
 # Taken for a key, a title or a rule would let in anyone who guessed it.
-_NO_KEY = re.compile(r"(?:api[-_]?)?(?:key|token)s?:?|\W+|```.*|\[.*\]|sep=", re.IGNORECASE)
+_NO_KEY = re.compile(
+    r"(?i:(?:api[-_]?)?(?:key|token)s?|sep=)|[A-Z][a-z]{2,14}|[A-Z_]+=[^=].*|.*:|\W+|```.*|\[.*\]"
+)
 
 
 class Client(Struct, frozen=True):

@@ -17,15 +17,13 @@ from picker.envoy.shapes import (
 from picker.errors import InputError
 from picker.extproc import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
 
-_STUCK_AFTER = "1s"
-
 
 def clusters(
     settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None
 ) -> list[Config]:
     if not settings.shadow:
         return [
-            _picker(settings, folder, "picker") | _health_check(),
+            _picker(settings, folder, "picker") | _health_check(settings),
             # With no health check, so that a picker that is behind still hears how requests ended.
             _picker(settings, folder, "reports"),
             _fallback(settings, pods, folder),
@@ -59,11 +57,11 @@ def _picker(settings: EnvoySettings, folder: EnvoyFolder | None, name: str) -> C
     return cluster | {"load_assignment": assignment(name, [where])}
 
 
-def _health_check() -> Config:
+def _health_check(settings: EnvoySettings) -> Config:
     """While it fails, new requests do not wait for the picker at all."""
     check = {
         "grpc_health_check": {"service_name": OWN_ENVOY_HEALTH},
-        "timeout": _STUCK_AFTER,
+        "timeout": "3s" if settings.isolate_tenants else "1s",
         "interval": "1s",
         "no_traffic_interval": "1s",
         "unhealthy_interval": "0.2s",

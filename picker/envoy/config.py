@@ -9,7 +9,13 @@ from picker.envoy.clusters import clusters
 from picker.envoy.folder import EnvoyFolder, certificate
 from picker.envoy.overload import overload_manager
 from picker.envoy.replies import local_replies
-from picker.envoy.routes import API_KEY_FILTER, PICKER_FILTER, POD_KEY_FILTER, route_table
+from picker.envoy.routes import (
+    API_KEY_FILTER,
+    PICKER_FILTER,
+    POD_KEY_FILTER,
+    REPORTS_FILTER,
+    route_table,
+)
 from picker.envoy.settings import EnvoySettings
 from picker.envoy.shapes import Config, address, extension, watched
 from picker.extproc import (
@@ -24,6 +30,7 @@ from picker.extproc import (
 
 # How long a request waits for each of the picker's two answers, unless the picker asks for more.
 _PICK_TIMEOUT = "0.7s"
+_ISOLATED_PICK_TIMEOUT = "3s"  # Giving up then means refusing the request.
 # Envoy's default of 100 would fail requests that it had let in, once it and we have added ours.
 _MAX_HEADERS = 1000
 _RUNTIME = {
@@ -101,18 +108,18 @@ def _connection_manager(settings: EnvoySettings, folder: EnvoyFolder | None) -> 
         dynamic_stats=False,
     )
     # The route table turns these two on, where they apply.
-    api_key = extension(API_KEY_FILTER, "filters.http.api_key_auth.v3.ApiKeyAuth") | {
-        "disabled": True
-    }
+    api_key = extension(API_KEY_FILTER, "filters.http.api_key_auth.v3.ApiKeyAuth")
+    # Made with keys, it lets nobody in if a picker without them writes the route table.
+    api_key["disabled"] = settings.api_keys_file is None
     pod_key = _script(POD_KEY_FILTER, "refuse", "pod_key") | {"disabled": True}
     if settings.shadow:
         filters = upgraded = [api_key, pod_key, _watching_filter(), router]
     else:
         checks = () if settings.trust_client_headers else ("refuse", "unpicked")
-        reports = _script("picker.reports", *checks, "model_name", "reports")
-        filters = [api_key, _picker_filter("BUFFERED"), pod_key, reports, router]
+        reports = _script(REPORTS_FILTER, *checks, "model_name", "reports")
+        filters = [api_key, _picker_filter(settings, "BUFFERED"), pod_key, reports, router]
         # A WebSocket's body has no end to wait for.
-        upgraded = [api_key, _picker_filter("NONE"), reports, router]
+        upgraded = [api_key, _picker_filter(settings, "NONE"), reports, router]
     routes: Config = (
         {"rds": {"route_config_name": "routes", "config_source": watched(folder.routes_file)}}
         if folder
@@ -175,7 +182,7 @@ def _script(name: str, *files: str) -> Config:
     )
 
 
-def _picker_filter(request_body_mode: str) -> Config:
+def _picker_filter(settings: EnvoySettings, request_body_mode: str) -> Config:
     return extension(
         PICKER_FILTER,
         "filters.http.ext_proc.v3.ExternalProcessor",
@@ -190,7 +197,7 @@ def _picker_filter(request_body_mode: str) -> Config:
             # This keeps the stream open, so that its end tells of the request's end.
             "response_trailer_mode": "SEND",
         },
-        message_timeout=_PICK_TIMEOUT,
+        message_timeout=_ISOLATED_PICK_TIMEOUT if settings.isolate_tenants else _PICK_TIMEOUT,
         max_message_timeout=f"{MAX_WAIT_S}s",
         request_attributes=[ROUTE_NAME],
         metadata_options={"receiving_namespaces": {"untyped": [OWN_NAMESPACE]}},

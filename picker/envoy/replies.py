@@ -7,7 +7,13 @@ from picker.envoy.shapes import Config, extension
 from picker.extproc import FAIL_CLOSED_ROUTE
 
 # Envoy's own spelling, and the right one in case that is mended.
-_BAD_KEY = ["missing_api_key", "missing_credentials", "unkonwn_api_key", "unknown_api_key"]
+_BAD_KEY = [
+    "missing_api_key",
+    "missing_credentials",
+    "missing_key_sources",
+    "unkonwn_api_key",
+    "unknown_api_key",
+]
 _BAD_HEADERS = "header_mutation_.*exceeds_limit|too_many_headers|headers_too_large"
 
 

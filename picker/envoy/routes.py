@@ -12,17 +12,17 @@ from picker.errors import InputError
 from picker.extproc import (
     ATTEMPTS,
     CLIENT,
-    ENGINE_PRIORITY,
     FAIL_CLOSED_ROUTE,
     FAIL_OPEN_ROUTE,
     OWN_NAMESPACE,
 )
 from picker.files import read_api_key
 
-# The filters that a route can turn on or off.
+# The filters that a route can turn on or off, or tell something.
 API_KEY_FILTER = "envoy.filters.http.api_key_auth"
 PICKER_FILTER = "envoy.filters.http.ext_proc"
 POD_KEY_FILTER = "picker.pod_key"
+REPORTS_FILTER = "picker.reports"
 
 # Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
 _STORED_RESPONSES = "/v1/responses(/.*)?"
@@ -41,6 +41,7 @@ _STORED_RESPONSE_TRIES = 16
 
 _FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
 _TURNED_OFF = {"@type": _FILTER_CONFIG, "disabled": True}
+_NO_PICKER = typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
 _WEBSOCKET = {"upgrade_configs": [{"upgrade_type": "websocket", "enabled": True}]}
 _ON_ANOTHER_POD = {
     "retry_host_predicate": [
@@ -69,10 +70,6 @@ def route_table(settings: EnvoySettings) -> Config:
             # Envoy would read a lone % as the start of a variable.
             bearer = f"Bearer {read_api_key(path)}".replace("%", "%%")
             host["request_headers_to_add"].append(_header("authorization", bearer))
-    if settings.has_priorities and not settings.shadow:
-        # It beats a body's own priority, also while the picker is away.
-        neutral = _header(ENGINE_PRIORITY, "0") | {"append_action": "ADD_IF_ABSENT"}
-        host["request_headers_to_add"].append(neutral)
     return {"name": "routes", "virtual_hosts": [host]}
 
 
@@ -114,16 +111,18 @@ def _picked_routes(settings: EnvoySettings) -> list[Config]:
 
 def _routes(settings: EnvoySettings, has_keys: bool) -> list[Config]:
     """The routes that a request starts on, and stays on if the picker gives no answer."""
-    keyless = {API_KEY_FILTER: _TURNED_OFF}
+    # Where clients need keys, one that has none takes up nothing of the picker's, and little room.
+    keyless = {API_KEY_FILTER: _TURNED_OFF, PICKER_FILTER: _NO_PICKER} if has_keys else {}
+    small = {"request_body_buffer_limit": 4096} if has_keys else {}
     # With keys of our own every route is guarded. Otherwise the pods' key has to do it.
     pod_keyed = {} if has_keys else {POD_KEY_FILTER: _turned_on()}
     every_path = "|".join((_UNDER_V1, _STORED_RESPONSES, _REALTIME, _OUTSIDE_V1))
     # Only the pod that stored a response knows it, and the others answer 404 at once.
     asks_around = _retries(_STORED_RESPONSE_TRIES, 404)
     return [
-        _route(settings, _HEALTH, keyless, reaches_cache=False),
+        _route(settings, _HEALTH, keyless, reaches_cache=False) | small,
         # A browser sends no key with its preflight request.
-        _route(settings, every_path, keyless, reaches_cache=False, method="OPTIONS"),
+        _route(settings, every_path, keyless, reaches_cache=False, method="OPTIONS") | small,
         _route(settings, "/v1/models(/.*)?", reaches_cache=False, method="GET"),
         _route(settings, _UNDER_V1),
         _route(settings, _STORED_RESPONSES, retries=asks_around),
@@ -146,6 +145,9 @@ def _route(
         "name": FAIL_CLOSED_ROUTE if settings.isolate_tenants else FAIL_OPEN_ROUTE,
         "match": {"safe_regex": {"regex": paths}},
         "typed_per_filter_config": filters or {},
+        "metadata": {
+            "filter_metadata": {REPORTS_FILTER: {"has_priorities": settings.has_priorities}}
+        },
     }
     if method:
         route["match"]["headers"] = [{"name": ":method", "string_match": {"exact": method}}]
@@ -161,10 +163,9 @@ def _route(
 
 def _not_found() -> Config:
     body = error_body(404, "not_found", "Not an inference route.")
-    no_picker = typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
     return {
         "match": {"prefix": "/"},
-        "typed_per_filter_config": {PICKER_FILTER: no_picker},
+        "typed_per_filter_config": {PICKER_FILTER: _NO_PICKER},
         "direct_response": {"status": 404, "body": {"inline_string": body}},
     }
 
@@ -185,8 +186,9 @@ def _credentials(keys: dict[str, Client]) -> Config:
         key_sources=[{"header": "authorization"}, {"header": "x-api-key"}],
         forwarding={"header": CLIENT, "hide_credentials": True},
         credentials=[
-            {"key": key, "client": f"tenant={each.tenant or ''} objective={each.objective or ''}"}
+            {"key": sent, "client": f"tenant={each.tenant or ''} objective={each.objective or ''}"}
             for key, each in keys.items()
+            for sent in (key, f"bearer {key}")  # Envoy strips only `Bearer`.
         ],
     )
 

@@ -7,7 +7,7 @@ no manifest depends on what they find. `helm template` sees no cluster, and pass
 {{- $problems := list -}}
 {{- if .Release.IsUpgrade -}}
 {{- $problems = append $problems (include "picker.checkReplacedWorkload" .) -}}
-{{- if and $policy.enabled (not $policy.from) (not $policy.clients) -}}
+{{- if and $policy.enabled (not $policy.from) (not $policy.clients) (not (include "picker.knowsGatewayPods" .)) -}}
 {{- $problems = append $problems (include "picker.checkOpenPolicy" .) -}}
 {{- end -}}
 {{- else if and (include "picker.coversPool" .) (not $policy.from) -}}
@@ -49,7 +49,7 @@ then upgrade again, and once the new pods are Ready run
 {{- $isOpen = or $isOpen (empty .from) -}}
 {{- end -}}
 {{- if and $isOpen (lookup "apps/v1" "Deployment" .Release.Namespace $name | dig "status" "readyReplicas" 0) -}}
-The running network policy admits anyone, and the new one would cut off its clients. List them in networkPolicy.clients, and in networkPolicy.from whatever reads metrics or dials the vLLM pods, such as a gateway.
+The running network policy admits anyone, and the new one would cut off its clients. List them in networkPolicy.{{ eq .Values.mode "gateway" | ternary "from" "clients" }}, and in networkPolicy.from whatever reads metrics or dials the vLLM pods, such as a gateway.
 {{- end -}}
 {{- end -}}
 

@@ -1,28 +1,42 @@
 -- Checks a request that goes on without the picker, which would otherwise have done so: no body may
--- have a pod dial a host of the client's choice.
+-- have a pod dial a host of the client's choice, or outrank the operator's priorities.
+
+-- On these the engine lets its priority header beat the body's field.
+local TAKES_PRIORITY_HEADER = { "^/v1/chat/completions", "^/v1/completions", "^/v1/responses" }
 
 local function unescape(hex)
-  return string.char(tonumber(hex, 16))
+  return hex ~= "22" and string.char(tonumber(hex, 16)) -- An escaped quote ends no string.
 end
 
--- The engine reads UTF-16 and escaped keys as well. A key is refused at any depth.
-local function steers_engine(body)
-  body = body:gsub("%z", ""):gsub("\\u00([5-7]%x)", unescape)
-  for after in body:gmatch('"[ke][vc]_transfer_params"%s*:%s*()') do
-    if not (body:find("^null", after) or body:find("^{%s*}", after)) then return true end
+local function steers_engine(text)
+  for after in text:gmatch('"[ke][vc]_transfer_params"%s*:%s*()') do
+    if not (text:find("^null", after) or text:find("^{%s*}", after)) then return true end
   end
+end
+
+local function lower_priority(stream)
+  for _, pattern in ipairs(TAKES_PRIORITY_HEADER) do
+    if stream:headers():get(":path"):find(pattern) then
+      return stream:headers():replace("x-vllm-priority", "0")
+    end
+  end
+  refuse(stream, 503, "picker_away", "A priority cannot be checked just now. Try again.")
 end
 
 function envoy_on_request(stream)
   if stream:streamInfo():dynamicMetadata():get("picker") then return end
-  local headers = stream:headers()
-  if headers:get(":method") ~= "POST" then return end
-  local encoding = headers:get("content-encoding") or "identity"
-  local buffer = stream:body()
-  if not buffer then return end
+  if stream:headers():get(":method") ~= "POST" then return end
+  local encoding = stream:headers():get("content-encoding") or "identity"
+  local body = stream:body()
+  if not body then return end
   if encoding ~= "identity" then
-    refuse(stream, 503, "picker_away", "A compressed body cannot be checked just now. Try again.")
-  elseif steers_engine(buffer:getBytes(0, buffer:length())) then
+    return refuse(stream, 503, "picker_away", "A compressed body cannot be checked just now.")
+  end
+  -- The engine reads UTF-16 and escaped keys as well. A key counts at any depth.
+  local text = body:getBytes(0, body:length()):gsub("%z", ""):gsub("\\u00([2-7]%x)", unescape)
+  if steers_engine(text) then
     refuse(stream, 400, "transfer_params", "A client may not set kv_transfer_params.")
+  elseif stream:metadata():get("has_priorities") and text:find('"priority"%s*:[%s"]*%-') then
+    lower_priority(stream)
   end
 end

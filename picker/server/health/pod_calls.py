@@ -93,7 +93,7 @@ class PodCalls:
         try:
             async with self._call(pod, "/openapi.json", Origin()) as response:
                 if response.status != 200 or (response.content_length or 0) > _MAX_SCHEMA_BYTES:
-                    return None if response.status == 503 else frozenset()
+                    return None if response.status >= 500 else frozenset()
                 return _lacking_salt(await response.json())
         except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError, AttributeError):
             return frozenset()  # It is no schema.

@@ -20,9 +20,10 @@ from picker.extproc import Refusal
 
 _MAX_NAME_CHARS = 256
 _MAX_SMALL_VALUE_BYTES = 16 * _MAX_NAME_CHARS  # A name with every character escaped.
-_MAX_INFLATED_BYTES = 16 << 20
+# Small, because the event loop waits, and a few bytes from a client can inflate to this.
+_MAX_INFLATED_BYTES = 2 << 20
 # A body that only Python's own parser reads is decoded whole, while the event loop waits.
-_MAX_ODD_BYTES = 16 << 20
+_MAX_ODD_BYTES = 4 << 20
 _MAX_ODD_VALUES = 200_000
 # White space, byte order marks, and the zeros of UTF-16 and UTF-32.
 _LEADING_BYTES = re.compile(rb"[ \t\r\n\0\xef\xbb\xbf\xfe\xff]*+")
@@ -32,7 +33,9 @@ _EMPTY = re.compile(rb"null|\{\s*\}")
 _EMPTY_OBJECT = re.compile(rb"\s*\{\s*\}")
 
 _NOT_JSON = Refusal(
-    400, "cannot_isolate", "Tenants are isolated, and only a JSON object can carry a cache salt."
+    400,
+    "cannot_isolate",
+    "Tenants are isolated, so a body must be a JSON object, and unzip to at most 2 MiB.",
 )
 _TOO_COMPLEX = Refusal(
     400, "request_too_complex", "The body's JSON is nested too deeply, or has too many values."
@@ -154,7 +157,9 @@ def _inflate(body: bytes) -> bytes:
 
 def _has_transfer_params(fields: _Fields) -> bool:
     if fields.vllm_xargs and _MAY_NAME_TRANSFER_PARAMS.search(fields.vllm_xargs):
-        return True
+        extras = _small_value(fields.vllm_xargs)
+        if not isinstance(extras, dict) or any("_transfer_params" in name for name in extras):
+            return True
     given = fields.kv_transfer_params, fields.ec_transfer_params
     return any(each and not _EMPTY.fullmatch(each) for each in given)
 

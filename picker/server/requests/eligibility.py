@@ -19,7 +19,7 @@ Subset: TypeAlias = tuple[str, ...] | None
 _MAX_REMEMBERED = 256
 _RUNNERS_UP = len(ATTEMPTS) - 1
 _SALT_IGNORED = Refusal(
-    400, "cannot_isolate", "Tenants are isolated, and no pod takes a cache salt on this route."
+    503, "cannot_isolate", "Tenants are isolated, and no pod is known to take a salt on this route."
 )
 
 

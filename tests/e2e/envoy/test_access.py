@@ -6,20 +6,22 @@ import http.client
 import json
 import shutil
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 
 import pytest
 
+from picker.envoy.folder import private_folder
 from tests.support.background import endpoints, in_background
 from tests.support.certificates import certificate
 from tests.support.chats import CHAT, chat, words
 from tests.support.chats import pod as simulated_pod
-from tests.support.envoy import released_config, running_envoy
+from tests.support.envoy import printed_config, released_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.moody_pod import MoodyPod
-from tests.support.picker_process import PickerProcess
+from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
@@ -54,12 +56,12 @@ def away(picker):
     finally:
         picker.process.send_signal(signal.SIGCONT)
         sent = picker.metric("picker_requests_total")
-        wait_until(
-            lambda: (
-                status(picker.port, "/health", None)
-                and picker.metric("picker_requests_total") > sent + 20
-            )
-        )
+
+        def is_back():
+            status(picker.port, "/v1/models", None, bearer("key-a"))
+            return picker.metric("picker_requests_total") > sent + 20
+
+        wait_until(is_back)
 
 
 @contextlib.contextmanager
@@ -107,6 +109,13 @@ def test_a_pod_with_no_key_does_not_vouch_for_one_that_has(tmp_path):
     assert keyed.bodies == []
 
 
+def test_dead_and_hung_pods_do_not_fail_the_check_of_a_key(tmp_path):
+    with in_background(pod := MoodyPod()), socket.create_server(("127.0.0.1", 0)) as hung:
+        others = [f"127.0.0.1:{port}" for port in (hung.getsockname()[1], *free_ports(1))]
+        with PickerProcess(tmp_path, "--endpoints", ",".join([pod.endpoint, *others])) as picker:
+            assert {status(picker.port, "/tokenize") for _ in range(3)} == {200}
+
+
 @BOTH_WAYS
 def test_no_body_makes_a_pod_dial_a_host(keyed_pods, picker_is):
     (picker, pods), key = keyed_pods, bearer("pods-key")
@@ -141,8 +150,17 @@ def test_no_client_outranks_the_operators_priorities(keyed_pods, picker_is):
     headers = bearer("pods-key") | {"X-Vllm-Priority": "-9"}
     with picker_is(picker), send(picker.port, PATH, {"priority": -9}, headers) as response:
         pod = next(each for each in pods if each.endpoint == response.headers["x-pod"])
-        assert pod.requests[-1].getall("x-vllm-priority") == ["0"]
-        assert picker_is is away or json.loads(pod.bodies[-1]) == {"priority": 0}
+        # The engine goes by the header where there is one.
+        header = pod.requests[-1].get("x-vllm-priority")
+        assert int(header or json.loads(pod.bodies[-1])["priority"]) == 0
+        assert status(picker.port, "/score", {"priority": -9}, headers) == (
+            503 if picker_is is away else 200
+        )
+
+        assert status(picker.port, PATH, {"priority": 10}, headers) == 200
+        (lowered,) = [each for each in pods if each.bodies[-1:] == [b'{"priority": 10}']]
+        assert "x-vllm-priority" not in lowered.requests[-1]
+        lowered.bodies.append(b"")
 
 
 @pytest.fixture(scope="module")
@@ -167,10 +185,30 @@ def test_only_a_listed_key_gets_in_and_the_pod_sees_its_own(tenants, picker_is):
                     assert response.status == 401
                     assert json.load(response)["error"]["type"] == "invalid_api_key"
         assert status(picker.port, "/health", None) == 200
-        for headers in (bearer("key-a"), {"x-api-key": "key-a"}):
+        for headers in (bearer("key-a"), {"x-api-key": "key-a"}, {"authorization": "bearer key-a"}):
             assert status(picker.port, "/invocations", PROMPT, headers) == 200
             assert pod.requests[-1].getall("authorization") == ["Bearer pods%key"]
             assert not {"x-api-key", "x-picker-client"} & {*map(str.lower, pod.requests[-1])}
+
+
+def test_a_client_with_no_key_takes_no_room_from_the_others(tenants):
+    picker, *_ = tenants
+    with socket.create_connection(("127.0.0.1", picker.port), timeout=60) as stalled:
+        stalled.sendall(b"POST /health HTTP/1.1\r\nhost: a\r\ncontent-length: 33554432\r\n\r\n")
+        routed(picker, PATH, PROMPT, bearer("key-a"))
+        assert picker.metric("picker_buffered_bytes") == 0
+
+
+def test_a_picker_that_lacks_the_keys_does_not_open_an_envoy_that_was_given_them(tmp_path):
+    (tmp_path / "keys").write_text("key-a")
+    with in_background(pod := MoodyPod()), private_folder() as shared:
+        flags = ["--endpoints", pod.endpoint, "--envoy-dir", shared]
+        with running_envoy(printed_config(*flags, "--api-keys-file", tmp_path / "keys")) as port:
+            # The key gets past the check, but Envoy knows no pod yet.
+            assert (status(port), status(port, headers=bearer("key-a"))) == (401, 503)
+            with PickerProcess(tmp_path, *flags, listen=False):
+                wait_until(lambda: status(port, headers=bearer("key-a")) == 401)
+                assert status(port) == 401
 
 
 def test_the_key_names_the_tenant_and_the_objective(tenants):
@@ -233,6 +271,20 @@ def test_an_isolated_request_is_salted_or_refused(isolated):
     assert len(received([pod])) == 3
 
 
+def test_with_a_tenant_header_nothing_passes_unsalted(tmp_path):
+    pod, team, plain = MoodyPod(), {"x-team": "a"}, json.dumps(PROMPT).encode()
+    zipped, bomb = gzip.compress(plain), gzip.compress(b'{"prompt":"%s"}' % (b"a" * 3_000_000))
+    flags = ["--isolate-tenants", "--tenant-header", "x-team"]
+    with in_background(pod), PickerProcess(tmp_path, "--endpoints", pod.endpoint, *flags) as picker:
+        assert status(picker.port, PATH, zipped, team | {"content-encoding": "gzip"}) == 200
+        assert status(picker.port, PATH, bomb, team | {"content-encoding": "gzip"}) == 400
+        assert status(picker.port, PATH, plain) == 403
+        with away(picker):
+            assert status(picker.port, PATH, plain, team) == 503
+
+    assert ["cache_salt" in json.loads(body) for body in received([pod])] == [True]
+
+
 def test_a_pod_that_would_ignore_the_salt_does_not_get_the_request(tmp_path):
     def schema(*fields):
         body = {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/M"}}}}
@@ -251,7 +303,7 @@ def test_a_pod_that_would_ignore_the_salt_does_not_get_the_request(tmp_path):
             assert {status(picker.port, "/v1/messages", PROMPT, tenant) for _ in range(6)} == {200}
             pool.write_text(old.endpoint)
             wait_until(lambda: picker.metric("picker_pods") == 1)
-            assert status(picker.port, "/v1/messages", PROMPT, tenant) == 400
+            assert status(picker.port, "/v1/messages", PROMPT, tenant) == 503
     assert old.bodies == []
 
 

@@ -125,6 +125,10 @@ def test_transfer_params_are_refused_unless_clients_are_trusted(body):
     assert edit(body, may_transfer=True) is None
 
 
+def test_an_escape_among_the_extras_is_no_transfer():
+    assert edit(rb'{"vllm_xargs": {"quote": "\u0060"}}') is None
+
+
 @pytest.mark.parametrize(
     ("start", "item", "end"),
     [(b'{"a":', b"[", b"]"), (b'{"a":[NaN', b",[]", b"")],

@@ -5,9 +5,10 @@ request's life, `health` judges the pods and our own lag, and `metrics` fills th
 """
 
 from picker.server.config import ConfigFile, LiveConfig
+from picker.server.live_savings import LiveSavings
 from picker.server.membership import Membership, written_pool
-from picker.server.metrics import LiveSavings, Metrics
-from picker.server.pod_session import pod_session
+from picker.server.metrics import Metrics
+from picker.server.pod_client import pod_session
 from picker.server.requests import Recorder, RequestResult
 from picker.server.service import serve
 from picker.server.settings import Settings

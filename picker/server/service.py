@@ -41,16 +41,10 @@ from picker.server.admin import serve_admin_routes
 from picker.server.config import LiveConfig
 from picker.server.drain import drain
 from picker.server.health import Ejector, LoopLag, PodCalls
+from picker.server.live_savings import LiveSavings
 from picker.server.membership import Membership
-from picker.server.metrics import (
-    LiveSavings,
-    LlmdCollector,
-    Metrics,
-    StateCollector,
-    Tracer,
-    render_page,
-)
-from picker.server.pod_session import pod_session
+from picker.server.metrics import LlmdCollector, Metrics, StateCollector, render_page
+from picker.server.pod_client import pod_session
 from picker.server.requests import (
     EVENT_GRACE_S,
     AdmissionQueue,
@@ -64,6 +58,7 @@ from picker.server.requests import (
 )
 from picker.server.secrets import load_secret
 from picker.server.settings import Settings
+from picker.server.tracing import Tracer
 from picker.sockets import bound_socket, raise_open_file_limit
 from picker.tasks import supervise
 

@@ -21,7 +21,7 @@ from picker.engines.events import stream as _stream
 from picker.engines.events import subscription as _subscription
 from picker.engines.fleet import Fleet
 from picker.engines.pod_api import PodApi
-from picker.server.pod_session import pod_session
+from picker.server.pod_client import pod_session
 from tests.e2e.envoy.test_tls import certificate
 from tests.engines.scripted_pod import ScriptedPod, removed, stored
 from tests.support.waiting import until

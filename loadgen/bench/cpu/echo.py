@@ -11,19 +11,18 @@ from typing import Any
 import grpc
 import uvloop
 
-from picker.extproc import SERVICE, CertificateFiles, replies
-from picker.extproc import messages_pb2 as wire
+from picker.extproc import SERVICE, CertificateFiles, ProxyMessage, changed, echo, unchanged
 from picker.extproc.transports import SERVER_OPTIONS, grpc_credentials
 
 
 async def _serve(port: str, pods: list[str]) -> None:
-    routes = itertools.cycle([replies.changed("request_headers", destination=pod) for pod in pods])
-    response_headers = replies.unchanged("response_headers")
+    routes = itertools.cycle([changed("request_headers", destination=pod) for pod in pods])
+    response_headers = unchanged("response_headers")
 
     async def process(_messages: object, stream: Any) -> None:
         chunks = []
         while isinstance(raw := await stream.read(), bytes):
-            message = wire.ProxyMessage.FromString(raw)
+            message = ProxyMessage.FromString(raw)
             match message.WhichOneof("phase"):
                 case "request_headers" if message.request_headers.end_of_stream:
                     await stream.write(next(routes))
@@ -31,15 +30,13 @@ async def _serve(port: str, pods: list[str]) -> None:
                     chunks.append(message.request_body.body)
                     if message.request_body.end_of_stream:
                         await stream.write(next(routes))
-                        for reply in replies.echo("request_body", b"".join(chunks), ends=True):
+                        for reply in echo("request_body", b"".join(chunks), ends=True):
                             await stream.write(reply)
                 case "response_headers":
                     await stream.write(response_headers)
                 case "response_body":
                     chunk = message.response_body
-                    for reply in replies.echo(
-                        "response_body", chunk.body, ends=chunk.end_of_stream
-                    ):
+                    for reply in echo("response_body", chunk.body, ends=chunk.end_of_stream):
                         await stream.write(reply)
 
     server = grpc.aio.server(options=SERVER_OPTIONS)

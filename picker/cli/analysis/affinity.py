@@ -17,7 +17,8 @@ from picker.analysis.calculators import (
     percent,
     times,
 )
-from picker.cli.analysis.calculator import assumed, measure, show, table
+from picker.cli.analysis.calculator import assumed, measure, show
+from picker.cli.analysis.tables import table
 from picker.cli.options import (
     PATH,
     Shortcut,

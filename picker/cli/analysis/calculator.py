@@ -1,16 +1,16 @@
 """What the three calculator commands share: reading a log, and printing a result."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 import msgspec
-from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
 from picker.analysis.calculators import DEFAULTS, Assumptions, flattened, plain
+from picker.cli.analysis.tables import table
 
 if TYPE_CHECKING:
     from picker.analysis.report import Measured
@@ -24,15 +24,6 @@ def measure(log_dir: Path, assumptions: Assumptions, *, replay: bool = False) ->
 
     options = Options(assumptions=assumptions) if replay else Options(replay_requests=0)
     return Measured(read_report([log_dir], options))
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> Table:
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headers))
-    for place, header in enumerate(headers):
-        result.add_column(header, justify="right" if place and figures else "left", overflow="fold")
-    for row in rows:
-        result.add_row(*row)
-    return result
 
 
 def assumed(assumptions: Assumptions, *keys: str) -> dict[str, float]:

@@ -37,7 +37,7 @@ from picker.analysis.report import (
     build_report,
     render_csv,
 )
-from picker.cli.analysis.calculator import table
+from picker.cli.analysis.tables import table
 from picker.cli.options import OUTPUT_FILE, PATH, assumption_options, number_option
 from picker.cli.output import json_option, progress_bar, write_file
 from picker.errors import InputError

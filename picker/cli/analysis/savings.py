@@ -18,7 +18,8 @@ from picker.analysis.calculators import (
     times,
     usd,
 )
-from picker.cli.analysis.calculator import assumed, show, table
+from picker.cli.analysis.calculator import assumed, show
+from picker.cli.analysis.tables import table
 from picker.cli.options import Shortcut, assumption_options, number_option
 from picker.cli.output import json_option
 

@@ -1,7 +1,5 @@
-"""The picker's Prometheus metrics and its traces."""
+"""The picker's Prometheus metrics."""
 
 from picker.server.metrics.counters import Metrics, StateCollector
-from picker.server.metrics.live_savings import LiveSavings
 from picker.server.metrics.llm_d import LlmdCollector
 from picker.server.metrics.page import render_page
-from picker.server.metrics.tracing import Tracer

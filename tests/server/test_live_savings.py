@@ -11,7 +11,7 @@ from picker.core.scoring.selector import POLICIES, Request
 from picker.errors import InputError
 from picker.records.schema import DecisionRecord
 from picker.server.config import LiveConfig
-from picker.server.metrics.live_savings import LiveSavings
+from picker.server.live_savings import LiveSavings
 from picker.server.settings import Settings
 from tests.support.routing import router_with, tokens
 

@@ -3,7 +3,7 @@
 from picker.prompts.apis import IdPrompt
 from picker.prompts.parsed_request import ParsedRequest
 from picker.prompts.request import parse_request
-from picker.prompts.text import read_as_text
+from picker.prompts.tokenizers.text import read_as_text
 from picker.prompts.tokenizers import (
     LocalTokenizer,
     RenderError,

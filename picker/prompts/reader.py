@@ -26,7 +26,7 @@ from picker.prompts.request import (
     parse_request,
     skim_request,
 )
-from picker.prompts.text import read_as_text
+from picker.prompts.tokenizers.text import read_as_text
 from picker.prompts.tokenizers import (
     Model,
     PodError,

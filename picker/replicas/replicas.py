@@ -22,8 +22,8 @@ from picker.engines import Fleet
 from picker.errors import InputError
 from picker.replicas import messages
 from picker.replicas.addresses import follow_peers, is_remote, parse_peers
-from picker.replicas.flights import AdoptedFlights, Announcer
-from picker.replicas.handover import SnapshotReceiver, SnapshotSender
+from picker.replicas.reservations import AdoptedFlights, Announcer
+from picker.replicas.snapshots import SnapshotReceiver, SnapshotSender
 from picker.replicas.link import Link
 from picker.replicas.mesh import Mesh
 from picker.tasks import Work, spawn, supervise

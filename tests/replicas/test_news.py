@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
 from picker.core.scoring.selector import Request
-from picker.replicas.flights import AdoptedFlights
+from picker.replicas.reservations import AdoptedFlights
 from picker.replicas.messages import MAX_TOKENS, Finished, FirstToken, MalformedError, Picked
 from tests.support.routing import router_with, tokens
 

@@ -1,5 +1,5 @@
 from picker.prompts.apis.anthropic import MessagesBody
-from picker.prompts.apis.conversation import Turn, to_definition, to_turn, without_developer
+from picker.prompts.tokenizers.conversation import Turn, to_definition, to_turn, without_developer
 from picker.prompts.apis.media import (
     digest,
     item_digest,

@@ -8,7 +8,7 @@ import time
 import aiohttp
 import pytest
 
-from picker.replicas import handover as _handover
+from picker.replicas import snapshots as _handover
 from picker.replicas import replicas as _replicas
 from tests.replicas.nodes import PODS
 from tests.support.chats import BASE, pod

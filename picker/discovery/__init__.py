@@ -1,3 +1,9 @@
+"""Who is in the pool: a `PoolMember` for each `ip:port`.
+
+endpoints.py reads a list or a file. `kubernetes` watches the API server, and is imported by its own
+name so that a static pool does not load it.
+"""
+
 from picker.discovery.endpoints import (
     HOST_AND_PORT,
     HOST_NAME,

@@ -127,23 +127,23 @@ async def watch_endpoints_file(
     path: Path, on_change: Callable[[dict[str, PoolMember]], None]
 ) -> None:
     """Reports the file's pool, and then each change to it, until cancelled."""
-    pool = previous = parsed = complaint = None
+    pool = previous = parsed = logged_error = None
     while True:
         try:
             content = await asyncio.to_thread(read_small_file, path)
-            # Two equal readings in a row show that the writer has finished.
+            # Two equal reads in a row show that the writer has finished.
             settled, previous = content == previous, content
             if settled and content != parsed:
                 if not content.strip():
                     raise InputError(f"{path} is empty (to mean no pods, leave a # comment in it)")
                 latest = await asyncio.to_thread(_parse_file, path, content)
-                parsed, complaint = content, None
+                parsed, logged_error = content, None
                 if latest != pool:
                     pool = latest
                     on_change(pool)
         except InputError as error:
             previous = parsed = None
-            if str(error) != complaint:
-                complaint = str(error)
-                _log.warning("keeping the current pool: %s", complaint)
+            if str(error) != logged_error:
+                logged_error = str(error)
+                _log.warning("keeping the current pool: %s", logged_error)
         await asyncio.sleep(FILE_POLL_S)

@@ -13,7 +13,7 @@ import msgspec
 
 from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
 from picker.doctor.facts import Hit, StreamUsage
-from picker.prompts import Model, PodError, PromptReader, RefusedError, parse_request
+from picker.prompts import Model, PodError, PromptReader, RefusedError, decode_request
 from picker.records import ResponseScanner, Usage
 
 EVENT_WAIT_S: Final = 5.0
@@ -137,7 +137,7 @@ class Trial:
         if proof and ("chat" if self._path == _CHAT else "completions") in proof.proven:
             ids = (await rig.reader.read("POST", self._path, None, body)).content
         elif tokenizer := self.model.pods.get(address_of(self.pod)):
-            request = parse_request("POST", self._path, None, body)
+            request = decode_request("POST", self._path, None, body)
             try:
                 ids = await tokenizer.tokenize(request, rig.timeout_s / 2)
             except (PodError, RefusedError):

@@ -1,15 +1,14 @@
-"""Reading recorded requests, with no pods to ask."""
+"""Parsing of recorded requests, with no pods to ask."""
 
 from picker.prompts.apis import IdPrompt
-from picker.prompts.parsed_request import ParsedRequest
-from picker.prompts.request import parse_request
-from picker.prompts.tokenizers.text import read_as_text
+from picker.prompts.request import ParsedRequest, decode_request
 from picker.prompts.tokenizers import (
     LocalTokenizer,
     RenderError,
     RenderLimitError,
     build_tokenizers,
     names_a_folder,
+    read_as_text,
     read_folder,
     read_hub,
 )
@@ -22,11 +21,11 @@ def load_tokenizer(name_or_folder: str) -> LocalTokenizer:
 
 
 def read_offline(path: str, body: bytes, tokenizer: LocalTokenizer | None) -> ParsedRequest:
-    request = parse_request("POST", path, None, body)
+    request = decode_request("POST", path, None, body)
     if request.prompt is None:
         return request.facts
     if isinstance(request.prompt, IdPrompt):
-        return request.reading("client", request.prompt.ids)
+        return request.with_tokens("client", request.prompt.ids)
     cause = request.text_only_cause()
     if cause is None and tokenizer is not None:
         try:

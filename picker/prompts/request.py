@@ -1,8 +1,13 @@
-"""From the bytes of a request to its prompt, and from the prompt's tokens to a `Reading`."""
+"""A request in its two forms, and the way from its bytes to the first.
+
+`decode_request` gives a `DecodedRequest`, which holds the prompt. Once a tokenizer has the ids,
+`with_tokens` gives the `ParsedRequest` that the rest of the picker sees.
+"""
 
 import re
+import sys
 import zlib
-from typing import Final, TypeVar
+from typing import Final, Literal, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,14 +25,13 @@ from picker.prompts.apis import (
     UnreadableError,
     without_media_data,
 )
-from picker.prompts.parsed_request import ParsedRequest, TokenSource
 
 _T = TypeVar("_T")
+TokenSource: TypeAlias = Literal["local", "pod", "client", "text"]
 
 TOKEN_BYTES: Final = 4
 # The most that is read of any prompt, and the context length of a model whose pods state none.
 MAX_TOKENS: Final = 1 << 20
-ORDINARY_BODY_BYTES: Final = 1 << 20
 # Room for `MAX_TOKENS`, as text or as ids. One emoji makes a Python string take four bytes a
 # character, and a template copies it several times.
 MAX_DECODED_BYTES: Final = 8 << 20
@@ -38,8 +42,10 @@ MAX_JSON_VALUES: Final = 1 << 21
 _VALUE_STARTS: Final = b",[{"
 # Objects and arrays cost the most to decode, and each may be a message to convert and render.
 MAX_JSON_CONTAINERS: Final = 1 << 18
-CONTAINER_STARTS: Final = b"[{"
+_CONTAINER_STARTS: Final = b"[{"
 _SCAN_BYTES: Final = 1 << 20
+_FEW_CONTAINERS: Final = 32
+_MIN_COUNTED_BYTES: Final = 64 << 10
 # Model names and response ids end up in logs and tables.
 _MAX_NAME_CHARS: Final = 256
 _MAX_FIELD_BYTES: Final = 4096
@@ -56,15 +62,57 @@ _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
 _DECODE_ERRORS = (msgspec.MsgspecError, RecursionError, UnicodeError)
 
 
-class _Skimmed(Struct):
-    """Fields are left undecoded, so that one that is huge or of the wrong type costs no other."""
-
-    model: Raw = Raw()
-    stream: Raw = Raw()
-    previous_response_id: Raw = Raw()
+class TooMuchWorkError(Exception):
+    """The prompt needs more than this attempt's `WorkLimits`."""
 
 
-class Request(Struct, frozen=True):
+class WorkLimits(Struct, frozen=True, kw_only=True):
+    """How much work one attempt to decode and tokenise a prompt may take."""
+
+    body_bytes: int = 1 << 20  # Once unzipped.
+    containers: int = sys.maxsize  # JSON objects and arrays in the body.
+    items: int = sys.maxsize  # Messages, parts, calls and tools, each a few µs of Python.
+    render_s: float  # CPU time in the chat template.
+    new_chars: int = sys.maxsize  # Text to tokenise, less the pieces whose ids are cached.
+    pod_bytes: int = 256 << 10  # The body, if a pod is to tokenise it, at about 1 µs a byte.
+
+
+# A hop to a thread costs more than tokenising a long prompt whose start was seen before.
+EVENT_LOOP: Final = WorkLimits(containers=4096, items=256, render_s=0.003, new_chars=64 << 10)
+ORDINARY: Final = WorkLimits(containers=32_768, items=4096, render_s=0.05, new_chars=1 << 20)
+# The last attempt, which never raises `TooMuchWorkError`.
+LARGE: Final = WorkLimits(body_bytes=MAX_UNZIPPED_BYTES, render_s=0.5, pod_bytes=sys.maxsize)
+
+
+class ParsedRequest(Struct, frozen=True, kw_only=True):
+    """What the picker learned from one request: its tokens, and which pods may serve it."""
+
+    # None when the request has no prompt that we can read: it is routed by load.
+    source: TokenSource | None = None
+    # Native uint32 token ids. For the `text` source, the request's own text, four bytes a token.
+    content: bytes = b""
+    # With media, `content` ends at the first item. This is the rest as text, four bytes a token,
+    # with a digest in place of each item.
+    tail: bytes = b""
+    # The whole prompt's length. An estimate where there is a tail, or `content` was cut short.
+    prompt_tokens: int | None = None
+    prompts: int = 1  # More in a batch, of which only the first is read.
+    model: str | None = None
+    salt: str | None = None
+    streamed: bool | None = None
+    # The stored response that this request follows up, fetches or cancels.
+    response_id: str | None = None
+    # Why a better source was not used: one of a small fixed set of words, never request text.
+    fallback: str | None = None
+
+    def __repr__(self) -> str:
+        # Prompts and salts are private, and a repr can end up in a log.
+        return f"ParsedRequest(source={self.source!r}, prompt_tokens={self.prompt_tokens!r})"
+
+
+class DecodedRequest(Struct, frozen=True):
+    """A request whose body is decoded, and whose prompt is not yet tokenised."""
+
     # All that is known without tokens. It is the whole answer when `prompt` is None.
     facts: ParsedRequest
     prompt: Prompt | None = None
@@ -73,7 +121,7 @@ class Request(Struct, frozen=True):
     keep_tail: bool = True
 
     def __repr__(self) -> str:
-        return "Request(...)"
+        return "DecodedRequest(...)"
 
     def has_media(self) -> bool:
         return isinstance(self.prompt, ChatPrompt) and self.prompt.has_media()
@@ -85,7 +133,7 @@ class Request(Struct, frozen=True):
         # Where the cut falls depends on how many tokens each item takes.
         return "media" if self.keep_tokens is not None and self.has_media() else None
 
-    def reading(
+    def with_tokens(
         self,
         source: TokenSource,
         content: bytes,
@@ -95,7 +143,7 @@ class Request(Struct, frozen=True):
         prompt_tokens: int | None = None,
         fallback: str | None = None,
     ) -> ParsedRequest:
-        """`prompt_tokens` is for content that is already cut to the prompt's leading tokens."""
+        """The request with these ids. Give `prompt_tokens` if they are only the prompt's start."""
         if self.keep_tokens is not None:
             size = self.keep_tokens * TOKEN_BYTES
             content = content[-size:] if self.keep_tail else content[:size]
@@ -111,70 +159,45 @@ class Request(Struct, frozen=True):
         )
 
 
-def count_bytes(body: bytes, wanted: bytes) -> int:
-    """Many times faster than `bytes.count`, and other threads can run meanwhile."""
-    data = np.frombuffer(body, np.uint8)
-    slices = (data[start : start + _SCAN_BYTES] for start in range(0, len(data), _SCAN_BYTES))
-    return sum(int(np.count_nonzero(piece == byte)) for piece in slices for byte in wanted)
-
-
-def skim_request(
-    method: str, path: str, content_encoding: str | None, body: bytes, cause: str
-) -> ParsedRequest:
-    """Only what decides which pods can serve the request. The prompt is skipped, not decoded."""
+def decode_request(
+    method: str, path: str, encoding: str | None, body: bytes, limits: WorkLimits = LARGE
+) -> DecodedRequest:
+    """The request's prompt, or the reason why it has none. Raises only `TooMuchWorkError`."""
     if response_id := _response_id_in(path):
-        return ParsedRequest(response_id=response_id, fallback=cause)
-    if method != "POST":
-        return ParsedRequest(fallback=cause)
+        return DecodedRequest(ParsedRequest(response_id=response_id, fallback="stored_response"))
+    if encoding and limits is EVENT_LOOP:
+        raise TooMuchWorkError
     try:
-        fields = msgspec.json.decode(decompress(content_encoding, body), type=_Skimmed)
-    except (UnreadableError, *_DECODE_ERRORS):
-        return ParsedRequest(fallback=cause)
-    can_follow = _shape_of(path) is ResponsesBody
-    return ParsedRequest(
-        model=_bounded(_field(fields.model, str)),
-        streamed=bool(_field(fields.stream, bool)),
-        response_id=_bounded(_field(fields.previous_response_id, str)) if can_follow else None,
-        fallback=cause,
-    )
-
-
-def parse_request(method: str, path: str, content_encoding: str | None, body: bytes) -> Request:
-    if response_id := _response_id_in(path):
-        return Request(ParsedRequest(response_id=response_id, fallback="stored_response"))
-    if method != "POST" or not body:
-        return Request(ParsedRequest(fallback="no_prompt"))
-    try:
-        body = decompress(content_encoding, body)
+        body = _decompress(encoding, body, limits.body_bytes) if method == "POST" and body else b""
     except UnreadableError as error:
-        return Request(ParsedRequest(fallback=error.args[0]))
+        if error.args[0] == "too_large" and limits is not LARGE:
+            raise TooMuchWorkError from None
+        return DecodedRequest(ParsedRequest(fallback=error.args[0]))
+    if not body:
+        return DecodedRequest(ParsedRequest(fallback="no_prompt"))
+    # Converting a body to chat is Python too, and comes before its items can be counted.
+    if limits is not LARGE and _has_more_containers(body, limits.containers):
+        raise TooMuchWorkError
     shape = _shape_of(path)
     try:
-        return _parse_body(shape, body)
+        request = (_decode if len(body) <= MAX_DECODED_BYTES else _decode_huge)(shape, body)
     except UnreadableError as error:
         cause = error.args[0]
     except RecursionError:
         cause = "too_deep"
     except _DECODE_ERRORS:
         cause = "other_route" if shape is Body else "malformed"
-    return Request(skim_request(method, path, None, body, cause))
+    else:
+        if limits is not LARGE and _has_more_items(request.prompt, limits.items):
+            raise TooMuchWorkError
+        return request
+    return DecodedRequest(skim_request(method, path, None, body, cause))
 
 
-def _parse_body(shape: type[Body], body: bytes) -> Request:
-    if len(body) <= MAX_DECODED_BYTES:
-        return _decode(shape, body)
-    # Only media can make a prompt that fits a pod this large.
-    if shortened := without_media_data(body, MAX_DECODED_BYTES):
-        request = _decode(shape, shortened)
-        if request.prompt is None or request.has_media():
-            return request
-    raise UnreadableError("too_large")
-
-
-def _decode(shape: type[Body], body: bytes) -> Request:
-    if len(body) > ORDINARY_BODY_BYTES and (
-        count_bytes(body, CONTAINER_STARTS) > MAX_JSON_CONTAINERS
-        or count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES
+def _decode(shape: type[Body], body: bytes) -> DecodedRequest:
+    if len(body) > ORDINARY.body_bytes and (
+        _count_bytes(body, _CONTAINER_STARTS) > MAX_JSON_CONTAINERS
+        or _count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES
     ):
         raise UnreadableError("too_large")
     fields = msgspec.json.decode(body, type=shape, strict=False)
@@ -189,21 +212,57 @@ def _decode(shape: type[Body], body: bytes) -> Request:
     try:
         prompt = fields.to_prompt()
     except UnreadableError as error:
-        return Request(replace(facts, fallback=error.args[0]))
+        return DecodedRequest(replace(facts, fallback=error.args[0]))
     except RecursionError:
-        return Request(replace(facts, fallback="too_deep"))
+        return DecodedRequest(replace(facts, fallback="too_deep"))
     if isinstance(prompt, ChatPrompt) and not prompt.messages:
-        return Request(replace(facts, fallback="no_prompt"))
+        return DecodedRequest(replace(facts, fallback="no_prompt"))
     # A negative count means the model's own limit, which a prompt seldom reaches.
     keep_tokens = max(fields.truncate_prompt_tokens or 0, 0) or None
-    return Request(facts, prompt, body, keep_tokens, fields.truncation_side != "right")
+    return DecodedRequest(facts, prompt, body, keep_tokens, fields.truncation_side != "right")
 
 
-def decompress(
-    content_encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED_BYTES
-) -> bytes:
+def _decode_huge(shape: type[Body], body: bytes) -> DecodedRequest:
+    """Decodes the body without its media: nothing else makes a prompt that fits a pod so large."""
+    if shortened := without_media_data(body, MAX_DECODED_BYTES):
+        request = _decode(shape, shortened)
+        if request.prompt is None or request.has_media():
+            return request
+    raise UnreadableError("too_large")
+
+
+class _Skimmed(Struct):
+    """The fields that `skim_request` wants, undecoded so that a bad one spoils no other."""
+
+    model: Raw = Raw()
+    stream: Raw = Raw()
+    previous_response_id: Raw = Raw()
+
+
+def skim_request(
+    method: str, path: str, encoding: str | None, body: bytes, cause: str
+) -> ParsedRequest:
+    """Only what decides which pods can serve the request. The prompt is skipped, not decoded."""
+    if response_id := _response_id_in(path):
+        return ParsedRequest(response_id=response_id, fallback=cause)
+    if method != "POST":
+        return ParsedRequest(fallback=cause)
+    try:
+        fields = msgspec.json.decode(_decompress(encoding, body), type=_Skimmed)
+    except (UnreadableError, *_DECODE_ERRORS):
+        return ParsedRequest(fallback=cause)
+    can_follow = _shape_of(path) is ResponsesBody
+    return ParsedRequest(
+        model=_bounded(_field(fields.model, str)),
+        streamed=bool(_field(fields.stream, bool)),
+        response_id=_bounded(_field(fields.previous_response_id, str)) if can_follow else None,
+        fallback=cause,
+    )
+
+
+def _decompress(encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED_BYTES) -> bytes:
     """Raises `UnreadableError`."""
-    encoding = (content_encoding or "").strip().lower()
+    encoding = (encoding or "").strip().lower()
     if encoding in ("", "identity"):
         return body
     if encoding not in ("gzip", "x-gzip"):
@@ -218,6 +277,36 @@ def decompress(
     if not stream.eof:
         raise UnreadableError("encoding")
     return plain
+
+
+def _has_more_containers(body: bytes, limit: int) -> bool:
+    """False for any short body, as that is quick to decode whatever it holds."""
+    if len(body) <= _MIN_COUNTED_BYTES or all(_has_few(body, byte) for byte in _CONTAINER_STARTS):
+        return False
+    return _count_bytes(body, _CONTAINER_STARTS) > limit
+
+
+def _has_few(body: bytes, byte: int) -> bool:
+    # Skipping from one to the next is quicker still than counting, while they are few.
+    at = 0
+    return any(not (at := body.find(byte, at) + 1) for _ in range(_FEW_CONTAINERS))
+
+
+def _has_more_items(prompt: Prompt | None, limit: int) -> bool:
+    if not isinstance(prompt, ChatPrompt):
+        return False
+    items = len(prompt.messages) + len(prompt.tools or ())
+    for message in prompt.messages[:limit]:
+        items += len(message.tool_calls or ())
+        items += len(message.content) if isinstance(message.content, list) else 0
+    return items > limit
+
+
+def _count_bytes(body: bytes, wanted: bytes) -> int:
+    """Many times faster than `bytes.count`, and other threads can run meanwhile."""
+    data = np.frombuffer(body, np.uint8)
+    slices = (data[start : start + _SCAN_BYTES] for start in range(0, len(data), _SCAN_BYTES))
+    return sum(int(np.count_nonzero(piece == byte)) for piece in slices for byte in wanted)
 
 
 def _route(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds the other pods of our own workload. Listing and watching pods is all that it needs."""
+"""Peer discovery on Kubernetes: the other pods of our own workload, by list and watch alone."""
 
 import asyncio
 import ipaddress
@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from picker.discovery import join_endpoint
-from picker.discovery.kubernetes import Connection, Informer, Metadata, Pod, Query, Timing
+from picker.discovery.kubernetes import Informer, Metadata, Pod, Query, default_namespace
 from picker.tasks import supervise
 
 # They narrow the watch. Other labels can differ from pod to pod, or between releases.
@@ -43,6 +43,8 @@ class _OwnedPod(Pod, frozen=True):
 
 
 class PeerDiscovery:
+    """Finds our own pod, then follows the addresses of the pods with the same owner."""
+
     def __init__(self, kubeconfig: Path | None, pool_namespace: str | None) -> None:
         self._kubeconfig = kubeconfig
         self._pool_namespace = pool_namespace
@@ -52,18 +54,14 @@ class PeerDiscovery:
 
     async def find_own_pod(self) -> bool:
         """False outside the cluster, and in a pod that no workload made."""
-        connection = await Connection.open(self._kubeconfig)
-        await connection.aclose()
-        # In a pod the connection's namespace is our own, which need not be the pool's.
+        # In a pod the default namespace is our own, which need not be the pool's.
         choices = [self._pool_namespace, os.environ.get("NAMESPACE")]
-        choices.insert(2 if self._kubeconfig else 0, connection.namespace)
+        choices.insert(2 if self._kubeconfig else 0, await default_namespace(self._kubeconfig))
         self._namespace = next(filter(None, choices), "default")
         listed: asyncio.Queue[Mapping[str, _OwnedPod]] = asyncio.Queue()
         query = self._query({"fieldSelector": f"metadata.name={self._name}"})
-        mirror = Informer(
-            self._kubeconfig, query, _OwnedPod, lambda pod: pod, listed.put_nowait, Timing()
-        )
-        watching = supervise(mirror.run)
+        informer = Informer(self._kubeconfig, query, _OwnedPod, lambda pod: pod, listed.put_nowait)
+        watching = supervise(informer.run)
         try:
             self._own = (await listed.get()).get(self._name)
         finally:
@@ -97,7 +95,7 @@ class PeerDiscovery:
 
         selector = ",".join(f"{key}={labels[key]}" for key in _LASTING_LABELS if key in labels)
         query = self._query({"labelSelector": selector})
-        await Informer(self._kubeconfig, query, _OwnedPod, address_of, report, Timing()).run()
+        await Informer(self._kubeconfig, query, _OwnedPod, address_of, report).run()
 
     def _query(self, selectors: dict[str, str]) -> Query:
         path = f"/api/v1/namespaces/{self._namespace}/pods"

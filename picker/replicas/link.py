@@ -1,7 +1,9 @@
 """One authenticated connection to another replica. Nothing here waits for the peer."""
 
 import asyncio
+import time
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Literal, Protocol, TypeAlias, cast
 
 from picker.discovery import join_endpoint
@@ -15,7 +17,6 @@ from picker.replicas.messages import (
     Message,
     frame,
 )
-from picker.replicas.turns import take_turn
 
 HEARTBEAT_S = 1.0
 SILENT_BEATS = 5
@@ -23,6 +24,7 @@ CONGESTED_BYTES = 4 << 20
 MAX_UNSENT_BYTES = 16 << 20
 # Lets a request's own reply go out first, and one write carry several messages.
 _FLUSH_S = 0.001
+SLICE_S = 0.002  # The longest that work for a peer holds the event loop.
 _HEARTBEAT = frame(Heartbeat())
 
 Failure: TypeAlias = Literal[
@@ -39,6 +41,8 @@ class LinkOwner(Protocol):
 
 
 class Link(asyncio.Protocol):
+    """A connection to a peer: framing, heartbeats, and a bounded queue of bytes to send."""
+
     def __init__(self, own: Hello, owner: LinkOwner) -> None:
         self._loop = asyncio.get_running_loop()
         self.address = ""
@@ -77,7 +81,7 @@ class Link(asyncio.Protocol):
             self.close("slow")
 
     def close(self, failure: Failure | None = None) -> None:
-        """The owner hears of it in a later turn of the loop."""
+        """The owner hears of it in a later iteration of the event loop."""
         if transport := self._transport:
             self._transport, self.failure = None, failure
             self._queue.clear()
@@ -107,7 +111,8 @@ class Link(asyncio.Protocol):
             self._silent_beats = 0
         was_behind, self._behind = self._behind, False
         try:
-            self._behind = take_turn(self._receiving())
+            messages = takewhile(lambda _: self._transport, self._reader.messages())
+            self._behind = _run_slice(map(self._receive, messages))
         except MalformedError:
             self.close("malformed")
         except Exception as error:
@@ -119,13 +124,6 @@ class Link(asyncio.Protocol):
             self._loop.call_soon(self._take_messages)
         if self._behind != was_behind:
             (self._transport.pause_reading if self._behind else self._transport.resume_reading)()
-
-    def _receiving(self) -> Iterator[None]:
-        for message in self._reader.messages():
-            if self._transport is None:
-                return
-            self._receive(message)
-            yield
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Hello) != (self.hello is None):
@@ -155,3 +153,15 @@ class Link(asyncio.Protocol):
         if self._transport:
             self._loop.call_later(HEARTBEAT_S, self._beat)  # First, so that no fault ends the beat.
             self.send(_HEARTBEAT)
+
+
+def run_in_slices(steps: Iterator[object]) -> None:
+    """Does long work a time slice at a time, so that requests are served in between."""
+    if _run_slice(steps):
+        asyncio.get_running_loop().call_soon(run_in_slices, steps)
+
+
+def _run_slice(steps: Iterator[object]) -> bool:
+    """Takes steps for `SLICE_S`, and returns whether any may be left."""
+    deadline_s = time.perf_counter() + SLICE_S
+    return any(time.perf_counter() > deadline_s for _ in steps)

@@ -1,4 +1,4 @@
-"""Keeps a link to every other replica, whichever of the two dials.
+"""The mesh: a link to every other replica, whichever of the two dials.
 
 Two replicas that list each other have two links. Each speaks on the one that it greeted first and
 keeps the other in reserve, so they never have to agree on which to drop.
@@ -12,7 +12,7 @@ import secrets
 import socket
 import ssl
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Protocol, get_args
 
@@ -71,11 +71,11 @@ class Mesh:
     def tried_all(self) -> bool:
         return not self._untried
 
-    @property
-    def listening(self) -> bool:
-        return self._accepting is not None
-
-    def listen(self, listener: socket.socket) -> None:
+    def listen(self, bind: Callable[[], socket.socket]) -> None:
+        """Opens our port with `bind`, unless it is open already."""
+        if self._accepting is not None:
+            return
+        listener = bind()
         listener.setblocking(False)
         self._accepting = supervise(partial(self._accept, listener))
         self._accepting.add_done_callback(lambda _: listener.close())

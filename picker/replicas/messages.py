@@ -67,7 +67,7 @@ class ResponseStored(Struct, frozen=True):
 
 
 class CacheWanted(Struct, frozen=True):
-    """Like the next two, it has one answer: a part, or the end."""
+    """A request for a pod's snapshot. Like the next two, it is answered by a part or the end."""
 
     pod: _Name
 
@@ -131,7 +131,7 @@ class FrameReader:
         self._unread += data
 
     def messages(self) -> Iterator[Message]:
-        """Those that are not taken stay for the next call."""
+        """The whole messages so far. Those that are not taken stay for the next call."""
         unread = self._unread
         while len(unread) >= _HEADER.size:
             length, kind = _HEADER.unpack_from(unread)

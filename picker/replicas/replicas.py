@@ -1,4 +1,4 @@
-"""This replica's dealings with the others, from start-up to exit."""
+"""`Replicas`, the way into this package: it finds peers, and hands their messages on."""
 
 import asyncio
 import contextlib
@@ -22,14 +22,14 @@ from picker.engines import Fleet
 from picker.errors import InputError
 from picker.replicas import messages
 from picker.replicas.addresses import follow_peers, is_remote, parse_peers
-from picker.replicas.reservations import AdoptedFlights, Announcer
-from picker.replicas.snapshots import SnapshotReceiver, SnapshotSender
-from picker.replicas.link import Link
+from picker.replicas.link import Link, run_in_slices
 from picker.replicas.mesh import Mesh
-from picker.tasks import Work, spawn, supervise
+from picker.replicas.reservations import Announcer, PeerReservations
+from picker.replicas.snapshots import SnapshotReceiver, SnapshotSender
+from picker.tasks import spawn, supervise
 
 FIND_PEERS_S = 5.0
-HANDOVER_S = 30.0
+SNAPSHOTS_S = 30.0
 _POLL_S = 0.02
 
 _log = logging.getLogger(__name__)
@@ -46,13 +46,18 @@ class PeerSettings:
 
 
 class _Peer(NamedTuple):
-    reservations: AdoptedFlights
-    giver: SnapshotSender
-    taker: SnapshotReceiver
+    """What we keep for one link."""
+
+    reservations: PeerReservations
+    sender: SnapshotSender
+    receiver: SnapshotReceiver
 
 
 class Replicas(Collector):
-    """With no `--peers` and off Kubernetes it does nothing, and opens no port."""
+    """This replica's dealings with the others, from start-up to exit.
+
+    With no `--peers` and off Kubernetes it does nothing, and opens no port.
+    """
 
     def __init__(self, settings: PeerSettings, secret: bytes, router: Router, fleet: Fleet) -> None:
         """Must be made before the fleet has members, whose events it holds until `inherit`."""
@@ -64,7 +69,7 @@ class Replicas(Collector):
         self._mesh = Mesh(secret, self)
         self._announcer = Announcer(self._mesh.speaking.values())
         self._peers: dict[Link, _Peer] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._finding: asyncio.Task[None] | None = None
         self._found = self._ready = self.inheriting = False
         self._inherited_pods = 0
         if self._enabled:
@@ -80,12 +85,12 @@ class Replicas(Collector):
         """Once the pods have been probed, since a pick on an unknown pod or rank is dropped."""
         if self._listed:
             self._listen(bind)
-            self._run(partial(follow_peers, self._listed, self._dial))
+            self._finding = supervise(partial(follow_peers, self._listed, self._dial))
             on_loopback = ipaddress.ip_address(self._settings.bind_host).is_loopback
             if on_loopback and any(is_remote(host) for host, _ in self._listed):
                 _log.warning("replicas on other hosts cannot reach this one: give --bind")
         elif self._enabled:
-            self._run(partial(self._follow_siblings, bind))
+            self._finding = supervise(partial(self._discover_peers, bind))
 
     async def inherit(self, stopping: Callable[[], object]) -> None:
         """Takes the index from a peer if one has it, and lets the pods' events flow."""
@@ -93,12 +98,12 @@ class Replicas(Collector):
             return
         self.inheriting, started_s = True, time.monotonic()
         await _until(lambda: (self._found and self._mesh.tried_all) or stopping(), FIND_PEERS_S)
-        taking = spawn(self._take_index())
+        fetching = spawn(self._fetch_snapshots())
         try:
-            await _until(lambda: taking.done() or stopping(), HANDOVER_S)
+            await _until(lambda: fetching.done() or stopping(), SNAPSHOTS_S)
         finally:
-            taking.cancel()
-            await asyncio.wait([taking])
+            fetching.cancel()
+            await asyncio.wait([fetching])
             self._fleet.release_events()
         if self._mesh.speaking:
             _log.info(
@@ -109,13 +114,13 @@ class Replicas(Collector):
         self.inheriting, self._ready = False, True
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._finding:
+            self._finding.cancel()
+            await asyncio.wait([self._finding])
         await self._mesh.close()
 
     def speak_on(self, link: Link) -> None:
-        self._announcer.bring_up_to_date(link)
+        run_in_slices(self._announcer.resend(link))
 
     def received(self, link: Link, message: messages.Message) -> None:
         peer = self._peer(link)
@@ -129,14 +134,14 @@ class Replicas(Collector):
             case messages.ResponseStored():
                 self._router.response_stored(message.response_id, message.pod, adopted=True)
             case messages.CacheWanted() | messages.ResponsesWanted() | messages.NextWanted():
-                peer.giver.answer(message, self._ready)
+                peer.sender.answer(message, self._ready)
             case messages.Part() | messages.StoredPart() | messages.End():
-                peer.taker.answered(message)
+                peer.receiver.answered(message)
 
     def lost(self, link: Link) -> None:
         if peer := self._peers.pop(link, None):
-            peer.taker.answered(None)
-            peer.reservations.release()
+            peer.receiver.answered(None)
+            run_in_slices(peer.reservations.release_all())
 
     def collect(self) -> Iterator[Metric]:
         mesh, adopted = self._mesh, sum(len(peer.reservations) for peer in self._peers.values())
@@ -157,15 +162,15 @@ class Replicas(Collector):
     def _peer(self, link: Link) -> _Peer:
         if link not in self._peers:
             router = self._router
-            giver = SnapshotSender(router, self._fleet, link)
-            self._peers[link] = _Peer(AdoptedFlights(router), giver, SnapshotReceiver(router, link))
+            sender = SnapshotSender(router, self._fleet, link)
+            self._peers[link] = _Peer(
+                PeerReservations(router), sender, SnapshotReceiver(router, link)
+            )
         return self._peers[link]
 
     def _listen(self, bind: Callable[[], socket.socket]) -> None:
-        if self._mesh.listening:
-            return
         try:
-            self._mesh.listen(bind())
+            self._mesh.listen(bind)
         except InputError as error:
             if not self._settings.on_kubernetes:
                 raise
@@ -175,39 +180,36 @@ class Replicas(Collector):
         self._mesh.dial(addresses)
         self._found = True
 
-    async def _follow_siblings(self, bind: Callable[[], socket.socket]) -> None:
+    async def _discover_peers(self, bind: Callable[[], socket.socket]) -> None:
         from picker.replicas.kubernetes import PeerDiscovery
 
-        siblings = PeerDiscovery(self._settings.kubeconfig, self._settings.namespace)
+        discovery = PeerDiscovery(self._settings.kubeconfig, self._settings.namespace)
         try:
-            if await siblings.find_own_pod():
+            if await discovery.find_own_pod():
                 self._listen(bind)
-                await siblings.follow(self._settings.port, self._dial)
+                await discovery.follow(self._settings.port, self._dial)
         except InputError as error:
             _log.warning("other replicas are not looked for: %s", error)
         self._found = True
 
-    async def _take_index(self) -> None:
+    async def _fetch_snapshots(self) -> None:
         """From the oldest peer, which has heard the most; then from the next, for what is left."""
         pods, has_responses = list(self._router.pods), False
         for link in sorted(self._mesh.speaking.values(), key=lambda link: link.peer_started_s):
             if link.ended.is_set():
                 continue
-            taker = self._peer(link).taker
-            with contextlib.suppress(OSError), _without_collector():
-                has_responses = has_responses or await taker.take_responses()
+            receiver = self._peer(link).receiver
+            with contextlib.suppress(OSError), _without_gc():
+                has_responses = has_responses or await receiver.fetch_responses()
                 for pod in list(pods) if link.shares_keys else ():
-                    if (position := await taker.take_cache(pod)) is not None:
+                    if (position := await receiver.fetch_cache(pod)) is not None:
                         pods.remove(pod)
                         self._inherited_pods += self._fleet.resume_events(pod, position)
 
-    def _run(self, work: Work) -> None:
-        self._tasks.append(supervise(work))
-
 
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """It would walk the growing index again and again, each time in one long pause."""
+def _without_gc() -> Iterator[None]:
+    """Pauses the garbage collector, which would walk the growing index again and again."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Requests in flight: telling peers of ours, and counting theirs."""
+"""Reservations across replicas: telling peers of ours, and counting theirs."""
 
 import itertools
 import time
@@ -19,13 +19,12 @@ from picker.replicas.messages import (
     ResponseStored,
     frame,
 )
-from picker.replicas.turns import in_turns
 
-MAX_FLIGHTS_PER_PEER = 50_000
+MAX_RESERVATIONS_PER_PEER = 50_000
 
 
 class Announcer:
-    """The router's listener. It only queues bytes, so no peer can hold up a request."""
+    """Tells peers of the router's reservations. It only queues bytes, so no request waits."""
 
     def __init__(self, links: Collection[Link]) -> None:
         self._links = links
@@ -58,12 +57,12 @@ class Announcer:
         if len(response_id) <= MAX_NAME_CHARACTERS:
             self._tell_all(ResponseStored(response_id, pod))
 
-    def bring_up_to_date(self, link: Link) -> None:
-        in_turns(self._retelling(list(self._open), link))
+    def resend(self, link: Link) -> Iterator[None]:
+        """Tells a new link of the open reservations, one for each step.
 
-    def _retelling(self, reservations: list[Reservation], link: Link) -> Iterator[None]:
-        """News of one that has not been retold yet means nothing to the peer, and does no harm."""
-        for reservation in reservations:
+        News of one that has not been resent yet means nothing to the peer, and does no harm.
+        """
+        for reservation in list(self._open):
             if link.ended.is_set():
                 return
             if reservation in self._open:
@@ -74,11 +73,10 @@ class Announcer:
             yield
 
     def _picked(self, reservation: Reservation, keyed: bool) -> bytes:
+        inputs = reservation.candidate.inputs
         tokens = min(reservation.prompt.tokens, MAX_TOKENS) if reservation.prompt else None
         # Told late, a prefill would seem to have taken no time. So it is told as no work.
-        cached = (
-            tokens if reservation in self._prefilled else reservation.candidate.inputs.cached_tokens
-        )
+        cached = tokens if reservation in self._prefilled else inputs.cached_tokens
         keys = pack_prompt(reservation.pending) if keyed and reservation.pending else b""
         adapter = reservation.adapter
         return frame(
@@ -101,8 +99,8 @@ class Announcer:
                 link.send(data)
 
 
-class AdoptedFlights:
-    """What one link has told us is in flight. It counts for as long as that link lasts."""
+class PeerReservations:
+    """The reservations that one link has told us of. They count for as long as it lasts."""
 
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -112,7 +110,7 @@ class AdoptedFlights:
         return len(self._open)
 
     def picked(self, pick: Picked) -> None:
-        if pick.reservation in self._open or len(self._open) >= MAX_FLIGHTS_PER_PEER:
+        if pick.reservation in self._open or len(self._open) >= MAX_RESERVATIONS_PER_PEER:
             return
         reservation = self._router.adopt(
             *(pick.pod, _prompt_of(pick), pick.streamed, time.monotonic()),
@@ -135,10 +133,8 @@ class AdoptedFlights:
             cached_tokens = news.cached_tokens if keyed else None
             self._router.finish(reservation, served=news.served, cached_tokens=cached_tokens)
 
-    def release(self) -> None:
-        in_turns(self._releasing())
-
-    def _releasing(self) -> Iterator[None]:
+    def release_all(self) -> Iterator[None]:
+        """Ends the reservations, one for each step."""
         while self._open:
             with surviving("releasing a lost replica's request"):
                 self._router.finish(self._open.popitem()[1], served=False)

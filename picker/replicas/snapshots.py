@@ -1,4 +1,4 @@
-"""A new replica takes each pod's cache, and its place in that pod's events, from an older one.
+"""Snapshots of the index for a new replica: each pod's cache, and its place in the pod's events.
 
 The newcomer asks for one part at a time. So neither loop is held for longer than a part takes, and
 picks never queue behind more than one part.
@@ -29,7 +29,7 @@ _RESPONSES_PER_PART = 500
 
 
 class SnapshotSender:
-    """Answers one link's questions."""
+    """Sends snapshots over one link, a part for each question."""
 
     def __init__(self, router: Router, fleet: Fleet, link: Link) -> None:
         self._router = router
@@ -69,7 +69,7 @@ class SnapshotSender:
 
 
 class SnapshotReceiver:
-    """Asks over one link. Its methods raise OSError once that link is of no more use."""
+    """Fetches snapshots over one link. Its methods raise OSError once the link is of no use."""
 
     def __init__(self, router: Router, link: Link) -> None:
         self._router = router
@@ -81,7 +81,7 @@ class SnapshotReceiver:
         if self._awaited and not self._awaited.done():
             self._awaited.set_result(answer)
 
-    async def take_cache(self, name: str) -> bytes | None:
+    async def fetch_cache(self, name: str) -> bytes | None:
         """Fills a pod's cache, whose events are held, and returns where they must resume."""
         answer = await self._ask(CacheWanted(name))
         pod, position = self._router.pods.get(name), None
@@ -104,7 +104,7 @@ class SnapshotReceiver:
                 pod.cache.clear()
         return position
 
-    async def take_responses(self) -> bool:
+    async def fetch_responses(self) -> bool:
         answer = await self._ask(ResponsesWanted())
         while isinstance(answer, StoredPart):
             for response_id, pod in answer.pod_of.items():

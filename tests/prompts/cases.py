@@ -30,8 +30,8 @@ def write_tokenizer(folder, template, **config):
     return str(folder)
 
 
-def ids_of(reading):
-    return array("I", reading.content).tolist()
+def ids_of(parsed):
+    return array("I", parsed.content).tolist()
 
 
 def encode(**fields):

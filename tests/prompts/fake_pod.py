@@ -45,7 +45,7 @@ class FakePod:
             key, path = "tokens", CHAT if "messages" in fields else COMPLETIONS
         else:
             key, path = "token_ids", request.path.removesuffix("/render")
-        reading = read_offline(path, json.dumps(self.edit(fields)).encode(), self.tokenizer)
-        if reading.source != "local":
+        parsed = read_offline(path, json.dumps(self.edit(fields)).encode(), self.tokenizer)
+        if parsed.source != "local":
             raise web.HTTPBadRequest
-        return web.json_response({key: ids_of(reading)})
+        return web.json_response({key: ids_of(parsed)})

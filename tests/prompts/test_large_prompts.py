@@ -12,12 +12,16 @@ from hypothesis import strategies as st
 
 from picker.core.facts import ServedModel
 from picker.engines.pod_api import parse_models
-from picker.prompts import lane as _lane
 from picker.prompts import reader as _reader
 from picker.prompts.apis import media as _media
 from picker.prompts.offline import read_offline
-from picker.prompts.parsed_request import ParsedRequest
-from picker.prompts.request import MAX_JSON_CONTAINERS, MAX_TOKENS, parse_request, skim_request
+from picker.prompts.request import (
+    MAX_JSON_CONTAINERS,
+    MAX_TOKENS,
+    ParsedRequest,
+    decode_request,
+    skim_request,
+)
 from picker.prompts.tokenizers import local as _local
 from picker.prompts.tokenizers.encoder import Encoder
 from tests.prompts.cases import (
@@ -118,9 +122,9 @@ async def test_little_more_is_tokenised_than_a_pod_could_accept(word, zipped, se
     reader, _ = await serving(CONTEXT)
     for path, fields in shapes(word * (300_000 // len(word))):
         tokenised.clear()
-        reading = await read(reader, path, zipped=zipped, **fields)
-        assert (reading.source, len(ids_of(reading))) == ("local", CONTEXT)
-        assert reading.prompt_tokens > 20 * CONTEXT
+        parsed = await read(reader, path, zipped=zipped, **fields)
+        assert (parsed.source, len(ids_of(parsed))) == ("local", CONTEXT)
+        assert parsed.prompt_tokens > 20 * CONTEXT
         assert sum(tokenised) < 40 * CONTEXT
 
 
@@ -133,11 +137,11 @@ async def test_a_truncated_prompt_is_tokenised_from_the_end_that_stays(
     prompt = " ".join(f"naïve line {n}" for n in range(20_000))
     whole = ids_of(read_offline(COMPLETIONS, encode(prompt=prompt), tokenizers["strings.jinja"]))
     tokenised.clear()
-    reading = await read(
+    parsed = await read(
         reader, COMPLETIONS, prompt=prompt, truncate_prompt_tokens=keep, truncation_side=side
     )
-    assert ids_of(reading) == (whole[-kept:] if side == "left" else whole[:kept])
-    assert reading.prompt_tokens == kept
+    assert ids_of(parsed) == (whole[-kept:] if side == "left" else whole[:kept])
+    assert parsed.prompt_tokens == kept
     assert sum(tokenised) < 20 * CONTEXT
 
 
@@ -147,7 +151,7 @@ async def test_a_truncated_prompt_is_tokenised_from_the_end_that_stays(
     limit=st.integers(1, 200),
 )
 def test_stopping_early_changes_no_id(smol, words, repeats, limit):
-    request = parse_request("POST", COMPLETIONS, None, encode(prompt="".join(words) * repeats))
+    request = decode_request("POST", COMPLETIONS, None, encode(prompt="".join(words) * repeats))
     whole, head = smol.read(request), smol.read(request, limit)
     assert ids_of(head) == ids_of(whole)[:limit]
     assert head.prompt_tokens == whole.prompt_tokens or head.prompt_tokens > limit
@@ -163,20 +167,20 @@ async def test_the_longest_context_in_the_pool_is_the_limit(serving):
 @pytest.mark.parametrize("context", [None, 10**12])
 async def test_an_unknown_or_huge_context_is_bounded_too(context, serving, tokenised):
     reader, _ = await serving(context)
-    reading = await read(reader, COMPLETIONS, prompt=[1] * (MAX_TOKENS + 9))
-    assert (len(ids_of(reading)), reading.prompt_tokens) == (MAX_TOKENS, MAX_TOKENS + 9)
+    parsed = await read(reader, COMPLETIONS, prompt=[1] * (MAX_TOKENS + 9))
+    assert (len(ids_of(parsed)), parsed.prompt_tokens) == (MAX_TOKENS, MAX_TOKENS + 9)
     tokenised.clear()
-    reading = await read(reader, COMPLETIONS, prompt=" international" * 500_000)
+    parsed = await read(reader, COMPLETIONS, prompt=" international" * 500_000)
     assert sum(tokenised) <= _local.MAX_TOKENIZED_BYTES
-    assert reading.prompt_tokens == pytest.approx(500_000, rel=0.01)
+    assert parsed.prompt_tokens == pytest.approx(500_000, rel=0.01)
 
 
 async def test_a_pod_is_not_asked_to_tokenise_what_it_could_not_accept(serving):
     reader, pod = await serving(CONTEXT, local=False)
     for path, fields in shapes("some words " * 30_000):
-        reading = await read(reader, path, **fields)
-        assert (reading.source, reading.fallback) == ("text", "too_large")
-        assert len(ids_of(reading)) == CONTEXT
+        parsed = await read(reader, path, **fields)
+        assert (parsed.source, parsed.fallback) == ("text", "too_large")
+        assert len(ids_of(parsed)) == CONTEXT
     assert pod.seen == []
     assert (await read(reader, COMPLETIONS, prompt=["a"] * 100_000)).source == "pod"
 
@@ -187,7 +191,7 @@ def test_a_huge_body_is_not_decoded_and_keeps_its_model(word):
     for path, fields in [*shapes(word * (9 * MIB // len(word))), ids]:
         body = encode(stream=True, **fields)
         tracemalloc.start()
-        request = parse_request("POST", path, None, body)
+        request = decode_request("POST", path, None, body)
         peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert request.prompt is None
@@ -197,7 +201,7 @@ def test_a_huge_body_is_not_decoded_and_keeps_its_model(word):
 
 def test_a_body_of_too_many_messages_is_not_decoded():
     body = b'{"messages":[%s{}],"model":"m"}' % (b'{"role":"user"},' * MAX_JSON_CONTAINERS)
-    facts = parse_request("POST", CHAT, None, body).facts
+    facts = decode_request("POST", CHAT, None, body).facts
     assert (facts.fallback, facts.model) == ("too_large", "m")
 
 
@@ -267,17 +271,17 @@ async def test_a_request_that_waits_too_long_is_skimmed(wait, words, serving, he
     reader, _ = await serving(None)
     monkeypatch.setattr(_reader, wait, 0.05)
     for _ in range(4):
-        reading = await read(reader, COMPLETIONS, prompt="HOLD " * words, stream=True)
-        assert reading == ParsedRequest(model="m", streamed=True, fallback="busy")
+        parsed = await read(reader, COMPLETIONS, prompt="HOLD " * words, stream=True)
+        assert parsed == ParsedRequest(model="m", streamed=True, fallback="busy")
 
 
 async def test_a_follow_up_that_finds_the_queue_full_keeps_its_stored_response(
     serving, monkeypatch
 ):
     reader, _ = await serving(None)
-    monkeypatch.setattr(_lane, "_MAX_REQUESTS", 0)
-    reading = await read(reader, RESPONSES, zipped=True, input="a", previous_response_id="resp_1")
-    assert (reading.fallback, reading.response_id) == ("busy", "resp_1")
+    monkeypatch.setattr(_reader, "_MAX_QUEUED_REQUESTS", 0)
+    parsed = await read(reader, RESPONSES, zipped=True, input="a", previous_response_id="resp_1")
+    assert (parsed.fallback, parsed.response_id) == ("busy", "resp_1")
 
 
 async def test_a_hanging_pod_holds_an_ordinary_prompt_no_longer_than_its_wait(serving, monkeypatch):
@@ -321,4 +325,4 @@ def test_any_bytes_can_be_skimmed(encoding, body):
 @pytest.mark.parametrize("odd_input", [7, "some words " * MIB], ids=["malformed", "too_large"])
 def test_a_follow_up_whose_input_is_not_read_keeps_its_stored_response(odd_input):
     body = encode(input=odd_input, previous_response_id="resp_1")
-    assert parse_request("POST", RESPONSES, None, body).facts.response_id == "resp_1"
+    assert decode_request("POST", RESPONSES, None, body).facts.response_id == "resp_1"

@@ -11,10 +11,10 @@ from aiohttp import web
 
 from picker.core.facts import ServedModel
 from picker.prompts.offline import load_tokenizer, read_offline
-from picker.prompts.request import Request
-from picker.prompts.tokenizers import breaker as _breaker
+from picker.prompts.request import DecodedRequest
 from picker.prompts.tokenizers import loader as _loader
 from picker.prompts.tokenizers import model as _model
+from picker.prompts.tokenizers import pod as _pod
 from picker.prompts.tokenizers.files import read_folder
 from picker.prompts.tokenizers.local import build_tokenizers
 from tests.prompts.cases import (
@@ -52,8 +52,8 @@ async def join(reader, pod, models=ON_THE_HUB):
 
 
 async def way(reader, body, path=CHAT):
-    reading = await reader.read("POST", path, None, body)
-    return reading.source, reading.fallback
+    parsed = await reader.read("POST", path, None, body)
+    return parsed.source, parsed.fallback
 
 
 async def test_the_tokenizer_is_learned_from_the_pod(new_reader, start_pod, smol, patient):
@@ -65,8 +65,8 @@ async def test_the_tokenizer_is_learned_from_the_pod(new_reader, start_pod, smol
     assert reader.sources() == {MODEL: "local"}
     pod.seen.clear()
     for model in (MODEL, "adapter", None):
-        reading = await reader.read("POST", CHAT, None, encode(model=model, messages=[USER]))
-        assert (reading.source, reading.model) == ("local", model)
+        parsed = await reader.read("POST", CHAT, None, encode(model=model, messages=[USER]))
+        assert (parsed.source, parsed.model) == ("local", model)
     assert await way(reader, encode(model="other", messages=[USER])) == ("text", "unknown_model")
     assert pod.seen == []
     reader.remove_pod(pod.address)
@@ -80,8 +80,8 @@ async def test_an_agent_chat_has_the_engines_ids_at_every_turn(
     await join(reader, await start_pod(tokenizers["strings.jinja"]))
     recorded = json.loads((FIXTURES / "ids.json").read_text())
     for turn, fields in enumerate(AGENT_CHAT):
-        reading = await reader.read("POST", CHAT, None, encode(**fields))
-        assert (reading.source, ids_of(reading)) == ("local", recorded[f"chat/agent_turn_{turn}"])
+        parsed = await reader.read("POST", CHAT, None, encode(**fields))
+        assert (parsed.source, ids_of(parsed)) == ("local", recorded[f"chat/agent_turn_{turn}"])
 
 
 @pytest.mark.parametrize(("source", "renders"), [("local", False), ("pod", False), ("pod", True)])
@@ -102,10 +102,10 @@ async def test_every_api_shape_gives_the_same_tokens(
         await read(MESSAGES, messages=[says("user", [text(prompt)])]),
     ]
     plain = [await read(COMPLETIONS, prompt=prompt), await read(COMPLETIONS, prompt=[prompt, "b"])]
-    assert {reading.source for reading in chats + plain} == {source}
+    assert {parsed.source for parsed in chats + plain} == {source}
     plain.append(await read(COMPLETIONS, prompt=ids_of(plain[0])))
-    assert len({reading.content for reading in chats}) == 1
-    assert len({reading.content for reading in plain}) == 1
+    assert len({parsed.content for parsed in chats}) == 1
+    assert len({parsed.content for parsed in plain}) == 1
     assert plain[0].content in chats[0].content
 
 
@@ -116,9 +116,9 @@ async def test_the_variant_that_the_pod_runs_is_found(variant, new_reader, start
     reader = new_reader(tokenizer=folder)
     await join(reader, await start_pod(variants[variant]))
     body = encode(messages=[USER])
-    reading = await reader.read("POST", CHAT, None, body)
-    assert reading == read_offline(CHAT, body, variants[variant])
-    assert reading != read_offline(CHAT, body, variants["rebuilt"])
+    parsed = await reader.read("POST", CHAT, None, body)
+    assert parsed == read_offline(CHAT, body, variants[variant])
+    assert parsed != read_offline(CHAT, body, variants["rebuilt"])
 
 
 async def test_only_the_unproven_kinds_step_down(
@@ -208,7 +208,7 @@ async def test_a_failing_pod_is_left_alone_and_then_used_again(
 
 
 def test_an_open_breaker_lets_one_trial_through_at_a_time():
-    breaker = _breaker.Breaker(1)
+    breaker = _pod.Breaker(1)
     breaker.fail(0)
     assert not breaker.allows(0.5)
     assert breaker.allows(1)
@@ -245,8 +245,8 @@ async def test_the_time_budget_grows_with_the_prompt(new_reader, start_pod, smol
     pod.delay_s = 0.5
     assert await way(reader, HELLO) == ("text", "pod_timeout")
     body = encode(model="private", prompt=" international" * 110_000)
-    reading = await reader.read("POST", COMPLETIONS, None, body)
-    assert (reading.source, reading.prompt_tokens) == ("pod", 110_000)
+    parsed = await reader.read("POST", COMPLETIONS, None, body)
+    assert (parsed.source, parsed.prompt_tokens) == ("pod", 110_000)
 
 
 async def test_only_quick_work_is_done_on_the_event_loop(
@@ -254,17 +254,17 @@ async def test_only_quick_work_is_done_on_the_event_loop(
 ):
     reader = new_reader(tokenizer=folders["strings.jinja"])
     await join(reader, await start_pod(tokenizers["strings.jinja"]))
-    threads, reading = [], Request.reading
+    threads, with_tokens = [], DecodedRequest.with_tokens
 
     def noting_thread(*arguments, **options):
         threads.append(threading.current_thread())
-        return reading(*arguments, **options)
+        return with_tokens(*arguments, **options)
 
     async def is_read_on_loop(*messages):
         assert await way(reader, encode(messages=messages)) == ("local", None)
         return threads.pop() == threading.current_thread()
 
-    monkeypatch.setattr(Request, "reading", noting_thread)
+    monkeypatch.setattr(DecodedRequest, "with_tokens", noting_thread)
     document = says("system", " ".join(f"line {n} of the text" for n in range(20_000)))
     assert await is_read_on_loop(USER)
     assert not await is_read_on_loop(*[USER] * 500)
@@ -301,8 +301,8 @@ async def test_a_token_limit_applies_to_every_source(new_reader, start_pod, smol
         ("text", {"prompt": " the" * 100}),
         ("client", {"prompt": [5] * 100}),
     ]:
-        reading = await reader.read("POST", COMPLETIONS, "gzip", gzip.compress(encode(**fields)))
-        assert (reading.source, len(reading.content), reading.prompt_tokens) == (source, 40, 100)
+        parsed = await reader.read("POST", COMPLETIONS, "gzip", gzip.compress(encode(**fields)))
+        assert (parsed.source, len(parsed.content), parsed.prompt_tokens) == (source, 40, 100)
 
 
 async def test_a_template_that_never_ends_is_killed_and_not_used(

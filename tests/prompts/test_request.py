@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.prompts.offline import read_offline
-from picker.prompts.request import MAX_JSON_VALUES, MAX_UNZIPPED_BYTES, parse_request
+from picker.prompts.request import MAX_JSON_VALUES, MAX_UNZIPPED_BYTES, decode_request
 from tests.prompts.cases import (
     AGENT_CHAT,
     CASES,
@@ -63,16 +63,16 @@ def as_text(*messages, **fields):
     ids=lambda value: "body" if isinstance(value, bytes) else None,
 )
 def test_a_request_without_a_readable_prompt_says_why(method, path, body, fallback, model):
-    request = parse_request(method, path, None, body)
+    request = decode_request(method, path, None, body)
     assert request.prompt is None
     assert (request.facts.fallback, request.facts.model) == (fallback, model)
 
 
 def test_salt_and_stream_are_read_behind_a_gateway_prefix_and_a_query():
     body = encode(messages=[USER], cache_salt="pepper", stream=True)
-    reading = read_offline(f"/team-a{CHAT}?api-version=1", body, None)
-    assert (reading.source, reading.salt, reading.streamed) == ("text", "pepper", True)
-    assert "pepper" not in repr(reading) + repr(parse_request("POST", CHAT, None, body))
+    parsed = read_offline(f"/team-a{CHAT}?api-version=1", body, None)
+    assert (parsed.source, parsed.salt, parsed.streamed) == ("text", "pepper", True)
+    assert "pepper" not in repr(parsed) + repr(decode_request("POST", CHAT, None, body))
 
 
 @pytest.mark.parametrize(
@@ -85,13 +85,13 @@ def test_salt_and_stream_are_read_behind_a_gateway_prefix_and_a_query():
     ],
 )
 def test_a_follow_up_names_its_stored_response(method, path, body):
-    request = parse_request(method, path, None, body)
+    request = decode_request(method, path, None, body)
     assert (request.prompt, request.facts.response_id) == (None, "resp_1")
 
 
 def test_gzip_is_decoded_up_to_a_limit():
     def parse(body, encoding="gzip"):
-        return parse_request("POST", COMPLETIONS, encoding, body)
+        return decode_request("POST", COMPLETIONS, encoding, body)
 
     zipped = gzip.compress(encode(prompt="hello"))
     assert parse(zipped, "GZIP").prompt.text == "hello"
@@ -103,7 +103,7 @@ def test_gzip_is_decoded_up_to_a_limit():
 
 def test_a_body_of_too_many_values_is_not_decoded():
     def parse(values):
-        return parse_request("POST", COMPLETIONS, None, b'{"prompt":[%s1]}' % (b"1," * values))
+        return decode_request("POST", COMPLETIONS, None, b'{"prompt":[%s1]}' % (b"1," * values))
 
     assert parse(MAX_JSON_VALUES - 2).prompt is not None
     assert parse(MAX_JSON_VALUES).facts.fallback == "too_large"
@@ -115,16 +115,16 @@ def test_nesting_is_read_up_to_a_limit_and_then_named(depth, tokenizers):
     tool = {"type": "function", "function": {"name": "f", "parameters": "NESTED"}}
     for fields in ({"messages": [USER], "tools": [tool]}, {"messages": [says("user", ["NESTED"])]}):
         body = encode(**fields).replace(b'"NESTED"', nested)
-        reading = read_offline(CHAT, body, tokenizers["strings.jinja"])
+        parsed = read_offline(CHAT, body, tokenizers["strings.jinja"])
         allowed = {200: [None], 100_000: ["too_deep"]}
-        assert reading.fallback in allowed.get(depth, [None, "template_error", "too_deep"])
+        assert parsed.fallback in allowed.get(depth, [None, "template_error", "too_deep"])
 
 
 def test_text_before_an_image_is_shared_and_different_images_differ():
     def content(url):
-        reading = as_text(says("user", [text("Describe this. " * 20), image(url)]))
-        assert (reading.source, reading.fallback) == ("text", "media")
-        return reading.content
+        parsed = as_text(says("user", [text("Describe this. " * 20), image(url)]))
+        assert (parsed.source, parsed.fallback) == ("text", "media")
+        return parsed.content
 
     one, two = content("data:image/png;base64,AAAA"), content("data:image/png;base64,AAAB")
     assert one == content("data:image/png;base64,AAAA")
@@ -175,8 +175,8 @@ def test_another_message_only_extends_the_text(messages):
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=1), st.booleans())
 def test_client_ids_are_taken_as_they_are(ids, batched):
-    reading = read_offline(COMPLETIONS, encode(prompt=[ids, [7]] if batched else ids), None)
-    assert (reading.source, ids_of(reading), reading.prompt_tokens) == ("client", ids, len(ids))
+    parsed = read_offline(COMPLETIONS, encode(prompt=[ids, [7]] if batched else ids), None)
+    assert (parsed.source, ids_of(parsed), parsed.prompt_tokens) == ("client", ids, len(ids))
 
 
 @given(st.sampled_from([CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/x"]), st.binary())
@@ -202,6 +202,6 @@ def test_a_body_with_any_value_anywhere_gives_a_reading(api, tokenizers, data):
     container, key = places[data.draw(st.integers(0, len(places) - 1))]
     container[key] = data.draw(JSON)
     for tokenizer in (tokenizers[template], None):
-        reading = read_offline(path, json.dumps(fields).encode(), tokenizer)
-        assert len(reading.content + reading.tail) == 4 * (reading.prompt_tokens or 0)
-        assert (reading.fallback is None) == (reading.source in ("local", "client"))
+        parsed = read_offline(path, json.dumps(fields).encode(), tokenizer)
+        assert len(parsed.content + parsed.tail) == 4 * (parsed.prompt_tokens or 0)
+        assert (parsed.fallback is None) == (parsed.source in ("local", "client"))

@@ -114,7 +114,7 @@ async def test_pick_holds_no_token_id(node, monkeypatch):
     [PICK, GREETING * 2, GREETING + PICK + frame(Picked(1, PODS[0], True, 100, 0, b"no keys"))],
     ids=["no greeting", "two greetings", "bad keys"],
 )
-async def test_peer_that_talks_nonsense_is_dropped_with_its_flights(node, data):
+async def test_peer_that_talks_nonsense_is_dropped_with_its_reservations(node, data):
     a = node()
     await a.start(a)
 

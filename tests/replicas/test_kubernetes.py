@@ -47,9 +47,9 @@ async def test_old_new_and_draining_pods_of_our_deployment_are_peers(site, monke
     namespace.add_pod("vllm", "10.0.0.4")
     monkeypatch.delenv("POD_NAME", raising=False)
     monkeypatch.setattr("socket.gethostname", lambda: "own")
-    siblings, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
-    assert await siblings.find_own_pod()
-    following = asyncio.create_task(siblings.follow(9004, seen.append))
+    peers, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
+    assert await peers.find_own_pod()
+    following = asyncio.create_task(peers.follow(9004, seen.append))
     await until(lambda: seen[-1] == {"10.0.0.2:9004"})
 
     namespace.delete_pod("old", grace_s=600)
@@ -70,9 +70,9 @@ async def test_stateful_sets_pod_has_the_deployment_that_it_replaces_as_peers(si
         namespace.add_pod(name, address, labels=OURS | {"controller-revision-hash": name})
         namespace.edit_pod(name, ownerReferences=[owner | {"controller": True}])
     monkeypatch.setenv("POD_NAME", "picker-0")
-    siblings, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
-    assert await siblings.find_own_pod()
-    following = asyncio.create_task(siblings.follow(9004, seen.append))
+    peers, seen = PeerDiscovery(kubeconfig, namespace.name), [None]
+    assert await peers.find_own_pod()
+    following = asyncio.create_task(peers.follow(9004, seen.append))
     await until(lambda: seen[-1] == {"10.0.0.2:9004", "10.0.0.11:9004"})
     following.cancel()
     await asyncio.gather(following, return_exceptions=True)

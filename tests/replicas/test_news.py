@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
 from picker.core.scoring.selector import Request
-from picker.replicas.reservations import AdoptedFlights
 from picker.replicas.messages import MAX_TOKENS, Finished, FirstToken, MalformedError, Picked
+from picker.replicas.reservations import PeerReservations
 from tests.support.routing import router_with, tokens
 
 numbers = st.integers(0, 3)
@@ -36,8 +36,8 @@ news = st.one_of(
 @given(st.lists(news, max_size=12))
 def test_any_news_is_taken_or_malformed_and_routing_goes_on(messages):
     router = router_with("a", "b")
-    reservations = AdoptedFlights(router)
-    takers = {
+    reservations = PeerReservations(router)
+    handlers = {
         Picked: reservations.picked,
         FirstToken: reservations.first_token,
         Finished: reservations.finished,
@@ -45,7 +45,7 @@ def test_any_news_is_taken_or_malformed_and_routing_goes_on(messages):
 
     for message in messages:
         with contextlib.suppress(MalformedError):
-            takers[type(message)](message)
+            handlers[type(message)](message)
         assert sum(pod.in_flight for pod in router.pods.values()) == len(reservations)
     for number in range(4):
         reservations.finished(Finished(number, False, None))

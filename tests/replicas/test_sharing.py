@@ -11,7 +11,6 @@ from picker.errors import InputError
 from picker.replicas import addresses as _addresses
 from picker.replicas import link as _link
 from picker.replicas import mesh as _mesh
-from picker.replicas import turns as _turns
 from picker.replicas.addresses import parse_peers
 from tests.replicas.nodes import PODS, Relay
 from tests.support.routing import tokens
@@ -89,7 +88,7 @@ async def test_one_sided_list_shares_both_ways_and_a_name_may_resolve_late(node,
     await until(lambda: b.in_flight() and a.in_flight(PODS[1]))
 
 
-async def test_flights_go_with_the_link_and_come_back_with_the_next(node):
+async def test_reservations_go_with_the_link_and_come_back_with_the_next(node):
     a, b = node(), node()
     await b.start(b)
     async with Relay(b) as relay:
@@ -116,7 +115,7 @@ async def test_flights_go_with_the_link_and_come_back_with_the_next(node):
 async def test_many_open_requests_are_told_counted_and_released_between_other_work(
     node, monkeypatch
 ):
-    monkeypatch.setattr(_turns, "TURN_S", 0)
+    monkeypatch.setattr(_link, "SLICE_S", 0)
     a, b = node(), node()
     await a.start(a)
     await b.start(b)
@@ -158,7 +157,7 @@ async def test_reserve_link_takes_over(node):
     await until(lambda: not b.in_flight())
 
 
-async def test_silent_peers_flights_are_released(node, monkeypatch):
+async def test_silent_peers_reservations_are_released(node, monkeypatch):
     monkeypatch.setattr(_link, "HEARTBEAT_S", 0.05)
     a, b = node(), node()
     await b.start(b)

@@ -8,8 +8,8 @@ import time
 import aiohttp
 import pytest
 
-from picker.replicas import snapshots as _handover
 from picker.replicas import replicas as _replicas
+from picker.replicas import snapshots as _snapshots
 from tests.replicas.nodes import PODS
 from tests.support.chats import BASE, pod
 from tests.support.routing import router_with, tokens
@@ -115,7 +115,7 @@ async def test_newcomer_counts_requests_that_were_already_open(node):
 @pytest.mark.parametrize("fault", ["not ready", "damaged", "hangs", "dies", "endless"])
 async def test_newcomer_goes_on_with_the_pods_replay_when_the_peer_fails(node, monkeypatch, fault):
     a, b = node(), node()
-    export = _handover.export_cache
+    export = _snapshots.export_cache
 
     def failing_export(cache):
         yield from export(cache)
@@ -129,9 +129,9 @@ async def test_newcomer_goes_on_with_the_pods_replay_when_the_peer_fails(node, m
         while fault == "endless":
             yield from export(cache)
 
-    monkeypatch.setattr(_handover, "export_cache", failing_export)
-    monkeypatch.setattr(_handover, "ANSWER_S", 0.3)
-    monkeypatch.setattr(_replicas, "HANDOVER_S", 0.6)
+    monkeypatch.setattr(_snapshots, "export_cache", failing_export)
+    monkeypatch.setattr(_snapshots, "ANSWER_S", 0.3)
+    monkeypatch.setattr(_replicas, "SNAPSHOTS_S", 0.6)
     async with serving() as (vllm, ask):
         await a.start(a, pods=[vllm], ready=fault != "not ready")
         await ask(1)

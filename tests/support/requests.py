@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from picker.core.admission.traffic_rules import TrafficRules
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import run_exchange
-from picker.prompts.parsed_request import ParsedRequest
+from picker.prompts.request import ParsedRequest
 from picker.records.fingerprint import Fingerprinter
 from picker.server.config import LiveConfig
 from picker.server.health.ejection import Ejector

@@ -32,7 +32,10 @@ class Refused(Exception):
 
 
 class Connection:
-    """Reads the credentials as it opens, so a new one takes up rotated tokens and certificates."""
+    """A client for the API server.
+
+    It reads the credentials as it opens, so a new one takes up rotated tokens and certificates.
+    """
 
     def __init__(self, client: Any, namespace: str | None) -> None:
         self._client = client
@@ -88,6 +91,12 @@ class Connection:
                     message = msgspec.json.decode(body, type=Status).message
                 raise Refused(Status(response.status, message))
             yield response.content
+
+
+async def default_namespace(kubeconfig: Path | None) -> str | None:
+    """The namespace that the credentials name. Raises `InputError` if they cannot be used."""
+    async with contextlib.aclosing(await Connection.open(kubeconfig)) as connection:
+        return connection.namespace
 
 
 def _check_source(files: str) -> None:

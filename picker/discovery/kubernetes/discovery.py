@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from picker.discovery.kubernetes.api import Connection
-from picker.discovery.kubernetes.informer import Informer, Query, Timing
+from picker.discovery.kubernetes.api import default_namespace
+from picker.discovery.kubernetes.informer import DEFAULT_TIMING, Informer, Query, Timing
 from picker.discovery.kubernetes.objects import (
     InferencePool,
     Pod,
@@ -29,12 +29,13 @@ POOL_VERSIONS = {DEFAULT_POOL_GROUP: "v1", "inference.networking.x-k8s.io": "v1a
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _POOL_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-_DEFAULT_TIMING = Timing()
 
 _log = logging.getLogger(__name__)
 
 
 class Discovery:
+    """Watches the pool's selector and the pods that match it, and reports each new membership."""
+
     def __init__(
         self,
         on_change: Callable[[Mapping[str, PoolMember]], None],
@@ -45,7 +46,7 @@ class Discovery:
         selector: str | None,
         target_ports: tuple[int, ...],
         kubeconfig: Path | None,
-        timing: Timing = _DEFAULT_TIMING,
+        timing: Timing = DEFAULT_TIMING,
     ) -> None:
         self._on_change = on_change
         self._pool_name = pool_name
@@ -65,9 +66,8 @@ class Discovery:
     async def start(self) -> None:
         """Checks the flags and credentials, and does not wait for the API server."""
         selection = self._check_flags()
-        connection = await Connection.open(self._kubeconfig)
-        await connection.aclose()
-        self._namespace = self._namespace or connection.namespace or "default"
+        default = await default_namespace(self._kubeconfig)
+        self._namespace = self._namespace or default or "default"
         if not _NAMESPACE.fullmatch(str(self._namespace)):
             raise InputError(f"--pool-namespace {self._namespace!r} is not a namespace's name")
         if selection is not None:
@@ -89,9 +89,9 @@ class Discovery:
         if not self.synced:
             return None
         times = [
-            mirror.confirmed_at or self._selection_changed_at
-            for mirror in (self._pool, self._pods)
-            if mirror is not None
+            informer.confirmed_at or self._selection_changed_at
+            for informer in (self._pool, self._pods)
+            if informer is not None
         ]
         return time.monotonic() - min(times)
 

@@ -1,4 +1,4 @@
-"""Keeps a copy of some Kubernetes objects: list, watch, and list again after any break."""
+"""An informer, as in client-go: list Kubernetes objects, watch, and list again after any break."""
 
 import asyncio
 import contextlib
@@ -40,6 +40,9 @@ class Timing:
     max_backoff_s: float = 4.0
 
 
+DEFAULT_TIMING = Timing()
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     path: str
@@ -64,7 +67,10 @@ class _Event(msgspec.Struct):
 
 
 class Informer(Generic[_Object, _Kept]):
-    """`keep` reduces an object to what matters, or to None; only changes to that are reported."""
+    """A local copy of the objects that match a query, kept up to date.
+
+    `keep` reduces an object to what matters, or to None; only changes to that are reported.
+    """
 
     def __init__(
         self,
@@ -73,7 +79,7 @@ class Informer(Generic[_Object, _Kept]):
         kind: type[_Object],
         keep: Callable[[_Object], _Kept | None],
         on_change: Callable[[Mapping[str, _Kept]], None],
-        timing: Timing,
+        timing: Timing = DEFAULT_TIMING,
     ) -> None:
         self._kubeconfig = kubeconfig
         self._query = query
@@ -84,7 +90,7 @@ class Informer(Generic[_Object, _Kept]):
         self._kept: dict[str, _Kept] | None = None
         self._version = ""
         self._backoff_s = _MIN_BACKOFF_S
-        self._complaint: str | None = None
+        self._logged_cause: str | None = None
         self.confirmed_at: float | None = None
 
     async def run(self) -> None:
@@ -92,21 +98,20 @@ class Informer(Generic[_Object, _Kept]):
             try:
                 await self._list_then_watch()
             except Exception as error:  # Whatever broke, the last copy stands and we try again.
-                self._complain(error)
+                self._log_once(error)
                 await asyncio.sleep(self._backoff_s * random.uniform(0.5, 1))
                 self._backoff_s = min(2 * self._backoff_s, self._timing.max_backoff_s)
 
     async def _list_then_watch(self) -> None:
-        connection = await Connection.open(self._kubeconfig)
-        async with contextlib.aclosing(connection):
+        async with contextlib.aclosing(await Connection.open(self._kubeconfig)) as connection:
             await self._list(connection)
             relist_at = time.monotonic() + self._timing.relist_s
             while time.monotonic() < relist_at:
                 await self._watch(connection)
                 # Not sooner: where lists work and watches fail, we would list without pause.
                 self._backoff_s = _MIN_BACKOFF_S
-                if self._complaint is not None:
-                    self._complaint = None
+                if self._logged_cause is not None:
+                    self._logged_cause = None
                     _log.info("watching %s again", self._query.subject)
 
     async def _list(self, connection: Connection) -> None:
@@ -169,12 +174,12 @@ class Informer(Generic[_Object, _Kept]):
                 raise  # It is listed and offered again.
             self._kept = kept
 
-    def _complain(self, error: Exception) -> None:
+    def _log_once(self, error: Exception) -> None:
         if isinstance(error, Refused) and error.code == _GONE:
             return  # Routine: our version has aged out of the server's history.
         cause = self._describe(error)
-        if cause != self._complaint:
-            self._complaint = cause
+        if cause != self._logged_cause:
+            self._logged_cause = cause
             outcome = "trying again" if self._kept is None else "keeping the last known pool"
             _log.warning("cannot watch %s, %s: %s", self._query.subject, outcome, cause)
 

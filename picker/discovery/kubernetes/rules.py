@@ -1,4 +1,4 @@
-"""Watches the pool's InferenceObjectives and InferenceModelRewrites, where their kinds exist."""
+"""The pool's traffic rules, from InferenceObjectives and InferenceModelRewrites if installed."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from picker.core import RewriteRule, Rewrites, TrafficRules
 from picker.discovery.kubernetes.api import Connection, Refused
-from picker.discovery.kubernetes.informer import Informer, Query, Timing
+from picker.discovery.kubernetes.informer import DEFAULT_TIMING, Informer, Query, Timing
 from picker.discovery.kubernetes.objects import Resource
 from picker.tasks import supervise
 
@@ -19,7 +19,6 @@ from picker.tasks import supervise
 _APIS = ("llm-d.ai/v1alpha2", "inference.networking.x-k8s.io/v1alpha2")
 _LOOK_AGAIN_S = 30.0
 _MAX_WEIGHT = 1_000_000
-_DEFAULT_TIMING = Timing()
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +72,7 @@ class RuleWatcher:
         pool_name: str,
         namespace: str,
         kubeconfig: Path | None,
-        timing: Timing = _DEFAULT_TIMING,
+        timing: Timing = DEFAULT_TIMING,
         look_again_s: float = _LOOK_AGAIN_S,
     ) -> None:
         self._pool_name = pool_name
@@ -124,10 +123,10 @@ class RuleWatcher:
                             changed({})
                         else:
                             query = Query(found, {}, f"{plural} in {self._namespace}", {})
-                            mirror = Informer(
+                            informer = Informer(
                                 self._kubeconfig, query, kind, keep, changed, self._timing
                             )
-                            watching = supervise(mirror.run)
+                            watching = supervise(informer.run)
                 await asyncio.sleep(1 if plural in self._unknown else self._look_again_s)
         finally:
             if watching:
@@ -135,8 +134,7 @@ class RuleWatcher:
                 await asyncio.wait([watching])
 
     async def _find(self, plural: str) -> str | None:
-        connection = await Connection.open(self._kubeconfig)
-        async with contextlib.aclosing(connection):
+        async with contextlib.aclosing(await Connection.open(self._kubeconfig)) as connection:
             for api in _APIS:
                 path = f"/apis/{api}/namespaces/{self._namespace}/{plural}"
                 try:

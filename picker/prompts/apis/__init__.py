@@ -1,5 +1,9 @@
+"""The bodies of the APIs that pods serve, each converted to one `Prompt` (prompt.py).
+
+To add an API, subclass `Body` and list its route in `_BODIES` in ../request.py.
+"""
+
 from picker.prompts.apis.anthropic import MessagesBody
-from picker.prompts.tokenizers.conversation import Turn, to_definition, to_turn, without_developer
 from picker.prompts.apis.media import (
     digest,
     item_digest,
@@ -10,11 +14,15 @@ from picker.prompts.apis.media import (
 )
 from picker.prompts.apis.openai import Body, ChatBody, CompletionBody, UnreadableError, pack_ids
 from picker.prompts.apis.prompt import (
+    Api,
     ChatPrompt,
     IdPrompt,
     Message,
+    Part,
     Prompt,
     TextPrompt,
+    Tool,
+    ToolCall,
     part_text,
     parts_of,
 )

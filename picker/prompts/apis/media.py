@@ -44,13 +44,16 @@ def with_marks(prompt: ChatPrompt, *, in_place: bool) -> ChatPrompt:
     For a template that takes content as a string, that is before all the text of its message.
     """
 
+    def mark(part: Part) -> Part:
+        return {"type": "text", "text": _MARK + item_digest(part).hex()}
+
     def marked(message: Message) -> Message:
         if not isinstance(message.content, list):
             return message
         parts = message.content
         if not in_place:
             parts = sorted(parts, key=lambda part: part_text(part) is not None)
-        return replace(message, content=[_mark(p) if part_text(p) is None else p for p in parts])
+        return replace(message, content=[mark(p) if part_text(p) is None else p for p in parts])
 
     return replace(prompt, messages=[marked(message) for message in prompt.messages])
 
@@ -86,10 +89,6 @@ def without_media_data(body: bytes, max_bytes: int) -> bytes | None:
             copied_to = end
     pieces.append(view[copied_to:])
     return b"".join(pieces) if sum(map(len, pieces)) <= max_bytes else None
-
-
-def _mark(part: Part) -> Part:
-    return {"type": "text", "text": _MARK + item_digest(part).hex()}
 
 
 def _shortened(value: Any) -> Any:

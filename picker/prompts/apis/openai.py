@@ -13,6 +13,8 @@ class UnreadableError(Exception):
 
 
 class Body(Struct, kw_only=True):
+    """The fields that every API's body has. Each API's subclass converts it to a `Prompt`."""
+
     model: str | None = None
     stream: bool | None = None
     cache_salt: str | None = None

@@ -1,3 +1,9 @@
+"""The three sources of a prompt's tokens: our tokenizer (local.py), a pod's (pod.py), or text.py.
+
+loader.py fetches a model's files. probes.py checks our ids against a pod's, and model.py keeps the
+result for each model.
+"""
+
 from picker.prompts.tokenizers.files import (
     TokenizerFiles,
     hub_names,
@@ -9,6 +15,6 @@ from picker.prompts.tokenizers.loader import TokenizerLoader
 from picker.prompts.tokenizers.local import LocalTokenizer, build_tokenizers, check_files
 from picker.prompts.tokenizers.model import Model
 from picker.prompts.tokenizers.pod import PodError, PodTokenizer, RefusedError
-from picker.prompts.tokenizers.probes import build_probes, kinds_of
-from picker.prompts.tokenizers.proof import Answer, Proof
-from picker.prompts.tokenizers.template import RenderError, RenderLimitError
+from picker.prompts.tokenizers.probes import Answer, Proof, build_probes, kinds_of
+from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
+from picker.prompts.tokenizers.text import read_as_text

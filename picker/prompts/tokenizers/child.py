@@ -1,4 +1,4 @@
-"""The two jobs that may never end, run where they can be killed: a download, and a new template.
+"""The child process for two jobs that may never end: a download, and a new template's trial.
 
 Run as a module: the job's name is the argument, and its input and result are JSON on the pipes.
 """
@@ -15,23 +15,16 @@ from msgspec.structs import replace
 from picker.errors import InputError
 from picker.prompts.apis import ChatPrompt, Message
 from picker.prompts.tokenizers.files import TokenizerFiles, read_hub
+from picker.prompts.tokenizers.loader import INPUT_ERROR_STATUS, TIMEOUT_S
 from picker.prompts.tokenizers.probes import build_probes
-from picker.prompts.tokenizers.sandbox import LimitError
-from picker.prompts.tokenizers.template import ChatTemplate, RenderError
-
-TIMEOUT_S: Final = 90
-INPUT_ERROR_STATUS: Final = 2
+from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
+from picker.prompts.tokenizers.template import ChatTemplate
 
 _MAX_FILE_BYTES: Final = 128 << 20
 _TEMPLATE_CPU_S: Final = 3
 _TEMPLATE_MEMORY_BYTES: Final = 1 << 30
 _MAX_RENDERED_CHARS: Final = 1 << 20
 _LONG_CHAT_TURNS: Final = 100
-
-
-def _fetch(name: str) -> TokenizerFiles:
-    _limit(resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)
-    return read_hub(name)
 
 
 def _try_template(files: TokenizerFiles) -> None:
@@ -43,8 +36,10 @@ def _try_template(files: TokenizerFiles) -> None:
     for prompt in [*prompts, replace(prompts[0], messages=turns[:-1])]:
         try:
             too_large = len(template.render(prompt)) > _MAX_RENDERED_CHARS
+        except RenderLimitError:
+            too_large = True
         except RenderError as error:
-            too_large = isinstance(error.__context__, MemoryError | LimitError)
+            too_large = isinstance(error.__context__, MemoryError)
         if too_large:
             raise InputError("its output or its time is out of all proportion")
 
@@ -60,7 +55,8 @@ def _main() -> None:
     given = sys.stdin.buffer.read()
     try:
         if sys.argv[1] == "fetch":
-            sys.stdout.buffer.write(msgspec.json.encode(_fetch(msgspec.json.decode(given))))
+            _limit(resource.RLIMIT_FSIZE, _MAX_FILE_BYTES)
+            sys.stdout.buffer.write(msgspec.json.encode(read_hub(msgspec.json.decode(given))))
         else:
             _try_template(msgspec.json.decode(given, type=TokenizerFiles))
     except InputError as error:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from picker.prompts.apis.prompt import Api, Message, Part, Tool, ToolCall, part_text, parts_of
+from picker.prompts.apis import Api, Message, Part, Tool, ToolCall, part_text, parts_of
 
 Turn = dict[str, Any]
 

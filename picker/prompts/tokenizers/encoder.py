@@ -1,6 +1,6 @@
-"""Text to packed token ids, reusing the ids of long stretches that were seen before.
+"""Text to packed token ids, reusing the ids of long pieces that were seen before.
 
-Long prompts mostly repeat an earlier one's start, and tokenising is half the cost of reading them.
+Long prompts mostly repeat an earlier one's start, and tokenising is half the cost of parsing them.
 """
 
 import re
@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 from tokenizers import CompiledTokenizer
 
-from picker.prompts.effort import FULL, Effort, TooMuchWorkError
-from picker.prompts.tokenizers.template import RenderError
+from picker.prompts.request import LARGE, TooMuchWorkError, WorkLimits
+from picker.prompts.tokenizers.sandbox import RenderError
 
 _MIN_REUSE_CHARS: Final = 16 << 10
 _PIECE_CHARS: Final = 8 << 10
@@ -30,7 +30,7 @@ _CUT_PROBE: Final = (
 
 
 class Encoder:
-    """Safe to share between threads."""
+    """A tokenizer with an LRU cache of ids by piece of text. Safe to share between threads."""
 
     def __init__(self, tokenizer: CompiledTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -44,11 +44,15 @@ class Encoder:
         self.reuses = bool(bare) and self._cuts_are_safe(bare)
 
     def encode(
-        self, text: str, add_special_tokens: bool, salt: str | None = None, effort: Effort = FULL
+        self,
+        text: str,
+        add_special_tokens: bool,
+        salt: str | None = None,
+        limits: WorkLimits = LARGE,
     ) -> bytes:
         """Nothing is reused across salts, which exist so that tenants cannot time each other."""
         if len(text) < _MIN_REUSE_CHARS or not self.reuses:
-            if len(text) > effort.new_chars:
+            if len(text) > limits.new_chars:
                 raise TooMuchWorkError
             return self._encode(text, add_special_tokens)
         seed = xxhash.xxh3_64_intdigest((salt or "").encode(), self._seed)
@@ -57,7 +61,7 @@ class Encoder:
         # The last piece ends wherever this prompt does, so it is not worth keeping.
         ids = [*self._recall(keys), b""]
         unknown = [place for place, known in enumerate(ids) if not known]
-        if sum(len(pieces[place]) for place in unknown) > effort.new_chars:
+        if sum(len(pieces[place]) for place in unknown) > limits.new_chars:
             raise TooMuchWorkError
         for place in unknown:
             ids[place] = self._encode(pieces[place], False)

@@ -35,10 +35,6 @@ class TokenizerFiles(Struct, frozen=True):
     special_tokens: dict[str, str]
 
 
-def is_hub_name(name: str) -> bool:
-    return _HUB_NAME.fullmatch(name) is not None
-
-
 def hub_names(model: ServedModel) -> tuple[str, ...]:
     """Where a pod's model may be on the hub. A pod's paths are read as text, and never opened."""
     root = model.root or model.name
@@ -46,12 +42,12 @@ def hub_names(model: ServedModel) -> tuple[str, ...]:
         root = f"{cached[1]}/{cached[2]}"
     # A served name without an owner is an alias.
     names = [root, model.name] if "/" in model.name else [root]
-    return tuple(dict.fromkeys(filter(is_hub_name, names)))
+    return tuple(dict.fromkeys(filter(_HUB_NAME.fullmatch, names)))
 
 
 def names_a_folder(tokenizer: str) -> bool:
     """For the operator's own setting only."""
-    return not is_hub_name(tokenizer) or Path(tokenizer).is_dir()
+    return not _HUB_NAME.fullmatch(tokenizer) or Path(tokenizer).is_dir()
 
 
 def read_folder(location: str) -> TokenizerFiles:

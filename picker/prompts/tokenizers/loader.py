@@ -13,20 +13,21 @@ import msgspec
 from msgspec.structs import replace
 
 from picker.errors import InputError
-from picker.prompts.tokenizers.child import INPUT_ERROR_STATUS, TIMEOUT_S
 from picker.prompts.tokenizers.files import TokenizerFiles
 from picker.prompts.tokenizers.local import LocalTokenizer, build_tokenizers
 from picker.tasks import supervise
 
 _log = logging.getLogger(__name__)
 
+TIMEOUT_S: Final = 90  # For one job of the child process.
+INPUT_ERROR_STATUS: Final = 2
 _FIRST_RETRY_S: Final = 2.0
 _LAST_RETRY_S: Final = 600.0
 
 
 class TokenizerLoader:
     def __init__(self, names: tuple[str, ...], files: TokenizerFiles | None = None) -> None:
-        """`names` are hub names to try in turn, or just a label for `files` that are at hand."""
+        """`names` are hub names to try in order, or just a label for `files` that are at hand."""
         self.variants: tuple[LocalTokenizer, ...] = ()
         self.tried = asyncio.Event()
         self.loaded = asyncio.Event()
@@ -57,10 +58,9 @@ class TokenizerLoader:
             await asyncio.sleep(wait_s)
 
     async def _load(self, name: str) -> tuple[LocalTokenizer, ...]:
-        if self._files is None:
+        files = self._files
+        if files is None:
             files = msgspec.json.decode(await _run_child("fetch", name), type=TokenizerFiles)
-        else:
-            files = self._files
         if files.templates:
             try:
                 await _run_child("try-template", files)

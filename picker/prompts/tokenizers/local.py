@@ -1,6 +1,6 @@
 """Tokens made in this process, from a model's tokenizer and chat template."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Final
 
@@ -9,14 +9,20 @@ import tokenizers
 
 from picker.errors import InputError
 from picker.prompts.apis import ChatPrompt, TextPrompt, split_at_marks
-from picker.prompts.effort import FULL, Effort, TooMuchWorkError
-from picker.prompts.parsed_request import ParsedRequest
-from picker.prompts.request import MAX_TOKENS, TOKEN_BYTES, Request
+from picker.prompts.request import (
+    LARGE,
+    MAX_TOKENS,
+    TOKEN_BYTES,
+    DecodedRequest,
+    ParsedRequest,
+    TooMuchWorkError,
+    WorkLimits,
+)
 from picker.prompts.tokenizers.encoder import Encoder
 from picker.prompts.tokenizers.files import TokenizerFiles
 from picker.prompts.tokenizers.pipelines import build_pipelines
-from picker.prompts.tokenizers.sandbox import parse
-from picker.prompts.tokenizers.template import ChatTemplate, RenderError, RenderLimitError
+from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError, parse
+from picker.prompts.tokenizers.template import ChatTemplate
 
 # Cutting text can change the last few tokens before the cut, so read this many past the limit.
 _CUT_MARGIN_TOKENS: Final = 64
@@ -32,57 +38,53 @@ class LocalTokenizer:
     """One way in which a server may run a model's files. Safe to share between threads."""
 
     def __init__(
-        self,
-        variant: str,
-        encoder: _LazyEncoder,
-        template: ChatTemplate | None,
-        other_format: bool = False,
+        self, name: str, encoder: _LazyEncoder, template: ChatTemplate | None, other_format: bool
     ) -> None:
-        self.variant = variant
+        self.variant = f"{name}, other content format" if other_format else name
         self.template = template
         self._encoder = encoder
         self._other_format = other_format
 
     def read(
-        self, request: Request, max_tokens: int = MAX_TOKENS, effort: Effort = FULL
+        self, request: DecodedRequest, max_tokens: int = MAX_TOKENS, limits: WorkLimits = LARGE
     ) -> ParsedRequest:
         """The prompt's leading `max_tokens`. Little more than that is tokenised.
 
         Raises `RenderError` for a prompt that the template or the tokenizer refuses, and
-        `TooMuchWorkError` for one that takes more than `effort`.
+        `TooMuchWorkError` for one that takes more than `limits`.
         """
         prompt = request.prompt
         assert isinstance(prompt, TextPrompt | ChatPrompt)
         text, tail = (
-            (prompt.text, b"") if isinstance(prompt, TextPrompt) else self._render(prompt, effort)
+            (prompt.text, b"") if isinstance(prompt, TextPrompt) else self._render(prompt, limits)
         )
         encode = partial(
             self._encoder().encode,
             add_special_tokens=prompt.add_special_tokens,
             salt=request.facts.salt,
-            effort=effort,
+            limits=limits,
         )
         keep = request.keep_tokens
         from_end = keep is not None and request.keep_tail
         ids, chars = _encode_enough(encode, text, keep or max_tokens, from_end)
         if chars == len(text):
-            return request.reading("local", ids, max_tokens, tail=tail)
+            return request.with_tokens("local", ids, max_tokens, tail=tail)
         estimate = (len(ids) * len(text) // chars + len(tail)) // TOKEN_BYTES
         margin = _CUT_MARGIN_TOKENS * TOKEN_BYTES
         ids = ids[margin:] if from_end else ids[:-margin]
-        return request.reading(
+        return request.with_tokens(
             "local", ids, max_tokens, prompt_tokens=min(estimate, keep or estimate)
         )
 
-    def _render(self, prompt: ChatPrompt, effort: Effort) -> tuple[str, bytes]:
+    def _render(self, prompt: ChatPrompt, limits: WorkLimits) -> tuple[str, bytes]:
         if self.template is None:
             raise RenderError
         try:
             text = self.template.render(
-                prompt, other_format=self._other_format, max_s=effort.render_s
+                prompt, other_format=self._other_format, max_s=limits.render_s
             )
         except RenderLimitError:
-            if effort is not FULL:
+            if limits is not LARGE:
                 raise TooMuchWorkError from None
             raise
         return split_at_marks(text) if prompt.has_media() else (text, b"")
@@ -93,7 +95,7 @@ def _encode_enough(
 ) -> tuple[bytes, int]:
     """The ids of one end of the text, and how many characters they cover.
 
-    The stretch doubles until it holds `tokens` and a margin, or is `MAX_TOKENIZED_BYTES` long.
+    The part doubles until it holds `tokens` and a margin, or is `MAX_TOKENIZED_BYTES` long.
     """
     tokens += _CUT_MARGIN_TOKENS
     size = tokens * _TYPICAL_BYTES_PER_TOKEN
@@ -128,7 +130,11 @@ def build_tokenizers(name: str, files: TokenizerFiles) -> tuple[LocalTokenizer, 
         template = ChatTemplate(files.templates, files.special_tokens) if files.templates else None
     except jinja2.TemplateError as error:
         raise InputError(f"the chat template of {name} does not compile: {error}") from None
-    return tuple(_variants(pipelines, template))
+    return tuple(
+        LocalTokenizer(pipeline, encoder, template, other_format)
+        for pipeline, encoder in pipelines.items()
+        for other_format in ((False, True) if template else (False,))
+    )
 
 
 def check_files(name: str, files: TokenizerFiles) -> dict[str, _LazyEncoder]:
@@ -150,12 +156,3 @@ def check_files(name: str, files: TokenizerFiles) -> dict[str, _LazyEncoder]:
 def _lazy_encoder(pipeline: tokenizers.Tokenizer) -> _LazyEncoder:
     # Compiling is slow and takes memory, and most pods match the first pipeline.
     return cache(lambda: Encoder(pipeline.compile()))
-
-
-def _variants(
-    pipelines: dict[str, _LazyEncoder], template: ChatTemplate | None
-) -> Iterator[LocalTokenizer]:
-    for name, encoder in pipelines.items():
-        yield LocalTokenizer(name, encoder, template)
-        if template is not None:
-            yield LocalTokenizer(f"{name}, other content format", encoder, template, True)

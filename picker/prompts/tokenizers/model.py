@@ -5,16 +5,13 @@ import logging
 from collections import Counter
 from functools import partial
 from time import monotonic
-from typing import Final, NoReturn
+from typing import Final
 
 from picker.prompts.apis import TextPrompt
-from picker.prompts.parsed_request import TokenSource
-from picker.prompts.request import MAX_TOKENS, Request
-from picker.prompts.tokenizers.breaker import Breaker
+from picker.prompts.request import MAX_TOKENS, DecodedRequest, TokenSource
 from picker.prompts.tokenizers.loader import TokenizerLoader, backoff_s
-from picker.prompts.tokenizers.pod import PodError, PodTokenizer, RefusedError
-from picker.prompts.tokenizers.probes import build_probes
-from picker.prompts.tokenizers.proof import Answer, Proof, prove
+from picker.prompts.tokenizers.pod import Breaker, PodError, PodTokenizer, RefusedError
+from picker.prompts.tokenizers.probes import Answer, Proof, build_probes, prove
 from picker.tasks import supervise
 
 _log = logging.getLogger(__name__)
@@ -40,6 +37,8 @@ _MAX_PROBED_AT_ONCE: Final = 16
 
 
 class Model:
+    """A base model's pods. It probes each, and picks one when a pod must tokenise."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         # Replaced whole, never changed: worker threads read it.
@@ -82,9 +81,7 @@ class Model:
         self.pods[pod.address] = pod
         self._update_max_tokens()
         if loader is None:
-            self.pending.discard(pod.address)
-            self._proofs.pop(pod.address, None)
-            self._adopt_commonest_proof()
+            self._drop_proof(pod.address)
             return None
         self.loaders[pod.address] = loader
         task = self._provers[pod.address] = supervise(partial(self._keep_proven, pod, loader))
@@ -94,11 +91,9 @@ class Model:
         self._stop_probing(address)
         self.pods.pop(address, None)
         self._update_max_tokens()
-        self.pending.discard(address)
-        if self._proofs.pop(address, None):
-            self._adopt_commonest_proof()
+        self._drop_proof(address)
 
-    async def ask_pod(self, request: Request, max_s: float) -> bytes:
+    async def ask_pod(self, request: DecodedRequest, max_s: float) -> bytes:
         """Raises `PodError`, within `max_s`."""
         prompt = request.prompt
         # Of a batch, only the first prompt is sent.
@@ -116,7 +111,13 @@ class Model:
             self._succeed(pod)
             raise PodError("pod_refused") from None
         except PodError as error:
-            self._fail(pod, error)
+            now_s = monotonic()
+            # A pod that is known to be bad says nothing more about the rest of the pool.
+            if not pod.breaker.is_open:
+                self._breaker.fail(now_s)
+            pod.breaker.fail(now_s)
+            self._last_failure = error.args[0]
+            raise
         self._succeed(pod)
         return ids
 
@@ -130,7 +131,7 @@ class Model:
         pod = min(ready, key=lambda pod: pod.in_flight)
         if pod.in_flight >= _MAX_CALLS_PER_POD:
             raise PodError("pod_busy")
-        # To the back of the line, so that idle pods take turns.
+        # To the back of the line, so that idle pods are used round-robin.
         self.pods[pod.address] = self.pods.pop(pod.address)
         return pod
 
@@ -141,14 +142,10 @@ class Model:
         if was_open:
             _log.info("pod %s tokenises for %s again", pod.address, self.name)
 
-    def _fail(self, pod: PodTokenizer, error: PodError) -> NoReturn:
-        now_s = monotonic()
-        # A pod that is known to be bad says nothing more about the rest of the pool.
-        if not pod.breaker.is_open:
-            self._breaker.fail(now_s)
-        pod.breaker.fail(now_s)
-        self._last_failure = error.args[0]
-        raise error
+    def _drop_proof(self, address: str) -> None:
+        self.pending.discard(address)
+        if self._proofs.pop(address, None):
+            self._adopt_commonest_proof()
 
     def _stop_probing(self, address: str) -> None:
         self.loaders.pop(address, None)
@@ -159,10 +156,8 @@ class Model:
     async def _keep_proven(self, pod: PodTokenizer, loader: TokenizerLoader) -> None:
         await loader.tried.wait()
         if not loader.variants:
-            self.pending.discard(pod.address)
             # The pod may have come back with other weights under the same name.
-            self._proofs.pop(pod.address, None)
-            self._adopt_commonest_proof()
+            self._drop_proof(pod.address)
             await loader.loaded.wait()
         while True:
             answers = await self._answers_from(pod)

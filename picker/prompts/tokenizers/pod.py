@@ -1,22 +1,20 @@
-"""Tokens from one pod: its render route where it has one, else `/tokenize`."""
+"""Tokens from one pod, over HTTP. The engine says which route to call, and with what body.
+
+aiohttp and the engines are imported on first use. The tokenizer's child process imports this
+package too, needs neither, and has only a few seconds of CPU.
+"""
 
 import asyncio
-from typing import Any, Final
-
-import aiohttp
-import msgspec
+from typing import TYPE_CHECKING, Final
 
 from picker.prompts.apis import ChatPrompt, TextPrompt, UnreadableError, pack_ids
-from picker.prompts.request import MAX_TOKENS, Request
-from picker.prompts.tokenizers.breaker import Breaker
+from picker.prompts.request import MAX_TOKENS, DecodedRequest
 
-_RENDER_ROUTES: Final = {
-    "chat": "/v1/chat/completions/render",
-    "responses": "/v1/responses/render",
-    "messages": "/v1/messages/render",
-}
-# vLLM's API key guards the render routes and not /tokenize, so a refusal also means "use that".
-_NO_SUCH_ROUTE: Final = (401, 403, 404, 405, 501)
+if TYPE_CHECKING:
+    import aiohttp
+
+_FIRST_OPEN_S: Final = 1.0
+_LAST_OPEN_S: Final = 8.0
 _REQUEST_AT_FAULT: Final = (400, 413, 422)
 _MAX_FAILURES: Final = 2
 # A byte of prompt is at most one token, which is at most seven digits and a separator.
@@ -32,15 +30,43 @@ class PodError(Exception):
     """The pod gave no tokens. The argument is the fallback word."""
 
 
-class _Reply(msgspec.Struct):
-    tokens: list[int] | None = None
-    token_ids: list[int] | None = None
+class Breaker:
+    """A circuit breaker: it stops calls that keep failing, and lets a trial through at times."""
+
+    def __init__(self, max_failures: int) -> None:
+        self._max_failures = max_failures
+        self._failures = 0
+        self._open_s = _FIRST_OPEN_S
+        self._trial_at_s = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self._failures >= self._max_failures
+
+    def allows(self, now_s: float) -> bool:
+        return not self.is_open or now_s >= self._trial_at_s
+
+    def begin(self, now_s: float) -> None:
+        # The next trial is booked now, so one that is cancelled cannot leave the breaker stuck.
+        if self.is_open:
+            self._open_s = min(2 * self._open_s, _LAST_OPEN_S)
+            self._trial_at_s = now_s + self._open_s
+
+    def succeed(self) -> None:
+        self._failures = 0
+        self._open_s = _FIRST_OPEN_S
+
+    def fail(self, now_s: float) -> None:
+        self._failures += 1
+        self._trial_at_s = now_s + self._open_s
 
 
 class PodTokenizer:
+    """A client for one pod's tokenizer, for one base model."""
+
     def __init__(
         self,
-        session: aiohttp.ClientSession,
+        session: "aiohttp.ClientSession",
         address: str,
         api_key: str | None,
         base_model: str,
@@ -54,40 +80,57 @@ class PodTokenizer:
         self.in_flight = 0
         self._session = session
         self._base_model = base_model
-        self._render_routes = dict(_RENDER_ROUTES)
+        self._missing_routes: set[str] = set()
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
-    async def tokenize(self, request: Request, budget_s: float) -> bytes:
+    async def tokenize(self, request: DecodedRequest, budget_s: float) -> bytes:
+        """The prompt's packed ids. Raises `RefusedError` or `PodError`."""
+        import aiohttp
+
         self.in_flight += 1
         try:
             async with asyncio.timeout(budget_s):
-                status, reply = await self._ask(request)
+                return await self._ask(request)
         except TimeoutError:
             raise PodError("pod_timeout") from None
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError, UnreadableError):
             raise PodError("pod_error") from None
         finally:
             self.in_flight -= 1
-        if status in _REQUEST_AT_FAULT:
-            raise RefusedError
-        if status != 200:
-            raise PodError("pod_denied" if status in (401, 403) else "pod_error")
-        return _ids_in(reply)
 
-    async def _ask(self, request: Request) -> tuple[int, bytes]:
+    async def _ask(self, request: DecodedRequest) -> bytes:
+        from picker.engines.vllm import tokenizing
+
         prompt = request.prompt
         assert isinstance(prompt, TextPrompt | ChatPrompt)
-        if isinstance(prompt, ChatPrompt) and (route := self._render_routes.get(prompt.api)):
+        route = tokenizing.render_route(prompt.api) if isinstance(prompt, ChatPrompt) else None
+        if route and route not in self._missing_routes:
             status, reply = await self._post(route, request.json)
-            if status not in _NO_SUCH_ROUTE:
-                return status, reply
-            self._render_routes.pop(prompt.api, None)
-        body = {"model": self._base_model, **_tokenize_fields(prompt)}
-        return await self._post("/tokenize", msgspec.json.encode(body))
+            if not tokenizing.lacks_render_route(status):
+                return _packed(status, tokenizing.read_token_ids(reply))
+            self._missing_routes.add(route)
+        if isinstance(prompt, TextPrompt):
+            route, body = tokenizing.text_request(
+                self._base_model, prompt.text, add_special_tokens=prompt.add_special_tokens
+            )
+        else:
+            route, body = tokenizing.chat_request(
+                self._base_model,
+                prompt.messages,
+                prompt.tools,
+                prompt.template_arguments(),
+                add_generation_prompt=prompt.add_generation_prompt,
+                continue_final_message=prompt.continue_final_message,
+                add_special_tokens=prompt.add_special_tokens,
+            )
+        status, reply = await self._post(route, body)
+        return _packed(status, tokenizing.read_token_ids(reply))
 
     async def _post(self, route: str, body: bytes) -> tuple[int, bytes]:
+        import aiohttp
+
         max_bytes = _REPLY_SLACK_BYTES + _REPLY_BYTES_PER_BYTE * min(len(body), MAX_TOKENS)
         async with self._session.post(
             f"http://{self.address}{route}",
@@ -106,29 +149,9 @@ class PodTokenizer:
             return response.status, bytes(reply)
 
 
-def _tokenize_fields(prompt: TextPrompt | ChatPrompt) -> dict[str, Any]:
-    if isinstance(prompt, TextPrompt):
-        return {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
-    fields: dict[str, Any] = {
-        "messages": prompt.messages,
-        "add_generation_prompt": prompt.add_generation_prompt,
-        "continue_final_message": prompt.continue_final_message,
-        "add_special_tokens": prompt.add_special_tokens,
-    }
-    if prompt.tools is not None:
-        fields["tools"] = [{"type": "function", **msgspec.to_builtins(t)} for t in prompt.tools]
-    # /tokenize ignores `reasoning_effort` and `documents` unless they come as template arguments.
-    if arguments := prompt.template_arguments():
-        fields["chat_template_kwargs"] = arguments
-    return fields
-
-
-def _ids_in(reply: bytes) -> bytes:
-    try:
-        fields = msgspec.json.decode(reply, type=_Reply)
-        ids = fields.token_ids if fields.tokens is None else fields.tokens
-        if ids is not None:
-            return pack_ids(ids)
-    except (msgspec.MsgspecError, RecursionError, UnicodeError, UnreadableError):
-        pass
-    raise PodError("pod_error")
+def _packed(status: int, ids: list[int] | None) -> bytes:
+    if status in _REQUEST_AT_FAULT:
+        raise RefusedError
+    if status != 200 or ids is None:
+        raise PodError("pod_denied" if status in (401, 403) else "pod_error")
+    return pack_ids(ids)

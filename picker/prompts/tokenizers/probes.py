@@ -1,11 +1,15 @@
 """Small requests whose tokens show which kinds of prompt we tokenise exactly as a pod does."""
 
+from collections.abc import Sequence
 from typing import Any, Final
 
 import msgspec
+from msgspec import Struct
 
 from picker.prompts.apis import ChatPrompt, TextPrompt
-from picker.prompts.request import Request, parse_request
+from picker.prompts.request import DecodedRequest, decode_request
+from picker.prompts.tokenizers.local import LocalTokenizer
+from picker.prompts.tokenizers.sandbox import RenderError
 
 _DIGITS_AND_SPACES: Final = "  Pay   42 now\r\n\n  1. 3.14159 or 1,234,567\t\t2024-12  7  "
 _CODE: Final = (
@@ -55,14 +59,14 @@ def kinds_of(prompt: TextPrompt | ChatPrompt) -> set[str]:
     return kinds
 
 
-def build_probes(model: str) -> list[tuple[str, Request]]:
+def build_probes(model: str) -> list[tuple[str, DecodedRequest]]:
     """Each probe with the kind that it is evidence for."""
 
-    def probe(kind: str, path: str, **fields: Any) -> tuple[str, Request]:
+    def probe(kind: str, path: str, **fields: Any) -> tuple[str, DecodedRequest]:
         body = msgspec.json.encode({"model": model, **fields})
-        return kind, parse_request("POST", path, None, body)
+        return kind, decode_request("POST", path, None, body)
 
-    def chat(kind: str, *messages: dict[str, Any], **fields: Any) -> tuple[str, Request]:
+    def chat(kind: str, *messages: dict[str, Any], **fields: Any) -> tuple[str, DecodedRequest]:
         return probe(kind, "/v1/chat/completions", messages=messages, max_tokens=1, **fields)
 
     def says(role: str, content: Any, **fields: Any) -> dict[str, Any]:
@@ -101,3 +105,42 @@ def build_probes(model: str) -> list[tuple[str, Request]]:
         probe("responses", "/v1/responses", instructions="Be brief.", input=[user]),
         probe("messages", "/v1/messages", system="Be brief.", messages=[user], max_tokens=1),
     ]
+
+
+class Answer(Struct, frozen=True):
+    """The ids that a pod gave for one probe."""
+
+    kind: str
+    probe: DecodedRequest
+    ids: bytes
+
+
+class Proof(Struct, frozen=True):
+    """A local tokenizer, and the kinds of prompt on which it matches a pod or differs from it.
+
+    A kind whose probes the pod refused is in neither set.
+    """
+
+    tokenizer: LocalTokenizer
+    proven: frozenset[str]
+    differing: frozenset[str]
+
+
+def prove(variants: Sequence[LocalTokenizer], answers: Sequence[Answer]) -> Proof:
+    """Finds the local variant that best matches one pod's answers."""
+    kinds = frozenset(answer.kind for answer in answers)
+    proofs = []
+    for tokenizer in variants:
+        differing = frozenset(a.kind for a in answers if not _matches(tokenizer, a))
+        proofs.append(Proof(tokenizer, kinds - differing, differing))
+        if not differing:
+            break
+    # Only the base kinds' probes hold the text that tells the pipelines apart.
+    return max(proofs, key=lambda p: ("chat" in p.proven, "completions" in p.proven, len(p.proven)))
+
+
+def _matches(tokenizer: LocalTokenizer, answer: Answer) -> bool:
+    try:
+        return tokenizer.read(answer.probe).content == answer.ids
+    except (RenderError, ValueError):  # ValueError: this pipeline does not compile.
+        return False

@@ -16,39 +16,43 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_RENDERED_CHARS: Final = 16 << 20
 
-_TURNS_PER_CLOCK_READ: Final = 16
-_JSON_TOKENS_PER_TURN: Final = 16
+_STEPS_PER_CLOCK_READ: Final = 16
+_JSON_TOKENS_PER_STEP: Final = 16
 # No template can spell this name.
 _BUDGET: Final = "time budget"
 _DICT_ATTRIBUTES: Final = frozenset(dir(dict))
 
 
-class LimitError(Exception):
-    """The render took too long, or wrote too much."""
+class RenderError(Exception):
+    """The template cannot render this prompt. It has no message: the cause may quote the prompt."""
+
+
+class RenderLimitError(RenderError):
+    """The template took too long over this prompt, or wrote too much."""
 
 
 class _Budget:
-    __slots__ = ("_deadline_s", "_seconds", "_turns")
+    __slots__ = ("_deadline_s", "_seconds", "_steps")
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._turns = 0
+        self._steps = 0
         self._deadline_s: float | None = None
 
     def spend(self) -> None:
-        self._turns += 1
-        if self._turns % _TURNS_PER_CLOCK_READ:
+        self._steps += 1
+        if self._steps % _STEPS_PER_CLOCK_READ:
             return
         # CPU time: a busy machine must not change how a prompt is read.
         now_s = thread_time()
         if self._deadline_s is None:
             self._deadline_s = now_s + self._seconds
         elif now_s > self._deadline_s:
-            raise LimitError
+            raise RenderLimitError
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training, and changes nothing in the output."""
+    """The `{% generation %}` tag, which marks text for training and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -85,7 +89,7 @@ def _to_json(
 
     def piece() -> str:
         budget.spend()
-        return "".join(islice(tokens, _JSON_TOKENS_PER_TURN))
+        return "".join(islice(tokens, _JSON_TOKENS_PER_STEP))
 
     return _joined(iter(piece, ""))
 
@@ -96,7 +100,7 @@ def _joined(pieces: Iterable[str]) -> str:
         kept.append(piece)
         chars += len(piece)
         if chars > MAX_RENDERED_CHARS:
-            raise LimitError
+            raise RenderLimitError
     return "".join(kept)
 
 
@@ -126,7 +130,7 @@ def parse(source: str) -> nodes.Template:
 class LimitedTemplate:
     def __init__(self, source: str) -> None:
         tree = parse(source)
-        # Only loops and macros repeat, so each turn of one is charged.
+        # Only loops and macros repeat, so each pass through one is charged.
         repeated: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For)]
         repeated += tree.find_all(nodes.Macro)
         for node in repeated:
@@ -138,7 +142,7 @@ class LimitedTemplate:
         self._template.globals = dict(self._template.globals)
 
     def render(self, variables: Mapping[str, Any], max_s: float) -> str:
-        """Raises `LimitError`, or whatever the template raises."""
+        """Raises `RenderLimitError`, or whatever the template raises."""
         context = self._template.new_context({**variables, _BUDGET: _Budget(max_s)})
         # Not `generate`, which rewrites the traceback of every error that we then drop.
         return _joined(self._template.root_render_func(context))

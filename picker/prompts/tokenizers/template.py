@@ -7,29 +7,14 @@ from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
-from picker.prompts.apis import (
-    ChatPrompt,
-    Message,
-    Turn,
-    to_definition,
-    to_turn,
-    with_marks,
-    without_developer,
-)
-from picker.prompts.effort import MAX_RENDER_S
+from picker.prompts.apis import ChatPrompt, Message, with_marks
+from picker.prompts.request import LARGE
 from picker.prompts.tokenizers.content_format import loops_over_content
-from picker.prompts.tokenizers.sandbox import LimitedTemplate, LimitError, parse
+from picker.prompts.tokenizers.conversation import to_definition, to_turn, without_developer
+from picker.prompts.tokenizers.sandbox import LimitedTemplate, RenderError, RenderLimitError, parse
 
 # Marks where the final message ends. The space shows whether the template trims that message.
 _END_MARK: Final = "CONTINUE_FINAL_MESSAGE_TAG "
-
-
-class RenderError(Exception):
-    """The template cannot render this prompt. It has no message: the cause may quote the prompt."""
-
-
-class RenderLimitError(RenderError):
-    """The template took too long over this prompt, or wrote too much."""
 
 
 class _Compiled:
@@ -51,7 +36,7 @@ class ChatTemplate:
         self._effort_when_disabled = "none" if self._tells_no_effort_apart() else "low"
 
     def render(
-        self, prompt: ChatPrompt, *, other_format: bool = False, max_s: float = MAX_RENDER_S
+        self, prompt: ChatPrompt, *, other_format: bool = False, max_s: float = LARGE.render_s
     ) -> str:
         """`other_format` is for a pod whose flags override the detected content format.
 
@@ -59,8 +44,8 @@ class ChatTemplate:
         """
         try:
             return self._render(self._adapted(prompt), other_format, max_s)
-        except LimitError:
-            raise RenderLimitError from None
+        except RenderLimitError:
+            raise
         except Exception:
             raise RenderError from None
 
@@ -78,7 +63,11 @@ class ChatTemplate:
         if prompt.continue_final_message:
             if prompt.add_generation_prompt:
                 raise RenderError
-            _mark_end(turns[-1])
+            last = turns[-1]
+            if isinstance(last["content"], str):
+                last["content"] += _END_MARK
+            else:
+                [part for part in last["content"] if "text" in part][-1]["text"] += _END_MARK
         variables |= {"messages": turns, "add_generation_prompt": prompt.add_generation_prompt}
         text = compiled.template.render(variables, max_s)
         if not prompt.continue_final_message:
@@ -122,10 +111,3 @@ def _takes_late_system_message(source: str) -> bool:
     except Exception:
         return False
     return True
-
-
-def _mark_end(turn: Turn) -> None:
-    if isinstance(turn["content"], str):
-        turn["content"] += _END_MARK
-    else:
-        [part for part in turn["content"] if "text" in part][-1]["text"] += _END_MARK

@@ -1,4 +1,6 @@
-"""The last resort: a prompt's own text, laid out so that each chat turn extends the last."""
+"""The last resort: a prompt's own text as its tokens, laid out so that a chat only grows."""
+
+import itertools
 
 import msgspec
 from msgspec.structs import replace
@@ -13,48 +15,45 @@ from picker.prompts.apis import (
     parts_of,
     weighted,
 )
-from picker.prompts.parsed_request import ParsedRequest
-from picker.prompts.request import MAX_TOKENS, TOKEN_BYTES, Request
+from picker.prompts.request import MAX_TOKENS, TOKEN_BYTES, DecodedRequest, ParsedRequest
 
 
-def read_as_text(request: Request, cause: str, max_tokens: int = MAX_TOKENS) -> ParsedRequest:
+def read_as_text(
+    request: DecodedRequest, cause: str, max_tokens: int = MAX_TOKENS
+) -> ParsedRequest:
     prompt = request.prompt
     assert isinstance(prompt, TextPrompt | ChatPrompt)
     try:
-        text = prompt.text.encode() if isinstance(prompt, TextPrompt) else _ChatText(prompt).bytes()
+        text = prompt.text.encode() if isinstance(prompt, TextPrompt) else _chat_text(prompt)
     except RecursionError:
         return replace(request.facts, fallback="too_deep")
     whole_tokens = text[: len(text) - len(text) % TOKEN_BYTES]
-    return request.reading("text", whole_tokens, max_tokens, fallback=cause)
+    return request.with_tokens("text", whole_tokens, max_tokens, fallback=cause)
 
 
-class _ChatText:
-    def __init__(self, prompt: ChatPrompt) -> None:
-        self._pieces: list[bytes] = []
-        self._media = 0
-        if prompt.has_own_template():
-            self._pieces.append(digest([prompt.own_template, prompt.template_kwargs]))
-        # Templates put tools and documents after the system prompt and before the first turn.
-        head = 1 if prompt.messages[0].role in ("system", "developer") else 0
-        for message in prompt.messages[:head]:
-            self._add(message)
-        self._pieces += [msgspec.json.encode(v) for v in (prompt.tools, prompt.documents) if v]
-        for message in prompt.messages[head:]:
-            self._add(message)
+def _chat_text(prompt: ChatPrompt) -> bytes:
+    pieces = []
+    media_places = itertools.count()
 
-    def bytes(self) -> bytes:
-        return b"\n".join(self._pieces)
+    def add(messages: list[Message]) -> None:
+        for message in messages:
+            pieces.append(f"\x1e{message.role}".encode())
+            if message.reasoning:
+                pieces.append(message.reasoning.encode())
+            for part in parts_of(message):
+                text = part_text(part)
+                if text is None:
+                    pieces.append(weighted(item_digest(part), next(media_places)))
+                elif text:
+                    pieces.append(text.encode())
+            if message.tool_calls:
+                pieces.append(msgspec.json.encode(message.tool_calls))
 
-    def _add(self, message: Message) -> None:
-        self._pieces.append(f"\x1e{message.role}".encode())
-        if message.reasoning:
-            self._pieces.append(message.reasoning.encode())
-        for part in parts_of(message):
-            text = part_text(part)
-            if text is None:
-                self._pieces.append(weighted(item_digest(part), self._media))
-                self._media += 1
-            elif text:
-                self._pieces.append(text.encode())
-        if message.tool_calls:
-            self._pieces.append(msgspec.json.encode(message.tool_calls))
+    if prompt.has_own_template():
+        pieces.append(digest([prompt.own_template, prompt.template_kwargs]))
+    # Templates put tools and documents after the system prompt and before the other messages.
+    head = 1 if prompt.messages[0].role in ("system", "developer") else 0
+    add(prompt.messages[:head])
+    pieces.extend(msgspec.json.encode(each) for each in (prompt.tools, prompt.documents) if each)
+    add(prompt.messages[head:])
+    return b"\n".join(pieces)

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from picker.discovery.kubernetes import informer as _mirror
+from picker.discovery.kubernetes import informer as _informer
 from picker.discovery.kubernetes.discovery import Discovery
 from picker.discovery.kubernetes.informer import Timing
 from picker.discovery.kubernetes.objects import check_selector
@@ -146,7 +146,7 @@ async def test_members_are_the_ready_pods_that_match_and_are_not_terminating(nam
 
 
 async def test_selector_reads_every_page(namespace, discover, monkeypatch):
-    monkeypatch.setattr(_mirror, "_PAGE_OBJECTS", 2)
+    monkeypatch.setattr(_informer, "_PAGE_OBJECTS", 2)
     for number in range(5):
         namespace.add_pod(f"pod-{number}", f"127.0.0.{20 + number}")
     view = await discover(pool_name=None, selector="app in (vllm, x),!y", target_ports=(80, 81))

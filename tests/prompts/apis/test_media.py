@@ -1,7 +1,7 @@
 import pytest
 
 from picker.prompts.offline import read_offline
-from picker.prompts.request import parse_request
+from picker.prompts.request import decode_request
 from tests.prompts.cases import CHAT, encode, says, text
 
 RULES = says("system", "Answer as an art historian would. " * 20)
@@ -20,20 +20,20 @@ def read(tokenizer, *parts, after=(), **fields):
 
 def test_text_before_the_first_item_has_its_exact_tokens(tokenizers):
     tokenizer = tokenizers["parts.jinja"]
-    reading = read(tokenizer, text(QUESTION), image("u"), text("And when?"))
+    parsed = read(tokenizer, text(QUESTION), image("u"), text("And when?"))
     plain = read(tokenizer, text(QUESTION), text("Instead"), text("And when?"))
-    assert (reading.source, reading.fallback, plain.tail) == ("local", None, b"")
+    assert (parsed.source, parsed.fallback, plain.tail) == ("local", None, b"")
     # The last token may join with what follows it.
-    assert plain.content.startswith(reading.content[:-4])
-    assert b"And when?"[:6] in reading.tail
-    assert b"painted" not in reading.tail
-    assert 256 <= reading.prompt_tokens - len(reading.content) // 4 < 300
+    assert plain.content.startswith(parsed.content[:-4])
+    assert b"And when?"[:6] in parsed.tail
+    assert b"painted" not in parsed.tail
+    assert 256 <= parsed.prompt_tokens - len(parsed.content) // 4 < 300
 
 
 def test_items_come_first_in_their_message_when_the_template_takes_strings(smol):
-    reading = read(smol, text(QUESTION), image("u"))
-    assert read(smol, text(QUESTION)).content.startswith(reading.content)
-    assert reading.tail.index(b"painted") > 1000
+    parsed = read(smol, text(QUESTION), image("u"))
+    assert read(smol, text(QUESTION)).content.startswith(parsed.content)
+    assert parsed.tail.index(b"painted") > 1000
 
 
 @pytest.mark.parametrize("size", [4, 2_000_000])
@@ -59,7 +59,7 @@ def test_an_item_with_a_uuid_may_be_left_out(smol):
 
 def test_a_token_limit_covers_content_and_tail_together(smol):
     body = encode(messages=[RULES, says("user", [image("u")])])
-    request = parse_request("POST", CHAT, None, body)
+    request = decode_request("POST", CHAT, None, body)
     whole = smol.read(request)
     for limit in (10, len(whole.content) // 4 + 5):
         cut = smol.read(request, limit)
@@ -68,5 +68,5 @@ def test_a_token_limit_covers_content_and_tail_together(smol):
 
 
 def test_a_truncated_prompt_with_media_goes_by_its_text(smol):
-    reading = read(smol, image("u"), truncate_prompt_tokens=50)
-    assert (reading.source, reading.fallback) == ("text", "media")
+    parsed = read(smol, image("u"), truncate_prompt_tokens=50)
+    assert (parsed.source, parsed.fallback) == ("text", "media")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from picker.core.facts import ServedModel
 from picker.errors import InputError
 from picker.prompts.offline import load_tokenizer, read_offline
-from picker.prompts.request import parse_request
+from picker.prompts.request import decode_request
 from picker.prompts.tokenizers.files import hub_names, read_folder
 from picker.prompts.tokenizers.local import build_tokenizers
 from tests.prompts.cases import CHAT, COMPLETIONS, USER, encode, ids_of, write_tokenizer
@@ -95,7 +95,7 @@ async def test_a_missing_folder_is_refused_at_once(new_reader):
     st.integers(1, 200),
 )
 def test_a_token_limit_gives_the_same_leading_tokens(smol, words, limit):
-    request = parse_request("POST", COMPLETIONS, None, encode(prompt="a" + "".join(words) * 150))
+    request = decode_request("POST", COMPLETIONS, None, encode(prompt="a" + "".join(words) * 150))
     whole, cut = smol.read(request), smol.read(request, limit)
     assert cut.content == whole.content[: 4 * limit]
     assert cut.prompt_tokens == pytest.approx(whole.prompt_tokens, rel=0.3)

@@ -23,10 +23,10 @@ def read_capture(case, tokenizer):
 def test_ids_equal_the_recorded_ones(name, tokenizers):
     template, path, fields = CASES[name]
     recorded = json.loads((FIXTURES / "ids.json").read_text())[name]
-    reading = read_offline(path, encode(**fields), tokenizers[template])
-    assert reading.source == "local"
-    assert ids_of(reading) == recorded
-    assert reading.prompt_tokens == len(recorded)
+    parsed = read_offline(path, encode(**fields), tokenizers[template])
+    assert parsed.source == "local"
+    assert ids_of(parsed) == recorded
+    assert parsed.prompt_tokens == len(recorded)
 
 
 def test_ids_equal_the_captured_ones(shared_data, smol):

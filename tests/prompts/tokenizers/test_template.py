@@ -5,8 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from picker.prompts.request import parse_request
-from picker.prompts.tokenizers.template import ChatTemplate, RenderError, RenderLimitError
+from picker.prompts.request import decode_request
+from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
+from picker.prompts.tokenizers.template import ChatTemplate
 from tests.prompts.cases import CHAT, MESSAGES, TOOLS, USER, encode, says
 
 ROLES = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
@@ -14,7 +15,7 @@ ROLES = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
 
 def render(source, path=CHAT, *, for_tools=None, **fields):
     sources = {"default": source} | ({"tool_use": for_tools} if for_tools else {})
-    prompt = parse_request("POST", path, None, encode(**{"messages": [USER], **fields})).prompt
+    prompt = decode_request("POST", path, None, encode(**{"messages": [USER], **fields})).prompt
     return ChatTemplate(sources, {}).render(prompt)
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from picker.core.facts import ModelsListed, ServedModel
-from picker.prompts.parsed_request import ParsedRequest
+from picker.prompts.request import ParsedRequest
 from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from tests.support import extproc as proxy

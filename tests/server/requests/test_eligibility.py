@@ -1,5 +1,5 @@
 from picker.core.facts import ModelsListed, ServedModel
-from picker.prompts.parsed_request import ParsedRequest
+from picker.prompts.request import ParsedRequest
 from picker.server.requests.eligibility import Eligibility
 from tests.support.routing import router_with
 

@@ -15,7 +15,7 @@ from picker.core import Observation, PodAdded, PodRemoved, address_of
 from picker.discovery import PoolMember
 from picker.engines.events import Sockets, engine_of
 from picker.engines.hosts import arrange_host
-from picker.engines.pace import Pace
+from picker.engines.intervals import Pace
 from picker.engines.pod_api import PodApi
 from picker.engines.pod_watcher import PodWatcher
 from picker.engines.status import PodStatus

@@ -8,10 +8,10 @@ from functools import partial
 
 from picker.core import MetricsScraped, Observation
 from picker.discovery import PoolMember, host_of
-from picker.engines.alarm import Alarm
+from picker.engines.timer import Alarm
 from picker.engines.complaints import Complaints
 from picker.engines.events import PodEvents, Position, Silence, Sockets, read_position
-from picker.engines.pace import Pace
+from picker.engines.intervals import Pace
 from picker.engines.pod_api import PodApi, PodError
 from picker.engines.ranks import Ranks
 from picker.engines.scraper import Scraper, is_own_trouble

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from picker.core import PodMetrics
 from picker.engines import pod_api as _pod_api
-from picker.engines.alarm import Alarm
-from picker.engines.pace import Pace
+from picker.engines.timer import Alarm
+from picker.engines.intervals import Pace
 from picker.engines.pod_api import PodApi, PodError, UnreachableError
 from picker.engines.vllm import MetricsPage
 

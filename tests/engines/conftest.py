@@ -10,7 +10,7 @@ from picker.core.facts import TokensStored
 from picker.core.router import Router
 from picker.core.scoring.selector import Request
 from picker.discovery.pool import PoolMember
-from picker.engines import pace as _pace
+from picker.engines import intervals as _pace
 from picker.engines.events import replay as _replay
 from picker.engines.events import stream as _stream
 from picker.engines.fleet import Fleet

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from picker.core.facts import EventsLost, MetricsScraped, PodMetrics, TokensStored
 from picker.discovery.pool import PoolMember
-from picker.engines import pace as _pace
+from picker.engines import intervals as _pace
 from picker.engines import pod_api as _pod_api
 from picker.engines.events import backlog as _backlog
 from picker.engines.events import sequence as _sequence

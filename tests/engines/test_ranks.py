@@ -11,7 +11,7 @@ from picker.core.facts import (
     TokensStored,
 )
 from picker.discovery.pool import PoolMember
-from picker.engines import pace as _pace
+from picker.engines import intervals as _pace
 from picker.engines.fleet import Fleet
 from picker.engines.vllm import event_sources as _sources
 from tests.engines.events.test_events import free_ports

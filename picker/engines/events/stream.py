@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from picker.core import EventsLost, Observation
-from picker.engines.alarm import Alarm
+from picker.engines.timer import Alarm
 from picker.engines.events.backlog import Backlog
 from picker.engines.events.position import RECENT_BATCHES, StreamPosition
 from picker.engines.events.replay import Ending, replay

@@ -1,4 +1,8 @@
-"""Checks that each pod gives what cache routing needs."""
+"""The checks that each pod gives what cache routing needs, and how to fix what it lacks.
+
+`Examination` is `picker doctor`, which sends test requests. `Monitor` is the running picker's
+/status, which sends none. Both gather facts (survey.py) and turn them into findings (checks.py).
+"""
 
 from picker.doctor.examination import Diagnosis, Examination
 from picker.doctor.facts import PickerFacts

@@ -5,18 +5,22 @@ from typing import Final, NamedTuple
 
 from picker.doctor.facts import PodFacts
 from picker.doctor.findings import Check, Finding
-from picker.doctor.survey import SERIES
+from picker.engines import ENGINES
 
 UNKNOWN: Final = "-"
 
 
 class Column(NamedTuple):
+    """One column of the table of pods."""
+
     title: str
     show: Callable[[PodFacts], object]
     checks: tuple[Check, ...] = ()  # The findings that mark its cell.
 
 
 class Cell(NamedTuple):
+    """One pod's text in one column."""
+
     text: str
     is_bad: bool
 
@@ -32,8 +36,8 @@ def _answers(pod: PodFacts) -> str:
 def _metrics(pod: PodFacts) -> str | None:
     if pod.metrics_age_s is None:
         return "none" if pod.metrics_fault else None
-    count = f"{len(SERIES) - len(pod.missing_metrics)}/{len(SERIES)}"
-    return "stale" if pod.metrics_fault else count
+    expected = len(ENGINES[pod.engine].metric_names)
+    return "stale" if pod.metrics_fault else f"{expected - len(pod.missing_metrics)}/{expected}"
 
 
 def _usage(pod: PodFacts) -> str | None:
@@ -92,7 +96,7 @@ STATUS_COLUMNS: Final = (
 def rows(
     pods: Iterable[PodFacts], problems: Iterable[Finding], columns: Iterable[Column]
 ) -> list[tuple[PodFacts, list[Cell]]]:
-    """Pods with a problem come first."""
+    """Each pod's cells. Pods with a problem come first."""
     failed = {(problem.endpoint, problem.check) for problem in problems}
     troubled = {endpoint for endpoint, _ in failed}
 

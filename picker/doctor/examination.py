@@ -15,10 +15,10 @@ from picker.discovery import PoolMember
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import Hit, PodFacts, Tokens
 from picker.doctor.findings import Finding, of_severity
-from picker.doctor.pool_checks import empty_pool, routed_by_load, unknown_pool
+from picker.doctor.pool_checks import EMPTY_POOL, ROUTED_BY_LOAD, UNKNOWN_POOL
 from picker.doctor.survey import Survey
 from picker.doctor.tokens import compare_among_pods
-from picker.doctor.trial import Rig, Trial, until
+from picker.doctor.trial import PodClient, Trial, until
 from picker.engines import Fleet
 from picker.prompts import PromptReader
 
@@ -29,6 +29,8 @@ _ROUTING_WAIT_S: Final = 3.0
 
 
 class Diagnosis(Struct, frozen=True):
+    """The result of `picker doctor`, and the shape of its JSON."""
+
     ok: bool
     findings: list[Finding]
     advice: list[Finding]
@@ -37,6 +39,8 @@ class Diagnosis(Struct, frozen=True):
 
 
 class Examination:
+    """One run of `picker doctor`, with a router, a fleet and a prompt reader of its own."""
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -56,7 +60,8 @@ class Examination:
             kv_events_port=kv_events_port,
             kv_events_bind=kv_events_bind,
         )
-        self._rig = Rig(session, api_key, self._router, self._reader, timeout_s)
+        self._client = PodClient(session, api_key, timeout_s)
+        self._timeout_s = timeout_s
         self._survey = Survey(self._router, self._fleet, self._reader)
         self._pool_is_known = False
 
@@ -66,12 +71,12 @@ class Examination:
             cleanup.push_async_callback(self._fleet.close)
             await self._fleet.start()
             await watch_pool(self._set_members)
-            if not await until(lambda: self._pool_is_known, self._rig.timeout_s):
-                return _diagnosis([unknown_pool()], [], None)
+            if not await until(lambda: self._pool_is_known, self._timeout_s):
+                return _diagnosis([UNKNOWN_POOL], [], None)
             if not self._router.pods:
-                return _diagnosis([empty_pool()], [], None)
+                return _diagnosis([EMPTY_POOL], [], None)
             await until(lambda: self._fleet.probed, float("inf"))  # The fleet bounds this itself.
-            await until(lambda: self._reader.settled, self._rig.timeout_s)
+            await until(lambda: self._reader.settled, self._timeout_s)
             return await self._examine()
 
     def _set_members(self, pool: Mapping[str, PoolMember]) -> None:
@@ -110,28 +115,23 @@ class Examination:
             pods.append(facts)
         findings = [finding for facts in pods for finding in check_pod(facts)]
         if good and home is None:
-            findings.append(routed_by_load())
+            findings.append(ROUTED_BY_LOAD)
         return _diagnosis(findings, pods, home.hit if home and _is_proof(home.hit) else None)
 
     async def _try_all(self, pods: list[PodFacts]) -> dict[str, Trial]:
         """All at once, so that any number of hanging pods cost one timeout."""
         models = {address: model for model in self._reader.models for address in model.pods}
-        trials, runs = {}, []
+        trials = {}
         for facts in pods:
             name = facts.endpoint
             if facts.answers and (model := models.get(address_of(name))):
-                trial = Trial(self._rig, name, model, facts.block_size)
-                cannot = facts.events_fault or facts.refused_event_ports
-                trials[name] = trial
-                runs.append(
-                    trial.run(expects_events=not cannot and facts.prefix_caching is not False)
-                )
-        await asyncio.gather(*runs)
+                trials[name] = Trial(self._client, self._router, self._reader, facts, model)
+        await asyncio.gather(*(trial.run() for trial in trials.values()))
         return trials
 
     async def _compare_untokenised(self) -> dict[str, Tokens]:
         models = [model for model in self._reader.models if model.proof is None]
-        found = await asyncio.gather(*(compare_among_pods(m, self._rig.timeout_s) for m in models))
+        found = await asyncio.gather(*(compare_among_pods(m, self._timeout_s) for m in models))
         return {address: tokens for each in found for address, tokens in each.items()}
 
     async def _route_a_repeat(self, good: list[Trial], trials: list[Trial]) -> Trial | None:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from picker.core import Cause, Role
-from picker.engines import EventsFault, ReadFault
+from picker.engines import DEFAULT_ENGINE, EventsFault, ReadFault
 
 EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]
 StreamUsage: TypeAlias = Literal["always", "if_asked", "never"]
@@ -29,6 +29,8 @@ class Difference(Struct, frozen=True):
 
 
 class Tokens(Struct, frozen=True):
+    """How a pod's token ids compare with ours."""
+
     state: TokensState
     difference: Difference | None = None
     cause: str | None = None  # The fallback word for why the pod gave none.
@@ -45,9 +47,10 @@ class Hit(Struct, frozen=True):
 
 
 class PodFacts(Struct, kw_only=True):
-    """None is not known."""
+    """All that the checks know of one pod. None is unknown."""
 
     endpoint: str
+    engine: str = DEFAULT_ENGINE.name
     role: Role = "both"
     models: tuple[str, ...] = ()
     metrics_fault: ReadFault | None = None
@@ -86,6 +89,8 @@ class PodFacts(Struct, kw_only=True):
 
 
 class PickerFacts(Struct, frozen=True, kw_only=True):
+    """What the checks know of the running picker itself."""
+
     policy: str
     config_hash: str | None = None
     config_error: str | None = None

@@ -52,6 +52,8 @@ _NAMED_PODS: Final = 5
 
 
 class Finding(Struct, frozen=True):
+    """One thing that is wrong, and how to fix it."""
+
     endpoint: str | None  # None for the pool or the picker as a whole.
     check: Check
     problem: str

@@ -32,6 +32,8 @@ _log = logging.getLogger(__name__)
 
 
 class Status(Struct, frozen=True):
+    """The result of the latest checks, and the shape of the JSON on /status."""
+
     ok: bool
     findings: list[Finding]
     advice: list[Finding]
@@ -41,6 +43,8 @@ class Status(Struct, frozen=True):
 
 
 class Monitor(Collector):
+    """The loop that checks a running picker's pods, and its findings as Prometheus metrics."""
+
     def __init__(
         self,
         router: Router,
@@ -113,8 +117,8 @@ class Monitor(Collector):
         )
 
     def _findings(self) -> list[Finding]:
-        members = self._router.pods
-        return [f for f in self._standing.values() if f.endpoint is None or f.endpoint in members]
+        pods = self._router.pods
+        return [f for f in self._standing.values() if f.endpoint is None or f.endpoint in pods]
 
     def _survey_pods(self, now_s: float) -> list[PodFacts]:
         earlier, self._traffic = self._traffic, {}

@@ -16,40 +16,31 @@ FALLBACK_FIXES: Final = {
     "pod_timeout": _LOCAL_TOKENIZER,
     "pod_error": _LOCAL_TOKENIZER,
     "pod_busy": _LOCAL_TOKENIZER,
-    "pod_denied": "Pass the key of vLLM's --api-key as --pod-api-key-file.",
-    "unknown_model": "Have clients use a name in the pods' /v1/models (--served-model-name).",
+    "pod_denied": "Pass the pods' API key as --pod-api-key-file.",
+    "unknown_model": "Have clients use a name in the pods' /v1/models.",
     "busy": "Give the picker more CPU, or more replicas.",
     "behind": "Give the picker more CPU, or more replicas.",
     "internal_error": "Report the exception that the picker's log names.",
 }
-
-
-def unknown_pool() -> Finding:
-    return Finding(
-        None,
-        "stale_pool",
-        "The Kubernetes API server is not confirming the pool, so its pods are not known for sure.",
-        "The log names the error. Check --kubeconfig, --pool-name, --pool-namespace and the Role.",
-    )
-
-
-def empty_pool() -> Finding:
-    return Finding(
-        None,
-        "empty_pool",
-        "The pool has no pods.",
-        "Check --endpoints-file, or that Ready pods match --pool-name or --endpoint-selector in "
-        "--pool-namespace.",
-    )
-
-
-def routed_by_load() -> Finding:
-    return Finding(
-        None,
-        "routed_by_load",
-        "Load outweighed the short test prompt, so its repeat was not routed to its holder.",
-        "Run the doctor again when the pods are less busy.",
-    )
+UNKNOWN_POOL: Final = Finding(
+    None,
+    "stale_pool",
+    "The Kubernetes API server is not confirming the pool, so its pods are not known for sure.",
+    "The log names the error. Check --kubeconfig, --pool-name, --pool-namespace and the Role.",
+)
+EMPTY_POOL: Final = Finding(
+    None,
+    "empty_pool",
+    "The pool has no pods.",
+    "Check --endpoints-file, or that Ready pods match --pool-name or --endpoint-selector in "
+    "--pool-namespace.",
+)
+ROUTED_BY_LOAD: Final = Finding(
+    None,
+    "routed_by_load",
+    "Load outweighed the short test prompt, so its repeat was not routed to its holder.",
+    "Run the doctor again when the pods are less busy.",
+)
 
 
 def check_picker(
@@ -62,9 +53,9 @@ def check_picker(
 ) -> Iterator[Finding]:
     """`fallback` is the commonest cause, if many recent requests got no token ids."""
     if picker.discovery_age_s is not None and picker.discovery_age_s > _STALE_POOL_S:
-        yield unknown_pool()
+        yield UNKNOWN_POOL
     elif not pods:
-        yield empty_pool()
+        yield EMPTY_POOL
     if events_behind_s > _BEHIND_S:
         yield Finding(
             None,

@@ -1,4 +1,4 @@
-"""Gathers each pod's facts from what the router, the fleet and the prompt reader already know."""
+"""The survey of the pool: each pod's facts, from what the picker already knows."""
 
 import time
 from typing import Final
@@ -6,27 +6,17 @@ from typing import Final
 from picker.core import Pod, PodMetrics, Router, address_of
 from picker.doctor.facts import EventsState, PodFacts, Tokens
 from picker.doctor.tokens import TokenComparison
-from picker.engines import Fleet, PodStatus
+from picker.engines import ENGINES, Fleet, PodStatus
 from picker.prompts import PromptReader
 
-SERIES: Final = {
-    "running": "num_requests_running",
-    "waiting": "num_requests_waiting",
-    "kv_usage": "kv_cache_usage_perc",
-    "block_size": "cache_config_info",
-    "prompt_tokens_total": "prompt_tokens_total",
-    "output_tokens_total": "generation_tokens_total",
-    "cache_query_tokens_total": "prefix_cache_queries_total",
-    "cache_hit_tokens_total": "prefix_cache_hits_total",
-    "prefill_s_total": "request_prefill_time_seconds",
-    "prefill_tokens_total": "request_prefill_kv_computed_tokens",
-}
 _MAX_MODELS: Final = 8
 _MAX_NAME_CHARS: Final = 128
 _NOT_SCRAPED: Final = PodMetrics()
 
 
 class Survey:
+    """A collector of facts from the router, the fleet and the prompt reader. It asks no pod."""
+
     def __init__(self, router: Router, fleet: Fleet, reader: PromptReader) -> None:
         self._router = router
         self._fleet = fleet
@@ -43,9 +33,11 @@ class Survey:
 
 def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> PodFacts:
     metrics, age_s = pod.metrics or _NOT_SCRAPED, pod.load.metrics_age_s(now_s)
-    missing = (series for field, series in SERIES.items() if getattr(metrics, field) is None)
+    expected = ENGINES[status.engine].metric_names
+    missing = (series for field, series in expected.items() if getattr(metrics, field) is None)
     return PodFacts(
         endpoint=pod.name,
+        engine=status.engine,
         role=pod.role,
         models=tuple(map(_plain, pod.models[:_MAX_MODELS])),
         metrics_fault=status.metrics_fault,

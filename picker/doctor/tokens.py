@@ -34,7 +34,7 @@ def first_difference(probes: Iterable[tuple[str, bytes, bytes]]) -> Difference |
 
 
 class TokenComparison:
-    """Reads the probes that the prompt reader sends anyway, and asks no pod anything."""
+    """A comparison made from the probes that the prompt reader sends anyway. It asks no pod."""
 
     def __init__(self, reader: PromptReader) -> None:
         self._reader = reader

@@ -12,7 +12,7 @@ from picker.records import DecisionRecord
 
 RECENT_S: Final = 300.0  # How long a past loss is still reported.
 
-_FADE_S: Final = 60.0
+_DECAY_S: Final = 60.0
 _UNREPORTED_HITS: Final = 3
 _MIN_FALLBACKS: Final = 3
 _FALLBACK_SHARE: Final = 0.1
@@ -32,12 +32,12 @@ class RecentRise:
             self._base = total
         return total - self._base
 
-    def forgive(self, total: int) -> None:
+    def ignore_up_to(self, total: int) -> None:
         self._base = self._total = total
 
 
 class PodTraffic:
-    """One run of one pod: after a restart it may have other flags."""
+    """What traffic has shown of one pod since it started. A restart may change its flags."""
 
     def __init__(self, status: PodStatus) -> None:
         self.restarts = status.restarts
@@ -45,7 +45,7 @@ class PodTraffic:
         self._unreported_hits = 0
         self._streams_lack_usage = False
         self._losses = RecentRise()
-        self._losses.forgive(status.lost_batches + status.bad_frames)
+        self._losses.ignore_up_to(status.lost_batches + status.bad_frames)
         self._metrics: PodMetrics | None = None
         self._checked_s = 0.0
         self._hit_tokens = self._query_tokens = 0.0
@@ -54,7 +54,7 @@ class PodTraffic:
         if record.cached_tokens is not None:
             self._reports_cached = True
         elif record.output_tokens is not None and record.predicted_cached_tokens:
-            # Older vLLM leaves out a count of zero, so only an expected hit tells.
+            # An older engine leaves out a count of zero, so only an expected hit tells.
             self._unreported_hits += 1
         if record.streamed and record.completed and record.output_tokens is None:
             self._streams_lack_usage = True
@@ -67,7 +67,9 @@ class PodTraffic:
         self._metrics, self._checked_s = metrics, now_s
         losses = status.lost_batches + status.bad_frames
         if not status.gaps and not status.bad_frames:
-            self._losses.forgive(losses)  # Batches from before we joined are no fault of the pod.
+            self._losses.ignore_up_to(
+                losses
+            )  # Batches from before we joined are no fault of the pod.
         facts.lost_batches = self._losses.update(losses, now_s)
         if self._reports_cached or self._unreported_hits >= _UNREPORTED_HITS:
             facts.reports_cached_tokens = self._reports_cached
@@ -82,7 +84,7 @@ class PodTraffic:
             return 0 if before is None or after is None else max(0, after - before)
 
         queries, hits = rise("cache_query_tokens_total"), rise("cache_hit_tokens_total")
-        kept = math.exp((self._checked_s - now_s) / _FADE_S)
+        kept = math.exp((self._checked_s - now_s) / _DECAY_S)
         self._query_tokens = kept * self._query_tokens + queries
         self._hit_tokens = kept * self._hit_tokens + hits
 
@@ -101,10 +103,10 @@ class Fallbacks:
             self._causes[record.token_fallback] += 1
 
     def commonest_cause(self, now_s: float) -> str | None:
-        """None unless they are many."""
+        """The commonest cause of those fallbacks, or None unless they are many."""
         total = sum(self._causes.values())
         are_many = total >= max(_MIN_FALLBACKS, _FALLBACK_SHARE * self._requests)
-        kept = 1.0 if self._checked_s is None else math.exp((self._checked_s - now_s) / _FADE_S)
+        kept = 1.0 if self._checked_s is None else math.exp((self._checked_s - now_s) / _DECAY_S)
         self._checked_s = now_s
         self._requests *= kept
         for cause in self._causes:

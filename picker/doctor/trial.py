@@ -1,4 +1,4 @@
-"""Sends one pod a fresh prompt and repeats it, the way that the server would route them."""
+"""The doctor's trial of one pod: a fresh prompt and its repeat, placed as the server would."""
 
 import asyncio
 import random
@@ -12,8 +12,8 @@ import aiohttp
 import msgspec
 
 from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
-from picker.doctor.facts import Hit, StreamUsage
-from picker.prompts import Model, PodError, PromptReader, RefusedError, decode_request
+from picker.doctor.facts import Hit, PodFacts, StreamUsage
+from picker.prompts import Model, PodError, PromptReader, RefusedError, parse_request
 from picker.records import ResponseScanner, Usage
 
 EVENT_WAIT_S: Final = 5.0
@@ -30,7 +30,7 @@ _POLL_S: Final = 0.02
 
 
 class _RequestError(Exception):
-    """A test request failed. The message says how, and never quotes the pod's answer."""
+    """A failed test request. The message says how, and never quotes the pod's answer."""
 
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
@@ -38,14 +38,40 @@ class _RequestError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Rig:
-    """What all trials share."""
+class PodClient:
+    """The HTTP client that sends test requests, and reads the usage in their answers."""
 
     session: aiohttp.ClientSession
     api_key: str | None
-    router: Router
-    reader: PromptReader
     timeout_s: float
+
+    async def post(self, pod: str, rank: int | None, path: str, body: bytes) -> Usage:
+        headers = {"content-type": "application/json"}
+        if self.api_key:
+            headers["authorization"] = f"Bearer {self.api_key}"
+        if rank is not None:
+            headers["x-data-parallel-rank"] = str(rank)
+        scanner, size = ResponseScanner(None, responses_api=False), 0
+        try:
+            async with self.session.post(
+                f"http://{address_of(pod)}{path}",
+                data=body,
+                headers=headers,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=self.timeout_s),
+            ) as response:
+                if response.status != 200:
+                    raise _RequestError(f"{path} answered {response.status}", response.status)
+                async for chunk in response.content.iter_any():
+                    size += len(chunk)
+                    if size > _MAX_REPLY_BYTES:
+                        raise _RequestError("its answer does not end")
+                    scanner.feed(chunk)
+        except TimeoutError:
+            raise _RequestError(f"no answer within {self.timeout_s:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise _RequestError(f"the connection broke ({type(error).__name__})") from None
+        return scanner.usage
 
 
 async def until(condition: Callable[[], object], timeout_s: float) -> bool:
@@ -58,38 +84,42 @@ async def until(condition: Callable[[], object], timeout_s: float) -> bool:
 
 
 class Trial:
-    def __init__(self, rig: Rig, pod: str, model: Model, block_size: int | None) -> None:
-        self.pod = pod
+    """The test requests to one pod, and what they showed."""
+
+    def __init__(
+        self, client: PodClient, router: Router, reader: PromptReader, facts: PodFacts, model: Model
+    ) -> None:
+        self.pod = facts.endpoint
         self.model = model
         self.fault: str | None = None
         self.hit: Hit | None = None
         self.stream_usage: StreamUsage | None = None
-        self._rig = rig
-        self._headers = {"content-type": "application/json"}
-        if rig.api_key:
-            self._headers["authorization"] = f"Bearer {rig.api_key}"
-        if (rank := rig.router.pods[pod].rank) is not None:
-            self._headers["x-data-parallel-rank"] = str(rank)
-        count = min(max(_MIN_WORDS, _BLOCKS * (block_size or 0)), _MAX_WORDS)
+        self._client = client
+        self._router = router
+        self._reader = reader
+        self._rank = router.pods[self.pod].rank
+        has_events = not (facts.events_fault or facts.refused_event_ports)
+        self._expects_events = has_events and facts.prefix_caching is not False
+        count = min(max(_MIN_WORDS, _BLOCKS * (facts.block_size or 0)), _MAX_WORDS)
         self._text = " ".join([secrets.token_hex(4), *random.choices(_WORDS, k=count)])
         self._path = _CHAT
         self._prompt: TokenPrompt | None = None
         self._indexed = False
 
-    async def run(self, *, expects_events: bool) -> None:
+    async def run(self) -> None:
         """Three requests of one output token each, within the timeout and the wait for events."""
         try:
-            async with asyncio.timeout(self._rig.timeout_s) as limit:
+            async with asyncio.timeout(self._client.timeout_s) as limit:
                 unasked = await self._warm()
-                if expects_events and (prompt := self._prompt):
+                if self._expects_events and (prompt := self._prompt):
                     limit.reschedule((limit.when() or 0) + EVENT_WAIT_S)
-                    holders = self._rig.router.holders
+                    holders = self._router.holders
                     self._indexed = await until(lambda: self.pod in holders(prompt), EVENT_WAIT_S)
                 _, asked = await self._send(stream=True, stream_options={"include_usage": True})
                 # Last, since a hybrid model may hit only from its second repeat.
                 await self.repeat()
         except TimeoutError:
-            self.fault = f"no answer within {self._rig.timeout_s:g} s"
+            self.fault = f"no answer within {self._client.timeout_s:g} s"
         except _RequestError as error:
             self.fault = str(error)
         else:
@@ -102,7 +132,7 @@ class Trial:
 
     def is_routed_home(self, pods: Collection[str]) -> bool:
         request = Request(self._prompt, allowed=pods)
-        decision = self._rig.router.preview(request, time.monotonic())
+        decision = self._router.preview(request, time.monotonic())
         return decision is not None and decision.chosen.pod == self.pod
 
     async def repeat(self) -> None:
@@ -133,54 +163,28 @@ class Trial:
 
     async def _read(self) -> TokenPrompt | None:
         """By the local tokenizer where the server would use it, else by this pod's own."""
-        rig, body, proof = self._rig, self._body(), self.model.proof
+        body, proof = self._body(), self.model.proof
         if proof and ("chat" if self._path == _CHAT else "completions") in proof.proven:
-            ids = (await rig.reader.read("POST", self._path, None, body)).content
+            ids = (await self._reader.read("POST", self._path, None, body)).content
         elif tokenizer := self.model.pods.get(address_of(self.pod)):
             request = decode_request("POST", self._path, None, body)
             try:
-                ids = await tokenizer.tokenize(request, rig.timeout_s / 2)
+                ids = await tokenizer.tokenize(request, self._client.timeout_s / 2)
             except (PodError, RefusedError):
                 return None
         else:
             return None
-        return rig.router.prompt(ids, tokens=len(ids) // TOKEN_BYTES, model=self.model.name)
+        return self._router.prompt(ids, tokens=len(ids) // TOKEN_BYTES, model=self.model.name)
 
     async def _send(self, **fields: Any) -> tuple[int | None, Usage]:
-        """Returns the predicted hit too. Its claim places an event whose parent is unknown."""
-        router, usage = self._rig.router, None
+        """Returns the predicted hit too. Its pending blocks place an event with no known parent."""
+        router, usage = self._router, None
         reservation = router.place(Request(self._prompt), self.pod, time.monotonic())
         try:
-            usage = await self._post(self._body(**fields))
+            usage = await self._client.post(self.pod, self._rank, self._path, self._body(**fields))
         finally:
             if reservation:
                 router.finish(reservation, served=usage is not None)
-        predicted = (
-            reservation.decision.chosen.inputs.cached_tokens
-            if reservation and self._prompt
-            else None
-        )
-        return predicted, usage
-
-    async def _post(self, body: bytes) -> Usage:
-        scanner, size = ResponseScanner(None, responses_api=False), 0
-        try:
-            async with self._rig.session.post(
-                f"http://{address_of(self.pod)}{self._path}",
-                data=body,
-                headers=self._headers,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=self._rig.timeout_s),
-            ) as response:
-                if response.status != 200:
-                    raise _RequestError(f"{self._path} answered {response.status}", response.status)
-                async for chunk in response.content.iter_any():
-                    size += len(chunk)
-                    if size > _MAX_REPLY_BYTES:
-                        raise _RequestError("its answer does not end")
-                    scanner.feed(chunk)
-        except TimeoutError:
-            raise _RequestError(f"no answer within {self._rig.timeout_s:g} s") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise _RequestError(f"the connection broke ({type(error).__name__})") from None
-        return scanner.usage
+        if reservation is None or not self._prompt:
+            return None, usage
+        return reservation.decision.chosen.inputs.cached_tokens, usage

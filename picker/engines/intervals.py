@@ -1,10 +1,10 @@
-"""How often pods are read. Our own counts are fresher than any scrape, so large pools wait more."""
+"""How often pods are polled. Our own counts are fresher than a scrape, so large pools wait more."""
 
 import random
 import time
 
 SCRAPE_S = 0.5
-MAX_SCRAPE_S = 3.0  # Within vLLM's keep-alive, and the 5 s for which the router trusts a scrape.
+MAX_SCRAPE_S = 3.0  # Within a pod's keep-alive, and the 5 s for which the router trusts a scrape.
 MODELS_S = 15.0
 ADAPTERS_S = 2.0
 MAX_BACKOFF_S = 4.0
@@ -12,7 +12,9 @@ _BUSY_SCRAPES_PER_S = 100
 _IDLE_SCRAPES_PER_S = 30
 
 
-class Pace:
+class Intervals:
+    """The waits between reads of a pod, for a pool of `pods` pods."""
+
     def __init__(self) -> None:
         self.pods = 0
 
@@ -25,13 +27,13 @@ class Pace:
         return min(max(SCRAPE_S, self.pods / _IDLE_SCRAPES_PER_S), MAX_SCRAPE_S)
 
     @property
-    def hurried_s(self) -> float:
+    def shortest_s(self) -> float:
         """The least time between two reads of one route, whatever asks for them."""
         return SCRAPE_S / 5
 
     @property
-    def unheard_s(self) -> float:
-        """Until a pod whose event port may be shut is looked at again."""
+    def port_check_s(self) -> float:
+        """The wait until a pod whose event port may be shut is looked at again."""
         return min(MODELS_S, MAX_BACKOFF_S)
 
     def models_s(self, *, takes_adapters: bool) -> float:
@@ -41,7 +43,7 @@ class Pace:
         return SCRAPE_S if last_s is None else min(2 * last_s, MAX_BACKOFF_S)
 
     def due(self, wait_s: float) -> float:
-        """Jittered, but onto shared ticks: waking the process costs about as much as a read."""
+        """When a wait ends: jittered, but onto shared ticks, as waking costs as much as a read."""
         tick_s = min(wait_s, self.idle_s / 2) / 3
         due = time.monotonic() + wait_s * random.uniform(0.8, 1.2)
         return round(due / tick_s) * tick_s

@@ -1,7 +1,8 @@
-"""The data-parallel engines behind one port, each a pod of its own to the router. No I/O.
+"""The data-parallel ranks behind one port, each a pod of its own to the router. No I/O.
 
-vLLM numbers engines across the whole deployment, in metrics, events and event ports. Its rank
-header counts from the first engine behind the port, and so do our names.
+There are two numberings. A `dp_rank` counts across the whole deployment, and is the one in metrics,
+events and event ports. A plain `rank` counts from the first behind the port, and is the one in the
+rank header and in our names, such as `10.0.0.4:8000#1`.
 """
 
 from collections.abc import Callable, Collection
@@ -18,23 +19,25 @@ from picker.core import (
     ServedModel,
     rank_name,
 )
-from picker.engines.vllm import Adapters, MetricsPage
+from picker.engines.engine import Adapters, MetricsPage
 
 
-def engines_behind(shown: Collection[int], port_rank: int | None) -> tuple[int, ...]:
-    """`port_rank` is set for one of a pod's several ports, which serves its own rank alone."""
-    engines = tuple(sorted(shown))
-    if len(engines) < 2:
-        return engines
+def ranks_behind(shown: Collection[int], port_rank: int | None) -> tuple[int, ...]:
+    """Those of the ranks shown that a port serves: one alone, if it has a `port_rank`."""
+    dp_ranks = tuple(sorted(shown))
+    if len(dp_ranks) < 2:
+        return dp_ranks
     if port_rank is not None:
-        return (port_rank,) if port_rank in engines else engines[port_rank : port_rank + 1]
+        return (port_rank,) if port_rank in dp_ranks else dp_ranks[port_rank : port_rank + 1]
     # With one missing from the middle, a place in the list is no longer a rank.
-    return engines if engines[-1] - engines[0] < len(engines) else ()
+    return dp_ranks if dp_ranks[-1] - dp_ranks[0] < len(dp_ranks) else ()
 
 
 class Ranks:
+    """One port's ranks. It tells the router of each, and of its role, models and metrics."""
+
     def __init__(self, address: str, observe: Callable[[Observation], None]) -> None:
-        self.engines: tuple[int, ...] = ()  # Empty while the pod has not said.
+        self.dp_ranks: tuple[int, ...] = ()  # Empty while the pod has not said.
         self.names: tuple[str, ...] = (address,)
         self.models: tuple[ServedModel, ...] | None = None
         self._address = address
@@ -43,10 +46,10 @@ class Ranks:
         self._page: MetricsPage | None = None
         self._adapters: Adapters | None = None
 
-    def name_of(self, engine: int) -> str | None:
-        if len(self.engines) < 2:
+    def name_of(self, dp_rank: int) -> str | None:
+        if len(self.dp_ranks) < 2:
             return self._address
-        rank = engine - self.engines[0]
+        rank = dp_rank - self.dp_ranks[0]
         return self.names[rank] if 0 <= rank < len(self.names) else None
 
     def set_role(self, role: Role) -> None:
@@ -54,9 +57,9 @@ class Ranks:
             self._role = role
             self._tell_places()
 
-    def set_engines(self, engines: tuple[int, ...]) -> None:
-        known, self.engines = self.names, engines
-        self.names = tuple(rank_name(self._address, rank) for rank in range(len(engines) or 1))
+    def set_dp_ranks(self, dp_ranks: tuple[int, ...]) -> None:
+        known, self.dp_ranks = self.names, dp_ranks
+        self.names = tuple(rank_name(self._address, rank) for rank in range(len(dp_ranks) or 1))
         for name in known[len(self.names) :]:
             self._observe(PodRemoved(name))
         added = self.names[len(known) :]
@@ -76,12 +79,12 @@ class Ranks:
 
     def set_page(self, page: MetricsPage) -> list[MetricsScraped]:
         self._page = page
-        engines: tuple[int | None, ...] = self.engines
-        if len(engines) < 2 and not page.engines.intersection(self.engines):
-            engines = (None,)
+        dp_ranks: tuple[int | None, ...] = self.dp_ranks
+        if len(dp_ranks) < 2 and not page.dp_ranks.intersection(self.dp_ranks):
+            dp_ranks = (None,)
         scrapes = [
-            MetricsScraped(name, page.of(engine))
-            for name, engine in zip(self.names, engines, strict=True)
+            MetricsScraped(name, page.of(dp_rank))
+            for name, dp_rank in zip(self.names, dp_ranks, strict=True)
         ]
         for scrape in scrapes:
             self._observe(scrape)
@@ -100,7 +103,7 @@ class Ranks:
                 self._observe(ModelsListed(name, self.models))
 
     def _tell_adapters(self, names: tuple[str, ...], *, even_none: bool = False) -> None:
-        """vLLM has one such series for all of its engines."""
+        """A page has one list of adapters for all of its ranks."""
         if self._adapters is not None or even_none:
             in_use, slots = self._adapters or (frozenset(), None)
             for name in names:

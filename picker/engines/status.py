@@ -1,17 +1,28 @@
-"""What the fleet counts about each pod."""
+"""The state of the watch on a pod: its faults and its counters."""
 
 from collections import Counter
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from picker.engines.registry import DEFAULT_ENGINE
+
 ReadFault: TypeAlias = Literal[
     "refused", "timeout", "denied", "untrusted", "no_tls", "hung_up", "too_large", "bad_answer"
 ]
 EventsFault: TypeAlias = Literal["off", "elsewhere", "shared_port", "overflow"]
+EVENTS_PROBLEMS: dict[EventsFault, str] = {
+    "off": "Its KV events are switched off",
+    "elsewhere": "It publishes KV events to another address",
+    "shared_port": "Its KV-event port could be that of another pod on its host",
+    "overflow": "Its KV-event port is past 65535 once its rank is added",
+}
 
 
 class PodStatus(Struct, frozen=True, kw_only=True):
+    """One rank's state, as the doctor and the metrics show it."""
+
+    engine: str = DEFAULT_ENGINE.name
     metrics_fault: ReadFault | None = None  # Why the last read of /metrics failed.
     models_fault: ReadFault | None = None  # The same for /v1/models.
     events_fault: EventsFault | None = None  # Why its events are not dialled.
@@ -28,14 +39,6 @@ class PodStatus(Struct, frozen=True, kw_only=True):
     scrape_failures: int = 0
 
 
-Tally: TypeAlias = Counter[
-    Literal[
-        "event_batches",
-        "gaps",
-        "lost_batches",
-        "replays",
-        "restarts",
-        "bad_frames",
-        "scrape_failures",
-    ]
+Counts: TypeAlias = Counter[
+    Literal["event_batches", "gaps", "lost_batches", "replays", "restarts", "bad_frames"]
 ]

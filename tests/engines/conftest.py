@@ -10,7 +10,7 @@ from picker.core.facts import TokensStored
 from picker.core.router import Router
 from picker.core.scoring.selector import Request
 from picker.discovery.pool import PoolMember
-from picker.engines import intervals as _pace
+from picker.engines import intervals as _intervals
 from picker.engines.events import replay as _replay
 from picker.engines.events import stream as _stream
 from picker.engines.fleet import Fleet
@@ -91,12 +91,12 @@ def closed_port():
 @pytest.fixture
 async def rig(monkeypatch, closed_port):
     monkeypatch.setattr(_sources, "DEFAULT_PORT", closed_port)
-    monkeypatch.setattr(_pace, "SCRAPE_S", 0.03)
-    monkeypatch.setattr(_pace, "MAX_SCRAPE_S", 0.03)
-    monkeypatch.setattr(_pace, "MODELS_S", 0.1)
-    monkeypatch.setattr(_pace, "ADAPTERS_S", 0.1)
+    monkeypatch.setattr(_intervals, "SCRAPE_S", 0.03)
+    monkeypatch.setattr(_intervals, "MAX_SCRAPE_S", 0.03)
+    monkeypatch.setattr(_intervals, "MODELS_S", 0.1)
+    monkeypatch.setattr(_intervals, "ADAPTERS_S", 0.1)
     monkeypatch.setattr(_stream, "QUIET_S", 0.3)
-    monkeypatch.setattr(_replay, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(_replay, "TIMEOUT_S", 0.5)
     tasks_before = asyncio.all_tasks()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         rig = Rig(session)

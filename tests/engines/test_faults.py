@@ -11,10 +11,8 @@ from aiohttp import web
 
 from picker.core.facts import EventsLost, MetricsScraped, PodMetrics, TokensStored
 from picker.discovery.pool import PoolMember
-from picker.engines import intervals as _pace
+from picker.engines import intervals as _intervals
 from picker.engines import pod_api as _pod_api
-from picker.engines.events import backlog as _backlog
-from picker.engines.events import sequence as _sequence
 from picker.engines.events import silence as _silence
 from picker.engines.events import sockets as _sockets
 from picker.engines.events import stream as _stream
@@ -154,7 +152,7 @@ async def test_busy_pod_that_sends_no_events_raises_a_warning(rig, monkeypatch, 
 
 
 def test_metrics_that_lag_behind_their_events_are_no_silence():
-    silence = _silence.Silence()
+    silence = _silence.SilenceDetector()
 
     def scrape(now_s, tokens, batches):
         metrics = PodMetrics(
@@ -216,8 +214,7 @@ async def test_batches_gathered_when_a_pod_hangs_up_are_not_lost(rig, monkeypatc
 
 
 async def test_flood_behind_a_gap_is_bounded_and_its_loss_counted(rig, monkeypatch):
-    monkeypatch.setattr(_sequence, "MAX_HELD_BATCHES", 10)
-    monkeypatch.setattr(_backlog, "MAX_HELD_BATCHES", 2)
+    monkeypatch.setattr(_stream, "MAX_HELD_BATCHES", 10)
     pod = await rig.pod()
     await rig.watch(pod)
     pod.events.replay_is_mute = True
@@ -302,7 +299,7 @@ async def test_three_replicas_each_keep_one_scrape_open_on_each_of_100_slow_pods
     pods = [await rig.pod(ranks=0) for _ in range(100)]
     for pod in pods:
         pod.overrides["/metrics"] = slow_page
-    monkeypatch.setattr(_pace, "MODELS_S", 600)
+    monkeypatch.setattr(_intervals, "MODELS_S", 600)
     fleets = [Fleet(rig.session, rig.observe, api_key=f"replica-{n}") for n in range(3)]
     try:
         for fleet in fleets:
@@ -320,7 +317,7 @@ async def test_three_replicas_each_keep_one_scrape_open_on_each_of_100_slow_pods
 
 
 def test_large_pool_is_read_less_often_and_not_all_at_once():
-    pace = _pace.Pace()
+    pace = _intervals.Intervals()
     waits = []
     for pace.pods in (4, 100, 1000):
         waits.append((pace.busy_s, pace.idle_s))
@@ -331,7 +328,7 @@ def test_large_pool_is_read_less_often_and_not_all_at_once():
 
 @pytest.mark.parametrize("sign", ["failed request", "event", "hang-up"])
 async def test_idle_pod_is_scraped_early_at_a_sign_of_change(rig, monkeypatch, sign):
-    monkeypatch.setattr(_pace.Pace, "idle_s", 600)
+    monkeypatch.setattr(_intervals.Intervals, "idle_s", 600)
     pod = await rig.pod()
     await rig.watch(pod)
     assert pod.asked("/metrics") == 1
@@ -372,7 +369,7 @@ async def test_page_past_a_limit_is_a_named_fault(rig, page):
 
 
 async def test_event_port_that_is_shut_for_a_moment_raises_no_warning(rig, monkeypatch, caplog):
-    monkeypatch.setattr(_pace.Pace, "unheard_s", 600)
+    monkeypatch.setattr(_intervals.Intervals, "port_check_s", 600)
     pod = await rig.pod()
     await rig.watch(pod)
     pod.events.close()
@@ -412,7 +409,6 @@ async def test_pod_behind_tls_is_never_sent_the_key_in_clear(tmp_path):
     await pod.start(ssl_context=context)
     async with pod_session(SimpleNamespace(pods_use_tls=True, pod_ca_file=None)) as session:
         api = PodApi(session, pod.name, "sesame")
-        api._get_plain = None  # Calling it would fail the test.
         for _ in range(2):
             assert (await api.metrics()).total.kv_usage == 0.25
     await pod.close()

@@ -14,7 +14,7 @@ from picker.core.facts import (
     TokensStored,
 )
 from picker.engines import pod_api as _pod_api
-from picker.engines import pod_watcher as _member
+from picker.engines import pod_watcher as _watcher
 from picker.engines.fleet import Fleet
 from tests.engines.scripted_pod import stored
 from tests.support.waiting import until
@@ -79,7 +79,7 @@ async def test_metrics_rename(rig, caplog):
 
 
 async def test_hanging_scrape_delays_no_other_and_is_never_doubled(rig, monkeypatch):
-    monkeypatch.setattr(_member, "PROBE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(_watcher, "PROBE_TIMEOUT_S", 0.2)
     monkeypatch.setattr(_pod_api, "TIMEOUT_S", 60)
     hanging, healthy = await rig.pod(), await rig.pod()
     hanging.overrides["/metrics"] = lambda _: asyncio.Event().wait()
@@ -112,7 +112,7 @@ async def test_failed_scrape_is_counted_and_recovered_from(rig, monkeypatch, fau
 
 
 async def test_pod_that_is_down_counts_as_probed(rig, closed_port, monkeypatch):
-    monkeypatch.setattr(_member, "PROBE_TIMEOUT_S", 600)
+    monkeypatch.setattr(_watcher, "PROBE_TIMEOUT_S", 600)
     rig.fleet = Fleet(rig.session, rig.observe)
     rig.set_members(f"127.0.0.1:{closed_port}")
     assert not rig.fleet.probed

@@ -11,7 +11,7 @@ from picker.core.facts import (
     TokensStored,
 )
 from picker.discovery.pool import PoolMember
-from picker.engines import intervals as _pace
+from picker.engines import intervals as _intervals
 from picker.engines.fleet import Fleet
 from picker.engines.vllm import event_sources as _sources
 from tests.engines.events.test_events import free_ports
@@ -169,8 +169,8 @@ async def test_adapters_in_use_are_told_on_change_from_the_newest_series(rig):
 
 
 async def test_pod_that_takes_adapters_is_asked_for_them_often(rig, monkeypatch):
-    monkeypatch.setattr(_pace, "MODELS_S", 600)
-    monkeypatch.setattr(_pace, "MAX_BACKOFF_S", 600)
+    monkeypatch.setattr(_intervals, "MODELS_S", 600)
+    monkeypatch.setattr(_intervals, "MAX_BACKOFF_S", 600)
     plain, lora = await rig.pod(), await rig.pod()
     lora.series = "# TYPE vllm:lora_requests_info gauge\n"
     await rig.watch(plain, lora)

@@ -25,7 +25,7 @@ from picker.core import (
     export_cache,
 )
 from picker.engines import in_slices
-from picker.engines.vllm import EventReader, read_batch
+from picker.engines.vllm import EventReader
 
 _CHURN = 0.02  # The share of a full index that is then replaced.
 
@@ -70,7 +70,7 @@ def fill(layout: Layout, blocks: int) -> Filled:
 
     def hear(kind: str, reader: EventReader, payload: bytes) -> None:
         with watch.timing(kind):
-            first, *later = in_slices(reader.read(read_batch(payload)))
+            first, *later = in_slices(reader.read(payload))
             for fact in first:
                 router.observe(fact, 0)
         for facts in later:  # As in the server, the loop is handed back between slices.

@@ -1,5 +1,9 @@
-from picker.engines.events.pod_events import PodEvents, engine_of
-from picker.engines.events.position import Position, read_position
-from picker.engines.events.silence import Silence
-from picker.engines.events.slices import in_slices
+"""KV events over ZeroMQ, for any engine: subscribing, ordering, and replay of what was missed.
+
+stream.py is the path of an event. pod_events.py keeps one stream for each of a pod's ranks.
+"""
+
+from picker.engines.events.pod_events import PodEvents
+from picker.engines.events.silence import SilenceDetector
 from picker.engines.events.sockets import Sockets
+from picker.engines.events.stream import Observe, StreamPosition, deliver, in_slices

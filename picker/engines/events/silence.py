@@ -1,4 +1,4 @@
-"""Notices a pod whose metrics show blocks being stored while its events say nothing. No I/O."""
+"""A detector for a pod whose metrics show blocks being stored while no event says so. No I/O."""
 
 from picker.core import PodMetrics
 
@@ -8,7 +8,9 @@ _METRICS_LAG_S = 1.0  # An event can come before the page that counts its tokens
 _MIN_UNHEARD_BLOCKS = 16
 
 
-class Silence:
+class SilenceDetector:
+    """The comparison of one rank's computed tokens with the event batches that it has sent."""
+
     def __init__(self) -> None:
         self.lasting = False
         self._batches = 0

@@ -30,6 +30,8 @@ Step: TypeAlias = Callable[[], bool]  # A little work; true if there may be more
 
 
 class Sockets:
+    """All of the picker's ZeroMQ sockets, and the queue of deferred work that reads them."""
+
     def __init__(self) -> None:
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
@@ -91,6 +93,7 @@ class Sockets:
         self._context.term()
 
     def work_in_turns(self, step: Step) -> None:
+        """Defers work: `step` is called in turn with the others until it returns false."""
         self._steps.setdefault(step, time.monotonic())
         self._ask_for_turn()
 
@@ -135,6 +138,7 @@ class Sockets:
 
 
 def _receive(socket: Socket, on_message: OnMessage) -> bool:
+    """Reads one message. For a KV event, `on_message` is `EventStream.receive`."""
     if socket.closed:
         return False
     try:

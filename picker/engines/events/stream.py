@@ -1,55 +1,171 @@
-"""The events of one data-parallel rank: live batches, with replay to fill what they miss."""
+"""The path of a KV event, from a socket's message to the router, for one data-parallel rank.
+
+    receive -> Sequencer -> _enqueue -> _apply_slice -> deliver -> Router.observe
+                  ^                         |
+               replay             EventReader.read decodes
+
+Batches are numbered. One that comes early waits in the `Sequencer`, while `run` asks the pod's
+replay socket for those that were missed. A batch that is next is applied at once, unless it is
+large or others are queued: then it is applied in slices, between which requests are served.
+"""
 
 import time
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Annotated, TypeAlias
 
-from picker.core import EventsLost, Observation
-from picker.engines.timer import Alarm
-from picker.engines.events.backlog import Backlog
-from picker.engines.events.position import RECENT_BATCHES, StreamPosition
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from picker.core import BlocksRemoved, EventsLost, Observation
+from picker.engines.engine import Engine, Frames
 from picker.engines.events.replay import Ending, replay
-from picker.engines.events.sequence import MAX_HELD_BATCHES, MAX_HELD_BYTES, Sequencer
 from picker.engines.events.sockets import Sockets
-from picker.engines.status import Tally
-from picker.engines.vllm import EventReader, read_batch
+from picker.engines.status import Counts
+from picker.engines.timer import Timer
+from picker.faults import note_fault
 
+MAX_HELD_BATCHES = 4096
+MAX_HELD_BYTES = 32 << 20
+RECENT_BATCHES = 256  # Whose digests another replica is given.
+_REMEMBERED = 16384  # More than a pod's replay buffer, which is the most that can overlap.
+# Scattered blocks are each searched for, while a stored run costs little however long it is.
+_SLICE_REMOVALS = 256
+_EVENT_WEIGHT = 4  # In removals.
 # Nothing follows a lost final batch to reveal it, so a stream that falls quiet is asked. Asking
 # costs a connection, so the wait doubles for as long as nothing turns out to be missing.
 QUIET_S = 1.0
 IDLE_POLL_S = 30.0
 _FRUITLESS_REPLAYS = 2
 
+Observe: TypeAlias = Callable[[Observation], None]
+
+
+class StreamPosition(Struct, frozen=True):
+    """How far a stream has been applied: the next batch's number, and digests of those before."""
+
+    next: Annotated[int, Meta(ge=0, lt=1 << 62)]
+    digests: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=RECENT_BATCHES)]
+
 
 class EventStream:
+    """One rank's KV events: live batches, with replay to fill in what they miss."""
+
     def __init__(
         self,
         pod: str,
+        engine: Engine,
         sockets: Sockets,
-        observe: Callable[[Observation], None],
-        on_restart: Callable[[], None],
+        observe: Observe,
         *,
+        on_batch: Callable[[], None],
+        on_bad_frame: Callable[[], None],
+        on_restart: Callable[[], None],
         held: bool,
     ) -> None:
         """`on_restart` must rewind this stream. A `held` one applies nothing until resumed."""
-        self.first_batch_time: float | None = None  # On the pod's clock, since the last rewind.
         self.pod = pod
+        self.engine = engine
+        self.counts: Counts = Counter()
+        self.messages = 0  # Live ones, readable or not.
         self._sockets = sockets
-        self.tally: Tally = Counter()
+        self._observe = observe
+        self._on_batch = on_batch
+        self._on_bad_frame = on_bad_frame
         self._on_restart = on_restart
-        self._reader = EventReader(pod)
-        self._order = Sequencer(self._take, self._lose)
-        self._backlog = Backlog(sockets, self._read, observe)
-        self._is_resuming = False
+        self._reader = engine.event_reader(pod)
+        self._order = Sequencer(self._enqueue, self._lose)
+        self._queue: deque[bytes | None] = deque()  # In order. None stands for lost batches.
+        self._queued_bytes = 0
+        self._slices: deque[list[Observation]] = deque()  # The rest of the batch in hand.
+        self._is_resuming = self._is_closed = False
         self._rewinds = 0
         self._replay_endpoint: str | None = None
         self._gaps_can_wait = True  # Until replay proves absent or dead.
-        self._wanted = self._catching_up = False
-        self._alarm = Alarm()
+        self._replay_due = self._replaying = False
+        self._timer = Timer()
         self._quiet_s = QUIET_S
         self._heard_at: float | None = None  # Of the last live batch since the last replay.
         self._held: deque[tuple[int, bytes]] | None = deque() if held else None
         self._held_bytes = 0
+
+    def receive(self, frames: Frames) -> None:
+        """Takes one live message from a socket."""
+        if self._is_closed:
+            return
+        self.messages += 1
+        if (batch := self._reader.unframe(frames)) is None:
+            self._on_bad_frame()
+        else:
+            self._add_live(*batch)
+            self._on_batch()
+
+    def _add_live(self, number: int, payload: bytes) -> None:
+        """Puts a batch in order, and notices a restart or a gap."""
+        if self._held is not None:
+            self._hold(self._held, number, payload)
+            return
+        was_quiet, self._heard_at = self._heard_at is None, time.monotonic()
+        if was_quiet and self._replay_endpoint is not None:
+            self._timer.fire_by(self._heard_at + self._quiet_s)
+        order = self._order
+        if order.may_be_overtaken(number) and self.can_replay:
+            self.catch_up()  # A replay tells a late batch from a new process's.
+        elif order.is_from_new_process(number, payload):
+            self._on_restart()
+        had_gap = order.has_gap
+        order.add_live(number, payload)
+        if order.has_gap and not had_gap:
+            if order.next:
+                self.counts["gaps"] += 1
+                self._quiet_s = QUIET_S
+            if self._gaps_can_wait:
+                self.catch_up()
+            else:
+                order.skip_gaps()
+
+    def _enqueue(self, payload: bytes | None) -> None:
+        """Takes the next batch in order. Unless more follow, its first slice is applied at once."""
+        more_follow = payload is not None and (self._order.has_gap or self._is_resuming)
+        is_next = not (more_follow or self._queue or self._slices)
+        self._queue.append(payload)
+        self._queued_bytes += len(payload or b"")
+        if is_next and not self._apply_slice():
+            return
+        # Applying here holds up the socket, and so a flood waits in the pod.
+        while len(self._queue) > 2 * MAX_HELD_BATCHES or self._queued_bytes > 2 * MAX_HELD_BYTES:
+            self._apply_slice()
+        self._sockets.work_in_turns(self._apply_slice)
+
+    def _apply_slice(self) -> bool:
+        """Hands the next few events to the router. True if more are queued."""
+        if self._queue and not self._slices:
+            payload = self._queue.popleft()
+            self._queued_bytes -= len(payload or b"")
+            self._slices += in_slices(self._decode(payload))
+        if self._slices:
+            deliver(self._observe, *self._slices.popleft())
+        return bool(self._queue or self._slices)
+
+    def _decode(self, payload: bytes | None) -> list[Observation]:
+        if payload is None:
+            return [EventsLost(self.pod)]
+        self.counts["event_batches"] += 1
+        observations = self._reader.read(payload)
+        if observations and isinstance(observations[-1], EventsLost):
+            self.counts["bad_frames"] += 1
+        return observations
+
+    def _lose(self, batches: int) -> None:
+        self.counts["lost_batches"] += batches
+        self._enqueue(None)
+
+    @property
+    def first_batch_time(self) -> float | None:
+        """The time of the first batch since the last rewind, on the pod's clock."""
+        return self._reader.first_batch_time
 
     @property
     def can_replay(self) -> bool:
@@ -57,7 +173,8 @@ class EventStream:
 
     @property
     def caught_up(self) -> bool:
-        return self._held is not None or not (self._wanted or self._catching_up or self._backlog)
+        is_behind = self._replay_due or self._replaying or self._queue or self._slices
+        return self._held is not None or not is_behind
 
     def use_replay(self, endpoint: str | None) -> None:
         if endpoint is None:
@@ -65,18 +182,21 @@ class EventStream:
         elif endpoint != self._replay_endpoint:
             self._gaps_can_wait = True
         self._replay_endpoint = endpoint
-        self._alarm.ring_by(0)
+        self._timer.fire_by(0)
 
     def catch_up(self) -> None:
+        """Has `run` ask for a replay now."""
         if self._replay_endpoint is not None:
-            self._wanted = True
-            self._alarm.ring_by(0)
+            self._replay_due = True
+            self._timer.fire_by(0)
 
     def position(self) -> StreamPosition:
-        self._backlog.flush()
+        while self._apply_slice():
+            pass
         return StreamPosition(self._order.next, self._order.recent_digests(RECENT_BATCHES))
 
     def resume(self, position: StreamPosition | None) -> None:
+        """Ends the hold, going on from another replica's position or else from the start."""
         held, self._held = self._held, None
         if held is None:
             return
@@ -87,71 +207,50 @@ class EventStream:
         self._is_resuming = True
         for number, payload in held:
             if number >= first_known:
-                self.receive(number, payload)
+                self._add_live(number, payload)
         self._is_resuming = False
         self.catch_up()
 
-    def retire(self) -> None:
-        """Its sockets stay open until its tasks have unwound, and may yet deliver."""
-        self._held = deque(maxlen=0)
-        self._backlog.clear()
-        self._rewinds += 1
+    def close(self) -> None:
+        """Applies nothing more, though its sockets stay open until its tasks have unwound."""
+        self._is_closed = True
+        self.rewind()
 
     def rewind(self) -> None:
+        """Forgets every batch, and starts again from number 0."""
         self._order.rewind()
-        self._backlog.clear()
-        self._reader = EventReader(self.pod)
+        self._queue.clear()
+        self._slices.clear()
+        self._queued_bytes = 0
+        self._reader = self.engine.event_reader(self.pod)
         self._rewinds += 1
-        self.first_batch_time = None
         self.catch_up()
 
-    def receive(self, number: int, payload: bytes) -> None:
-        if self._held is not None:
-            self._hold(self._held, number, payload)
-            return
-        was_quiet, self._heard_at = self._heard_at is None, time.monotonic()
-        if was_quiet and self._replay_endpoint is not None:
-            self._alarm.ring_by(self._heard_at + self._quiet_s)
-        order = self._order
-        if order.may_be_overtaken(number) and self.can_replay:
-            self.catch_up()  # A replay tells a late batch from a new process's.
-        elif order.is_from_new_process(number, payload):
-            self._on_restart()
-        had_gap = order.has_gap
-        order.add_live(number, payload)
-        if order.has_gap and not had_gap:
-            if order.next:
-                self.tally["gaps"] += 1
-                self._quiet_s = QUIET_S
-            if self._gaps_can_wait:
-                self.catch_up()
-            else:
-                order.skip_gaps()
-
     async def run(self) -> None:
+        """Asks for a replay whenever one is wanted, or the stream has been quiet for a while."""
         checked_at = time.monotonic()
         # A replay that a fault cut short is asked for again.
-        self._wanted, self._catching_up = self._wanted or self._catching_up, False
+        self._replay_due, self._replaying = self._replay_due or self._replaying, False
         while True:
             if self._replay_endpoint is None or self._held is not None:
-                self._wanted = False
-                await self._alarm.wait()
+                self._replay_due = False
+                await self._timer.wait()
                 continue
             heard_at = self._heard_at
             due = checked_at + IDLE_POLL_S if heard_at is None else heard_at + self._quiet_s
-            if not self._wanted and time.monotonic() < due:
-                await self._alarm.wait(due)
+            if not self._replay_due and time.monotonic() < due:
+                await self._timer.wait(due)
                 continue
-            is_routine, replays = not self._wanted, self.tally["replays"]
-            self._wanted, self._catching_up, self._heard_at = False, True, None
+            is_routine, replays = not self._replay_due, self.counts["replays"]
+            self._replay_due, self._replaying, self._heard_at = False, True, None
             await self._recover()
-            self._catching_up, checked_at = False, time.monotonic()
+            self._replaying, checked_at = False, time.monotonic()
             if is_routine:
-                found = self.tally["replays"] > replays
+                found = self.counts["replays"] > replays
                 self._quiet_s = QUIET_S if found else min(2 * self._quiet_s, IDLE_POLL_S)
 
     def _hold(self, held: deque[tuple[int, bytes]], number: int, payload: bytes) -> None:
-        """What is dropped here shows as a gap later."""
+        """Keeps a batch until `resume`. What is dropped here shows as a gap later."""
         held.append((number, payload))
         self._held_bytes += len(payload)
         while held and (len(held) > MAX_HELD_BATCHES or self._held_bytes > MAX_HELD_BYTES):
@@ -161,12 +260,12 @@ class EventStream:
         fruitless = 0
         while self._replay_endpoint is not None:
             ending, gained = await self._replay_once(self._replay_endpoint)
-            if ending is Ending.COMPLETE and not self._order.has_gap:
+            if ending == "complete" and not self._order.has_gap:
                 self._gaps_can_wait = True
                 return
             fruitless = 0 if gained else fruitless + 1
             if fruitless >= _FRUITLESS_REPLAYS:
-                if ending is Ending.UNANSWERED:
+                if ending == "unanswered":
                     self._stop_waiting()
                 else:
                     self._order.skip_gaps()
@@ -188,15 +287,15 @@ class EventStream:
                 return False
             if number >= order.next and not gained:
                 gained = True
-                self.tally["replays"] += 1
+                self.counts["replays"] += 1
             order.add(number, payload)
             if previous is None:
                 order.skip_gaps(up_to=number)  # Anything earlier has left the pod's buffer.
             previous = number
             return True
 
-        ending = await replay(self._sockets, endpoint, max(0, known - 1), on_batch)
-        if ending is Ending.COMPLETE and known and previous is None and rewinds == self._rewinds:
+        ending = await replay(self._sockets, endpoint, self._reader, max(0, known - 1), on_batch)
+        if ending == "complete" and known and previous is None and rewinds == self._rewinds:
             self._on_restart()
         return ending, gained
 
@@ -204,21 +303,128 @@ class EventStream:
         self._gaps_can_wait = False
         self._order.skip_gaps()
 
-    def _take(self, payload: bytes) -> None:
-        self._backlog.add(payload, more_follow=self._order.has_gap or self._is_resuming)
 
-    def _read(self, payload: bytes | None) -> list[Observation]:
-        if payload is None:
-            return [EventsLost(self.pod)]
-        batch = read_batch(payload)
-        if self.first_batch_time is None and batch is not None:
-            self.first_batch_time = batch.time
-        self.tally["event_batches"] += 1
-        observations = self._reader.read(batch)
-        if observations and isinstance(observations[-1], EventsLost):
-            self.tally["bad_frames"] += 1
-        return observations
+def deliver(observe: Observe, *observations: Observation) -> None:
+    """Hands observations to the router. A fault in one is logged, and costs only that one."""
+    for observation in observations:
+        try:
+            observe(observation)
+        except Exception as error:
+            note_fault(error, f"taking in {type(observation).__name__}")
 
-    def _lose(self, batches: int) -> None:
-        self.tally["lost_batches"] += batches
-        self._backlog.add(None, more_follow=False)
+
+def in_slices(observations: list[Observation]) -> list[list[Observation]]:
+    """Cuts a large batch into parts that each hold the event loop only briefly."""
+    slices: list[list[Observation]] = [[]]
+    weight = 0
+    for whole in observations:
+        for part in _parts(whole):
+            if weight >= _SLICE_REMOVALS:
+                slices.append([])
+                weight = 0
+            slices[-1].append(part)
+            weight += len(part.hashes) if isinstance(part, BlocksRemoved) else _EVENT_WEIGHT
+    return slices
+
+
+def _parts(whole: Observation) -> list[Observation]:
+    if not isinstance(whole, BlocksRemoved) or len(whole.hashes) <= _SLICE_REMOVALS:
+        return [whole]
+    starts = range(0, len(whole.hashes), _SLICE_REMOVALS)
+    return [replace(whole, hashes=whole.hashes[at : at + _SLICE_REMOVALS]) for at in starts]
+
+
+class Sequencer:
+    """A reorder buffer, which hands on one publisher's numbered batches in order, each once.
+
+    It tells an overlap from a restart by content: both repeat a number, but a payload holds its
+    time, so only an overlap repeats the bytes.
+    """
+
+    def __init__(self, apply: Callable[[bytes], None], lose: Callable[[int], None]) -> None:
+        self._apply = apply
+        self._lose = lose
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.next = 0
+        self._digests = array("Q")  # A ring, which grows as it first fills.
+        self._held: dict[int, bytes] = {}
+        self._held_bytes = 0
+        self._last_live: int | None = None
+
+    @property
+    def has_gap(self) -> bool:
+        return bool(self._held)
+
+    def contradicts(self, number: int, payload: bytes) -> bool:
+        """Whether we are past this number without having applied this batch."""
+        if number >= self.next:
+            return False
+        return self._digest(number) != xxh3_64_intdigest(payload, number)
+
+    def recent_digests(self, count: int) -> list[int]:
+        return [self._digest(number) for number in range(max(0, self.next - count), self.next)]
+
+    def resume(self, next_number: int, recent_digests: list[int]) -> None:
+        """Takes up where another reader of the same publisher has got to."""
+        self.rewind()
+        self.next = next_number
+        for number, digest in enumerate(recent_digests, next_number - len(recent_digests)):
+            self._remember(number, digest)
+
+    def may_be_overtaken(self, number: int) -> bool:
+        """Whether a live batch can just be late, from further back than we have digests for."""
+        if number >= self.next or (self._last_live is not None and number <= self._last_live):
+            return False
+        return number < self.next - _REMEMBERED or not self._digest(number)
+
+    def is_from_new_process(self, number: int, payload: bytes) -> bool:
+        """For a live batch, whose number only rises within one process."""
+        if self._last_live is not None and self.next <= number <= self._last_live:
+            return self._held.get(number) != payload
+        return self.contradicts(number, payload)
+
+    def add_live(self, number: int, payload: bytes) -> None:
+        self._last_live = number
+        self.add(number, payload)
+
+    def add(self, number: int, payload: bytes) -> None:
+        if number == self.next and not self._held:
+            self._advance(payload)
+        elif number >= self.next and number not in self._held:
+            self._held[number] = payload
+            self._held_bytes += len(payload)
+            self._release()
+            if len(self._held) > MAX_HELD_BATCHES or self._held_bytes > MAX_HELD_BYTES:
+                self.skip_gaps()
+
+    def skip_gaps(self, up_to: int | None = None) -> None:
+        """Gives up on missing batches, and applies the ones that waited for them."""
+        for number in sorted(self._held):
+            if number > self.next and (up_to is None or number <= up_to):
+                # Joining late loses nothing that could make an earlier batch untrue.
+                if self.next:
+                    self._lose(number - self.next)
+                self.next = number
+                self._release()
+
+    def _release(self) -> None:
+        while (payload := self._held.pop(self.next, None)) is not None:
+            self._held_bytes -= len(payload)
+            self._advance(payload)
+
+    def _advance(self, payload: bytes) -> None:
+        self._remember(self.next, xxh3_64_intdigest(payload, self.next))
+        self.next += 1
+        self._apply(payload)
+
+    def _digest(self, number: int) -> int:
+        slot = number % _REMEMBERED
+        return self._digests[slot] if slot < len(self._digests) else 0
+
+    def _remember(self, number: int, digest: int) -> None:
+        slot = number % _REMEMBERED
+        if slot >= len(self._digests):
+            self._digests.frombytes(bytes(8 * (slot + 1 - len(self._digests))))
+        self._digests[slot] = digest

@@ -1,3 +1,4 @@
-from picker.engines.vllm.event_sources import MAX_RANKS, Claims, Source, parse_sources, plan_sources
-from picker.engines.vllm.kv_events import EventReader, read_batch
-from picker.engines.vllm.metrics import Adapters, MetricsPage, PageTooLargeError, fingerprint
+"""vLLM's names and formats: its metrics, its KV events and their ports, and its flags."""
+
+from picker.engines.vllm.engine import VLLM
+from picker.engines.vllm.kv_events import EventReader

@@ -1,21 +1,16 @@
-"""Which ports carry a pod's events. Only ports are taken from a pod: the host is always its own."""
+"""vLLM's event ports: its /kv_event_sources page, and its defaults.
+
+Only ports are taken from a pod. The host is always its own.
+"""
 
 import ipaddress
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
+from picker.engines.engine import MAX_RANKS, Source, Sources
+
 DEFAULT_PORT = 5557
-MAX_RANKS = 1024
-
-
-class Source(msgspec.Struct, frozen=True):
-    """The sockets of one data-parallel rank."""
-
-    port: int | None  # None if it does not listen on the pod's address.
-    replay_port: int | None
-    advertised: bool = True  # False if the port is a flag's or the default.
 
 
 class _Publisher(msgspec.Struct):
@@ -25,7 +20,7 @@ class _Publisher(msgspec.Struct):
     replay_endpoint: str | None = None
 
 
-def parse_sources(page: bytes, host: str) -> dict[int, Source] | None:
+def parse_sources(page: bytes, host: str) -> Sources | None:
     """A `/kv_event_sources` page by rank: empty if events are off, None if it is no such page."""
     try:
         publishers = msgspec.json.decode(page, type=dict[int, _Publisher | None])
@@ -56,8 +51,8 @@ def _own_port(address: str | None, host: str) -> int | None:
 
 
 def plan_sources(
-    listed: Mapping[int, Source] | None, flag_port: int | None, ranks: Sequence[int] = (0,)
-) -> dict[int, Source]:
+    listed: Sources | None, flag_port: int | None, ranks: Sequence[int] = (0,)
+) -> Sources:
     """The flag's port, else the pod's own word, else vLLM's default."""
     if listed is None:
         base = flag_port or DEFAULT_PORT
@@ -72,7 +67,7 @@ def plan_sources(
             for rank in ranks
         }
     if flag_port is None:
-        return dict(listed)
+        return listed
     return {
         rank: Source(_valid(flag_port + rank), source.replay_port, source.port == flag_port + rank)
         for rank, source in listed.items()
@@ -81,21 +76,3 @@ def plan_sources(
 
 def _valid(port: int) -> int | None:
     return port if port < 65536 else None
-
-
-class Claims:
-    """The event ports that the pods of one host lay claim to. None is a pod not yet asked."""
-
-    def __init__(self, plans: Iterable[Mapping[int, Source] | None]) -> None:
-        self.complete = True
-        self._claims: Counter[tuple[int | None, bool]] = Counter()
-        for plan in plans:
-            self.complete &= plan is not None
-            self._claims.update({(each.port, each.advertised) for each in (plan or {}).values()})
-
-    def is_contested(self, source: Source) -> bool:
-        """Whether the socket may be another pod's. An advertised port beats a guessed one."""
-        advertising = self._claims[source.port, True]
-        if source.advertised:
-            return advertising > 1
-        return not self.complete or advertising + self._claims[source.port, False] > 1

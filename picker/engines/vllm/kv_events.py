@@ -1,4 +1,8 @@
-"""vLLM's KV-event payloads, in every release's encoding, as observations."""
+"""vLLM's KV events, in every release's encoding: their framing, their payloads and their replay.
+
+A message is three frames: a topic, an 8-byte sequence number and a msgpack payload. The payload
+is a batch, `[time, events, dp_rank]`, whose events are maps, or arrays in older releases.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -21,6 +25,7 @@ from picker.core import (
     TokensStored,
     WindowStored,
 )
+from picker.engines.engine import MAX_RANKS, Frames
 
 # A few bytes can decode to a large object, so the size of a frame is not bound enough.
 MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.
@@ -28,6 +33,8 @@ MAX_BLOCK_SIZE = 1 << 16
 _MAX_EXTRA_KEY_BYTES = 1 << 22
 _MAX_DAMAGED_EVENTS = 64
 _MAX_GROUPS = 64
+_MAX_SEQUENCE_NUMBER = 1 << 63
+_END_OF_REPLAY = b"\xff" * 8
 
 _TIERS: dict[str | None, Tier | None] = {
     None: None,
@@ -50,7 +57,7 @@ _FEW_ENOUGH = Meta(max_length=MAX_EVENTS)
 _Hashes = Annotated[list[int | bytes], _FEW_ENOUGH]
 
 
-class Batch(Struct, array_like=True, gc=False):
+class _Batch(Struct, array_like=True, gc=False):
     time: float
     events: Sequence[object]
     rank: int | None = None
@@ -93,24 +100,32 @@ class _ClearedArray(_Cleared, tag="AllBlocksCleared", array_like=True):
     pass
 
 
-class _MapBatch(Batch):
-    """The usual case. Evictions come as one event a block, too many to decode one by one."""
+class _MapBatch(_Batch):
+    """The usual batch, of maps. It is decoded in one go, as each evicted block is an event."""
 
     events: Annotated[list[_Stored | _Removed | _Cleared], _FEW_ENOUGH]
 
 
-class _ArrayBatch(Batch):
+class _ArrayBatch(_Batch):
     events: Annotated[list[_StoredArray | _RemovedArray | _ClearedArray], _FEW_ENOUGH]
 
 
-class _RawBatch(Batch):
-    """Any other: events are decoded one by one, so that an unknown type spoils nothing else."""
+class _RawBatch(_Batch):
+    """Any other batch. Its events are decoded singly, so an unknown type spoils nothing else."""
 
     events: Annotated[list[Raw], _FEW_ENOUGH]
 
 
+class _Envelope(Struct, array_like=True, gc=False):
+    """A batch with its events left undecoded."""
+
+    time: float
+    events: Raw
+    rank: int | None = None
+
+
 class _BlockKeys(Struct, array_like=True, gc=False):
-    """Left undecoded, since they can nest. An adapter and a salt take at most two."""
+    """A block's extra keys, undecoded since they can nest. An adapter and a salt take two."""
 
     first: Raw = Raw()
     second: Raw = Raw()
@@ -130,30 +145,26 @@ _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _TEXT_MARKERS = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])
 
 _BATCH_DECODERS = (Decoder(_MapBatch), Decoder(_ArrayBatch), Decoder(_RawBatch))
+_decode_envelope = Decoder(_Envelope).decode
 _decode_map = Decoder(_Stored | _Removed | _Cleared).decode
 _decode_array = Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
 _decode_extra_keys = Decoder(Annotated[list[_BlockKeys | None], _FEW_ENOUGH] | None).decode
 
 
-def read_batch(payload: bytes) -> Batch | None:
-    for decoder in _BATCH_DECODERS:
-        with suppress(*_UNREADABLE):
-            return decoder.decode(payload)
-    return None
-
-
-def _decode_event(raw: Raw) -> object:
-    """None for a type that we do not know."""
-    is_array = memoryview(raw)[0] in _ARRAY_MARKERS
-    if decode(raw, type=_TypedArray if is_array else _Typed).type not in _KNOWN_TYPES:
+def dp_rank_of(frames: Frames) -> int | None:
+    """The rank that sent a message, or None if it is unreadable."""
+    try:
+        dp_rank = _decode_envelope(frames[-1]).rank or 0
+    except _UNREADABLE:
         return None
-    return (_decode_array if is_array else _decode_map)(raw)
+    return dp_rank if 0 <= dp_rank < MAX_RANKS else None
 
 
 class EventReader:
-    """Turns one engine's batches into observations about its cache."""
+    """The decoder that turns one rank's messages into observations about its cache."""
 
     def __init__(self, pod: str) -> None:
+        self.first_batch_time: float | None = None
         self._pod = pod
         # A hybrid model announces each block once per group, and removals do not say what kind
         # of group theirs is. We follow the first that stores whole prefixes, and the first window.
@@ -161,14 +172,31 @@ class EventReader:
         self._window_group: int | None = None
         self._other_groups: set[int] = set()
 
-    def read(self, batch: Batch | None) -> list[Observation]:
-        """Ends with `EventsLost` if any part was unreadable."""
-        if batch is None:
+    def unframe(self, frames: Frames) -> tuple[int, bytes] | None:
+        if len(frames) != 3 or len(frames[1]) != 8:
+            return None
+        number = int.from_bytes(frames[1])
+        return (number, frames[2]) if number < _MAX_SEQUENCE_NUMBER else None
+
+    def replay_request(self, first: int) -> Frames:
+        return [b"", first.to_bytes(8)]
+
+    def unframe_replayed(self, frames: Frames) -> tuple[int | None, bytes] | None:
+        # Newer releases put the topic first; the last two frames are the same in all.
+        if len(frames) < 2 or len(frames[-2]) != 8:
+            return None
+        return None if frames[-2] == _END_OF_REPLAY else int.from_bytes(frames[-2]), frames[-1]
+
+    def read(self, payload: bytes) -> list[Observation]:
+        """A batch's events. They end with `EventsLost` if any part was unreadable."""
+        if (batch := _decode_batch(payload)) is None:
             return [EventsLost(self._pod)]
+        if self.first_batch_time is None:
+            self.first_batch_time = batch.time
         observations: list[Observation] = []
         # A window's blocks are placed by the full group's, whose event may come after theirs.
         of_window: list[Observation] = []
-        removed: list[EngineHash] = []  # The handles of the last observation, if it is a removal.
+        removed: list[EngineHash] = []  # The hashes of the last observation, if it is a removal.
         medium, group = None, None  # Where those left.
         damaged = 0
         for item in batch.events:
@@ -232,28 +260,43 @@ class EventReader:
         tier = _TIERS[event.medium]
         if event.kv_cache_spec_kind not in _FULL_ATTENTION or not self._is_followed(event):
             return self._note_other_group(event.group_idx)
-        handles, token_ids, size = event.block_hashes, event.token_ids, event.block_size or 0
-        if not token_ids or len(token_ids) != len(handles) * size or size > MAX_BLOCK_SIZE:
+        hashes, token_ids, size = event.block_hashes, event.token_ids, event.block_size or 0
+        if not token_ids or len(token_ids) != len(hashes) * size or size > MAX_BLOCK_SIZE:
             # Which tokens belong to which block cannot be told.
-            return BlocksOffloaded(self._pod, [*handles], tier) if tier else None
+            return BlocksOffloaded(self._pod, [*hashes], tier) if tier else None
         if self._group is None and not tier:
             self._group = event.group_idx
         if event.lora_id and not event.lora_name:
             return None  # An adapter known only by a number must not pass for the base model.
         salt, text_blocks = _read_extra_keys(event)
-        if text_blocks < len(handles):
-            handles, token_ids = handles[:text_blocks], token_ids[: text_blocks * size]
-        if not handles:
+        if text_blocks < len(hashes):
+            hashes, token_ids = hashes[:text_blocks], token_ids[: text_blocks * size]
+        if not hashes:
             return None
         tokens = struct.Struct(f"{len(token_ids)}I").pack(*token_ids)
         parent = event.parent_block_hash
-        return TokensStored(self._pod, handles, parent, tokens, size, event.lora_name, salt, tier)
+        return TokensStored(self._pod, hashes, parent, tokens, size, event.lora_name, salt, tier)
 
     def _note_other_group(self, group: int | None) -> CacheIsHybrid | None:
         is_news = not self._other_groups
         if len(self._other_groups) < _MAX_GROUPS:
             self._other_groups.add(-1 if group is None else group)
         return CacheIsHybrid(self._pod) if is_news else None
+
+
+def _decode_batch(payload: bytes) -> _Batch | None:
+    for decoder in _BATCH_DECODERS:
+        with suppress(*_UNREADABLE):
+            return decoder.decode(payload)
+    return None
+
+
+def _decode_event(raw: Raw) -> object:
+    """None for a type that we do not know."""
+    is_array = memoryview(raw)[0] in _ARRAY_MARKERS
+    if decode(raw, type=_TypedArray if is_array else _Typed).type not in _KNOWN_TYPES:
+        return None
+    return (_decode_array if is_array else _decode_map)(raw)
 
 
 def _append(observations: list[Observation], stored: Observation) -> None:

@@ -1,34 +1,38 @@
-"""Reads the few series that we use from a pod's Prometheus page, without parsing the rest."""
+"""vLLM's Prometheus page, of which only the few series that we use are parsed."""
 
 import re
 from collections import defaultdict
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from xxhash import xxh3_64_intdigest
 
 from picker.core import PodMetrics
-from picker.engines.vllm.event_sources import MAX_RANKS
+from picker.engines.engine import MAX_RANKS, Adapters, PageTooLargeError
 
 # Of the series that we read. Adapters' old samples pile up, so only the page's size bounds those.
 MAX_SAMPLES = 20_000
 MAX_LABELS = 256
 MAX_LABEL_BYTES = 64 << 10  # All of one sample's.
 
+METRIC_NAMES = {
+    "running": "num_requests_running",
+    "waiting": "num_requests_waiting",
+    "kv_usage": "kv_cache_usage_perc",
+    "block_size": "cache_config_info",
+    "prompt_tokens_total": "prompt_tokens_total",
+    "output_tokens_total": "generation_tokens_total",
+    "cache_query_tokens_total": "prefix_cache_queries_total",
+    "cache_hit_tokens_total": "prefix_cache_hits_total",
+    "prefill_s_total": "request_prefill_time_seconds",
+    "prefill_tokens_total": "request_prefill_kv_computed_tokens",
+}
+_HISTOGRAMS = ("request_prefill_time_seconds", "request_prefill_kv_computed_tokens")
 _SERIES = (
-    "num_requests_running",
-    "num_requests_waiting",
-    "kv_cache_usage_perc",
-    "gpu_cache_usage_perc",
-    "prompt_tokens_total",
-    "generation_tokens_total",
-    "prefix_cache_queries_total",
-    "prefix_cache_hits_total",
-    "request_prefill_time_seconds_sum",
+    *(f"{name}_sum" if name in _HISTOGRAMS else name for name in METRIC_NAMES.values()),
     "request_prefill_time_seconds_count",
-    "request_prefill_kv_computed_tokens_sum",
+    "gpu_cache_usage_perc",  # Older releases' name for the usage.
     "num_preemptions_total",
-    "cache_config_info",
     "lora_requests_info",
 )
 _SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
@@ -44,20 +48,13 @@ _MAX_REMEMBERED_LABELS = 2048
 _Samples: TypeAlias = defaultdict[bytes, list[tuple[bytes, bytes]]]  # Labels and values, by name.
 
 
-class PageTooLargeError(Exception):
-    """Part of a page would give wrong sums, so none of it is used."""
-
-
-class Adapters(NamedTuple):
-    in_use: frozenset[str]
-    slots: int | None
-
-
 class MetricsPage:
+    """One parsed page. vLLM names a sample's data-parallel rank in its `engine` label."""
+
     def __init__(self, page: bytes) -> None:
         page = b"\n" + page
         self._all: _Samples = defaultdict(list)
-        self._by_engine: defaultdict[int, _Samples] = defaultdict(lambda: defaultdict(list))
+        self._by_rank: defaultdict[int, _Samples] = defaultdict(lambda: defaultdict(list))
         adapters, samples = [], 0
         for match in _SAMPLE.finditer(page):
             name, labels, value = match.groups(b"")
@@ -69,24 +66,24 @@ class MetricsPage:
             if (samples := samples + 1) > MAX_SAMPLES:
                 raise PageTooLargeError(f"over {MAX_SAMPLES} samples of the series that we read")
             self._all[name].append((labels, value))
-            if (engine := _engine(labels)) is not None:
-                self._by_engine[engine][name].append((labels, value))
+            if (dp_rank := _dp_rank(labels)) is not None:
+                self._by_rank[dp_rank][name].append((labels, value))
         self._start_time = _number(_start_time(page))
-        self.engines = frozenset(self._by_engine)
+        self.dp_ranks = frozenset(self._by_rank)
         self.total = _metrics(self._all, self._start_time)
         self.adapters = _newest_adapters(adapters)
         # Until a request has run, the series has a description and no sample.
         self.takes_adapters = self.adapters is not None or b"vllm:lora_requests_info" in page
 
-    def of(self, engine: int | None) -> PodMetrics:
-        """None is all engines together."""
-        if engine is None or self.engines == {engine}:
+    def of(self, dp_rank: int | None) -> PodMetrics:
+        """One rank's metrics, or the total for None."""
+        if dp_rank is None or self.dp_ranks == {dp_rank}:
             return self.total
-        return _metrics(self._by_engine.get(engine, defaultdict(list)), self._start_time)
+        return _metrics(self._by_rank.get(dp_rank, defaultdict(list)), self._start_time)
 
 
 def fingerprint(page: bytes) -> int:
-    """Of all that we read. An idle pod's stays the same, though its process's own series move."""
+    """A hash of all that we read. An idle pod's stays the same, while its other series move."""
     first, last = page.find(b"vllm:"), page.rfind(b"vllm:")
     end = page.find(b"\n", last) + 1 or len(page)
     seed = xxh3_64_intdigest(_start_time(page))
@@ -105,14 +102,14 @@ def _start_time(page: bytes) -> bytes:
     return match[1] if match else b""
 
 
-def _engine(labels: bytes) -> int | None:
+def _dp_rank(labels: bytes) -> int | None:
     # The same few label sets fill every page.
     short = len(labels) <= _MAX_REMEMBERED_LABELS
-    return _read_engine(labels) if short else _read_engine.__wrapped__(labels)
+    return _read_dp_rank(labels) if short else _read_dp_rank.__wrapped__(labels)
 
 
 @lru_cache(maxsize=1024)
-def _read_engine(labels: bytes) -> int | None:
+def _read_dp_rank(labels: bytes) -> int | None:
     match = _ENGINE_LABEL.search(labels)
     return int(match[1]) if match and int(match[1]) < MAX_RANKS else None
 
@@ -184,7 +181,7 @@ def _cache_shape(caches: list[dict[bytes, bytes]]) -> tuple[int | None, int | No
     blocks = [_positive(cache.get(b"num_gpu_blocks", b"")) for cache in caches]
     if block_size is None or None in blocks:
         return block_size, None
-    # Each engine reserves one block.
+    # Each rank reserves one block.
     return block_size, block_size * sum(count - 1 for count in blocks if count) or None
 
 

@@ -312,7 +312,7 @@ async def test_socket_that_two_pods_could_own_goes_to_neither(rig, caplog):
     owner.events.publish(stored(1))
     await rig.watch(owner, neighbour, kv_events_port=owner.events.port)
     assert not any(status.events_connected for status in rig.fleet.status().values())
-    assert "shares its KV-event port" in caplog.text
+    assert "could be that of another pod on its host" in caplog.text
 
     rig.set_members(owner.name)
     await until(lambda: rig.handles(owner) == [1])

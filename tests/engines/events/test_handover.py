@@ -4,7 +4,7 @@ import pytest
 
 from picker.core.facts import CacheCleared, EventsLost
 from picker.discovery.pool import PoolMember
-from picker.engines.events.position import RECENT_BATCHES
+from picker.engines.events.stream import RECENT_BATCHES
 from picker.engines.fleet import Fleet
 from tests.engines.conftest import Rig
 from tests.engines.scripted_pod import stored

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.engines.events import sequence as _sequence
-from picker.engines.events.sequence import Sequencer
+from picker.engines.events import stream as _stream
+from picker.engines.events.stream import Sequencer
 
 
 def sequencer():
@@ -32,7 +32,7 @@ def test_repeated_number_is_a_restart_only_with_other_bytes():
 
 
 def test_batches_wait_for_a_gap_only_up_to_the_bound(monkeypatch):
-    monkeypatch.setattr(_sequence, "MAX_HELD_BATCHES", 3)
+    monkeypatch.setattr(_stream, "MAX_HELD_BATCHES", 3)
     order, applied, lost = sequencer()
     for number in (0, 2, 3, 4, 5):
         order.add_live(number, b"%d" % number)

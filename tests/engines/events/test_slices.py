@@ -1,12 +1,14 @@
 """A large batch is applied in parts, with nothing lost or out of order."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core.facts import BlocksRemoved, CacheCleared
-from picker.engines.events.backlog import Backlog
+from picker.engines.events.stream import EventStream
+from picker.engines.vllm import VLLM
 
 EVENTS = st.integers(1, 1500).map(lambda count: BlocksRemoved("a", [*range(count)], "cpu"))
 BATCHES = st.lists(EVENTS | st.just(CacheCleared("a")), max_size=4) | st.just(
@@ -22,20 +24,26 @@ def one_by_one(observations):
     ]
 
 
-def backlog_of(batches, seen):
+def stream_of(batches, seen):
+    """A stream whose message `[n]` is batch n, and the steps that it defers."""
     steps = []
     sockets = SimpleNamespace(work_in_turns=steps.append)
-    return Backlog(sockets, lambda payload: batches[payload[0]], seen.append), steps
+    reader = SimpleNamespace(
+        unframe=lambda frames: (frames[0], bytes(frames)), read=lambda payload: batches[payload[0]]
+    )
+    engine = replace(VLLM, event_reader=lambda _: reader)
+    hooks = dict.fromkeys(("on_batch", "on_bad_frame", "on_restart"), lambda: None)
+    return EventStream("a", engine, sockets, seen.append, held=False, **hooks), steps
 
 
 @given(st.lists(BATCHES, max_size=4))
 def test_each_step_is_small_and_together_they_are_the_batches(batches):
     seen, done = [], [0]
-    backlog, steps = backlog_of(batches, seen)
+    stream, steps = stream_of(batches, seen)
     for number in range(len(batches)):
-        backlog.add(bytes([number]), more_follow=False)
+        stream.receive([number])
         done.append(len(one_by_one(seen)))
-    while backlog:
+    while not stream.caught_up:
         steps[-1]()
         done.append(len(one_by_one(seen)))
 
@@ -45,9 +53,20 @@ def test_each_step_is_small_and_together_they_are_the_batches(batches):
 
 def test_a_restart_drops_the_rest_of_a_batch():
     seen = []
-    backlog, _ = backlog_of([[BlocksRemoved("a", [*range(1000)])]], seen)
-    backlog.add(b"\0", more_follow=False)
-    backlog.clear()
-    backlog.flush()
+    stream, steps = stream_of([[BlocksRemoved("a", [*range(1000)])]], seen)
+    stream.receive([0])
+    stream.rewind()
+    steps[-1]()
+
+    assert len(one_by_one(seen)) == 256
+
+
+def test_a_closed_stream_applies_nothing_more():
+    seen = []
+    stream, steps = stream_of([[BlocksRemoved("a", [*range(1000)])]], seen)
+    stream.receive([0])
+    stream.close()
+    stream.receive([0])
+    steps[-1]()
 
     assert len(one_by_one(seen)) == 256

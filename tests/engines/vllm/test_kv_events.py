@@ -26,7 +26,7 @@ from picker.core.index.keys import MAX_KEYED_TOKENS
 from picker.core.router import Router
 from picker.core.scoring.selector import Request
 from picker.engines.pod_api import parse_models
-from picker.engines.vllm.kv_events import MAX_BLOCK_SIZE, MAX_EVENTS, EventReader, read_batch
+from picker.engines.vllm.kv_events import MAX_BLOCK_SIZE, MAX_EVENTS, EventReader
 from tests.engines.scripted_pod import as_array, packed, payload, removed, stored
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "vllm"
@@ -34,7 +34,7 @@ POD = "10.0.0.4:8000"
 
 
 def read(data):
-    return EventReader(POD).read(read_batch(data))
+    return EventReader(POD).read(data)
 
 
 def lines(path):
@@ -50,7 +50,7 @@ def predicted_and_reported(folder, models, *, unreadable_steps=()):
     for line in lines(folder / "kv_events.jsonl"):
         step, body = line["step"], line.get("body") or {}
         if line["kind"] == "zmq" and step not in unreadable_steps:
-            for observation in reader.read(read_batch(b64decode(line["frames"][2]))):
+            for observation in reader.read(b64decode(line["frames"][2])):
                 router.observe(observation, 0)
         elif line["kind"] == "request" and isinstance(body.get("prompt"), list):
             content, salt = packed(body["prompt"]), body.get("cache_salt")
@@ -101,7 +101,7 @@ def test_predictions_for_a_hybrid_model_equal_the_captured_hits(shared_data):
     for line in lines(shared_data / "vllm" / "kv_events_hybrid_mm.jsonl")[:4]:
         decision = router.preview(Request(router.prompt(packed(line["prompt"]))), 0)
         assert decision.chosen.held_tokens == line["hit_tokens"]
-        for observation in reader.read(read_batch(b64decode(line["payload"]))):
+        for observation in reader.read(b64decode(line["payload"])):
             router.observe(observation, 0)
 
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from picker.core.facts import PodMetrics, ServedModel
+from picker.engines.engine import PageTooLargeError, Source
 from picker.engines.pod_api import parse_models
-from picker.engines.vllm.event_sources import Source, parse_sources, plan_sources
-from picker.engines.vllm.metrics import MAX_LABELS, MAX_SAMPLES, MetricsPage, PageTooLargeError
+from picker.engines.vllm.event_sources import parse_sources, plan_sources
+from picker.engines.vllm.metrics import MAX_LABELS, MAX_SAMPLES, MetricsPage
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "vllm"
 
@@ -105,7 +106,7 @@ def test_damaged_page_gives_sane_values():
             at = place + rng.randrange(120)
             page[at : at + rng.randrange(4)] = rng.choice(junk)
         parsed = MetricsPage(bytes(page))
-        for engine in (None, *parsed.engines):
+        for engine in (None, *parsed.dp_ranks):
             values = msgspec.structs.astuple(parsed.of(engine))
             assert all(value is None or 0 <= value < math.inf for value in values)
 

@@ -1,0 +1,86 @@
+"""The interface to an inference engine, such as vLLM: all that differs from one to the next.
+
+Each engine's folder fills in an `Engine`, and registry.py lists them. Nothing here does I/O.
+
+A `dp_rank` is a data-parallel rank as the engine numbers it, across its whole deployment.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from picker.core import Observation, PodMetrics
+
+MAX_RANKS = 1024
+
+Frames: TypeAlias = list[bytes]  # One ZeroMQ message.
+Sources: TypeAlias = Mapping[int, "Source"]  # By dp_rank.
+
+
+class Source(Struct, frozen=True):
+    """The event sockets of one data-parallel rank."""
+
+    port: int | None  # None if it does not listen on the pod's address.
+    replay_port: int | None
+    advertised: bool = True  # False if the port is a flag's or the default.
+
+
+class Adapters(NamedTuple):
+    """The LoRA adapters that a pod is using, and how many fit on its GPU."""
+
+    in_use: frozenset[str]
+    slots: int | None
+
+
+class PageTooLargeError(Exception):
+    """A metrics page past our bounds. Part of it would give wrong sums, so none is used."""
+
+
+class MetricsPage(Protocol):
+    """One parsed answer from /metrics."""
+
+    total: PodMetrics  # Of all ranks together.
+    dp_ranks: frozenset[int]  # Those that have series of their own.
+    adapters: Adapters | None
+    takes_adapters: bool
+
+    def of(self, dp_rank: int | None) -> PodMetrics:
+        """One rank's metrics, or the total for None."""
+
+
+class EventReader(Protocol):
+    """The decoder of one rank's KV events. A restart gets a new one."""
+
+    first_batch_time: float | None  # On the pod's clock.
+
+    def unframe(self, frames: Frames) -> tuple[int, bytes] | None:
+        """A live message's sequence number and payload, or None if it is malformed."""
+
+    def read(self, payload: bytes) -> list[Observation]:
+        """A batch's events. They end with `EventsLost` if any part was unreadable."""
+
+    def replay_request(self, first: int) -> Frames:
+        """The message that asks the replay socket for every batch from `first` on."""
+
+    def unframe_replayed(self, frames: Frames) -> tuple[int | None, bytes] | None:
+        """As `unframe`, for the replay socket. The number is None in the end marker."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One engine's names and formats."""
+
+    name: str  # As in `owned_by` on its /v1/models.
+    parse_metrics: Callable[[bytes], MetricsPage]
+    fingerprint_metrics: Callable[[bytes], int]  # Equal for pages that would parse alike.
+    metric_prefix: str
+    metric_names: Mapping[str, str]  # The series that the doctor expects, by PodMetrics field.
+    sources_path: str  # The route on which a pod lists its event sockets.
+    parse_sources: Callable[[bytes, str], Sources | None]  # From that page and the pod's host.
+    # The sockets to dial, from what the pod listed, --kv-events-port and the pod's ranks.
+    plan_sources: Callable[[Sources | None, int | None, Sequence[int]], Sources]
+    event_reader: Callable[[str], EventReader]  # For the rank of this name.
+    dp_rank_of: Callable[[Frames], int | None]  # For ranks that dial us, and so share a socket.
+    fixes: Mapping[str, str]  # What to tell the operator, by fault or by the doctor's check.

@@ -13,7 +13,7 @@ import msgspec
 
 from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
 from picker.doctor.facts import Hit, PodFacts, StreamUsage
-from picker.prompts import Model, PodError, PromptReader, RefusedError, parse_request
+from picker.prompts import Model, PodError, PromptReader, RefusedError
 from picker.records import ResponseScanner, Usage
 
 EVENT_WAIT_S: Final = 5.0

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from picker.core import CacheCleared, MetricsScraped
+from picker.core.facts import CacheCleared, MetricsScraped
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import PodFacts
-from picker.engines import DEFAULT_ENGINE, ENGINES
-from picker.engines.registry import engine_of
-from picker.engines.vllm import VLLM, EventReader
+from picker.engines.registry import DEFAULT_ENGINE, ENGINES, engine_of
+from picker.engines.vllm.engine import VLLM
+from picker.engines.vllm.kv_events import EventReader
 from tests.engines.scripted_pod import stored
 from tests.support.waiting import until
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from picker.core.facts import BlocksRemoved, CacheCleared
 from picker.engines.events.stream import EventStream
-from picker.engines.vllm import VLLM
+from picker.engines.vllm.engine import VLLM
 
 EVENTS = st.integers(1, 1500).map(lambda count: BlocksRemoved("a", [*range(count)], "cpu"))
 BATCHES = st.lists(EVENTS | st.just(CacheCleared("a")), max_size=4) | st.just(

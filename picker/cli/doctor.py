@@ -41,7 +41,7 @@ def doctor(timeout: int, as_json: bool, **options: Any) -> int:
 
     import uvloop
 
-    from picker.doctor import print_diagnosis
+    from picker.cli.doctor_output import print_diagnosis
 
     diagnosis = uvloop.run(_examine(settings, timeout))
     if as_json:

@@ -4,8 +4,9 @@
 /status, which sends none. Both gather facts (survey.py) and turn them into findings (checks.py).
 """
 
+from picker.doctor.columns import DOCTOR_COLUMNS, rows
 from picker.doctor.examination import Diagnosis, Examination
 from picker.doctor.facts import PickerFacts
+from picker.doctor.findings import Finding, grouped
 from picker.doctor.monitor import Monitor, Status
 from picker.doctor.page import render_status
-from picker.doctor.terminal import print_diagnosis

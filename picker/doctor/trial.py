@@ -13,7 +13,8 @@ import msgspec
 
 from picker.core import TOKEN_BYTES, Request, Router, TokenPrompt, address_of
 from picker.doctor.facts import Hit, PodFacts, StreamUsage
-from picker.prompts import Model, PodError, PromptReader, RefusedError
+from picker.extproc import RANK
+from picker.prompts import Model, PodError, PromptReader, RefusedError, decode_request
 from picker.records import ResponseScanner, Usage
 
 EVENT_WAIT_S: Final = 5.0
@@ -50,7 +51,7 @@ class PodClient:
         if self.api_key:
             headers["authorization"] = f"Bearer {self.api_key}"
         if rank is not None:
-            headers["x-data-parallel-rank"] = str(rank)
+            headers[RANK] = str(rank)
         scanner, size = ResponseScanner(None, responses_api=False), 0
         try:
             async with self.session.post(

@@ -15,5 +15,12 @@ To add an engine:
 
 from picker.engines.events import in_slices
 from picker.engines.fleet import Fleet
-from picker.engines.registry import DEFAULT_ENGINE, ENGINES
+from picker.engines.registry import (
+    DEFAULT_ENGINE,
+    ENGINES,
+    EXTRAS_FIELDS,
+    OWN_PATHS,
+    PRIORITY_HEADERS,
+    STEERING_FIELDS,
+)
 from picker.engines.status import EVENTS_PROBLEMS, EventsFault, PodStatus, ReadFault

@@ -68,6 +68,23 @@ class EventReader(Protocol):
         """As `unframe`, for the replay socket. The number is None in the end marker."""
 
 
+class Tokenizing(Protocol):
+    """The routes on which a pod tokenises a prompt. A module can be this, as vLLM's is."""
+
+    def render_route(self, api: str) -> str | None: ...
+
+    def lacks_render_route(self, status: int) -> bool: ...
+
+    def text_request(
+        self, model: str, text: str, *, add_special_tokens: bool
+    ) -> tuple[str, bytes]: ...
+
+    @property
+    def chat_request(self) -> Callable[..., tuple[str, bytes]]: ...
+
+    def read_token_ids(self, answer: bytes) -> list[int] | None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Engine:
     """One engine's names and formats."""
@@ -84,3 +101,9 @@ class Engine:
     event_reader: Callable[[str], EventReader]  # For the rank of this name.
     dp_rank_of: Callable[[Frames], int | None]  # For ranks that dial us, and so share a socket.
     fixes: Mapping[str, str]  # What to tell the operator, by fault or by the doctor's check.
+    tokenizing: Tokenizing
+    # Envoy may choose a pod without us, so a request is held to these of every engine.
+    own_paths: tuple[str, ...]  # Its inference routes outside /v1. Its API key may not guard them.
+    steering_fields: tuple[str, ...]  # Body fields that have it dial a host, or choose a rank.
+    extras_field: str | None  # An object whose keys it merges with those.
+    priority_header: str | None  # It beats the body's `priority`.

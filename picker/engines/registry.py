@@ -8,6 +8,12 @@ from picker.engines.vllm import VLLM
 ENGINES = {engine.name: engine for engine in (VLLM,)}
 DEFAULT_ENGINE = VLLM  # For a pod that has not answered yet, or that names none of them.
 
+_ALL = ENGINES.values()
+OWN_PATHS = tuple(dict.fromkeys(path for engine in _ALL for path in engine.own_paths))
+STEERING_FIELDS = tuple(dict.fromkeys(name for engine in _ALL for name in engine.steering_fields))
+EXTRAS_FIELDS = tuple(engine.extras_field for engine in _ALL if engine.extras_field)
+PRIORITY_HEADERS = tuple(engine.priority_header for engine in _ALL if engine.priority_header)
+
 _OWNER = re.compile(rb'"owned_by"\s*:\s*"(\w{1,64})"')
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from picker.engines import PRIORITY_HEADERS, STEERING_FIELDS
 from picker.envoy.clusters import clusters
 from picker.envoy.folder import EnvoyFolder, certificate
 from picker.envoy.overload import overload_manager
@@ -159,7 +160,7 @@ def _connection_manager(settings: EnvoySettings, folder: EnvoyFolder | None) -> 
 
 
 def _header_removal(settings: EnvoySettings) -> Config:
-    untrusted = () if settings.trust_client_headers else GATEWAY_HEADERS
+    untrusted = () if settings.trust_client_headers else (*GATEWAY_HEADERS, *PRIORITY_HEADERS)
     # With no other gateway in front, naming a tenant header can only mean that clients send it.
     kept = (settings.tenant_header or "").lower()
     removed = [CLIENT, *ROUTING_HEADERS, *(name for name in untrusted if name != kept)]
@@ -174,6 +175,11 @@ def _script(name: str, *files: str) -> Config:
     """A Lua filter made of these files in lua/, each of which can use those before it."""
     folder = Path(__file__).with_name("lua")
     source = "\n".join((folder / f"{file}.lua").read_text() for file in files)
+    for name_in_lua, names in (
+        ("STEERING_FIELDS", STEERING_FIELDS),
+        ("PRIORITY_HEADERS", PRIORITY_HEADERS),
+    ):
+        source = source.replace(f"--[[{name_in_lua}]]", ", ".join(map(repr, names)))
     return extension(
         name,
         "filters.http.lua.v3.Lua",

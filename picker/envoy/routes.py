@@ -4,6 +4,7 @@ All that can change while Envoy runs is here (keys, isolation, priorities), beca
 a new route table without closing a connection.
 """
 
+from picker.engines import OWN_PATHS
 from picker.envoy.api_keys import Client, read_api_keys
 from picker.envoy.replies import error_body
 from picker.envoy.settings import EnvoySettings
@@ -31,10 +32,7 @@ _UNDER_V1 = (
     "|/v1/(models|audio)(/.*)?|/v1/(rerank|score|embed|classify|pooling)"
 )
 _REALTIME = "/v1/realtime/?"
-# vLLM's --api-key leaves these open; older releases leave /v2 open too.
-_OUTSIDE_V1 = (
-    "(/v2)?/(rerank|score|embed|classify|pooling)|/(tokenize|detokenize|invocations|version)"
-)
+_OUTSIDE_V1 = "|".join(OWN_PATHS)
 _HEALTH = "/(health|ping)"
 # How many pods Envoy asks for a stored response, while the picker is away.
 _STORED_RESPONSE_TRIES = 16

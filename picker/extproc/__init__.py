@@ -14,7 +14,6 @@ from picker.extproc.names import (
     CLIENT,
     DESTINATION,
     DROPPED_REASON,
-    ENGINE_PRIORITY,
     FAIL_CLOSED_ROUTE,
     FAIL_OPEN_ROUTE,
     GATEWAY_HEADERS,

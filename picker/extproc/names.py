@@ -27,7 +27,6 @@ TEST_SERVED = "x-conformance-test-served-endpoint"
 REQUEST_ID = "x-request-id"
 RANK = "x-data-parallel-rank"
 PREFILLER = "x-prefiller-host-port"
-ENGINE_PRIORITY = "x-vllm-priority"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
 
 # Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.
@@ -54,7 +53,6 @@ GATEWAY_HEADERS = (
     *TENANT_HEADERS,
     *OBJECTIVE_HEADERS,
     *REWRITE_HEADERS,
-    ENGINE_PRIORITY,
     "x-llm-d-slo-ttft-ms",
     "x-llm-d-slo-tpot-ms",
     "x-slo-ttft-ms",

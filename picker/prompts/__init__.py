@@ -6,7 +6,7 @@ Start with reader.py, then request.py. They call on `apis` for the shape of each
 
 from picker.prompts.offline import load_tokenizer, read_offline
 from picker.prompts.reader import PromptReader
-from picker.prompts.request import ParsedRequest
+from picker.prompts.request import ParsedRequest, decode_request
 from picker.prompts.tokenizers import (
     Answer,
     Model,

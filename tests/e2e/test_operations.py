@@ -39,7 +39,7 @@ def test_a_cordoned_pod_gets_no_new_traffic_and_comes_back_warm(tmp_path, tokeni
     assert (record["endpoint"], record["reason"]) == (home, "cache")
 
 
-def test_a_dead_pod_is_set_aside_until_it_is_back(tmp_path, tokenizer):
+def test_a_dead_pod_is_ejected_until_it_is_back(tmp_path, tokenizer):
     pods, body = [pod(), pod()], chat(words("dead"))
     with (
         in_background(*pods) as run,

@@ -1,10 +1,12 @@
 """vLLM as an `Engine`, with the advice that the doctor and the log give in its flags."""
 
 from picker.engines.engine import Engine
+from picker.engines.vllm import tokenizing
 from picker.engines.vllm.event_sources import parse_sources, plan_sources
 from picker.engines.vllm.kv_events import EventReader, dp_rank_of
 from picker.engines.vllm.metrics import METRIC_NAMES, MetricsPage, fingerprint
 
+_POOLING_TASKS = ("rerank", "score", "embed", "classify", "pooling")
 _START_EVENTS = (
     "Start vLLM with --kv-events-config "
     '\'{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557",'
@@ -81,4 +83,12 @@ VLLM = Engine(
     event_reader=EventReader,
     dp_rank_of=dp_rank_of,
     fixes=_FIXES,
+    tokenizing=tokenizing,
+    own_paths=(
+        *("/tokenize", "/detokenize", "/invocations", "/version"),
+        *(f"{root}/{task}" for root in ("", "/v2") for task in _POOLING_TASKS),
+    ),
+    steering_fields=("kv_transfer_params", "ec_transfer_params"),
+    extras_field="vllm_xargs",
+    priority_header="x-vllm-priority",
 )

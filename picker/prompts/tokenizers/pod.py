@@ -101,9 +101,9 @@ class PodTokenizer:
             self.in_flight -= 1
 
     async def _ask(self, request: DecodedRequest) -> bytes:
-        from picker.engines.vllm import tokenizing
+        from picker.engines import DEFAULT_ENGINE
 
-        prompt = request.prompt
+        prompt, tokenizing = request.prompt, DEFAULT_ENGINE.tokenizing
         assert isinstance(prompt, TextPrompt | ChatPrompt)
         route = tokenizing.render_route(prompt.api) if isinstance(prompt, ChatPrompt) else None
         if route and route not in self._missing_routes:

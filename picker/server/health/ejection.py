@@ -25,7 +25,7 @@ _SILENCE_S = 2.0
 # A pod with no metrics or events looks silent through every long answer.
 _CLEARED_FOR_S = 10.0
 # Between two probes of a pod that is in use or full, so that no client can have it probed faster.
-_PROBE_GAP_S = 0.25
+_PROBE_GAP_S = 0.5
 
 _CAUSES: dict[Cause, str] = {
     "errors": "it answers with server errors",
@@ -170,6 +170,8 @@ class Ejector(Collector):
         elif health.failed_probe:
             if health.keeps_failing or not suspicion.needs_errors:
                 self._eject(pod, "hangs" if result == "timed_out" else "errors")
+            else:  # Other requests still succeed there, so it takes a second failed probe.
+                suspicion.is_new, suspicion.needs_errors = True, False
         elif health.is_ejected:
             health.restore(time.monotonic())
             self.ejected -= {pod.name}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from picker.core import TrafficRules
+from picker.engines import PRIORITY_HEADERS
 from picker.extproc import (
     CLIENT,
-    ENGINE_PRIORITY,
     FAIL_OPEN_ROUTE,
     OBJECTIVE_HEADERS,
     REWRITE_HEADERS,
@@ -92,7 +92,7 @@ class RequestChecker:
     def _wanted(self, headers: dict[str, str], tenant: str | None) -> Wanted:
         rules, settings = self._rules(), self._config.settings
         # The engine lets its priority header beat the body's field, but only on some routes.
-        best_priority = signed_integer(headers.get(ENGINE_PRIORITY))
+        best_priority = signed_integer(first_of(headers, PRIORITY_HEADERS))
         if best_priority is None and (self._config.priorities or rules.priorities):
             best_priority = 0
         forced_model = first_of(headers, REWRITE_HEADERS)

@@ -9,13 +9,14 @@ import re
 import zlib
 from hashlib import blake2b
 from random import Random
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
 from picker.core import Rewrites
+from picker.engines import EXTRAS_FIELDS, STEERING_FIELDS
 from picker.extproc import Refusal
 
 _MAX_NAME_CHARS = 256
@@ -28,7 +29,8 @@ _MAX_ODD_VALUES = 200_000
 # White space, byte order marks, and the zeros of UTF-16 and UTF-32.
 _LEADING_BYTES = re.compile(rb"[ \t\r\n\0\xef\xbb\xbf\xfe\xff]*+")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_MAY_NAME_TRANSFER_PARAMS = re.compile(rb"_transfer_params|\\u00[5-7]|\x00")
+# It may also be spelt with escapes, or in UTF-16.
+_MAY_STEER = re.compile("|".join([*STEERING_FIELDS, r"\\u00[5-7]", r"\x00"]).encode())
 _EMPTY = re.compile(rb"null|\{\s*\}")
 _EMPTY_OBJECT = re.compile(rb"\s*\{\s*\}")
 
@@ -39,9 +41,6 @@ _NOT_JSON = Refusal(
 )
 _TOO_COMPLEX = Refusal(
     400, "request_too_complex", "The body's JSON is nested too deeply, or has too many values."
-)
-_TRANSFER_PARAMS = Refusal(
-    400, "transfer_params", "A client may not set kv_transfer_params or ec_transfer_params."
 )
 
 
@@ -63,17 +62,9 @@ class Edited(Struct, frozen=True):
         return "Edited(...)"
 
 
-class _Fields(Struct):
-    """Each is a view into the body, and empty if absent. Of two alike the last counts."""
-
-    model: Raw = Raw()
-    cache_salt: Raw = Raw()
-    priority: Raw = Raw()
-    kv_transfer_params: Raw = Raw()
-    ec_transfer_params: Raw = Raw()
-    vllm_xargs: Raw = Raw()  # The engine merges these with the two above.
-
-
+# Each is a view into the body, and empty if absent. Of two alike the last counts.
+_FIELD_NAMES = ("model", "cache_salt", "priority", *STEERING_FIELDS, *EXTRAS_FIELDS)
+_Fields: Any = msgspec.defstruct("Fields", [(name, Raw, Raw()) for name in _FIELD_NAMES])
 # Plain JSON to splice into, or the values of a body that has to be written again.
 _Document: TypeAlias = bytes | dict[str, object]
 _decode = msgspec.json.Decoder(_Fields).decode
@@ -96,11 +87,11 @@ class BodyEditor:
             return _NOT_JSON if wanted.tenant else None
         except (_TooComplexError, RecursionError):
             # The engine might still take it, with whatever we failed to see.
-            is_suspect = not wanted.may_transfer and _MAY_NAME_TRANSFER_PARAMS.search(body)
+            is_suspect = not wanted.may_transfer and _MAY_STEER.search(body)
             must_edit = wanted.tenant or wanted.best_priority is not None
             return _TOO_COMPLEX if must_edit or is_suspect else None
-        if not wanted.may_transfer and _has_transfer_params(fields):
-            return _TRANSFER_PARAMS
+        if not wanted.may_transfer and (name := _steering_field(fields)):
+            return Refusal(400, "transfer_params", f"A client may not set {name}.")
         changes: dict[str, object] = {}
         if renamed := self._renaming(fields.model, wanted):
             changes["model"] = renamed[1]
@@ -122,7 +113,7 @@ class BodyEditor:
         return None
 
 
-def _parse(body: bytes) -> tuple[_Document, _Fields]:
+def _parse(body: bytes) -> tuple[_Document, Any]:
     """Raises ValueError if the body is no JSON object.
 
     It goes by the bytes and not by `content-encoding`, which the engine ignores.
@@ -140,7 +131,7 @@ def _parse(body: bytes) -> tuple[_Document, _Fields]:
     if len(body) > _MAX_ODD_BYTES or sum(map(body.count, b",[{")) > _MAX_ODD_VALUES:
         raise _TooComplexError
     values = json.loads(body)
-    known = [name for name in _Fields.__struct_fields__ if name in values]
+    known = [name for name in _FIELD_NAMES if name in values]
     return values, _Fields(**{name: Raw(json.dumps(values[name]).encode()) for name in known})
 
 
@@ -155,13 +146,16 @@ def _inflate(body: bytes) -> bytes:
     return plain
 
 
-def _has_transfer_params(fields: _Fields) -> bool:
-    if fields.vllm_xargs and _MAY_NAME_TRANSFER_PARAMS.search(fields.vllm_xargs):
-        extras = _small_value(fields.vllm_xargs)
-        if not isinstance(extras, dict) or any("_transfer_params" in name for name in extras):
-            return True
-    given = fields.kv_transfer_params, fields.ec_transfer_params
-    return any(each and not _EMPTY.fullmatch(each) for each in given)
+def _steering_field(fields: Any) -> str | None:
+    for name in STEERING_FIELDS:
+        if (value := getattr(fields, name)) and not _EMPTY.fullmatch(value):
+            return name
+    for name in EXTRAS_FIELDS:
+        if (value := getattr(fields, name)) and _MAY_STEER.search(value):
+            extras = _small_value(value)
+            if not isinstance(extras, dict) or not extras.keys().isdisjoint(STEERING_FIELDS):
+                return f"these {name}"
+    return None
 
 
 def _small_value(field: Raw) -> object:
@@ -171,7 +165,7 @@ def _small_value(field: Raw) -> object:
         return None
 
 
-def _with(document: _Document, fields: _Fields, changes: dict[str, object]) -> bytes:
+def _with(document: _Document, fields: Any, changes: dict[str, object]) -> bytes:
     if isinstance(document, dict):
         return json.dumps(document | changes).encode()
     body = document

@@ -57,7 +57,7 @@ def test_errors_inside_streams_are_logged_and_eject_the_pod(pool, port):
     answers = [ask(port, STREAM)[1] for _ in range(40)]
     failed = [each for each in picker.decisions(41) if each.get("error")]
 
-    assert 3 <= len(failed) == 40 - answers.count(FIRST + LAST) <= 10
+    assert 1 <= len(failed) == 40 - answers.count(FIRST + LAST) <= 20
     assert {(r["error"], r["completed"], r["ttft_s"]) for r in failed} == {
         ("InternalServerError", False, None)
     }

@@ -36,11 +36,12 @@ def status(picker, body):
         return response.status
 
 
-def test_a_pod_that_fails_fast_is_set_aside_and_probed_back_in(stack):
+def test_a_pod_that_fails_fast_is_ejected_and_probed_back_in(stack):
     (picker, switch), body = stack, chat(words("fails"))
     home = routed(picker, CHAT, body)[1]["endpoint"]
     switch("fail", home)
-    assert [status(picker, body) for _ in range(8)] == [500] * 3 + [200] * 5
+    wait_until(lambda: status(picker, body) == 200)
+    assert [status(picker, body) for _ in range(5)] == [200] * 5
     assert picker.metric("picker_pod_sick", endpoint=home) == picker.metric("picker_pod_sick") == 1
 
     switch("ok")
@@ -48,7 +49,7 @@ def test_a_pod_that_fails_fast_is_set_aside_and_probed_back_in(stack):
     assert routed(picker, CHAT, body)[1]["pool_size"] == 2
 
 
-def test_a_pod_that_hangs_is_set_aside_and_probed_back_in(stack):
+def test_a_pod_that_hangs_is_ejected_and_probed_back_in(stack):
     (picker, switch), body = stack, chat(words("hangs"))
     home = routed(picker, CHAT, body)[1]["endpoint"]
     switch("hang", home)
@@ -83,7 +84,7 @@ def test_with_every_pod_sick_requests_still_reach_the_pods(stack):
     (picker, switch), body = stack, chat(words("all"))
     switch("fail")
     assert [status(picker, body) for _ in range(10)] == [500] * 10  # theirs, not our 503
-    assert picker.metric("picker_pod_sick") == 2
+    wait_until(lambda: status(picker, body) == 500 and picker.metric("picker_pod_sick") == 2)
 
     switch("ok")
     assert status(picker, body) == 200

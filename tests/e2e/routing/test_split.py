@@ -106,7 +106,7 @@ def test_prefill_is_local_while_no_prefill_pod_is_alive(pool):
     wait_until(lambda: pool.ask(chat(words("recovered")))[0])
 
 
-def test_a_decode_pod_that_fails_a_split_request_is_set_aside(pool):
+def test_a_decode_pod_that_fails_a_split_request_is_ejected(pool):
     switch([pool.decode], requests="fail")
     try:
         assert pool.ask(chat(words("bad decoder")))[1]["status"] == 500

@@ -85,6 +85,16 @@ async def test_it_takes_three_errors_in_a_row_and_a_failed_probe_to_eject_a_pod(
     assert not ejector.ejected
 
 
+async def test_a_pod_that_fails_only_some_requests_is_ejected_by_two_failed_probes(ward):
+    router, probes, ejector = ward
+    err(ejector, router.pods[A], 1)
+    await probes.answer("failed")
+    ejector.answered(router.pods[A])
+    assert not ejector.ejected
+    await probes.answer("failed")
+    assert ejector.ejected == {A}
+
+
 async def test_a_failing_pod_that_will_not_be_probed_is_rested_and_not_ejected(ward):
     router, probes, ejector = ward
     err(ejector, router.pods[A], 3)

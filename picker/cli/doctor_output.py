@@ -4,9 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from picker.doctor.columns import DOCTOR_COLUMNS, rows
-from picker.doctor.examination import Diagnosis
-from picker.doctor.findings import Finding, grouped
+from picker.doctor import DOCTOR_COLUMNS, Diagnosis, Finding, grouped, rows
 
 _MAX_WIDTH = 200
 

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.support.control_plane import POOL_GROUP, ROOT, ControlPlane, bare_crd
+from tests.support.real_parts.control_plane import POOL_GROUP, ROOT, ControlPlane, bare_crd
 
 VENDORS = [
     bare_crd("gateway.envoyproxy.io", "v1alpha1", "ClientTrafficPolicy", "clienttrafficpolicies"),

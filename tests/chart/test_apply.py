@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from picker.discovery.kubernetes.rules import RuleWatcher
-from tests.support.control_plane import (
+from tests.support.real_parts.control_plane import (
     CHART,
     ROOT,
     bare_crd,

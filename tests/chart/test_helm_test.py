@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.support.control_plane import render_chart, run
+from tests.support.real_parts.control_plane import render_chart, run
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.support.control_plane import CHART, render_chart
+from tests.support.real_parts.control_plane import CHART, render_chart
 
 NAME, INSTANCE = "app.kubernetes.io/name", "app.kubernetes.io/instance"
 GATEWAY_NAME = "gateway.networking.k8s.io/gateway-name"

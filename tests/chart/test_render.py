@@ -13,7 +13,7 @@ import yaml
 import picker
 from picker.envoy.process import find_envoy
 from picker.server.settings import Settings
-from tests.support.control_plane import CHART, ROOT, helm_offline, render_chart, run
+from tests.support.real_parts.control_plane import CHART, ROOT, helm_offline, render_chart, run
 
 
 def rendered(*values):

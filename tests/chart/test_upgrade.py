@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.control_plane import CHART, run
+from tests.support.real_parts.control_plane import CHART, run
 from tests.support.waiting import wait_until
 
 RELEASED = Path(__file__).parent / "released"

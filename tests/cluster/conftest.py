@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from loadgen.pod import write_tokenizer
-from tests.support.control_plane import CHART, ROOT, Cluster, bare_crd
+from tests.support.real_parts.control_plane import CHART, ROOT, Cluster, bare_crd
 from tests.support.waiting import wait_until
 
 POOL_CRD = "inferencepools.inference.networking.k8s.io"

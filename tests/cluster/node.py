@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.control_plane import ROOT, ControlPlane, run
+from tests.support.real_parts.control_plane import ROOT, ControlPlane, run
 from tests.support.waiting import wait_until
 
 CACHE = ROOT / ".tools" / "node"

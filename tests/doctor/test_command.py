@@ -19,7 +19,7 @@ from tests.doctor.edited_pod import EditedPod, replacing
 from tests.e2e.envoy.test_tls import certificate
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.chats import CHAT, pod
-from tests.support.control_plane import ControlPlane
+from tests.support.real_parts.control_plane import ControlPlane
 
 KEY = "marker-api-key"
 

@@ -10,11 +10,11 @@ import pytest
 
 from picker.extproc.tls import CertificateFiles
 from picker.server.settings import Settings
-from tests.support import http2
 from tests.support.background import MirrorPod, in_background
-from tests.support.envoy import released_config, running_envoy
+from tests.support.envoy import gateway_config, running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.protocol import http2
 from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
@@ -30,7 +30,7 @@ async def test_open_streams_finish_while_new_ones_go_to_a_successor(name, monkey
     with in_background(pod):
         monkeypatch.setattr(http2, "POD", pod.endpoint)
         async with http2.listening(name, CertificateFiles(None)) as old, asyncio.timeout(120):
-            with running_envoy(released_config(old.port)) as port:
+            with running_envoy(gateway_config(old.port)) as port:
                 stream = await asyncio.to_thread(send, port, PATH, b"{}", {"x-behave": "stream"})
                 draining = asyncio.create_task(old.refuse_new_streams(200))
                 while await asyncio.to_thread(ask) == b"{}":
@@ -60,7 +60,7 @@ def serving(folder, door, *flags):
         picker = PickerProcess(folder, "--endpoints", pod.endpoint, *flags, listen=door == "own")
         port = stack.enter_context(picker).port
         if door == "gateway":
-            port = stack.enter_context(running_envoy(released_config(picker.grpc_port)))
+            port = stack.enter_context(running_envoy(gateway_config(picker.grpc_port)))
         yield picker, port, pod
 
 

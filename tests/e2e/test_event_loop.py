@@ -11,11 +11,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support import extproc
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.http2 import PROCESS, chunk, echoed
 from tests.support.picker_process import PickerProcess
+from tests.support.protocol import extproc
+from tests.support.protocol.http2 import PROCESS, chunk, echoed
 from tests.support.waiting import until
 
 STREAMS, LONG_PROMPTS = 200, 4

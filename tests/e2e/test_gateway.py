@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.background import MirrorPod, endpoints, in_background
-from tests.support.envoy import connection_manager, released_config, running_envoy
+from tests.support.envoy import connection_manager, gateway_config, running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
 
@@ -32,7 +32,7 @@ def picker(pods, transport, tmp_path_factory):
 @pytest.fixture
 def config(picker):
     """Like a gateway's, it strips no header of its own accord."""
-    config = released_config(picker.grpc_port)
+    config = gateway_config(picker.grpc_port)
     del connection_manager(config)["early_header_mutation_extensions"]
     return config
 

@@ -2,7 +2,7 @@
 
 from tests.support.background import endpoints, in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.envoy import connection_manager, released_config, running_envoy
+from tests.support.envoy import connection_manager, gateway_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess
 from tests.support.waiting import wait_until
@@ -66,7 +66,7 @@ def test_llm_ds_flags_metrics_and_test_headers(tmp_path):
         in_background(*pods),
         PickerProcess(tmp_path, "--endpoints", endpoints(pods), *flags, listen=False) as picker,
     ):
-        config = released_config(picker.grpc_port)
+        config = gateway_config(picker.grpc_port)
         connection_manager(config)["http_filters"][0]["typed_config"]["response_attributes"] = [
             "upstream.address"
         ]

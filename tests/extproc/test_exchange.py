@@ -21,7 +21,7 @@ from picker.extproc.events import (
 )
 from picker.extproc.exchange import Exchange
 from picker.extproc.verdicts import Refusal, Route
-from tests.support import extproc as proxy
+from tests.support.protocol import extproc as proxy
 
 POD = "10.0.0.4:8000"
 DESTINATION = "x-gateway-destination-endpoint"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.extproc.model_name import NameRestorer
-from tests.support.renamed_answers import ANSWERS, ASKED, SERVED
+from tests.support.protocol.renamed_answers import ANSWERS, ASKED, SERVED
 
 
 def restored(answer, cuts):

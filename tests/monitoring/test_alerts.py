@@ -2,7 +2,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.prometheus import ALERTS, ROOT, alert_rules, promtool
+from tests.support.real_parts.prometheus import ALERTS, ROOT, alert_rules, promtool
 
 CASES = Path(__file__).with_name("alert_cases.yaml")
 

@@ -8,7 +8,7 @@ import yaml
 from deploy.grafana.boards import BOARDS
 from deploy.grafana.queries import POOL
 from deploy.grafana.render import render
-from tests.support.prometheus import DASHBOARDS, dashboard_queries, dashboards, promtool
+from tests.support.real_parts.prometheus import DASHBOARDS, dashboard_queries, dashboards, promtool
 
 
 @pytest.fixture

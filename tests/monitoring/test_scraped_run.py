@@ -15,10 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from loadgen.pod import write_tokenizer
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.control_plane import ControlPlane
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
-from tests.support.prometheus import (
+from tests.support.real_parts.control_plane import ControlPlane
+from tests.support.real_parts.prometheus import (
     ROOT,
     Prometheus,
     alert_rules,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from picker.records import usage as _usage
 from picker.records.usage import MAX_INFLATED_BYTES, ResponseScanner, Usage
-from tests.support.fuzz import cut, mutated, seeds
+from tests.support.protocol.fuzz import cut, mutated, seeds
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "vllm" / "responses.jsonl"
 USAGE = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}

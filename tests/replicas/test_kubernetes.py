@@ -10,8 +10,8 @@ from picker.replicas import replicas as _replicas
 from picker.replicas.kubernetes import PeerDiscovery
 from tests.support.background import in_background
 from tests.support.chats import pod
-from tests.support.control_plane import CHART, ControlPlane
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.real_parts.control_plane import CHART, ControlPlane
 from tests.support.waiting import until, wait_until
 
 OURS = {"app.kubernetes.io/name": "picker", "app.kubernetes.io/instance": "picker"}

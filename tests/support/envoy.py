@@ -14,9 +14,9 @@ from tests.support.picker_process import free_ports
 from tests.support.waiting import wait_until
 
 
-def released_config(grpc_port):
-    """What the first release's `picker envoy-config` printed. Gateways work the same way."""
-    text = Path(__file__).with_name("released_envoy.yaml").read_text()
+def gateway_config(grpc_port):
+    """Envoy as an inference gateway sets it up, in full duplex both ways."""
+    text = Path(__file__).with_name("gateway_envoy.yaml").read_text()
     return yaml.safe_load(text.replace("port_value: 9002", f"port_value: {grpc_port}"))
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.control_plane import POOL_GROUP, ControlPlane, bare_crd
+from tests.support.real_parts.control_plane import POOL_GROUP, ControlPlane, bare_crd
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from picker.discovery.kubernetes.discovery import Discovery
 from picker.discovery.kubernetes.informer import Timing
 from picker.discovery.kubernetes.objects import check_selector
 from picker.discovery.pool import PoolMember
-from tests.support.control_plane import POOL_GROUP, bare_crd, render_chart
+from tests.support.real_parts.control_plane import POOL_GROUP, bare_crd, render_chart
 from tests.support.waiting import until
 
 QUICK = Timing(watch_s=1, overdue_s=2, list_timeout_s=3, relist_s=3600, max_backoff_s=0.2)

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 
 from loadgen.pod import DEFAULT_MODEL, PodSettings, SimulatedPod
-from tests.support.control_plane import CHART
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.real_parts.control_plane import CHART
 
 REACH_ROUTING_S = 2.0
 PROMPT = "A long document that every request asks about. " * 200

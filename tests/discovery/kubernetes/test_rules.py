@@ -9,9 +9,9 @@ import yaml
 from picker.discovery.kubernetes.rules import RuleWatcher
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
-from tests.support.control_plane import ControlPlane, bare_crd
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.real_parts.control_plane import ControlPlane, bare_crd
 from tests.support.waiting import wait_until
 
 GROUP = "llm-d.ai"

@@ -15,13 +15,13 @@ import pytest
 
 from picker.envoy.folder import private_folder
 from tests.support.background import endpoints, in_background
-from tests.support.certificates import certificate
 from tests.support.chats import CHAT, chat, words
 from tests.support.chats import pod as simulated_pod
-from tests.support.envoy import printed_config, released_config, running_envoy
+from tests.support.envoy import gateway_config, printed_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.moody_pod import MoodyPod
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.real_parts.certificates import certificate
 from tests.support.waiting import wait_until
 
 PATH = "/v1/completions"
@@ -136,7 +136,7 @@ def test_no_body_makes_a_pod_dial_a_host(keyed_pods, picker_is):
 
 def test_under_a_gateway_too_unless_clients_are_trusted(keyed_pods, tmp_path):
     (picker, pods), key = keyed_pods, bearer("pods-key")
-    with running_envoy(released_config(picker.grpc_port)) as port:
+    with running_envoy(gateway_config(picker.grpc_port)) as port:
         assert {status(port, PATH, body, key) for body in STEERING.values()} == {400}
     flags = ["--endpoints", endpoints(pods), "--trust-client-headers"]
     with PickerProcess(tmp_path, *flags) as trusting:

@@ -13,7 +13,7 @@ import pytest
 
 from picker.envoy.folder import private_folder
 from tests.support.background import MirrorPod, endpoints, in_background
-from tests.support.envoy import connection_manager, printed_config, released_config, running_envoy
+from tests.support.envoy import connection_manager, gateway_config, printed_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.waiting import wait_until
@@ -184,7 +184,7 @@ def test_what_a_stop_and_a_crash_lose_in_each_body_mode(pods, shared, tmp_path, 
         picker = stack.enter_context(new_picker(tmp_path, *flags))
         configs = {"our own": printed_config(*flags)}
         for upload, mode in [("FULL_DUPLEX_STREAMED",) * 2, ("BUFFERED", "STREAMED")]:
-            configs[mode] = config = released_config(picker.grpc_port)
+            configs[mode] = config = gateway_config(picker.grpc_port)
             gateway = connection_manager(config)["http_filters"][0]["typed_config"]
             gateway["failure_mode_allow"] = True
             gateway["processing_mode"] |= {"request_body_mode": upload, "response_body_mode": mode}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.background import endpoints, in_background
-from tests.support.envoy import released_config, running_envoy
+from tests.support.envoy import gateway_config, running_envoy
 from tests.support.http import routed, send
 from tests.support.moody_pod import FIRST, LAST, MoodyPod
 from tests.support.picker_process import PickerProcess
@@ -32,7 +32,7 @@ def port(request, pool):
     if request.param == "our Envoy":
         yield pool[0].port
     else:
-        with running_envoy(released_config(pool[0].grpc_port)) as port:
+        with running_envoy(gateway_config(pool[0].grpc_port)) as port:
             yield port
 
 
@@ -90,7 +90,7 @@ def test_under_a_gateway_a_full_pod_is_passed_over(pool):
     picker, pods = pool
     home = home_of(picker, pods)
     home.mood = "full"
-    with running_envoy(released_config(picker.grpc_port)) as port:
+    with running_envoy(gateway_config(picker.grpc_port)) as port:
         assert ask(port, STREAM)[0] == 503
         wait_until(lambda: picker.metric("picker_pod_full", endpoint=home.endpoint))
         assert {ask(port, STREAM)[0] for _ in range(10)} == {200}

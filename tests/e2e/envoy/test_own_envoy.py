@@ -14,7 +14,7 @@ from picker.sockets import raise_open_file_limit
 from tests.support.background import in_background
 from tests.support.http import routed, send
 from tests.support.picker_process import PickerProcess, free_ports
-from tests.support.renamed_answers import ANSWERS, ASKED, SERVED
+from tests.support.protocol.renamed_answers import ANSWERS, ASKED, SERVED
 from tests.support.scripted_pod import ScriptedPod, script
 from tests.support.waiting import wait_until
 

@@ -10,10 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from picker.envoy.config import render_envoy_config
 from picker.server.settings import Settings
 from tests.support.background import MirrorPod, in_background
-from tests.support.certificates import certificate
 from tests.support.envoy import running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.real_parts.certificates import certificate
 from tests.support.waiting import wait_until
 
 
@@ -32,7 +32,7 @@ def healthy(picker, authority, identity=None):
     return answer.status == answer.SERVING
 
 
-def gateway_config(picker, identity):
+def own_envoy_config(picker, identity):
     config = yaml.safe_load(
         render_envoy_config(Settings(grpc_port=picker.grpc_port).for_envoy(), ("::1", 1))
     )
@@ -54,7 +54,7 @@ def test_certificates_rotate_under_load_and_unknown_clients_are_refused(tmp_path
     with (
         in_background(pod),
         PickerProcess(tmp_path, "--endpoints", pod.endpoint, *flags, listen=False) as picker,
-        running_envoy(gateway_config(picker, client)) as port,
+        running_envoy(own_envoy_config(picker, client)) as port,
     ):
         stream = send(port, "/v1/completions", b"{}", {"x-behave": "stream"})
         assert healthy(picker, old_ca, client)

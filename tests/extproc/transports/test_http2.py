@@ -12,8 +12,16 @@ from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2 import service as _service
 from picker.extproc.transports.http2.frames import Code, frame
 from picker.extproc.transports.http2.stream import RECEIVE_WINDOW
-from tests.support import extproc
-from tests.support.http2 import OPENING, PRIVATE, Link, chunk, echoed, framed, request_headers
+from tests.support.protocol import extproc
+from tests.support.protocol.http2 import (
+    OPENING,
+    PRIVATE,
+    Link,
+    chunk,
+    echoed,
+    framed,
+    request_headers,
+)
 
 
 @pytest.fixture

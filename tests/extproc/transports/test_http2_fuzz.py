@@ -10,9 +10,9 @@ from picker.extproc.transports.http2 import call as _call
 from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2.frames import Code, frame
 from picker.extproc.watching import WatchingExchange
-from tests.support import extproc
-from tests.support.fuzz import cut, mutated, seeds
-from tests.support.http2 import OPENING, PROCESS, Link, chunk, framed, request_headers
+from tests.support.protocol import extproc
+from tests.support.protocol.fuzz import cut, mutated, seeds
+from tests.support.protocol.http2 import OPENING, PROCESS, Link, chunk, framed, request_headers
 
 BUFFER_BYTES = 60_000
 HEALTH = "/grpc.health.v1.Health/"

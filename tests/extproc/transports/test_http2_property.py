@@ -11,8 +11,8 @@ from picker.extproc.events import ProtocolError
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import run_exchange
 from picker.extproc.watching import WatchingExchange
-from tests.support import extproc
-from tests.support.http2 import MAX_BODY_BYTES, Handler, Link, chunk, framed
+from tests.support.protocol import extproc
+from tests.support.protocol.http2 import MAX_BODY_BYTES, Handler, Link, chunk, framed
 
 OPENING = [
     extproc.post(extra={"x-request-id": "1"}),

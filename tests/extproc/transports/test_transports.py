@@ -14,8 +14,9 @@ from picker.errors import InputError
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2 import socket as _socket
-from tests.support import extproc
-from tests.support.http2 import (
+from tests.support.programs import tool
+from tests.support.protocol import extproc
+from tests.support.protocol.http2 import (
     MAX_BODY_BYTES,
     OPENING,
     POD,
@@ -26,7 +27,6 @@ from tests.support.http2 import (
     listening,
     unframed,
 )
-from tests.support.programs import tool
 from tests.support.waiting import until
 
 STATUS = health_pb2.HealthCheckResponse

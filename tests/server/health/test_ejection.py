@@ -15,9 +15,9 @@ from picker.server.health import pod_calls as _pod_calls
 from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from picker.server.health.pod_calls import Origin, PodCalls
-from tests.support import extproc as proxy
 from tests.support.chats import pod as simulated_pod
-from tests.support.requests import Log, play, prompt, routing_for
+from tests.support.protocol import extproc as proxy
+from tests.support.protocol.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
 
 A, B = "10.0.0.1:8000", "10.0.0.2:8000"

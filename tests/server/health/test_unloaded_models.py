@@ -8,8 +8,8 @@ from picker.core.facts import ModelsListed, ServedModel
 from picker.prompts.request import ParsedRequest
 from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
-from tests.support import extproc as proxy
-from tests.support.requests import Log, no_answer, play, prompt, routing_for
+from tests.support.protocol import extproc as proxy
+from tests.support.protocol.requests import Log, no_answer, play, prompt, routing_for
 from tests.support.routing import router_with
 
 POD = "10.0.0.1:8000"

@@ -7,8 +7,8 @@ from prometheus_client import generate_latest
 
 from picker.core.facts import MetricsScraped, PodAdded, PodMetrics, PodRemoved
 from picker.core.scoring.selector import Request
-from tests.support import extproc as proxy
-from tests.support.requests import Log, play, prompt, routing_for
+from tests.support.protocol import extproc as proxy
+from tests.support.protocol.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
 
 POD = "10.0.0.1:8000"

@@ -7,8 +7,8 @@ import pytest
 
 from picker.extproc import messages_pb2 as wire
 from picker.server.requests.edits import BodyEditor
-from tests.support import extproc as proxy
-from tests.support.requests import Log, play, prompt, routing_for
+from tests.support.protocol import extproc as proxy
+from tests.support.protocol.requests import Log, play, prompt, routing_for
 from tests.support.routing import router_with
 
 PODS = ("10.0.0.1:8000", "[fd00::2]:8000")

@@ -20,7 +20,7 @@ from tests.support.picker_process import free_ports
 from tests.support.programs import tool
 from tests.support.waiting import wait_until
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 CHART = ROOT / "charts" / "picker"
 POOL_GROUP = "inference.networking.k8s.io"
 

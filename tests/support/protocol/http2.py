@@ -16,8 +16,8 @@ from picker.extproc.transports.http2.connection import Connection
 from picker.extproc.transports.http2.frames import Violation
 from picker.extproc.transports.http2.stream import Buffers
 from picker.extproc.verdicts import Refusal, Route
-from tests.support import extproc
 from tests.support.picker_process import free_ports
+from tests.support.protocol import extproc
 
 PROCESS = f"/{SERVICE}/Process"
 POD = "10.0.0.1:8000"

@@ -14,7 +14,7 @@ from tests.support.picker_process import free_ports
 from tests.support.programs import tool
 from tests.support.waiting import wait_until
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yaml"
 DASHBOARDS = ROOT / "deploy" / "grafana" / "dashboards"
 

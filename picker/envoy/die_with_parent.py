@@ -1,4 +1,4 @@
-"""`python tether.py PARENT_PID COMMAND…` becomes the command, and dies when the parent does.
+"""`python die_with_parent.py PARENT_PID COMMAND…` becomes the command, and dies when the parent does.
 
 A killed picker would otherwise leave its Envoy holding the port, failing every request.
 """

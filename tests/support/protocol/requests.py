@@ -23,7 +23,7 @@ from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.request import RoutedRequest
 from picker.server.settings import Settings
-from tests.support import extproc as proxy
+from tests.support.protocol import extproc as proxy
 
 
 class Reader:

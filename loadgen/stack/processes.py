@@ -86,8 +86,14 @@ def running_program(
     `ready` is the port and path that answer 200 once it serves.
     """
     output = folder / f"{name}.out"
-    tethered = ["picker.envoy.die_with_parent", str(os.getpid()), "/usr/bin/env", *_ENVIRONMENT, *command]
-    with running_module(tethered, output) as process:
+    as_child = [
+        "picker.envoy.die_with_parent",
+        str(os.getpid()),
+        "/usr/bin/env",
+        *_ENVIRONMENT,
+        *command,
+    ]
+    with running_module(as_child, output) as process:
         wait_until(lambda: http_status(*ready) == 200, process, name, output)
         time.sleep(settle_s)
         yield process.pid

@@ -8,7 +8,6 @@ import yaml
 from picker.engines import PRIORITY_HEADERS, STEERING_FIELDS
 from picker.envoy.clusters import clusters
 from picker.envoy.folder import EnvoyFolder, certificate
-from picker.envoy.overload import overload_manager
 from picker.envoy.replies import local_replies
 from picker.envoy.routes import (
     API_KEY_FILTER,
@@ -18,7 +17,7 @@ from picker.envoy.routes import (
     route_table,
 )
 from picker.envoy.settings import EnvoySettings
-from picker.envoy.shapes import Config, address, extension, watched
+from picker.envoy.shapes import MAX_OPEN_REQUESTS, Config, address, extension, watched
 from picker.extproc import (
     CLIENT,
     GATEWAY_HEADERS,
@@ -34,6 +33,9 @@ _PICK_TIMEOUT = "0.7s"
 _ISOLATED_PICK_TIMEOUT = "3s"  # Giving up then means refusing the request.
 # Envoy's default of 100 would fail requests that it had let in, once it and we have added ours.
 _MAX_HEADERS = 1000
+_HEAP = "envoy.resource_monitors.fixed_heap"
+# Uploads that were let in can still grow. Only closing their connections stops them.
+_HARD_LIMIT = 1.2
 _RUNTIME = {
     # Otherwise a picker that reads slowly would pause the requests and responses that it is shown.
     "envoy.reloadable_features.grpc_side_stream_flow_control": False,
@@ -67,7 +69,7 @@ def render_envoy_config(
             "listeners": [_listener(settings, listen, folder)],
             "clusters": clusters(settings, pods, folder),
         },
-        "overload_manager": overload_manager(settings),
+        "overload_manager": _overload_manager(settings),
     }
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=200)
 
@@ -228,3 +230,29 @@ def _watching_filter() -> Config:
         request_attributes=[ROUTE_NAME],
         response_attributes=[UPSTREAM_ADDRESS],
     )
+
+
+def _overload_manager(settings: EnvoySettings) -> Config:
+    """Bounds Envoy's connections and memory."""
+    connections = extension(
+        "envoy.resource_monitors.global_downstream_max_connections",
+        "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
+        max_active_downstream_connections=MAX_OPEN_REQUESTS,
+    )
+    if settings.shadow:
+        return {"resource_monitors": [connections]}
+    heap = extension(
+        _HEAP,
+        "resource_monitors.fixed_heap.v3.FixedHeapConfig",
+        max_heap_size_bytes=int(_HARD_LIMIT * (settings.envoy_memory_mb << 20)),
+    )
+    return {
+        "refresh_interval": "0.1s",
+        "resource_monitors": [connections, heap],
+        "actions": [_at(1 / _HARD_LIMIT, "envoy.overload_actions.stop_accepting_requests")],
+        "loadshed_points": [_at(1, "envoy.load_shed_points.http1_server_abort_dispatch")],
+    }
+
+
+def _at(share: float, name: str) -> Config:
+    return {"name": name, "triggers": [{"name": _HEAP, "threshold": {"value": round(share, 3)}}]}

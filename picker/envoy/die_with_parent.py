@@ -1,4 +1,4 @@
-"""`python die_with_parent.py PARENT_PID COMMAND…` becomes the command, and dies when the parent does.
+"""Run as a script with `PARENT_PID COMMAND…`, it becomes the command, and dies with the parent.
 
 A killed picker would otherwise leave its Envoy holding the port, failing every request.
 """

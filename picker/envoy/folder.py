@@ -81,7 +81,7 @@ class EnvoyFolder:
             # Envoy does not start without it. A list left by an earlier run is better than none.
             if not self.pods_file.exists():
                 self._write(self.pods_file, _pod_list([]))
-            for file, read in self._sources(settings).items():
+            for file, read in self._sources(settings):
                 self._write(file, read())
         except OSError as error:
             raise InputError(f"--envoy-dir: cannot write in {path}: {error.strerror}") from None
@@ -94,7 +94,7 @@ class EnvoyFolder:
         """Keeps the files up to date with the settings, and the files that those name."""
         previous: dict[Path, Config] = {}
         while True:
-            for file, read in self._sources(current()).items():
+            for file, read in self._sources(current()):
                 try:
                     resource = await asyncio.to_thread(read)
                 except InputError as error:
@@ -114,11 +114,10 @@ class EnvoyFolder:
         except InputError as error:
             self._complain(self.routes_file, str(error))
 
-    def _sources(self, settings: EnvoySettings) -> dict[Path, Callable[[], Config]]:
-        sources: dict[Path, Callable[[], Config]] = {self.routes_file: partial(_routes, settings)}
+    def _sources(self, settings: EnvoySettings) -> Iterator[tuple[Path, Callable[[], Config]]]:
+        yield self.routes_file, partial(_routes, settings)
         if settings.listen_cert_path:
-            sources[self.certificate_file] = partial(_secret, settings.listen_cert_path)
-        return sources
+            yield self.certificate_file, partial(_secret, settings.listen_cert_path)
 
     def _update(self, file: Path, resource: Config) -> None:
         try:
@@ -146,8 +145,7 @@ def _pod_list(pods: list[str]) -> Config:
 
 
 def _routes(settings: EnvoySettings) -> Config:
-    table = route_table(settings)
-    return {"@type": f"{_TYPES}.config.route.v3.RouteConfiguration", **table}
+    return {"@type": f"{_TYPES}.config.route.v3.RouteConfiguration", **route_table(settings)}
 
 
 def _secret(cert_path: Path) -> Config:

@@ -134,7 +134,12 @@ class EnvoyProcess:
     def _command(self) -> list[str]:
         workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
         return [
-            *(sys.executable, "-IS", str(Path(__file__).with_name("die_with_parent.py")), str(os.getpid())),
+            *(
+                sys.executable,
+                "-IS",
+                str(Path(__file__).with_name("die_with_parent.py")),
+                str(os.getpid()),
+            ),
             *(self._program, "--disable-hot-restart", "--concurrency", str(workers)),
             # Its debug levels print headers, API keys among them.
             *("--log-level", "error", "--config-path", str(self._config_file)),

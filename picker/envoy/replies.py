@@ -15,50 +15,35 @@ _BAD_KEY = [
     "unknown_api_key",
 ]
 _BAD_HEADERS = "header_mutation_.*exceeds_limit|too_many_headers|headers_too_large"
+_NO_POD = "response.code_details == 'no_healthy_upstream'"
+# By their `type`, which no pod gives.
+_ANSWERS = {
+    "invalid_api_key": (401, "The API key is missing or wrong."),
+    "request_too_large": (413, "The request body is over the limit of {max_body_mb} MiB."),
+    "headers_too_large": (431, "The headers are too many, or too long."),
+    "pod_unreachable": (503, "No pod that was tried took the connection."),
+    "pod_reset": (503, "The pod closed the connection with no answer."),
+    "buffers_full": (503, "The proxy holds too many bytes. Try again."),
+    "picker_away": (503, "Tenants are isolated, and the picker is away. Try again."),
+    "no_endpoints": (503, "The picker is away, and no pod is known."),
+}
 
 
 def local_replies(settings: EnvoySettings) -> Config:
-    """Each is in OpenAI's shape, with a type that no pod gives. The first that fits is used."""
-    bad_key = _when(f"response.code_details in {_BAD_KEY}")
-    replies = [_reply(bad_key, 401, "invalid_api_key", "The API key is missing or wrong.")]
-    if settings.shadow:  # It stands for the user's balancer, and answers as Envoy does.
-        return {"mappers": replies}
-    no_pod = "response.code_details == 'no_healthy_upstream'"
-    replies += [
-        _reply(
+    """Gives each of Envoy's own answers OpenAI's shape. The first cause that fits is used."""
+    causes = {"invalid_api_key": _when(f"response.code_details in {_BAD_KEY}")}
+    if not settings.shadow:  # There it stands for the user's balancer, and answers as Envoy does.
+        causes |= {
             # A body that declares no length meets Envoy's limit before the picker sees it.
-            _when("response.code == 413"),
-            413,
-            "request_too_large",
-            f"The request body is over the limit of {settings.max_body_mb} MiB.",
-        ),
-        _reply(
-            _when(f"response.code_details.matches('{_BAD_HEADERS}')"),
-            431,
-            "headers_too_large",
-            "The headers are too many, or too long.",
-        ),
-        _reply(
-            _flagged("UF"), 503, "pod_unreachable", "No pod that was tried took the connection."
-        ),
-        _reply(
-            _flagged("UC", "UR"), 503, "pod_reset", "The pod closed the connection with no answer."
-        ),
-        _reply(
-            _when("response.code_details == 'overload'"),
-            503,
-            "buffers_full",
-            "The proxy holds too many bytes. Try again.",
-        ),
-        _reply(
-            _when(f"{no_pod} && xds.route_name == '{FAIL_CLOSED_ROUTE}'"),
-            503,
-            "picker_away",
-            "Tenants are isolated, and the picker is away. Try again.",
-        ),
-        _reply(_when(no_pod), 503, "no_endpoints", "The picker is away, and no pod is known."),
-    ]
-    return {"mappers": replies}
+            "request_too_large": _when("response.code == 413"),
+            "headers_too_large": _when(f"response.code_details.matches('{_BAD_HEADERS}')"),
+            "pod_unreachable": _flagged("UF"),
+            "pod_reset": _flagged("UC", "UR"),
+            "buffers_full": _when("response.code_details == 'overload'"),
+            "picker_away": _when(f"{_NO_POD} && xds.route_name == '{FAIL_CLOSED_ROUTE}'"),
+            "no_endpoints": _when(_NO_POD),
+        }
+    return {"mappers": [_reply(kind, when, settings.max_body_mb) for kind, when in causes.items()]}
 
 
 def error_body(status: int, kind: str, message: str) -> str:
@@ -66,13 +51,16 @@ def error_body(status: int, kind: str, message: str) -> str:
     return json.dumps({"error": error}, separators=(",", ":"))
 
 
-def _reply(when: Config, status: int, kind: str, message: str) -> Config:
+def _reply(kind: str, when: Config, max_body_mb: int) -> Config:
+    status, message = _ANSWERS[kind]
     retry_after = {"header": {"key": "retry-after", "value": "1"}}
     return {
         "filter": when,
         "status_code": status,
         "headers_to_add": [retry_after] if status == 503 else [],
-        "body": {"inline_string": error_body(status, kind, message)},
+        "body": {
+            "inline_string": error_body(status, kind, message.format(max_body_mb=max_body_mb))
+        },
         "body_format_override": {
             "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
             "content_type": "application/json",

@@ -59,7 +59,6 @@ def route_table(settings: EnvoySettings) -> Config:
         "domains": ["*"],
         "routes": [*_picked_routes(settings), *_routes(settings, keys is not None), _not_found()],
         "request_headers_to_remove": [CLIENT],
-        "request_headers_to_add": [],
     }
     if keys is not None:
         host["typed_per_filter_config"] = {API_KEY_FILTER: _turned_on(_credentials(keys))}
@@ -67,7 +66,7 @@ def route_table(settings: EnvoySettings) -> Config:
         if path := settings.pod_api_key_file:
             # Envoy would read a lone % as the start of a variable.
             bearer = f"Bearer {read_api_key(path)}".replace("%", "%%")
-            host["request_headers_to_add"].append(_header("authorization", bearer))
+            host["request_headers_to_add"] = [_header("authorization", bearer)]
     return {"name": "routes", "virtual_hosts": [host]}
 
 

@@ -5,7 +5,7 @@
 """
 
 from picker.extproc.budget import BodyBudget
-from picker.extproc.events import RequestRead, RequestTooLarge, ResponseStarted
+from picker.extproc.events import Refusal, RequestRead, RequestTooLarge, ResponseStarted, Route
 from picker.extproc.exchange import Exchange
 from picker.extproc.fields import integer, signed_integer
 from picker.extproc.messages_pb2 import ProxyMessage
@@ -34,5 +34,4 @@ from picker.extproc.names import (
 from picker.extproc.own_envoy import MAX_WAIT_S
 from picker.extproc.replies import changed, echo, unchanged
 from picker.extproc.tls import CertificateFiles, read_pair
-from picker.extproc.verdicts import Refusal, Route
 from picker.extproc.watching import WatchingExchange

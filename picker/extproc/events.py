@@ -1,4 +1,7 @@
-"""What an exchange tells its driver. A bare `bytes` is a reply to send to the proxy."""
+"""What an exchange tells its driver, and the two answers to a request: `Route` and `Refusal`.
+
+Among the events, a bare `bytes` is a reply to send to the proxy.
+"""
 
 from typing import Literal, TypeAlias
 
@@ -59,6 +62,25 @@ class Report(Struct, frozen=True):
 Event: TypeAlias = (
     bytes | RequestRead | RequestTooLarge | ResponseStarted | ResponseData | ResponseEnded | Report
 )
+
+
+class Route(Struct, frozen=True):
+    endpoint: str
+    runners_up: tuple[str, ...] = ()  # Only our own Envoy is given these, to retry on.
+    headers: dict[str, str] = {}
+    body: bytes | None = None  # In place of the client's; never compressed.
+    # The model that the client asked for, which the answer must name, and the one that serves.
+    renamed: tuple[str, str] | None = None
+
+    def __repr__(self) -> str:
+        return f"Route({self.endpoint})"  # The body is private.
+
+
+class Refusal(Struct, frozen=True):
+    status: int
+    kind: str
+    message: str
+    headers: dict[str, str] = {}
 
 
 class ProtocolError(Exception):

@@ -13,15 +13,16 @@ from picker.extproc.budget import ORDINARY_BODY_BYTES, BodyBudget
 from picker.extproc.events import (
     Event,
     ProtocolError,
+    Refusal,
     RequestRead,
     RequestTooLarge,
     ResponseData,
     ResponseEnded,
     ResponseStarted,
+    Route,
 )
 from picker.extproc.fields import addresses, attribute, integer, metadata, read_headers
 from picker.extproc.model_name import NameRestorer
-from picker.extproc.verdicts import Refusal, Route
 
 
 class _State(Enum):
@@ -219,8 +220,7 @@ class Exchange:
     def _complete(self, phase: str, *, body_is_hidden: bool = False) -> list[Event]:
         self._state = _State.PICKING
         self._completed_by = phase
-        self._chunks = [b"".join(self._chunks)]
-        body = self._chunks[0]
+        self._chunks = [body := b"".join(self._chunks)]
         return [RequestRead(self._headers, body, self._subset, body_is_hidden, self._own_route)]
 
     def _too_large(self, *, for_now: bool = False) -> list[Event]:

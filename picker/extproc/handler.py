@@ -6,15 +6,16 @@ from typing import Protocol, TypeAlias
 
 from picker.extproc.events import (
     Event,
+    Refusal,
     Report,
     RequestRead,
     RequestTooLarge,
     ResponseData,
     ResponseEnded,
     ResponseStarted,
+    Route,
 )
 from picker.extproc.exchange import Exchange
-from picker.extproc.verdicts import Refusal, Route
 
 # A pick that takes longer than this asks our own Envoy for more time.
 _SLOW_PICK_S = 0.1

@@ -7,10 +7,9 @@ response instead, on streams of its own, under a key that came with the pick.
 import msgspec
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc.events import Failure, Report, ResponseStarted
+from picker.extproc.events import Failure, Report, ResponseStarted, Route
 from picker.extproc.fields import integer
 from picker.extproc.names import ATTEMPTS
-from picker.extproc.verdicts import Route
 
 MAX_WAIT_S = 3600  # The most time that the picker can ask for.
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from picker.extproc import messages_pb2 as wire
+from picker.extproc.events import Refusal
 from picker.extproc.names import DESTINATION, LB_NAMESPACE, OWN_NAMESPACE
-from picker.extproc.verdicts import Refusal
 
 # Envoy's advice for a streamed chunk is 64 KiB, framing included.
 MAX_CHUNK_BYTES = 62_000

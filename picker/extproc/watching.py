@@ -2,10 +2,9 @@
 
 from picker.extproc import messages_pb2 as wire
 from picker.extproc import replies
-from picker.extproc.events import Event, RequestRead
+from picker.extproc.events import Event, Refusal, RequestRead, Route
 from picker.extproc.exchange import Exchange
 from picker.extproc.fields import read_headers
-from picker.extproc.verdicts import Refusal, Route
 
 _REQUEST_PHASES = ("request_headers", "request_body", "request_trailers")
 

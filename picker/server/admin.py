@@ -1,12 +1,16 @@
 """The read-only routes on the metrics port."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
 from picker.doctor import Status, render_status
 
@@ -55,3 +59,20 @@ async def serve_admin_routes(
         yield
     finally:
         await runner.cleanup()
+
+
+@dataclass(frozen=True, slots=True)
+class _Alone(Collector):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
+
+
+async def render_page(registry: Collector) -> bytes:
+    """The metrics page, one family at a time, so that a large pool's holds up no request."""
+    parts = []
+    for family in registry.collect():
+        parts.append(generate_latest(_Alone(family)))
+        await asyncio.sleep(0)
+    return b"".join(parts)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from picker.envoy import ManagedEnvoy
 from picker.extproc import OWN_ENVOY_HEALTH
-from picker.extproc.transports import Transport
+from picker.extproc.transports import READINESS_NAMES, Transport
 from picker.tasks import spawn
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ async def drain(
     is_hurried: Callable[[], bool],
 ) -> bool:
     """Takes new requests for a few seconds, and then returns whether the open ones ended."""
-    await transport.set_ready(False)
+    await transport.set_health(READINESS_NAMES, False)
     _log.info("draining for up to %g s; signal again to stop at once", timeout_s)
     started_s = time.monotonic()
     closing: asyncio.Task[None] | None = None
@@ -40,7 +40,7 @@ async def drain(
             closing = spawn(transport.refuse_new_streams(timeout_s))
         if closing and not (envoy and await envoy.refuse_new_clients()):
             # An Envoy that runs apart then sends new requests on without us.
-            await transport.set_health(OWN_ENVOY_HEALTH, False)
+            await transport.set_health([OWN_ENVOY_HEALTH], False)
         await asyncio.sleep(_TICK_S)
     else:
         if (cut := await _open_answers(transport, envoy)) != 0:

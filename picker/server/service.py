@@ -31,19 +31,19 @@ from picker.doctor import Monitor, PickerFacts
 from picker.engines import Fleet
 from picker.envoy import EnvoySettings, ManagedEnvoy
 from picker.extproc import BodyBudget, CertificateFiles, Exchange, WatchingExchange
-from picker.extproc.transports import new_transport
+from picker.extproc.transports import READINESS_NAMES, new_transport
 from picker.faults import counting_faults
 from picker.files import read_api_key
 from picker.prompts import PromptReader
 from picker.records import Fingerprinter, LogWriter
 from picker.replicas import PeerSettings, Replicas
-from picker.server.admin import serve_admin_routes
+from picker.server.admin import render_page, serve_admin_routes
 from picker.server.config import LiveConfig
 from picker.server.drain import drain
 from picker.server.health import Ejector, LoopLag, PodCalls
 from picker.server.live_savings import LiveSavings
 from picker.server.membership import Membership
-from picker.server.metrics import LlmdCollector, Metrics, StateCollector, render_page
+from picker.server.metrics import LlmdCollector, Metrics, StateCollector
 from picker.server.pod_client import pod_session
 from picker.server.requests import (
     EVENT_GRACE_S,
@@ -266,7 +266,7 @@ class Service:
 
     async def _announce_ready(self) -> None:
         self._warm, settings = True, self._settings
-        await self._transport.set_ready(True)
+        await self._transport.set_health(READINESS_NAMES, True)
         serving = f"ext-proc on {settings.address(settings.grpc_port)}"
         if listen := settings.listen_address:
             scheme = "https" if settings.listen_cert_path else "http"

@@ -13,14 +13,15 @@ from picker.extproc import budget as _budget
 from picker.extproc import messages_pb2 as wire
 from picker.extproc.events import (
     ProtocolError,
+    Refusal,
     RequestRead,
     RequestTooLarge,
     ResponseData,
     ResponseEnded,
     ResponseStarted,
+    Route,
 )
 from picker.extproc.exchange import Exchange
-from picker.extproc.verdicts import Refusal, Route
 from tests.support.protocol import extproc as proxy
 
 POD = "10.0.0.4:8000"

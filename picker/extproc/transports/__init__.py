@@ -2,4 +2,4 @@
 
 from picker.extproc.transports.choice import new_transport
 from picker.extproc.transports.grpcio import SERVER_OPTIONS, grpc_credentials
-from picker.extproc.transports.transport import Transport
+from picker.extproc.transports.transport import READINESS_NAMES, Transport

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,8 @@ class GrpcService:
     ) -> None:
         credentials = grpc_credentials(certificates) if certificates else None
         self._add_ext_proc(self._server)
-        for name in LIVENESS_NAMES:
-            await self.set_health(name, True)
-        await self.set_ready(False)
+        await self.set_health(LIVENESS_NAMES, True)
+        await self.set_health(READINESS_NAMES, False)
         _listen(self._server, address, credentials)
         _listen(self._health_server, health_address, None)
         for server in (self._server, self._health_server):
@@ -77,13 +76,10 @@ class GrpcService:
         await server.start()
         path.chmod(LOCAL_SOCKET_MODE)
 
-    async def set_ready(self, ready: bool) -> None:
-        for name in READINESS_NAMES:
-            await self.set_health(name, ready)
-
-    async def set_health(self, name: str, serving: bool) -> None:
+    async def set_health(self, names: Iterable[str], serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        for name in names:
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         await self._server.stop(grace_s)

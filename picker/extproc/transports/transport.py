@@ -1,6 +1,7 @@
 """What the server needs from a gRPC transport."""
 
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -27,9 +28,8 @@ class Transport(Protocol):
     async def listen_locally(self, path: Path) -> None:
         """Also serves, without TLS and throughout a drain, on a Unix socket."""
 
-    async def set_ready(self, ready: bool) -> None: ...
-
-    async def set_health(self, name: str, serving: bool) -> None: ...
+    async def set_health(self, names: Iterable[str], serving: bool) -> None:
+        """What gRPC health checks of these service names are answered."""
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         """Returns once the open ones have ended, or have had this long."""

@@ -2,4 +2,3 @@
 
 from picker.server.metrics.counters import Metrics, StateCollector
 from picker.server.metrics.llm_d import LlmdCollector
-from picker.server.metrics.page import render_page

@@ -1,6 +1,7 @@
 """The picker's Prometheus metrics. Every label is a pool member or one of a fixed set of words."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from prometheus_client import (
@@ -18,7 +19,6 @@ from picker.engines import Fleet
 from picker.prompts import PromptReader
 from picker.records import DecisionRecord, LogWriter
 from picker.server.membership import Membership
-from picker.server.metrics.tally import Tally
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 40, 80, 160, 320)
 _OVERHEAD_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -140,7 +140,7 @@ class Metrics:
         return Counter(f"picker_{name}", text, registry=self.registry)
 
     def _tally(self, name: str, text: str, label: str) -> dict[str, int]:
-        tally = Tally(f"picker_{name}", text, label)
+        tally = _Tally(f"picker_{name}", text, label)
         self.registry.register(tally)
         return tally.counts
 
@@ -213,3 +213,23 @@ def _filled(
         if value is not None:
             family.add_metric([pod], value)
     return family
+
+
+class _Tally(Collector):
+    """A counter with one label, for the event loop alone.
+
+    A request raises ten of these. The library's counter takes two locks for each.
+    """
+
+    def __init__(self, name: str, text: str, label: str) -> None:
+        self._name, self._text, self._label = name, text, label
+        self.counts: defaultdict[str, int] = defaultdict(int)
+
+    def describe(self) -> Iterator[Metric]:
+        return self.collect()
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(self._name, self._text, labels=[self._label])
+        for value, count in self.counts.items():
+            family.add_metric([value], count)
+        yield family

@@ -14,6 +14,7 @@ from picker.errors import InputError
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.http2 import frames
 from picker.extproc.transports.http2 import socket as _socket
+from picker.extproc.transports.transport import READINESS_NAMES
 from tests.support.programs import tool
 from tests.support.protocol import extproc
 from tests.support.protocol.http2 import (
@@ -132,7 +133,7 @@ async def test_health_can_be_checked_and_watched(server, port):
         assert (await stub.Watch(other).read()).status == STATUS.SERVICE_UNKNOWN
         watch = stub.Watch(ready)
         assert (await watch.read()).status == STATUS.NOT_SERVING
-        await server.set_ready(True)
+        await server.set_health(READINESS_NAMES, True)
         assert (await watch.read()).status == STATUS.SERVING
 
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from picker.extproc.events import Route
 from picker.extproc.names import DROPPED_REASON
-from picker.extproc.verdicts import Route
 from picker.server.config import LiveConfig
 from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.settings import Settings

@@ -9,13 +9,13 @@ import h2.connection
 import h2.events
 
 from picker.extproc import messages_pb2 as wire
+from picker.extproc.events import Refusal, Route
 from picker.extproc.exchange import Exchange
 from picker.extproc.names import SERVICE
 from picker.extproc.transports.choice import new_transport
 from picker.extproc.transports.http2.connection import Connection
 from picker.extproc.transports.http2.frames import Violation
 from picker.extproc.transports.http2.stream import Buffers
-from picker.extproc.verdicts import Refusal, Route
 from tests.support.picker_process import free_ports
 from tests.support.protocol import extproc
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from picker.extproc.exchange import Exchange
@@ -63,7 +63,7 @@ class BuiltinService:
     async def start(
         self, address: str, health_address: str, certificates: CertificateFiles | None
     ) -> None:
-        await self.set_ready(False)
+        await self.set_health(READINESS_NAMES, False)
         if certificates:
             certificates.require(check_identity)
         await self._main.start(address, certificates)
@@ -72,12 +72,9 @@ class BuiltinService:
     async def listen_locally(self, path: Path) -> None:
         await self._local.start_locally(path)
 
-    async def set_ready(self, ready: bool) -> None:
-        for name in READINESS_NAMES:
-            self._health.set(name, ready)
-
-    async def set_health(self, name: str, serving: bool) -> None:
-        self._health.set(name, serving)
+    async def set_health(self, names: Iterable[str], serving: bool) -> None:
+        for name in names:
+            self._health.set(name, serving)
 
     async def refuse_new_streams(self, grace_s: float) -> None:
         self._main.drain()

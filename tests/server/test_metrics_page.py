@@ -2,8 +2,8 @@ import asyncio
 
 from prometheus_client import generate_latest
 
+from picker.server.admin import render_page
 from picker.server.metrics.counters import Metrics
-from picker.server.metrics.page import render_page
 
 
 async def test_pods_come_and_go_while_the_page_is_written():

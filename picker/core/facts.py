@@ -72,6 +72,7 @@ class PodMetrics(Struct, frozen=True, kw_only=True):
     prefill_tokens_total: int | None = None  # Tokens computed, so without cached ones.
     preemptions_total: int | None = None
     process_start_time: float | None = None
+    asleep: bool | None = None  # It has given up its GPU memory, and requests would hang.
 
 
 class MetricsScraped(Struct, frozen=True):

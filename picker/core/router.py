@@ -279,6 +279,8 @@ class Router:
         before, capacity_tokens = pod.metrics, pod.cache.capacity_tokens
         if before is None or _work_done(before) != _work_done(metrics):
             pod.health.progress_s = now_s
+        if pod.is_asleep != bool(metrics.asleep):
+            self._pool_changed()
         pod.load.scraped(metrics, now_s)
         pod.cache.learn_shape(metrics)
         if capacity_tokens != pod.cache.capacity_tokens:

@@ -103,7 +103,7 @@ class Engine:
     fixes: Mapping[str, str]  # What to tell the operator, by fault or by the doctor's check.
     tokenizing: Tokenizing
     # Envoy may choose a pod without us, so a request is held to these of every engine.
-    own_paths: tuple[str, ...]  # Its inference routes outside /v1. Its API key may not guard them.
+    own_paths: tuple[str, ...]  # Its inference routes beyond the usual. Its key may not guard them.
     steering_fields: tuple[str, ...]  # Body fields that have it dial a host, or choose a rank.
-    extras_field: str | None  # An object whose keys it merges with those.
+    extras_fields: tuple[str, ...]  # Objects inside which it also looks for those.
     priority_header: str | None  # It beats the body's `priority`.

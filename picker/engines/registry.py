@@ -11,7 +11,7 @@ DEFAULT_ENGINE = VLLM  # For a pod that has not answered yet, or that names none
 _ALL = ENGINES.values()
 OWN_PATHS = tuple(dict.fromkeys(path for engine in _ALL for path in engine.own_paths))
 STEERING_FIELDS = tuple(dict.fromkeys(name for engine in _ALL for name in engine.steering_fields))
-EXTRAS_FIELDS = tuple(engine.extras_field for engine in _ALL if engine.extras_field)
+EXTRAS_FIELDS = tuple(dict.fromkeys(name for engine in _ALL for name in engine.extras_fields))
 PRIORITY_HEADERS = tuple(engine.priority_header for engine in _ALL if engine.priority_header)
 
 _OWNER = re.compile(rb'"owned_by"\s*:\s*"(\w{1,64})"')

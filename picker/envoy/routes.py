@@ -13,6 +13,8 @@ from picker.errors import InputError
 from picker.extproc import (
     ATTEMPTS,
     CLIENT,
+    DEBUG_ENDPOINT,
+    DEBUG_HEADERS,
     FAIL_CLOSED_ROUTE,
     FAIL_OPEN_ROUTE,
     OWN_NAMESPACE,
@@ -26,16 +28,15 @@ POD_KEY_FILTER = "picker.pod_key"
 REPORTS_FILTER = "picker.reports"
 
 # Inference only: not a pod's metrics, cache reset, adapter loading, profiling or sleep routes.
-_STORED_RESPONSES = "/v1/responses(/.*)?"
 _UNDER_V1 = (
     "/v1/(completions|chat/completions|embeddings|messages|messages/count_tokens)/?"
-    "|/v1/(models|audio)(/.*)?|/v1/(rerank|score|embed|classify|pooling)"
+    "|/v1/(responses|models|audio)(/.*)?|/v1/(rerank|score|embed|classify|pooling)"
 )
 _REALTIME = "/v1/realtime/?"
-_OUTSIDE_V1 = "|".join(OWN_PATHS)
+_ENGINES_OWN = "|".join(OWN_PATHS)
 _HEALTH = "/(health|ping)"
-# How many pods Envoy asks for a stored response, while the picker is away.
-_STORED_RESPONSE_TRIES = 16
+# How many pods Envoy tries while the picker is away.
+_FALLBACK_TRIES = 16
 
 _FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
 _TURNED_OFF = {"@type": _FILTER_CONFIG, "disabled": True}
@@ -86,6 +87,8 @@ def _picked_routes(settings: EnvoySettings) -> list[Config]:
     if settings.shadow:
         return []
     upstream = _header("x-picker-upstream", "%UPSTREAM_HOST% %RESPONSE_CODE_DETAILS%")
+    debug = [_header(name, f"%DYNAMIC_METADATA({OWN_NAMESPACE}:{name})%") for name in DEBUG_HEADERS]
+    debug.append(_header(DEBUG_ENDPOINT, "%UPSTREAM_HOST%"))
     routes = []
     for tries in range(len(ATTEMPTS), 1, -1):
         # Only the picker can write this metadata, and it sees only inference routes.
@@ -100,7 +103,8 @@ def _picked_routes(settings: EnvoySettings) -> list[Config]:
                 "match": {"prefix": "/", "dynamic_metadata": [has_pick]},
                 "route": action,
                 "request_body_buffer_limit": settings.max_body_mb << 20,
-                "response_headers_to_add": [upstream],  # For reports.lua, which removes it.
+                # The first is for reports.lua, which removes it.
+                "response_headers_to_add": [upstream, *(debug if settings.debug_headers else ())],
             }
         )
     return routes
@@ -113,18 +117,15 @@ def _routes(settings: EnvoySettings, has_keys: bool) -> list[Config]:
     small = {"request_body_buffer_limit": 4096} if has_keys else {}
     # With keys of our own every route is guarded. Otherwise the pods' key has to do it.
     pod_keyed = {} if has_keys else {POD_KEY_FILTER: _turned_on()}
-    every_path = "|".join((_UNDER_V1, _STORED_RESPONSES, _REALTIME, _OUTSIDE_V1))
-    # Only the pod that stored a response knows it, and the others answer 404 at once.
-    asks_around = _retries(_STORED_RESPONSE_TRIES, 404)
+    every_path = "|".join((_UNDER_V1, _REALTIME, _ENGINES_OWN))
     return [
         _route(settings, _HEALTH, keyless, reaches_cache=False) | small,
         # A browser sends no key with its preflight request.
         _route(settings, every_path, keyless, reaches_cache=False, method="OPTIONS") | small,
         _route(settings, "/v1/models(/.*)?", reaches_cache=False, method="GET"),
         _route(settings, _UNDER_V1),
-        _route(settings, _STORED_RESPONSES, retries=asks_around),
         _route(settings, _REALTIME, method="GET", websocket=True),
-        _route(settings, _OUTSIDE_V1, pod_keyed),
+        _route(settings, _ENGINES_OWN, pod_keyed),
     ]
 
 
@@ -135,7 +136,6 @@ def _route(
     *,
     reaches_cache: bool = True,
     method: str | None = None,
-    retries: Config | None = None,
     websocket: bool = False,
 ) -> Config:
     route: Config = {
@@ -154,7 +154,9 @@ def _route(
         return route | {"route": {"cluster": "nowhere"} | (_WEBSOCKET if websocket else {})}
     action: Config = {"cluster": "pods", "timeout": "0s"}
     if not settings.shadow:
-        action["retry_policy"] = (retries or _retries(len(ATTEMPTS))) | _ON_ANOTHER_POD
+        # A pod that lacks the model or the stored response answers 404 at once.
+        retries = _retries(_FALLBACK_TRIES, 404) if reaches_cache else _retries(len(ATTEMPTS))
+        action["retry_policy"] = retries | _ON_ANOTHER_POD
     return route | {"route": action | _WEBSOCKET if websocket else action}
 
 

@@ -21,5 +21,6 @@ class EnvoySettings(Struct, frozen=True, kw_only=True):
     isolate_tenants: bool
     tenant_header: str | None
     trust_client_headers: bool
+    debug_headers: bool
     max_body_mb: int
     envoy_memory_mb: int

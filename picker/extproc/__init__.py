@@ -5,13 +5,23 @@
 """
 
 from picker.extproc.budget import BodyBudget
-from picker.extproc.events import Refusal, RequestRead, RequestTooLarge, ResponseStarted, Route
+from picker.extproc.events import (
+    Document,
+    OwnAnswer,
+    Refusal,
+    RequestRead,
+    RequestTooLarge,
+    ResponseStarted,
+    Route,
+)
 from picker.extproc.exchange import Exchange
 from picker.extproc.fields import integer, signed_integer
 from picker.extproc.messages_pb2 import ProxyMessage
 from picker.extproc.names import (
     ATTEMPTS,
     CLIENT,
+    DEBUG_ENDPOINT,
+    DEBUG_HEADERS,
     DESTINATION,
     DROPPED_REASON,
     FAIL_CLOSED_ROUTE,

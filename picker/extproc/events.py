@@ -1,4 +1,4 @@
-"""What an exchange tells its driver, and the two answers to a request: `Route` and `Refusal`.
+"""What an exchange tells its driver, and the answers to a request: a `Route`, or one of our own.
 
 Among the events, a bare `bytes` is a reply to send to the proxy.
 """
@@ -11,7 +11,7 @@ Failure: TypeAlias = Literal["pod_unreachable", "pod_reset"]
 
 
 class RequestRead(Struct, frozen=True):
-    """The request is whole. The driver answers with `Exchange.forward` or `Exchange.refuse`."""
+    """The request is whole. The driver answers with `Exchange.forward` or `Exchange.answer`."""
 
     headers: dict[str, str]
     body: bytes
@@ -24,7 +24,7 @@ class RequestRead(Struct, frozen=True):
 
 
 class RequestTooLarge(Struct, frozen=True):
-    """The driver answers with `Exchange.refuse`."""
+    """The driver answers with `Exchange.answer`."""
 
     headers: dict[str, str]
     for_now: bool = False  # It is within the limit, but other bodies have taken the room.
@@ -71,16 +71,29 @@ class Route(Struct, frozen=True):
     body: bytes | None = None  # In place of the client's; never compressed.
     # The model that the client asked for, which the answer must name, and the one that serves.
     renamed: tuple[str, str] | None = None
+    debug_headers: dict[str, str] | None = None  # For the response, beside the pod that served.
 
     def __repr__(self) -> str:
         return f"Route({self.endpoint})"  # The body is private.
 
 
 class Refusal(Struct, frozen=True):
+    """An error of the picker's own, in place of a pod's answer."""
+
     status: int
     kind: str
     message: str
     headers: dict[str, str] = {}
+
+
+class Document(Struct, frozen=True):
+    """A JSON answer of the picker's own, with status 200."""
+
+    body: bytes
+    headers: dict[str, str] = {}
+
+
+OwnAnswer: TypeAlias = Refusal | Document
 
 
 class ProtocolError(Exception):

@@ -12,8 +12,8 @@ from picker.extproc import names, own_envoy, replies
 from picker.extproc.budget import ORDINARY_BODY_BYTES, BodyBudget
 from picker.extproc.events import (
     Event,
+    OwnAnswer,
     ProtocolError,
-    Refusal,
     RequestRead,
     RequestTooLarge,
     ResponseData,
@@ -53,6 +53,7 @@ class Exchange:
         self._body_bytes = 0
         self._completed_by = "request_headers"
         self._edit: NameRestorer | None = None
+        self._debug_headers: dict[str, str] = {}
         # Set once our own Envoy has been given a pod. It reports the response under this key.
         self.report_key: bytes | None = None
 
@@ -111,6 +112,8 @@ class Exchange:
 
     def forward(self, route: Route) -> list[bytes]:
         self._state = _State.FORWARDED
+        if route.debug_headers:
+            self._debug_headers = route.debug_headers | {names.DEBUG_ENDPOINT: route.endpoint}
         if self._own_route:
             self.report_key = secrets.token_hex(8).encode()
         elif route.renamed:
@@ -136,10 +139,10 @@ class Exchange:
         chunks = replies.echo("request_body", body, ends=False) if body else []
         return [head, *chunks, replies.unchanged(phase)]
 
-    def refuse(self, refusal: Refusal) -> list[bytes]:
+    def answer(self, answer: OwnAnswer) -> list[bytes]:
         self._state = _State.OVER
         self.release()
-        return [replies.refusal(refusal)]
+        return [replies.own_answer(answer)]
 
     def release(self) -> None:
         """Lets go of the request's body. The driver calls this too, however the stream ends."""
@@ -270,6 +273,8 @@ class Exchange:
         if ended or compressed or self._response_mode == wire.NONE:
             self._edit = None
         shown = {names.TEST_SERVED: served_by} if self._test_headers and served_by else {}
+        if self._debug_headers:
+            shown |= self._debug_headers | ({names.DEBUG_ENDPOINT: served_by} if served_by else {})
         remove = ["content-length"] if self._edit else []
         return [*events, replies.changed("response_headers", remove=remove, overwrite=shown)]
 

@@ -6,6 +6,7 @@ from typing import Protocol, TypeAlias
 
 from picker.extproc.events import (
     Event,
+    OwnAnswer,
     Refusal,
     Report,
     RequestRead,
@@ -27,7 +28,7 @@ _MAX_GRACES = 100
 class RequestHandler(Protocol):
     """The routing's side of one request."""
 
-    async def pick(self, request: RequestRead) -> Route | Refusal: ...
+    async def pick(self, request: RequestRead) -> Route | OwnAnswer: ...
 
     def time_needed_s(self) -> float | None:
         """How long the pick may still take. None if the proxy had better not wait."""
@@ -91,7 +92,7 @@ async def _act_on(
 
 async def _pick(
     request: RequestRead, exchange: Exchange, handler: RequestHandler, send: _Send
-) -> Route | Refusal:
+) -> Route | OwnAnswer:
     if not exchange.is_timed:
         return await handler.pick(request)
     asking: list[asyncio.Future[None]] = []
@@ -110,11 +111,9 @@ async def _pick(
 
 
 async def _answer(
-    verdict: Route | Refusal, exchange: Exchange, handler: RequestHandler, send: _Send
+    verdict: Route | OwnAnswer, exchange: Exchange, handler: RequestHandler, send: _Send
 ) -> None:
-    replies = (
-        exchange.refuse(verdict) if isinstance(verdict, Refusal) else exchange.forward(verdict)
-    )
+    replies = exchange.forward(verdict) if isinstance(verdict, Route) else exchange.answer(verdict)
     if exchange.report_key:
         _awaiting_reports[exchange.report_key] = handler
     for reply in replies:

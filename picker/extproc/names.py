@@ -27,6 +27,8 @@ TEST_SERVED = "x-conformance-test-served-endpoint"
 REQUEST_ID = "x-request-id"
 RANK = "x-data-parallel-rank"
 PREFILLER = "x-prefiller-host-port"
+DEBUG_ENDPOINT = "x-picker-endpoint"
+DEBUG_HEADERS = ("x-picker-id", "x-picker-reason", "x-picker-predicted-cached-tokens")
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
 
 # Each makes a proxy, a sidecar or the engine send the request somewhere. No client may set one.

@@ -24,7 +24,7 @@ def instructions(route: Route, path: str, report_key: bytes) -> dict[str, str]:
     if route.renamed:
         asked, served = (msgspec.json.encode(name).decode() for name in route.renamed)
         fields |= {"asked": asked, "served": served}
-    return fields
+    return fields | route.debug_headers if route.debug_headers else fields
 
 
 def read_report(report: wire.Report) -> Report:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc.events import Refusal
+from picker.extproc.events import OwnAnswer, Refusal
 from picker.extproc.names import DESTINATION, LB_NAMESPACE, OWN_NAMESPACE
 
 # Envoy's advice for a streamed chunk is 64 KiB, framing included.
@@ -71,14 +71,16 @@ def more_time(seconds: int) -> bytes:
     return reply.SerializeToString()
 
 
-def refusal(verdict: Refusal) -> bytes:
-    """An answer of our own, shaped like an OpenAI error so that clients show its message."""
+def own_answer(verdict: OwnAnswer) -> bytes:
+    """A refusal is shaped like an OpenAI error, so that clients show its message."""
     reply = wire.Reply()
     answer = reply.immediate_response
-    answer.status.code = verdict.status
-    answer.details = f"picker_{verdict.kind}"
-    error = {"message": verdict.message, "type": verdict.kind, "code": verdict.status}
-    answer.body = msgspec.json.encode({"error": error})
+    if isinstance(verdict, Refusal):
+        answer.status.code, answer.details = verdict.status, f"picker_{verdict.kind}"
+        error = {"message": verdict.message, "type": verdict.kind, "code": verdict.status}
+        answer.body = msgspec.json.encode({"error": error})
+    else:
+        answer.status.code, answer.details, answer.body = 200, "picker_answer", verdict.body
     _overwrite(answer.headers, {"content-type": "application/json", **verdict.headers})
     return reply.SerializeToString()
 

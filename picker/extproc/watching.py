@@ -2,7 +2,7 @@
 
 from picker.extproc import messages_pb2 as wire
 from picker.extproc import replies
-from picker.extproc.events import Event, Refusal, RequestRead, Route
+from picker.extproc.events import Event, OwnAnswer, RequestRead, Route
 from picker.extproc.exchange import Exchange
 from picker.extproc.fields import read_headers
 
@@ -33,7 +33,7 @@ class WatchingExchange(Exchange):
         self.release()
         return []
 
-    def refuse(self, refusal: Refusal) -> list[bytes]:
+    def answer(self, answer: OwnAnswer) -> list[bytes]:
         return []
 
     def _handle(self, message: wire.ProxyMessage, phase: str | None) -> list[Event]:

@@ -104,6 +104,8 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     response_id: str | None = None
     # Why a better source was not used: one of a small fixed set of words, never request text.
     fallback: str | None = None
+    max_output_tokens: int | None = None
+    session: str | None = None
 
     def __repr__(self) -> str:
         # Prompts and salts are private, and a repr can end up in a log.

@@ -109,6 +109,7 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     prefill_tokens_total: int | None = None
     preemptions_total: int | None = None
     process_start_time: float | None = None
+    asleep: bool | None = None
 
 
 class FleetSnapshot(Struct, frozen=True, kw_only=True):

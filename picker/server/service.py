@@ -50,10 +50,12 @@ from picker.server.requests import (
     AdmissionQueue,
     BodyEditor,
     Eligibility,
+    ModelCatalog,
     PodSearch,
     Recorder,
     RequestChecker,
     RoutedRequest,
+    Sessions,
     ShadowRequest,
 )
 from picker.server.secrets import load_secret
@@ -175,6 +177,8 @@ class Service:
         settings, router, membership = self._settings, self._router, self._membership
         self._lag = LoopLag(self._metrics.loop_lag.observe)
         self._ejector = ejector = Ejector(router, calls.probe, self._lag, self._fleet.scrape_now)
+        self._catalog = catalog = ModelCatalog()
+        self._recorder.listeners.append(lambda record, _: catalog.count(record))
         queue = AdmissionQueue(self._config)
         new_handler = partial(
             ShadowRequest if settings.shadow else RoutedRequest,
@@ -182,11 +186,13 @@ class Service:
             self._reader,
             Eligibility(
                 router,
-                PodSearch(router, calls),
+                catalog,
+                PodSearch(router, catalog, calls),
                 cordoned=lambda: membership.cordoned,
                 unfit=lambda: self._fleet.refusing() | ejector.ejected,
                 full=lambda: ejector.full,
             ),
+            Sessions(router, Fingerprinter(secret).key_seed),
             queue,
             router,
             ejector,
@@ -204,7 +210,7 @@ class Service:
         self._transport = new_transport(
             settings.transport, new_exchange, new_handler, max_body_bytes
         )
-        self._metrics.add(queue, ejector, budget)
+        self._metrics.add(queue, ejector, budget, catalog)
         if settings.llm_d_metrics:
             names = (settings.pool_name or "", settings.pool_namespace or "")
             self._metrics.add(LlmdCollector(router, *names, lambda: queue.size))
@@ -296,14 +302,17 @@ class Service:
     def _observe(self, fact: Observation) -> None:
         self._router.observe(fact, time.monotonic())
         match fact:
-            case ModelsListed() if fact.pod == address_of(fact.pod):
-                self._reader.set_pod(fact.pod, fact.models)
+            case ModelsListed():
+                self._catalog.set_pod(fact.pod, fact.models)
+                if fact.pod == address_of(fact.pod):
+                    self._reader.set_pod(fact.pod, fact.models)
             case TokensStored(adapter=str(adapter), tier=None):
                 # Scrapes miss short requests that others sent.
                 self._router.adapter_used(fact.pod, adapter)
             case PodAdded():
                 self._metrics.pod_added(fact.pod)
             case PodRemoved():
+                self._catalog.remove_pod(fact.pod)
                 self._reader.remove_pod(fact.pod)
                 self._metrics.pod_removed(fact.pod)
                 self._ejector.forget(fact.pod)

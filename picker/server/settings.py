@@ -154,6 +154,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     trust_client_headers: Annotated[
         bool, _about("[BOOL]", "Clients may set tenant, priority and kv_transfer_params.")
     ] = False
+    debug_headers: Annotated[
+        bool, _about("[BOOL]", "Responses name their pod, reason and predicted hit.")
+    ] = False
     otlp_endpoint: Annotated[
         str | None, _about("URL", "Send a span for each pick here, by OTLP over gRPC.")
     ] = None

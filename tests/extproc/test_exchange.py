@@ -147,7 +147,7 @@ def test_an_edited_response_loses_its_length_and_keeps_its_end(mode):
 
 
 def test_a_refusal_carries_its_headers():
-    [reply] = Exchange(1).refuse(Refusal(429, "full", "Later.", {"retry-after": "1"}))
+    [reply] = Exchange(1).answer(Refusal(429, "full", "Later.", {"retry-after": "1"}))
 
     headers = proxy.parse(reply).immediate_response.headers.set_headers
     assert (b"retry-after", b"1") in [(each.header.key, each.header.raw_value) for each in headers]

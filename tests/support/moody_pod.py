@@ -14,8 +14,9 @@ ERROR = {"error": {"message": "a private prompt", "type": "InternalServerError",
 class MoodyPod(MirrorPod):
     """`mood` is ok, full or stream-error. A body that holds `poison` fails on any pod."""
 
-    def __init__(self, key=None):
+    def __init__(self, key=None, models=(), max_model_len=None):
         super().__init__()
+        self.models, self.max_model_len, self.metrics = models, max_model_len, None
         self.key, self.mood, self.bodies, self.stored, self.schema = key, "ok", [], set(), None
 
     async def _handle(self, request):
@@ -30,9 +31,16 @@ class MoodyPod(MirrorPod):
             return web.json_response(self.schema)
         if request.path.startswith("/v1/responses"):
             return self._responses(request, body)
+        if request.path == "/metrics" and self.metrics:
+            return web.Response(text=self.metrics)
         if request.method == "GET":
             is_known = request.path in ("/health", "/version", "/v1/models")
-            return web.json_response({"data": []}, status=200 if is_known else 404)
+            listed = [{"id": name, "max_model_len": self.max_model_len} for name in self.models]
+            return web.json_response({"data": listed}, status=200 if is_known else 404)
+        if self.models and not any(
+            name.encode() in body.replace(b"\0", b"") for name in self.models
+        ):
+            return web.json_response({}, status=404)
         if self.mood == "full" or b"too many" in body:
             return web.json_response(ERROR, status=503)
         if b'"stream": true' in body:

@@ -38,6 +38,10 @@ class Pod:
         return self.load.metrics
 
     @property
+    def is_asleep(self) -> bool:
+        return bool(self.metrics and self.metrics.asleep)
+
+    @property
     def s_per_token(self) -> float:
         return self.load.s_per_token
 

@@ -34,6 +34,7 @@ _SERIES = (
     "gpu_cache_usage_perc",  # Older releases' name for the usage.
     "num_preemptions_total",
     "lora_requests_info",
+    "engine_sleep_state",
 )
 _SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
 _START_TIME = re.compile(rb"^process_start_time_seconds(?:\{.*\})?[ \t]+(\S+)", re.MULTILINE)
@@ -133,6 +134,9 @@ def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
         return None if value is None else min(1.0, value / len(samples[name]))
 
     caches = [dict(_CACHE_LABEL.findall(labels)) for labels, _ in samples[b"cache_config_info"]]
+    awake = [
+        _number(value) for labels, value in samples[b"engine_sleep_state"] if b'"awake"' in labels
+    ]
     kv_usage = share(b"kv_cache_usage_perc")
     block_size, cache_tokens = _cache_shape(caches)
     prefix_caching = caches[0].get(b"enable_prefix_caching", b"") if caches else b""
@@ -152,6 +156,7 @@ def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
         prefill_tokens_total=count(b"request_prefill_kv_computed_tokens_sum"),
         preemptions_total=count(b"num_preemptions_total"),
         process_start_time=start_time,
+        asleep=0 in awake if awake else None,
     )
 
 

@@ -24,7 +24,7 @@ ProbeResult: TypeAlias = Literal[
 ]
 
 _TIMEOUT_S = 3.0
-_MAX_SCHEMA_BYTES = 8 << 20
+_MAX_PAGE_BYTES = 8 << 20
 _OUR_OWN_LACK = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 _RESPONSE_ID = re.compile(r"\w[\w.:-]*", re.ASCII)
 _CHAT = (
@@ -88,11 +88,23 @@ class PodCalls:
         except (aiohttp.ClientError, OSError):
             return False
 
+    async def models(self, pod: Pod, origin: Origin, *, as_client: bool) -> list[dict[str, Any]]:
+        """The entries of its /v1/models; none if it refuses. `as_client` leaves our own key out."""
+        try:
+            async with self._call(pod, "/v1/models", origin, as_client=as_client) as response:
+                if response.status != 200 or (response.content_length or 0) > _MAX_PAGE_BYTES:
+                    return []
+                return [
+                    each for each in (await response.json())["data"] if isinstance(each["id"], str)
+                ]
+        except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError):
+            return []
+
     async def unsalted_paths(self, pod: Pod) -> frozenset[str] | None:
         """The routes whose body has no `cache_salt`, by the pod's schema. None for no answer."""
         try:
             async with self._call(pod, "/openapi.json", Origin()) as response:
-                if response.status != 200 or (response.content_length or 0) > _MAX_SCHEMA_BYTES:
+                if response.status != 200 or (response.content_length or 0) > _MAX_PAGE_BYTES:
                     return None if response.status >= 500 else frozenset()
                 return _lacking_salt(await response.json())
         except (aiohttp.ContentTypeError, ValueError, LookupError, TypeError, AttributeError):
@@ -101,9 +113,10 @@ class PodCalls:
             return None
 
     def _call(
-        self, pod: Pod, path: str, origin: Origin, body: object = None
+        self, pod: Pod, path: str, origin: Origin, body: object = None, *, as_client: bool = False
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        authorization = f"Bearer {self._api_key}" if self._api_key else origin.authorization
+        has_key = self._api_key and not as_client
+        authorization = f"Bearer {self._api_key}" if has_key else origin.authorization
         headers = {"authorization": authorization} if authorization else {}
         if pod.rank is not None:
             headers[RANK] = str(pod.rank)

@@ -4,6 +4,7 @@ Start at `request.py`. Each other module is one of the steps that it calls.
 """
 
 from picker.server.requests.admission_queue import AdmissionQueue
+from picker.server.requests.catalog import ModelCatalog
 from picker.server.requests.checks import RequestChecker
 from picker.server.requests.edits import BodyEditor
 from picker.server.requests.eligibility import Eligibility
@@ -11,4 +12,5 @@ from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.request import RoutedRequest
 from picker.server.requests.result import RequestResult
+from picker.server.requests.sessions import Sessions
 from picker.server.requests.shadow import EVENT_GRACE_S, ShadowRequest

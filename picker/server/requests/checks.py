@@ -54,6 +54,7 @@ class RequestChecker:
         result.tenant = first_of(headers, (own_header.lower(),) if own_header else TENANT_HEADERS)
         result.objective = first_of(headers, OBJECTIVE_HEADERS)
         if request.own_route and (client := headers.get(CLIENT)):
+            result.has_own_key = True
             by_key = dict(part.partition("=")[::2] for part in client.split())
             result.tenant = by_key.get("tenant") or result.tenant
             result.objective = by_key.get("objective") or result.objective

@@ -152,8 +152,11 @@ def _steering_field(fields: Any) -> str | None:
             return name
     for name in EXTRAS_FIELDS:
         if (value := getattr(fields, name)) and _MAY_STEER.search(value):
+            # Written again, so that no escape hides a name.
             extras = _small_value(value)
-            if not isinstance(extras, dict) or not extras.keys().isdisjoint(STEERING_FIELDS):
+            if extras is None or any(
+                f'"{each}":' in json.dumps(extras) for each in STEERING_FIELDS
+            ):
                 return f"these {name}"
     return None
 

@@ -1,5 +1,6 @@
 """Which pods a request may go to."""
 
+import math
 import random
 from collections.abc import Callable, Collection
 from itertools import chain
@@ -7,9 +8,11 @@ from typing import TypeAlias
 
 from picker.core import Decision, Pod, Router, address_of, cost_order
 from picker.discovery import host_of
-from picker.extproc import ATTEMPTS, Refusal
+from picker.extproc import ATTEMPTS, OwnAnswer, Refusal
 from picker.faults import surviving
 from picker.prompts import ParsedRequest
+from picker.server.requests.admission_queue import refusal
+from picker.server.requests.catalog import ModelCatalog
 from picker.server.requests.checks import CHECK_FAILED
 from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.result import RequestResult
@@ -17,35 +20,47 @@ from picker.server.requests.result import RequestResult
 Subset: TypeAlias = tuple[str, ...] | None
 
 _MAX_REMEMBERED = 256
+_UNLISTED = "\0"  # In place of any name that no pod lists.
 _RUNNERS_UP = len(ATTEMPTS) - 1
+_TEXT_MARGIN = 1.25  # A length that was guessed from text can fall short.
 _SALT_IGNORED = Refusal(
     503, "cannot_isolate", "Tenants are isolated, and no pod is known to take a salt on this route."
 )
+_NO_SUCH_MODEL = Refusal(404, "model_not_found", "No pod serves this model. See /v1/models.")
 
 
 class Eligibility:
-    """The filters before the cost: subset, model, cordons, ejection and fullness."""
+    """The filters before the cost: subset, model, cordons, sleep, length, ejection and fullness."""
 
     def __init__(
         self,
         router: Router,
+        catalog: ModelCatalog,
         search: PodSearch,
         cordoned: Callable[[], Collection[str]] = frozenset,
         unfit: Callable[[], Collection[str]] = frozenset,
         full: Callable[[], frozenset[str]] = frozenset,
+        checks_model_names: Callable[[str], bool] = lambda _: True,
     ) -> None:
+        """`checks_model_names` says whether a pod refuses a model that it does not have."""
         self._router = router
+        self._catalog = catalog
         self._search = search
         self._cordoned = cordoned
         self._unfit = unfit
         self._full = full
+        self._checks_model_names = checks_model_names
         # Worked out once for each state of the pool, so that a pick has no loop over it.
         self._state: object = None
-        self._listed: set[str] = set()
-        self._answers: dict[tuple[str | None, Subset], frozenset[str]] = {}
+        self._answers: dict[tuple[str | None, Subset], list[tuple[float, frozenset[str]]]] = {}
 
-    async def narrow(self, subset: Subset, result: RequestResult) -> Subset | Refusal:
-        """Asks the pods what only they know, in the two rare cases that need it."""
+    async def narrow(self, subset: Subset, result: RequestResult) -> Subset | OwnAnswer:
+        """Asks the pods what only they know, in the rare cases that need it."""
+        if result.route == "no_body":
+            with surviving("listing the models"):
+                pods = self._fit_pods(result.parsed, subset)
+                if models := await self._search.list_models(pods, result):
+                    return models
         if response_id := result.parsed.response_id:
             with surviving("finding a stored response"):
                 await self._search.find_stored_response(response_id, result.origin)
@@ -83,42 +98,75 @@ class Eligibility:
             random.choice([pod for pod in pods if pod.role != "prefill"] or pods) if pods else None
         )
 
+    def why_none(self, parsed: ParsedRequest) -> Refusal:
+        """The answer to a request for which no pod is eligible."""
+        model, catalog = parsed.model, self._catalog
+        if catalog.is_gone(model):
+            cause = "the last pod that served its model has left"
+        elif not self._router.pods:
+            cause = "the pool is empty"
+        elif model and not catalog.pods_of(model) and not self._serving(_UNLISTED):
+            return _NO_SUCH_MODEL
+        else:
+            cause = "each is cordoned, asleep or outside the subset"
+        return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
+
     def pods_for(self, parsed: ParsedRequest, subset: Subset) -> frozenset[str]:
         """The fit pods, less those that are full unless all are."""
         pods, full = self._fit_pods(parsed, subset), self._full()
         return (pods - full or pods) if full else pods
 
     def _fit_pods(self, parsed: ParsedRequest, subset: Subset) -> frozenset[str]:
-        """The subset, the model and cordons bind. A pod's health never empties the set."""
-        pool = self._router.pods
+        pool, catalog = self._router.pods, self._catalog
         holder = self._router.holder_of(parsed.response_id)
         if holder is not None and holder in pool and _within([holder], subset):
             return frozenset([holder])  # Cordoned or not, no other pod can answer.
-        state = self._router.pool_version, frozenset(self._cordoned()), frozenset(self._unfit())
+        cordoned, unfit = frozenset(self._cordoned()), frozenset(self._unfit())
+        state = self._router.pool_version, catalog.version, cordoned, unfit
         if state != self._state or len(self._answers) >= _MAX_REMEMBERED:
             self._state, self._answers = state, {}
-            self._listed = {name for pod in pool.values() for name in (*pod.models, *pod.adapters)}
-        # A model that no pod lists goes to any: the engine judges it, and may load it.
-        key = parsed.model if parsed.model in self._listed else None, subset
-        if key not in self._answers:
-            _, cordoned, unfit = state
+        model = parsed.model
+        if model and not (catalog.pods_of(model) or catalog.is_gone(model)):
+            model = _UNLISTED  # So that names which clients make up share one entry.
+        if (by_length := self._answers.get((model, subset))) is None:
             pods = _within(pool, subset)
-            if key[0] is not None:
-                pods = self._serving(key[0], pods) or pods
-            pods = {pod for pod in pods if address_of(pod) not in cordoned}
-            self._answers[key] = frozenset(pods - unfit or pods)
-        return self._answers[key]
+            serving = self._serving(model)
+            if serving:  # A subset with no such pod still binds.
+                serving = pods & serving or pods
+            pods = {p for p in serving if address_of(p) not in cordoned and not pool[p].is_asleep}
+            by_length = self._answers[model, subset] = self._by_length(pods, model, unfit)
+        if len(by_length) > 1:
+            margin = _TEXT_MARGIN if parsed.source == "text" else 1
+            needed = margin * (parsed.prompt_tokens or 0) + (parsed.max_output_tokens or 1)
+            # If it is too long for all, the longest judges it.
+            return next((pods for most, pods in by_length if most >= needed), by_length[-1][1])
+        return by_length[0][1]
 
-    def _serving(self, model: str, names: set[str]) -> set[str]:
-        pool = self._router.pods
+    def _serving(self, model: str | None) -> set[str]:
+        pool, catalog = self._router.pods, self._catalog
+        silent = {pod for pod in pool if not catalog.listing(pod)}
+        if model is None:
+            return set(pool)
+        if model == _UNLISTED:
+            # The engine judges it, and may load it. One that takes any name does for a lone model.
+            takes_any = not catalog.has_several_models()
+            return {pod for pod in pool if takes_any or self._checks_model_names(pod)} | silent
         # Where every pod has the same model, one that has listed nothing yet will have it too.
-        is_common = all(model in pod.models for pod in pool.values() if pod.models)
-        pods = (pool[name] for name in names)
-        return {
-            pod.name
-            for pod in pods
-            if model in pod.models or model in pod.adapters or (is_common and not pod.models)
-        }
+        return catalog.pods_of(model) | (silent if catalog.is_on_every_pod(model) else set())
+
+    def _by_length(
+        self, pods: set[str], model: str | None, unfit: frozenset[str]
+    ) -> list[tuple[float, frozenset[str]]]:
+        """Each pod's limit on tokens, shortest first, with the fit pods that take that many.
+
+        A pod's health never empties a set.
+        """
+        limits = {pod: self._catalog.max_tokens(pod, model) or math.inf for pod in pods}
+        by_length = []
+        for most in sorted(set(limits.values())) or [math.inf]:
+            long_enough = frozenset(pod for pod in pods if limits[pod] >= most)
+            by_length.append((most, long_enough - unfit or long_enough))
+        return by_length
 
 
 def _within(pool: Collection[str], subset: Subset) -> set[str]:

@@ -1,14 +1,25 @@
-"""Finds the pods that can take a request, where only the pods themselves can say."""
+"""Asks the pods what only they can say: their models, a stored response, and who takes a salt."""
 
 import asyncio
 import contextlib
+import re
 import time
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
+import msgspec
+
 from picker.core import Pod, Router, address_of
+from picker.extproc import Document
 from picker.server.health import Origin, PodCalls
+from picker.server.requests.catalog import ModelCatalog
+from picker.server.requests.result import RequestResult
 
 _MAX_CALLS_AT_ONCE = 256
+_MODELS_PATH = re.compile(r"/v1/models(?:/(.*))?$")
+_MODELS_TRIES = 2  # Of the pods that list the same models.
 _SEARCH_TIMEOUT_S = 4.0
 # A pod can come back on the same address with another release.
 _SCHEMA_KEPT_S = 60.0
@@ -18,11 +29,43 @@ _ALWAYS_SALTED = ("chat", "completions", "responses")
 
 
 class PodSearch:
-    def __init__(self, router: Router, calls: PodCalls) -> None:
+    def __init__(self, router: Router, catalog: ModelCatalog, calls: PodCalls) -> None:
         self._router = router
+        self._catalog = catalog
         self._calls = calls
         self._turns = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._schemas: WeakKeyDictionary[Pod, _Schema] = WeakKeyDictionary()
+
+    async def list_models(self, pods: Collection[str], result: RequestResult) -> Document | None:
+        """The answer to a GET of /v1/models, or of one model. None leaves the request to a pod.
+
+        The pods are asked each time, so that their own key decides who sees which.
+        """
+        wanted = _MODELS_PATH.search(result.headers.get(":path", "").partition("?")[0])
+        if not wanted or result.headers.get(":method") != "GET":
+            return None
+
+        async def ask(alike: list[str]) -> list[dict[str, Any]]:
+            for name in alike[:_MODELS_TRIES]:
+                async with self._turns:
+                    pod, as_client = self._router.pods.get(name), not result.has_own_key
+                    if pod and (
+                        models := await self._calls.models(pod, result.origin, as_client=as_client)
+                    ):
+                        return models
+            return []
+
+        by_listing: dict[object, list[str]] = {}
+        for pod in sorted(pods):
+            by_listing.setdefault(self._catalog.listing(pod) or address_of(pod), []).append(pod)
+        listings = await asyncio.gather(*map(ask, by_listing.values()))
+        models = {each["id"]: each for listing in listings for each in listing}
+        if "anthropic-version" in result.headers:
+            models = {name: _for_anthropic(each) for name, each in models.items()}
+        if name := unquote(wanted[1] or ""):
+            return Document(msgspec.json.encode(models[name])) if name in models else None
+        page = {"object": "list", "data": list(models.values()), "has_more": False}
+        return Document(msgspec.json.encode(page)) if models else None
 
     async def find_stored_response(self, response_id: str, origin: Origin) -> None:
         """Tells the router which pod has it. The router forgets that in a restart, and with age."""
@@ -68,6 +111,15 @@ class PodSearch:
             reading = asyncio.create_task(self._calls.unsalted_paths(pod))
             known = self._schemas[pod] = _Schema(reading, known.unsalted_paths() if known else None)
         return known
+
+
+def _for_anthropic(model: dict[str, Any]) -> dict[str, Any]:
+    """Adds the fields that Anthropic's clients expect, with 1970 for an unknown time."""
+    return {
+        "type": "model",
+        "display_name": model["id"],
+        "created_at": "1970-01-01T00:00:00Z",
+    } | model
 
 
 class _Schema:

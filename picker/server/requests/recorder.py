@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import socket
 import time
 from collections.abc import Callable, Collection
@@ -13,7 +12,7 @@ from msgspec.structs import asdict
 
 from picker import __version__
 from picker.core import TOKEN_BYTES, Pod, Router, address_of
-from picker.extproc import REQUEST_ID
+from picker.extproc import DEBUG_HEADERS, REQUEST_ID
 from picker.faults import surviving
 from picker.prompts import ParsedRequest
 from picker.records import (
@@ -62,6 +61,15 @@ class Recorder:
     def picked(self, result: RequestResult) -> None:
         spent_s = (result.picked_s or 0) - (result.pick_started_s or 0)
         self._metrics.pick.observe(spent_s - (result.queued_s or 0))
+
+    def debug_headers(self, result: RequestResult) -> dict[str, str] | None:
+        """What `--debug-headers` tells a client of its own record."""
+        if not self._config.settings.debug_headers:
+            return None
+        values = result.id, result.reason, result.predicted_hit
+        return {
+            name: str(v) for name, v in zip(DEBUG_HEADERS, values, strict=True) if v is not None
+        }
 
     def sent(self, pod: str, *, is_retry: bool = False) -> None:
         self._metrics.sent(pod)
@@ -120,10 +128,9 @@ class Recorder:
         prompt = result.prompt if self._log else None
         prefiller, queued_s = logged.prefill if logged else None, result.queued_s
         spill = decision.spill if decision else None
-        unpicked = "rejected" if result.status else "cancelled"
         return DecisionRecord(
             version=FORMAT_VERSION,
-            id=secrets.token_hex(8),
+            id=result.id,
             request_id=_name(headers.get(REQUEST_ID)),
             time=round(result.arrival_time, 6),
             replica=self._replica,
@@ -136,7 +143,7 @@ class Recorder:
             streamed=result.streamed,
             endpoint=result.pod and address_of(result.pod),
             would_pick=result.would_pick,
-            reason=decision.reason if decision else unpicked,
+            reason=result.reason,
             spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
             token_source=parsed.source,
             token_fallback=parsed.fallback,

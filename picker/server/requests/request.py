@@ -3,11 +3,15 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from picker.core import Request, Reservation, Router, address_of, rank_name
 from picker.extproc import (
     PREFILLER,
     RANK,
+    OwnAnswer,
     Refusal,
     RequestRead,
     RequestTooLarge,
@@ -19,17 +23,20 @@ from picker.faults import surviving
 from picker.prompts import PromptReader
 from picker.records import ResponseScanner
 from picker.server.health import Ejector, LoopLag
-from picker.server.requests.admission_queue import AdmissionQueue, refusal
+from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.requests.checks import RequestChecker
 from picker.server.requests.edits import Edited
 from picker.server.requests.eligibility import Eligibility, Subset
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.result import RequestResult
+from picker.server.requests.sessions import Sessions
 
 _SPLIT_ROUTES = ("chat", "completions")  # llm-d's sidecar splits only these.
 # Reading a prompt and asking the pods each end sooner than this.
 _LONGEST_PICK_S = 15.0
 _SWAMPED = Refusal(503, "picker_overloaded", "The picker is out of CPU.", {"retry-after": "1"})
+
+_Answer = TypeVar("_Answer", bound=OwnAnswer)
 
 
 class RoutedRequest:
@@ -43,6 +50,7 @@ class RoutedRequest:
         checker: RequestChecker,
         reader: PromptReader,
         eligibility: Eligibility,
+        sessions: Sessions,
         queue: AdmissionQueue,
         router: Router,
         ejector: Ejector,
@@ -52,6 +60,7 @@ class RoutedRequest:
         self._checker = checker
         self._reader = reader
         self._eligibility = eligibility
+        self._sessions = sessions
         self._queue = queue
         self._router = router
         self._ejector = ejector
@@ -60,6 +69,7 @@ class RoutedRequest:
         self._result = RequestResult()
         self._request = Request()  # What the router was asked.
         self._reservation: Reservation | None = None
+        self._session: int | None = None
         self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
         self._declared_bytes: int | None = None
@@ -67,25 +77,25 @@ class RoutedRequest:
         self._has_own_envoy = False
         self._closed = False
 
-    async def pick(self, request: RequestRead) -> Route | Refusal:
+    async def pick(self, request: RequestRead) -> Route | OwnAnswer:
         result = self._result
         self._checker.identify(request, result)
         self._has_own_envoy = request.own_route is not None
         result.pick_started_s = time.monotonic()
         if self._lag.is_swamped and not self._has_own_envoy:
-            return self._refuse(_SWAMPED)  # Our own Envoy goes on without us, but a gateway waits.
+            return self._answer(_SWAMPED)  # Our own Envoy goes on without us, but a gateway waits.
         edited = self._checker.check(request, result)
         if isinstance(edited, Refusal):
-            return self._refuse(edited)
+            return self._answer(edited)
         await self._read(edited.body if edited else request.body, was_edited=edited is not None)
         subset = await self._eligibility.narrow(request.subset, result)
-        if isinstance(subset, Refusal):
-            return self._refuse(subset)
+        if isinstance(subset, OwnAnswer):
+            return self._answer(subset)
         send = partial(self._send, subset, edited)
         verdict = await self._wait_for_room(subset, send) if self._queue.is_on else send()
         result.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):
-            return self._refuse(verdict)
+            return self._answer(verdict)
         self._recorder.picked(result)
         return verdict
 
@@ -96,12 +106,16 @@ class RoutedRequest:
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._checker.identify(request, self._result)
-        return self._refuse(self._checker.too_large(request))
+        return self._answer(self._checker.too_large(request))
 
-    def _refuse(self, verdict: Refusal) -> Refusal:
-        self._result.status, self._result.refusal = verdict.status, verdict.kind
-        self._result.completed = True
-        return verdict
+    def _answer(self, answer: _Answer) -> _Answer:
+        """No pod will see this request."""
+        result = self._result
+        result.status, result.completed = 200, True
+        if isinstance(answer, Refusal):
+            result.status, result.refusal = answer.status, answer.kind
+        debug_headers = self._recorder.debug_headers(result)
+        return replace(answer, headers=answer.headers | debug_headers) if debug_headers else answer
 
     async def _read(self, body: bytes, *, was_edited: bool = False) -> None:
         result, headers = self._result, self._result.headers
@@ -147,7 +161,7 @@ class RoutedRequest:
         result, eligible = self._result, None
         with surviving("picking a pod"):
             eligible = self._eligibility.pods_for(result.parsed, subset)
-            self._request = self._question(eligible)
+            self._request = self._question(self._by_session(eligible))
             self._reservation = self._router.route(self._request, time.monotonic())
             if self._reservation and self._has_own_envoy:  # No gateway retries.
                 decision = self._reservation.decision
@@ -155,9 +169,7 @@ class RoutedRequest:
         reservation = self._reservation
         pod = reservation.pod if reservation else self._eligibility.any_pod(eligible, subset)
         if pod is None:
-            cause = "each is cordoned or outside the subset"
-            cause = cause if self._router.pods else "the pool is empty"
-            return refusal("no_endpoints", 1, f"No pod can take this request: {cause}.")
+            return self._eligibility.why_none(result.parsed)
         headers = {} if pod.rank is None else {RANK: str(pod.rank)}
         if reservation:
             result.decision, result.candidate = reservation.decision, reservation.candidate
@@ -166,7 +178,18 @@ class RoutedRequest:
         result.sent_to(pod)
         self._recorder.sent(pod.name)
         body, renamed = (edited.body, edited.renamed) if edited else (None, None)
-        return Route(address_of(pod.name), self._runners_up, headers, body, renamed)
+        debug_headers = self._recorder.debug_headers(result)
+        return Route(address_of(pod.name), self._runners_up, headers, body, renamed, debug_headers)
+
+    def _by_session(self, eligible: frozenset[str]) -> frozenset[str]:
+        """Where the prompt can be read its prefix decides, and else the session that it names."""
+        result = self._result
+        self._session = self._sessions.key_of(result)
+        if self._session is None or result.parsed.source or result.policy != "cost":
+            return eligible
+        pod = self._sessions.pod_for(self._session, eligible) if len(eligible) > 1 else None
+        result.by_session = pod is not None
+        return frozenset([pod]) if pod else eligible
 
     def _question(self, allowed: frozenset[str]) -> Request:
         result, parsed = self._result, self._result.parsed
@@ -198,6 +221,8 @@ class RoutedRequest:
             with surviving("following a response"):
                 self._follow(response.served_by)
         if response.status == 200:
+            if self._session is not None and result.pod:
+                self._sessions.remember(self._session, result.pod)
             result.streamed = headers.get("content-type", "").startswith("text/event-stream")
             if result.streamed and self._reservation:
                 # A sidecar sends no headers until the prefill pod has answered.

@@ -1,7 +1,9 @@
 """What became of one request."""
 
+import secrets
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ class RequestResult:
 
     Moments are monotonic, but for the arrival's Unix time."""
 
+    id: str = field(default_factory=partial(secrets.token_hex, 8))
     arrival_time: float = field(default_factory=time.time)
     arrival_s: float = field(default_factory=time.monotonic)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
@@ -24,7 +27,9 @@ class RequestResult:
     policy: str = ""
     tenant: str | None = None
     objective: str | None = None
+    has_own_key: bool = False  # Our Envoy has checked its key, and hidden it from us.
     is_salted: bool = False
+    by_session: bool = False
     priority: int | None = None
     requested_model: str | None = None  # Set if another was put in its place.
     pick_started_s: float | None = None
@@ -75,6 +80,15 @@ class RequestResult:
     @property
     def origin(self) -> Origin:
         return Origin(self.route, self.headers.get("authorization"))
+
+    @property
+    def reason(self) -> str:
+        """Why it went where it did, in the decision log's words."""
+        if self.decision:
+            return "session" if self.by_session else self.decision.reason
+        if self.pod:
+            return "unreadable"  # Picking faulted, so no prompt played a part.
+        return "rejected" if self.refusal else "answered" if self.status else "cancelled"
 
     def sent_to(self, pod: Pod) -> None:
         self.pod, self.rank = pod.name, pod.rank

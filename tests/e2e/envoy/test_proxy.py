@@ -153,6 +153,7 @@ def test_a_client_cannot_steer_or_speak_for_the_gateway(picker, pods):
 
     assert pods[2].requests == []
     assert record["tenant"] is None
+    assert not any(name.startswith("x-picker") for name in send(picker.port, PATH, PROMPT).headers)
     assert set(seen.values()).isdisjoint(spoofed.values())
 
 

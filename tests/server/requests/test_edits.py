@@ -115,10 +115,11 @@ def test_a_bodys_priority_never_outranks_the_operators(given_priority, best, sen
     [
         b'{"kv_transfer_params": {"a": 1}}',
         b'{"vllm_xargs": {"kv_transfer_params": "a"}}',
+        rb'{"sampling_params": {"extra_args": {"\u006bv_transfer_params": {}}}}',
         b" " * 100 + rb'{"a": "\ud83d", "ec_transfer_params": {"a": 1}}',
         gzip.compress(b'{"kv_transfer_params": {"a": 1}}', mtime=0),
     ],
-    ids=["plain", "as an extra", "odd", "gzip"],
+    ids=["plain", "as an extra", "nested", "odd", "gzip"],
 )
 def test_transfer_params_are_refused_unless_clients_are_trusted(body):
     assert edit(body).kind == "transfer_params"

@@ -16,12 +16,14 @@ from picker.server.health.ejection import Ejector
 from picker.server.health.lag import LoopLag
 from picker.server.metrics.counters import Metrics
 from picker.server.requests.admission_queue import AdmissionQueue
+from picker.server.requests.catalog import ModelCatalog
 from picker.server.requests.checks import RequestChecker
 from picker.server.requests.edits import BodyEditor
 from picker.server.requests.eligibility import Eligibility
 from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.request import RoutedRequest
+from picker.server.requests.sessions import Sessions
 from picker.server.settings import Settings
 from tests.support.protocol import extproc as proxy
 
@@ -82,10 +84,13 @@ def routing_for(router, log, probe=no_answer, **settings):
     """What a `RoutedRequest` is made of, by name and in order."""
     config, lag = LiveConfig(Settings(max_body_mb=1, **settings)), LoopLag()
     ejector = Ejector(router, probe, lag)
+    catalog = ModelCatalog()
+    search = PodSearch(router, catalog, Calls())
     return SimpleNamespace(
         checker=RequestChecker(config, TrafficRules, BodyEditor(b"secret", Random(0))),
         reader=Reader(),
-        eligibility=Eligibility(router, PodSearch(router, Calls()), unfit=lambda: ejector.ejected),
+        eligibility=Eligibility(router, catalog, search, unfit=lambda: ejector.ejected),
+        sessions=Sessions(router, 0),
         queue=AdmissionQueue(config),
         router=router,
         ejector=ejector,

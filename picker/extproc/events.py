@@ -24,7 +24,7 @@ class RequestRead(Struct, frozen=True):
 
 
 class RequestTooLarge(Struct, frozen=True):
-    """The driver answers with `Exchange.answer`."""
+    """The body is over the limit, or has no room now. The driver calls `Exchange.answer`."""
 
     headers: dict[str, str]
     for_now: bool = False  # It is within the limit, but other bodies have taken the room.
@@ -32,6 +32,8 @@ class RequestTooLarge(Struct, frozen=True):
 
 
 class ResponseStarted(Struct, frozen=True):
+    """The response's headers have come."""
+
     status: int | None
     headers: dict[str, str]
     served_by: str | None
@@ -65,6 +67,8 @@ Event: TypeAlias = (
 
 
 class Route(Struct, frozen=True):
+    """The answer that forwards a request: its pod, and the changes to its headers and body."""
+
     endpoint: str
     runners_up: tuple[str, ...] = ()  # Only our own Envoy is given these, to retry on.
     headers: dict[str, str] = {}

@@ -34,6 +34,12 @@ class _State(Enum):
 
 
 class Exchange:
+    """One ext-proc stream's state: messages go in, and events and replies come out.
+
+    It goes from NEW through COLLECTING and PICKING to FORWARDED, or to OVER if we answer the
+    request ourselves or the stream only carries a report.
+    """
+
     def __init__(
         self, max_body_bytes: int, *, test_headers: bool = False, budget: BodyBudget | None = None
     ) -> None:

@@ -12,7 +12,7 @@ _REQUEST_PHASES = ("request_headers", "request_body", "request_trailers")
 class WatchingExchange(Exchange):
     """Meant for Envoy's observability mode. Attached in line, it passes everything straight on."""
 
-    _reported = False
+    _has_emitted = False
     _wants_body = True
     _only_observing = False
 
@@ -27,7 +27,7 @@ class WatchingExchange(Exchange):
     @property
     def watches_response(self) -> bool:
         """Whether a response chunk needs no reply, so a transport may hand it straight on."""
-        return self._reported and self._only_observing
+        return self._has_emitted and self._only_observing
 
     def forward(self, route: Route) -> list[bytes]:
         self.release()
@@ -42,7 +42,7 @@ class WatchingExchange(Exchange):
             events = self._watch_request(message, phase)
         else:
             # A pod can answer before the upload has ended.
-            events = self._report(b"") + super()._handle(message, phase)
+            events = self._emit_request(b"") + super()._handle(message, phase)
         if message.observability_mode:
             return [event for event in events if not isinstance(event, bytes)]
         return events
@@ -68,14 +68,14 @@ class WatchingExchange(Exchange):
         else:
             events.append(replies.unchanged(phase))
             whole = True
-        return events + self._report(b"".join(self._chunks)) if whole else events
+        return events + self._emit_request(b"".join(self._chunks)) if whole else events
 
     def _has_room(self) -> bool:
         return self._body_bytes <= self._max_body_bytes and self._reserve(self._body_bytes)
 
-    def _report(self, body: bytes) -> list[Event]:
-        if self._reported:
+    def _emit_request(self, body: bytes) -> list[Event]:
+        if self._has_emitted:
             return []
-        self._reported, self._wants_body = True, False
+        self._has_emitted, self._wants_body = True, False
         self._chunks.clear()
         return [RequestRead(self._headers, body, None, own_route=self._own_route)]

@@ -26,6 +26,8 @@ _LINE_BUDGET_BYTES = 4000
 
 
 class LogWriter:
+    """A bounded queue of lines, and a thread that appends them. It drops lines and never blocks."""
+
     def __init__(self, folder: Path, max_folder_bytes: int) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -152,7 +152,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         str | None, _about("NAME", "Names the tenant. Default: llm-d's fairness header.")
     ] = None
     trust_client_headers: Annotated[
-        bool, _about("[BOOL]", "Clients may set tenant, priority and kv_transfer_params.")
+        bool, _about("[BOOL]", "Clients may set tenant, priority and KV-transfer fields.")
     ] = False
     debug_headers: Annotated[
         bool, _about("[BOOL]", "Responses name their pod, reason and predicted hit.")

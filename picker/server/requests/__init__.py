@@ -1,6 +1,7 @@
 """One request's life, from its pick to its record.
 
-Start at `request.py`. Each other module is one of the steps that it calls.
+Start at `request.py`. `result.py` is the state that it fills in, `shadow.py` is its variant for
+--shadow, and the rest are its steps.
 """
 
 from picker.server.requests.admission_queue import AdmissionQueue

@@ -38,7 +38,10 @@ _FAILS_OPEN = Refusal(
 
 
 class RequestChecker:
-    """Keeps the operator's promises. Unlike routing, it refuses a request if it faults."""
+    """Identifies a request's tenant, and refuses or edits its body.
+
+    Unlike routing, it refuses a request if it faults.
+    """
 
     def __init__(
         self, config: LiveConfig, rules: Callable[[], TrafficRules], editor: BodyEditor

@@ -75,6 +75,8 @@ class _TooComplexError(Exception):
 
 
 class BodyEditor:
+    """Sets a body's model, salt and priority, and refuses fields that steer the engine."""
+
     def __init__(self, secret: bytes, rng: Random) -> None:
         self._key = blake2b(secret, person=b"picker salt").digest()
         self._rng = rng

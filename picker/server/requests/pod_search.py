@@ -29,6 +29,8 @@ _ALWAYS_SALTED = ("chat", "completions", "responses")
 
 
 class PodSearch:
+    """Puts one question to many pods at once, within a bound on calls."""
+
     def __init__(self, router: Router, catalog: ModelCatalog, calls: PodCalls) -> None:
         self._router = router
         self._catalog = catalog

@@ -91,7 +91,7 @@ class RoutedRequest:
         subset = await self._eligibility.narrow(request.subset, result)
         if isinstance(subset, OwnAnswer):
             return self._answer(subset)
-        send = partial(self._send, subset, edited)
+        send = partial(self._pick_and_reserve, subset, edited)
         verdict = await self._wait_for_room(subset, send) if self._queue.is_on else send()
         result.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):
@@ -156,12 +156,12 @@ class RoutedRequest:
         finally:
             result.queued_s = time.monotonic() - since_s
 
-    def _send(self, subset: Subset, edited: Edited | None) -> Route | Refusal:
-        """Picks and reserves a pod, with no wait between the two."""
+    def _pick_and_reserve(self, subset: Subset, edited: Edited | None) -> Route | Refusal:
+        """With no wait between the two, so that the next request sees this one."""
         result, eligible = self._result, None
         with surviving("picking a pod"):
             eligible = self._eligibility.pods_for(result.parsed, subset)
-            self._request = self._question(self._by_session(eligible))
+            self._request = self._routing_request(self._by_session(eligible))
             self._reservation = self._router.route(self._request, time.monotonic())
             if self._reservation and self._has_own_envoy:  # No gateway retries.
                 decision = self._reservation.decision
@@ -191,7 +191,7 @@ class RoutedRequest:
         result.by_session = pod is not None
         return frozenset([pod]) if pod else eligible
 
-    def _question(self, allowed: frozenset[str]) -> Request:
+    def _routing_request(self, allowed: frozenset[str]) -> Request:
         result, parsed = self._result, self._result.parsed
         if parsed.source is not None:
             result.prompt = self._router.prompt(

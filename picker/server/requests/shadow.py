@@ -13,6 +13,8 @@ EVENT_GRACE_S = 0.5
 
 
 class ShadowRequest(RoutedRequest):
+    """A request that we score and record, but do not route."""
+
     _held_before: frozenset[str] = frozenset()
 
     async def pick(self, request: RequestRead) -> Route:
@@ -21,7 +23,7 @@ class ShadowRequest(RoutedRequest):
         await self._read(request.body)
         router, result = self._router, self._result
         with surviving("picking a pod"):
-            self._request = self._question(self._eligibility.pods_for(result.parsed, None))
+            self._request = self._routing_request(self._eligibility.pods_for(result.parsed, None))
             result.decision = router.preview(self._request, time.monotonic())
             if result.decision:
                 result.would_pick = result.decision.chosen.pod

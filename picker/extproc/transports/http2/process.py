@@ -22,7 +22,11 @@ _BODY_TAG = wire.Chunk.BODY_FIELD_NUMBER << 3 | 2
 
 
 class ProcessCall(Call):
-    """While the task waits and the exchange allows it, a chunk is answered where it is read."""
+    """One ext-proc stream on the built-in transport.
+
+    While its task waits and the exchange allows it, a response chunk goes straight to the handler,
+    and is echoed where it is read.
+    """
 
     def __init__(
         self, stream: Stream, max_message_bytes: int, exchange: Exchange, handler: RequestHandler

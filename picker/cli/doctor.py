@@ -61,7 +61,8 @@ async def _examine(settings: Settings, timeout_s: float) -> "Diagnosis":
     from picker.server import Membership, pod_session
 
     raise_open_file_limit()
-    membership, key_file = Membership(settings), settings.pod_api_key_file
+    membership = Membership(settings, needs_every_name=True)
+    key_file = settings.pod_api_key_file
     async with pod_session(settings) as session:
         examination = Examination(
             session,

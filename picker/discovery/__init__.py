@@ -1,7 +1,7 @@
 """Who is in the pool: a `PoolMember` for each `ip:port`.
 
-endpoints.py reads a list or a file. `kubernetes` watches the API server, and is imported by its own
-name so that a static pool does not load it.
+endpoints.py reads a list or a file, and host_names.py follows the names in it. `kubernetes` watches
+the API server, and is imported by its own name so that a static pool does not load it.
 """
 
 from picker.discovery.endpoints import (
@@ -13,4 +13,5 @@ from picker.discovery.endpoints import (
     read_endpoints_file,
     watch_endpoints_file,
 )
+from picker.discovery.host_names import START_UP_WAIT_S, NamedPool
 from picker.discovery.pool import PoolMember

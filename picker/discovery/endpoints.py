@@ -5,7 +5,6 @@ import ipaddress
 import json
 import logging
 import re
-import socket
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,8 +35,12 @@ def host_of(endpoint: str) -> str:
     return endpoint.rpartition(":")[0].strip("[]")
 
 
+def is_host_name(host: str) -> bool:
+    return HOST_NAME.fullmatch(host) is not None
+
+
 def parse_endpoint(text: str) -> str:
-    """The canonical `ip:port`, with IPv6 in brackets. A host name is resolved here, once."""
+    """The canonical `ip:port`, with IPv6 in brackets, or `name:port`. Nothing is resolved here."""
     text = text.strip()
     shown = repr(text[:80])
     if text.lower().startswith("https://"):
@@ -50,28 +53,27 @@ def parse_endpoint(text: str) -> str:
     if not 0 < port < 65536:
         raise InputError(f"endpoint {shown}: the port must be from 1 to 65535")
     host = match["ipv6"] or match["host"]
-    if match["host"] and HOST_NAME.fullmatch(host):
-        host = _resolve(host, shown)
+    if match["host"] and is_host_name(host):
+        return join_endpoint(host.lower(), port)
+    try:
+        return join_endpoint(canonical_address(host), port)
+    except InputError as error:
+        raise InputError(f"endpoint {shown}: {error}") from None
+
+
+def canonical_address(host: str) -> str:
+    """Raises InputError unless it is an IP address that a pod can have."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        raise InputError(f"endpoint {shown}: {host[:80]!r} is not an IP address") from None
+        raise InputError(f"{host[:80]!r} is not an IP address") from None
     if isinstance(address, ipaddress.IPv6Address):
         if address.scope_id is not None:
-            raise InputError(f"endpoint {shown}: an address with a zone cannot be routed to")
+            raise InputError("an address with a zone cannot be routed to")
         address = address.ipv4_mapped or address
     if address.is_unspecified:
-        raise InputError(f"endpoint {shown}: give the pod's own address, such as 127.0.0.1")
-    return join_endpoint(str(address), port)
-
-
-def _resolve(name: str, shown: str) -> str:
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise InputError(f"endpoint {shown}: cannot resolve the host name") from None
-    # IPv4 first, because that is all vLLM listens on by default.
-    return min((family != socket.AF_INET, str(address[0])) for family, *_, address in found)[1]
+        raise InputError("give the pod's own address, such as 127.0.0.1")
+    return str(address)
 
 
 def parse_endpoints(text: str) -> tuple[str, ...]:
@@ -126,7 +128,7 @@ def _parse_role(text: str) -> Role:
 async def watch_endpoints_file(
     path: Path, on_change: Callable[[dict[str, PoolMember]], None]
 ) -> None:
-    """Reports the file's pool, and then each change to it, until cancelled."""
+    """Reports the file's entries, and then each change to it, until cancelled."""
     pool = previous = parsed = logged_error = None
     while True:
         try:

@@ -96,4 +96,5 @@ class PickerFacts(Struct, frozen=True, kw_only=True):
     config_error: str | None = None
     peers: tuple[str, ...] = ()
     discovery_age_s: float | None = None
+    unresolved_names: tuple[str, ...] = ()
     dropped_log_lines: int = 0

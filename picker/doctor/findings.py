@@ -26,6 +26,7 @@ ProblemCheck: TypeAlias = Literal[
     "low_trust",
     "empty_pool",
     "stale_pool",
+    "unresolved_name",
     "behind_on_events",
     "token_fallback",
     "bad_config",

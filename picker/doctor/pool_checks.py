@@ -56,6 +56,13 @@ def check_picker(
         yield UNKNOWN_POOL
     elif not pods:
         yield EMPTY_POOL
+    if names := ", ".join(picker.unresolved_names):
+        yield Finding(
+            None,
+            "unresolved_name",
+            f"The pool's host names do not all resolve, so pods may be missing or gone: {names}.",
+            "Check the spelling, and that the service is running. It is tried every 2 s.",
+        )
     if events_behind_s > _BEHIND_S:
         yield Finding(
             None,

@@ -77,7 +77,7 @@ class LiveConfig(Collector):
                 self._loaded = seen
 
     async def _reload(self, file: ConfigFile) -> None:
-        """Files are read and names resolved on a thread, and all before anything changes."""
+        """Files are read on a thread, and all is checked before anything changes."""
         endpoints = None
         try:
             wanted = await asyncio.to_thread(file.reread)
@@ -87,7 +87,7 @@ class LiveConfig(Collector):
             settings = replace(self.settings, **{n: changed[n] for n in changed.keys() - waiting})
             priorities = settings.priority_map
             if settings.endpoints and settings.endpoints != self.settings.endpoints:
-                endpoints = await asyncio.to_thread(parse_endpoints, settings.endpoints)
+                endpoints = parse_endpoints(settings.endpoints)
         except InputError as error:
             self.error = str(error)
             _log.error("the config in force stays, as the new one is bad: %s", error)

@@ -7,7 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from picker.core import TrafficRules
-from picker.discovery import PoolMember, parse_endpoints, read_endpoints_file, watch_endpoints_file
+from picker.discovery import (
+    START_UP_WAIT_S,
+    NamedPool,
+    PoolMember,
+    parse_endpoints,
+    read_endpoints_file,
+    watch_endpoints_file,
+)
 from picker.server.settings import Settings
 from picker.tasks import supervise
 
@@ -19,26 +26,50 @@ _NO_RULES = TrafficRules()
 
 
 def written_pool(settings: Settings) -> _Pool | None:
-    """The pool of `--endpoints` or `--endpoints-file`, as it is now."""
+    """The pods of `--endpoints` or `--endpoints-file`, as they are now."""
+    named = _named_pool(settings, wait_s=0)
+    if named is None:
+        return None
+    named.close()
+    named.require_every_name()
+    return named.pods
+
+
+def _named_pool(settings: Settings, wait_s: float) -> NamedPool | None:
     if settings.endpoints_file is not None:
-        return read_endpoints_file(settings.endpoints_file)
-    if settings.endpoints is not None:
-        return dict.fromkeys(parse_endpoints(settings.endpoints), PoolMember())
-    return None
+        named = NamedPool(read_endpoints_file(settings.endpoints_file))
+    elif settings.endpoints is not None:
+        named = NamedPool(dict.fromkeys(parse_endpoints(settings.endpoints), PoolMember()))
+    else:
+        return None
+    named.resolve(wait_s)
+    return named
 
 
 class Membership:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, needs_every_name: bool = False) -> None:
+        """Blocks while it looks up host names. Unless it needs them all, the rest join later."""
         self._settings = settings
         self._discovery: Discovery | None = None
         self._rule_watcher: RuleWatcher | None = None
         self._set_members: Callable[[_Pool], None] = lambda _: None
-        self._watcher: asyncio.Task[None] | None = None
+        self._watchers: list[asyncio.Task[None]] = []
         settings.require_pool()
-        self.written = written_pool(settings)
+        self._named = _named_pool(settings, 0 if needs_every_name else START_UP_WAIT_S)
+        if self._named and needs_every_name:
+            self._named.require_every_name()
         self._started_s = time.monotonic()
         self.known = False
         self.cordoned: frozenset[str] = frozenset()
+
+    @property
+    def written(self) -> _Pool | None:
+        """The pods of a list or a file."""
+        return self._named.pods if self._named else None
+
+    @property
+    def unresolved_names(self) -> tuple[str, ...]:
+        return self._named.unresolved if self._named else ()
 
     def age_s(self) -> float | None:
         """Until the first answer it counts from start-up, so that never syncing shows too."""
@@ -51,10 +82,11 @@ class Membership:
         self._set_members = set_members
         on_change = self._on_change
         settings = self._settings
-        if self.written is not None:
-            on_change(self.written)
+        if named := self._named:
+            on_change(named.pods)
+            self._watchers.append(supervise(partial(named.follow, on_change)))
             if path := settings.endpoints_file:
-                self._watcher = supervise(partial(watch_endpoints_file, path, on_change))
+                self._watchers.append(supervise(partial(watch_endpoints_file, path, named.rewrite)))
             return
         # The Kubernetes client is slow to import, and most of a picker's memory.
         from picker.discovery.kubernetes import Discovery, RuleWatcher
@@ -73,12 +105,12 @@ class Membership:
         if settings.pool_name and not settings.shadow:
             namespace = self._discovery.namespace
             self._rule_watcher = RuleWatcher(settings.pool_name, namespace, settings.kubeconfig)
-            self._watcher = supervise(self._rule_watcher.run)
+            self._watchers.append(supervise(self._rule_watcher.run))
 
     def follow(self, endpoints: Iterable[str]) -> None:
-        """Takes up a reloaded list of endpoints, whose names have been resolved."""
-        self.written = dict.fromkeys(endpoints, PoolMember())
-        self._on_change(self.written)
+        """Takes up a reloaded list of endpoints."""
+        if self._named:
+            self._named.rewrite(dict.fromkeys(endpoints, PoolMember()))
 
     def rules(self) -> TrafficRules:
         return self._rule_watcher.rules if self._rule_watcher else _NO_RULES
@@ -93,8 +125,10 @@ class Membership:
         self.known = True
 
     async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-            await asyncio.wait([self._watcher])
+        for watcher in self._watchers:
+            watcher.cancel()
+            await asyncio.wait([watcher])
+        if self._named:
+            self._named.close()
         if self._discovery:
             await self._discovery.close()

@@ -353,5 +353,6 @@ class Service:
             config_error=self._config.error,
             peers=self._replicas.hosts,
             discovery_age_s=self._membership.age_s(),
+            unresolved_names=self._membership.unresolved_names,
             dropped_log_lines=self._decision_log.dropped_lines if self._decision_log else 0,
         )

@@ -1,5 +1,4 @@
 import asyncio
-import socket
 from contextlib import suppress
 
 import pytest
@@ -20,20 +19,6 @@ from tests.support.waiting import until
 A, B = "10.0.0.4:8000", "[fd00::4]:8000"
 
 
-@pytest.fixture(autouse=True, scope="module")
-def only_localhost_resolves():
-    resolve = socket.getaddrinfo
-
-    def resolve_locally(name, *arguments, **keywords):
-        if name != "localhost":
-            raise socket.gaierror
-        return resolve(name, *arguments, **keywords)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(socket, "getaddrinfo", resolve_locally)
-        yield
-
-
 @pytest.mark.parametrize(
     ("text", "endpoint"),
     [
@@ -42,7 +27,7 @@ def only_localhost_resolves():
         (f"HTTP://{A}/v1", A),
         ("[FD00:0::4]:08000", B),
         ("[::ffff:10.0.0.4]:8000", A),
-        ("localhost:8000", "127.0.0.1:8000"),
+        ("http://vLLM.Internal:8000/v1", "vllm.internal:8000"),
     ],
 )
 def test_spellings_of_one_pod_agree(text, endpoint):
@@ -59,7 +44,6 @@ def test_spellings_of_one_pod_agree(text, endpoint):
         ("10.0.0.4:0", "from 1 to 65535"),
         ("0.0.0.0:8000", "own address"),
         (f"https://{A}", "plain HTTP"),
-        ("absent.invalid:8000", "cannot resolve"),
         (" , ", "no endpoints"),
     ],
 )

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from picker.discovery import host_names
 from picker.server.config import ConfigFile, LiveConfig
 from picker.server.membership import Membership
 from picker.server.settings import Settings
@@ -87,6 +88,7 @@ class Reloading:
 async def reloading(tmp_path, monkeypatch):
     rig = Reloading(tmp_path / "endpoints")
     monkeypatch.setattr(socket, "getaddrinfo", rig.resolve)
+    monkeypatch.setattr(host_names, "LOOK_UP_S", 0.05)
     membership = Membership(rig.config.settings)
     await membership.start(lambda pool: rig.pools.append(list(pool)))
     rig.config.on_endpoints = membership.follow
@@ -94,19 +96,17 @@ async def reloading(tmp_path, monkeypatch):
     yield rig
     watcher.cancel()
     await asyncio.wait([watcher])
+    await membership.close()
 
 
-async def test_a_reloaded_name_is_resolved_once_and_off_the_event_loop(reloading):
-    reloading.path.write_text("gone.invalid:2")
-    await until(lambda: reloading.config.error)
-    assert "cannot resolve" in reloading.config.error
-    assert reloading.config.settings.endpoints == "127.0.0.1:1"
+async def test_a_reloaded_name_is_taken_up_once_it_resolves_off_the_event_loop(reloading):
+    reloading.path.write_text("pod.invalid:3")
+    await until(lambda: reloading.threads)
+    assert reloading.pools == [["127.0.0.1:1"]]
 
     reloading.names["pod.invalid"] = "127.0.0.3"
-    reloading.path.write_text("pod.invalid:3")
-    await until(lambda: not reloading.config.error)
+    await until(lambda: len(reloading.pools) > 1)
     assert reloading.pools == [["127.0.0.1:1"], ["127.0.0.3:3"]]
-    assert len(reloading.threads) == 2
     assert threading.current_thread() not in reloading.threads
 
 
@@ -119,4 +119,4 @@ async def test_a_reload_that_faults_shows_as_stale_and_is_tried_again(reloading)
 
     config.on_endpoints = follow
     await until(lambda: not config.error)
-    assert reloading.pools[-1] == ["127.0.0.1:2"]
+    await until(lambda: reloading.pools[-1] == ["127.0.0.1:2"])

@@ -70,6 +70,7 @@ async def _examine(settings: Settings, timeout_s: float) -> "Diagnosis":
             api_key=read_api_key(key_file) if key_file else None,
             tokenizer=settings.tokenizer,
             kv_events_port=settings.kv_events_port,
+            kv_events_replay_port=settings.kv_events_replay_port,
             kv_events_bind=settings.kv_events_bind,
         )
         try:

@@ -49,6 +49,7 @@ class Examination:
         api_key: str | None = None,
         tokenizer: str | None = None,
         kv_events_port: int | None = None,
+        kv_events_replay_port: int | None = None,
         kv_events_bind: str | None = None,
     ) -> None:
         self._router = Router(Random())
@@ -58,6 +59,7 @@ class Examination:
             self._observe,
             api_key=api_key,
             kv_events_port=kv_events_port,
+            kv_events_replay_port=kv_events_replay_port,
             kv_events_bind=kv_events_bind,
         )
         self._client = PodClient(session, api_key, timeout_s)

@@ -39,6 +39,7 @@ class Fleet:
         *,
         api_key: str | None = None,
         kv_events_port: int | None = None,
+        kv_events_replay_port: int | None = None,
         kv_events_bind: str | None = None,
     ) -> None:
         if kv_events_port is not None and not 0 < kv_events_port < 65536:
@@ -48,6 +49,7 @@ class Fleet:
         self._observe = partial(deliver, observe)
         self._api_key = api_key
         self._port = kv_events_port
+        self._replay_port = kv_events_replay_port
         self._bind = kv_events_bind
         self._bound_at: float | None = None
         self._sockets = Sockets()
@@ -188,7 +190,9 @@ class Fleet:
         for host in hosts:
             watchers = self._on_host.get(host, [])
             with surviving("arranging a host's ranks and event ports"):
-                arrange_host(watchers, self._port, pods_dial=self._bind is not None)
+                arrange_host(
+                    watchers, self._port, self._replay_port, pods_dial=self._bind is not None
+                )
         if self._refusing:
             self._find_refusing()
 

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from picker.engines.engine import Sources
+from picker.engines.engine import Source, Sources
 from picker.engines.pod_watcher import PodWatcher
 from picker.engines.ranks import ranks_behind
 from picker.engines.status import EventsFault
 
 
-def arrange_host(watchers: Sequence[PodWatcher], flag_port: int | None, *, pods_dial: bool) -> None:
+def arrange_host(
+    watchers: Sequence[PodWatcher],
+    flag_port: int | None,
+    replay_port: int | None,
+    *,
+    pods_dial: bool,
+) -> None:
     _find_port_ranks(watchers)
     answered = [watcher for watcher in watchers if watcher.answered]
     for watcher in answered:
@@ -19,11 +25,14 @@ def arrange_host(watchers: Sequence[PodWatcher], flag_port: int | None, *, pods_
         shown = watcher.listed_sources or watcher.scraped_ranks
         watcher.ranks.set_dp_ranks(ranks_behind(shown, watcher.port_rank))
     if not pods_dial:
-        _share_out_sockets(watchers, flag_port)
+        _share_out_sockets(watchers, flag_port, replay_port)
         return
     for watcher in answered:
         # All that we take from its list is where to ask for a replay.
         listed = _own_sources(watcher) or {}
+        if replay_port and len(watchers) == 1:  # Beside other pods, it could be anyone's.
+            unlisted = dict.fromkeys(watcher.ranks.dp_ranks or (0,), Source(None, None))
+            listed = _replaying_at(replay_port, listed or unlisted)
         watcher.events.follow({rank: replace(each, port=None) for rank, each in listed.items()})
 
 
@@ -51,7 +60,9 @@ def _own_sources(watcher: PodWatcher) -> Sources | None:
     return {each: listed[each] for each in dp_ranks} if listed and dp_ranks else listed
 
 
-def _share_out_sockets(watchers: Sequence[PodWatcher], flag_port: int | None) -> None:
+def _share_out_sockets(
+    watchers: Sequence[PodWatcher], flag_port: int | None, replay_port: int | None
+) -> None:
     """Nothing in an event names its pod, so a socket that two could own goes to neither."""
     plans = {
         watcher: _plan(watcher, flag_port) if watcher.answered else None for watcher in watchers
@@ -79,7 +90,7 @@ def _share_out_sockets(watchers: Sequence[PodWatcher], flag_port: int | None) ->
             for rank, source in plan.items()
             if source.port is not None and not is_contested(source.port, source.advertised)
         }
-        watcher.events.follow(own)
+        watcher.events.follow(_replaying_at(replay_port, own) if replay_port else own)
         fault = _why_not_dialled(plan, own)
         # Only whether a port is shared has to wait for the host's other pods to answer.
         if all_answered or fault != "shared_port":
@@ -91,6 +102,14 @@ def _plan(watcher: PodWatcher, flag_port: int | None) -> Sources:
     # Separate servers on a pod's target ports each call their rank 0.
     ranks = dp_ranks if any(dp_ranks) else (watcher.listing.rank,)
     return watcher.engine.plan_sources(_own_sources(watcher), flag_port, ranks)
+
+
+def _replaying_at(first_port: int, sources: Sources) -> Sources:
+    """The sources with `--kv-events-replay-port`, to which each rank is added."""
+    return {
+        rank: replace(each, replay_port=first_port + rank if first_port + rank < 65536 else None)
+        for rank, each in sources.items()
+    }
 
 
 def _why_not_dialled(plan: Sources, dialled: Sources) -> EventsFault | None:

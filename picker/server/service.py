@@ -143,6 +143,7 @@ class Service:
             self._observe,
             api_key=api_key,
             kv_events_port=settings.kv_events_port,
+            kv_events_replay_port=settings.kv_events_replay_port,
             kv_events_bind=settings.kv_events_bind,
         )
         self._cleanup.push_async_callback(self._fleet.close)

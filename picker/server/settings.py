@@ -129,6 +129,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     kv_events_port: Annotated[
         int | None, _port("Where we dial each pod for KV events. Default: asked, else 5557.")
     ] = None
+    kv_events_replay_port: Annotated[
+        int | None, _port("Where we ask each pod for missed events. Default: asked, else the next.")
+    ] = None
     kv_events_bind: Annotated[
         str | None, _about("HOST:PORT", "Pods dial us here, with the topic kv@ip:port@model.")
     ] = None

@@ -296,6 +296,18 @@ async def test_release_without_the_sources_route(rig, monkeypatch, port_is_from)
     await until(lambda: rig.handles() == [1, 2])
 
 
+@pytest.mark.parametrize("pod_dials", [False, True])
+async def test_replay_port_can_be_given_for_a_release_that_cannot_say_it(rig, pod_dials):
+    first, second = free_ports()
+    pod = await rig.pod(ports=(second, first))
+    pod.answer("/kv_event_sources", status=404)
+    pod.events.publish(stored(1))
+    bind = {"kv_events_bind": f"127.0.0.1:{free_ports()[0]}"}
+    where = bind if pod_dials else {"kv_events_port": second}
+    await rig.watch(pod, kv_events_replay_port=first, **where)
+    await until(lambda: rig.handles() == [1])
+
+
 async def test_pod_that_refuses_the_event_port_is_named_once(rig, caplog):
     pod = await rig.pod(ranks=0)
     pod.answer("/kv_event_sources", status=404)

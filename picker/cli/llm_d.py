@@ -1,9 +1,10 @@
 """What llm-d's charts pass to its picker, so that ours can take its place."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import click
 import msgspec
@@ -36,8 +37,26 @@ _CONSEQUENCES = {
 }
 
 
+# Our own settings that, if one is given, override all that llm-d's config says of the group.
+_GROUPS = (("kv_events_bind", "kv_events_port"), ("pod_tls", "pod_ca_file"))
+_EVENTS = "kvEventsConfig"
+_DISCOVERY = f"{_EVENTS}.podDiscoveryConfig"
+_MAX_NAMED = 200  # Of one plugin's parameters, as YAML's aliases can make them endless.
+_MAX_DEPTH = 5
+
+
+class _Carried(NamedTuple):
+    """One of our settings, as a plugin's parameters give it."""
+
+    name: str
+    value: object
+    parameters: tuple[str, ...]  # Those that it accounts for. The first names it.
+
+
 class _Discovery(msgspec.Struct, rename="camel"):
-    socket_port: int | None = None
+    # For llm-d, zero or less is no port.
+    socket_port: Annotated[int, msgspec.Meta(le=65535)] | None = None
+    replay_socket_port: Annotated[int, msgspec.Meta(le=65535)] | None = None
 
 
 class _Events(msgspec.Struct, rename="camel"):
@@ -83,24 +102,33 @@ def llm_d_options(command: _Command) -> _Command:
 def without_llm_d(options: dict[str, Any]) -> dict[str, Any]:
     """Our own settings, with what llm-d's config adds to them. Says once what it does with each."""
     options = dict(options)
-    given = [name for name in (*_SWITCHES, *_VALUES) if options.pop(name.replace("-", "_"))]
-    ignored = [f"--{n} ({_CONSEQUENCES[n]})" if n in _CONSEQUENCES else f"--{n}" for n in given]
+    values = {name: options.pop(name.replace("-", "_")) for name in (*_SWITCHES, *_VALUES)}
+    ignored = [
+        f"--{name} ({_CONSEQUENCES[name]})" if value and name in _CONSEQUENCES else f"--{name}"
+        for name, value in values.items()
+        if value is not None
+    ]
     honoured = []
     path, text = options.pop("config_file"), options.pop("config_text")
     if path and text:
         raise InputError("give --config-file or --config-text, not both")
     if path or text:
-        config, sections = _parse(
+        config, document = _parse(
             read_small_file(path) if path else text, str(path or "--config-text")
         )
-        for plugin in config.plugins or ():
-            found = _settings_of(plugin)
-            if any(options[name] for name in _rivals(found)):
-                found = {}
-            options |= found
-            honoured += [f"{plugin.type} as --{name.replace('_', '-')}" for name in found]
-            ignored += [] if found else [plugin.type]
-        ignored += sections
+        as_written = document.get("plugins") or ()
+        for plugin, written in zip(config.plugins or (), as_written, strict=True):
+            carried = [each for each in _settings_of(plugin) if not _is_set(each.name, options)]
+            for name, value, parameters in carried:
+                options[name] = value
+                honoured.append(f"{parameters[0]} as --{name.replace('_', '-')}")
+            used = {parameter for each in carried for parameter in each.parameters}
+            named = islice(_paths(written.get("parameters") or {}), _MAX_NAMED)
+            rest = ", ".join(each for each in named if each not in used)
+            if rest or not carried:
+                ignored.append(f"{plugin.type} ({rest})" if rest else plugin.type)
+        known = ("apiVersion", "kind", "metadata", "plugins")
+        ignored += [str(name) for name in document if name not in known]
     if honoured or ignored:
         _log.warning(
             "llm-d settings honoured: %s. Ignored, as one cost rule replaces its plugins: %s",
@@ -110,29 +138,43 @@ def without_llm_d(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _settings_of(plugin: _Plugin) -> dict[str, Any]:
+def _settings_of(plugin: _Plugin) -> Iterator[_Carried]:
     """Only how to reach the pods carries over."""
     parameters = plugin.parameters or _Parameters()
     if plugin.type == "metrics-data-source" and parameters.scheme == "https":
+        tls = ("scheme", "insecureSkipVerify")
         if parameters.ca_cert_path and not parameters.insecure_skip_verify:
-            return {"pod_ca_file": Path(parameters.ca_cert_path)}
-        return {"pod_tls": True}
+            yield _Carried("pod_ca_file", Path(parameters.ca_cert_path), ("caCertPath", *tls))
+        else:
+            # With no CA we check no certificate, even where the config asks for that.
+            yield _Carried("pod_tls", True, tls if parameters.insecure_skip_verify else tls[:1])
     events = parameters.kv_events_config or _Events()
+    ports, who_dials = events.pod_discovery_config or _Discovery(), f"{_EVENTS}.discoverPods"
     if events.zmq_endpoint and not events.discover_pods:
-        return {"kv_events_bind": events.zmq_endpoint}
-    if events.pod_discovery_config and events.pod_discovery_config.socket_port:
-        return {"kv_events_port": events.pod_discovery_config.socket_port}
-    return {}
+        yield _Carried("kv_events_bind", events.zmq_endpoint, (f"{_EVENTS}.zmqEndpoint", who_dials))
+    elif (port := ports.socket_port or 0) > 0:
+        yield _Carried("kv_events_port", port, (f"{_DISCOVERY}.socketPort", who_dials))
+    if (port := ports.replay_socket_port or 0) > 0:
+        yield _Carried("kv_events_replay_port", port, (f"{_DISCOVERY}.replaySocketPort",))
 
 
-def _rivals(found: dict[str, Any]) -> list[str]:
-    """Our own settings that, if given, override the ones found in llm-d's config."""
-    groups = (["kv_events_bind", "kv_events_port"], ["pod_tls", "pod_ca_file"])
-    return [name for group in groups if found.keys() & group for name in group]
+def _is_set(name: str, options: dict[str, Any]) -> bool:
+    group = next((group for group in _GROUPS if name in group), (name,))
+    return any(options[each] for each in group)
 
 
-def _parse(content: str | bytes, source: str) -> tuple[_Config, list[str]]:
-    """The config, and the names of its other sections."""
+def _paths(section: dict[Any, Any], within: tuple[str, ...] = ()) -> Iterator[str]:
+    """The dotted name of each setting in a section."""
+    for key, value in section.items():
+        path = (*within, str(key))
+        if isinstance(value, dict) and value and len(path) < _MAX_DEPTH:
+            yield from _paths(value, path)
+        else:
+            yield ".".join(path)
+
+
+def _parse(content: str | bytes, source: str) -> tuple[_Config, dict[Any, Any]]:
+    """The parts of the config that we read, and all of it as written."""
     try:
         document = yaml.safe_load(content)
         config = msgspec.convert(document, _Config, strict=False)
@@ -142,5 +184,4 @@ def _parse(content: str | bytes, source: str) -> tuple[_Config, list[str]]:
         raise InputError(
             f"{source} is not an EndpointPickerConfig ({error}); our own settings go in --config"
         ) from None
-    known = ("apiVersion", "kind", "metadata", "plugins")
-    return config, [str(name) for name in document if name not in known]
+    return config, document

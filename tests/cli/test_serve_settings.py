@@ -120,6 +120,17 @@ def test_any_config_is_read_or_refused_plainly(tmp_path_factory, text, flag):
     [
         ({"zmqEndpoint": "tcp://*:5557"}, [], {"kv_events_bind": "tcp://*:5557"}),
         ({"podDiscoveryConfig": {"socketPort": 5556}}, [], {"kv_events_port": 5556}),
+        (
+            {"podDiscoveryConfig": {"socketPort": 5556, "replaySocketPort": 5559}},
+            ["--kv-events-port=1"],
+            {"kv_events_port": 1, "kv_events_replay_port": 5559},
+        ),
+        (
+            {"podDiscoveryConfig": {"replaySocketPort": 5559}},
+            ["--kv-events-replay-port=2"],
+            {"kv_events_replay_port": 2},
+        ),
+        ({"podDiscoveryConfig": {"socketPort": 0, "replaySocketPort": -1}}, [], {}),
         ({"zmqEndpoint": "tcp://*:5557"}, ["--kv-events-port=1"], {"kv_events_port": 1}),
     ],
 )
@@ -128,6 +139,48 @@ def test_llm_ds_config_says_where_events_are(events, flags, expected):
     text = yaml.safe_dump({"kind": "EndpointPickerConfig", "plugins": [plugin]})
 
     assert settings("--config-text", text, *flags) == Settings(**expected)
+
+
+LLM_D_CONFIG = """
+kind: EndpointPickerConfig
+featureGates: [flowControl]
+plugins:
+- type: queue-scorer
+- type: precise-prefix-cache-producer
+  parameters:
+    speculativeIndexing: true
+    kvEventsConfig:
+      discoverPods: true
+      topicFilter: kv@
+      podDiscoveryConfig: {socketPort: 5556, replaySocketPort: 5559, podNamespace: other}
+- type: metrics-data-source
+  parameters: {scheme: https, insecureSkipVerify: false, path: /stats}
+"""
+
+
+def test_each_of_llm_ds_settings_is_named_as_honoured_or_ignored(caplog):
+    settings("--config-text", LLM_D_CONFIG, "--enable-cert-reload=false")
+
+    honoured, ignored = caplog.messages[0].split("Ignored")
+    assert "replaySocketPort as --kv-events-replay-port" in honoured
+    assert ignored.partition(": ")[2] == (
+        "--enable-cert-reload, queue-scorer, precise-prefix-cache-producer (speculativeIndexing, "
+        "kvEventsConfig.topicFilter, kvEventsConfig.podDiscoveryConfig.podNamespace), "
+        "metrics-data-source (insecureSkipVerify, path), featureGates"
+    )
+
+
+def test_an_impossible_port_in_llm_ds_config_is_named():
+    with pytest.raises(InputError, match=r"65535.*replaySocketPort"):
+        settings("--config-text", LLM_D_CONFIG.replace("5559", "70000"))
+
+
+def test_parameters_that_hold_themselves_are_named_within_bounds(caplog):
+    loop = ", ".join(f"k{number}: *a" for number in range(50))
+    plugins = f"[{{type: t, parameters: &a {{{loop}}}}}]"
+    settings("--config-text", f"kind: EndpointPickerConfig\nplugins: {plugins}")
+
+    assert len(caplog.messages[0]) < 10_000
 
 
 POOL = ["--endpoints", "127.0.0.1:1"]

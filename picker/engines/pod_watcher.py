@@ -181,6 +181,7 @@ class PodWatcher:
     def _on_restart(self) -> None:
         _log.info("pod %s restarted", self.pod)
         self.ranks.models = None
+        self._silences = {}
         self._describe_afresh()
 
     def _describe_afresh(self) -> None:

@@ -165,6 +165,22 @@ def test_metrics_that_lag_behind_their_events_are_no_silence():
     assert [scrape(61, 4000, 1), scrape(70, 4000, 1)] == [False, True]
 
 
+@pytest.mark.parametrize(("now_s", "tokens"), [(11, 0), (400, 2000)], ids=["restart", "idle"])
+def test_a_silence_ends_with_its_evidence(now_s, tokens):
+    silence = _silence.SilenceDetector()
+
+    def scrape(now_s, tokens):
+        metrics = PodMetrics(
+            cache_query_tokens_total=tokens, cache_hit_tokens_total=0, block_size=16
+        )
+        silence.begins(metrics, 0, now_s)
+        return silence.lasting
+
+    assert [scrape(0, 0), scrape(1, 2000), scrape(10, 2000)] == [False, False, True]
+    assert not scrape(now_s, tokens)
+    assert [scrape(500, 4000), scrape(510, 4000)] == [False, True]
+
+
 async def test_pod_whose_events_we_hold_back_is_not_called_silent(rig, monkeypatch):
     monkeypatch.setattr(_silence, "GRACE_S", 0)
     pod = await rig.pod()

@@ -3,6 +3,7 @@
 from picker.core import PodMetrics
 
 GRACE_S = 5.0
+IDLE_S = 300.0  # After this long with no new block, nothing shows that a silence still lasts.
 _METRICS_LAG_S = 1.0  # An event can come before the page that counts its tokens.
 # Each prompt can end in a part of a block, which is never announced.
 _MIN_UNHEARD_BLOCKS = 16
@@ -13,7 +14,8 @@ class SilenceDetector:
 
     def __init__(self) -> None:
         self.lasting = False
-        self._batches = 0
+        self._batches = self._missed = 0
+        self._computed_s = 0.0
         self._heard_up_to: tuple[int, int] | None = None
         self._since_s: float | None = None
         self._heard_s: float | None = None  # Set until the metrics have caught up with the events.
@@ -28,7 +30,11 @@ class SilenceDetector:
         old_missed, old_requests = self._heard_up_to or (None, 0)
         if batches != self._batches:
             self._batches, self._heard_s = batches, now_s
-        if old_missed is None or missed < old_missed or self._heard_s is not None:
+        was_reset = missed < self._missed
+        if missed != self._missed:
+            self._missed, self._computed_s = missed, now_s
+        is_idle = now_s - self._computed_s > IDLE_S
+        if old_missed is None or was_reset or is_idle or self._heard_s is not None:
             if self._heard_s is not None and now_s - self._heard_s >= _METRICS_LAG_S:
                 self._heard_s = None
             self._heard_up_to = missed, requests

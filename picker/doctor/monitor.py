@@ -16,6 +16,7 @@ from picker.core import Router
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import PickerFacts, PodFacts
 from picker.doctor.findings import SEVERITIES, Check, Finding, Severity, grouped, of_severity
+from picker.doctor.models import ModelFacts, ModelTraffic
 from picker.doctor.pool_checks import check_picker
 from picker.doctor.survey import Survey
 from picker.doctor.traffic import Fallbacks, PodTraffic, RecentRise
@@ -25,6 +26,7 @@ from picker.prompts import PromptReader
 from picker.records import DecisionRecord
 
 CHECK_S: Final = 2.0
+_STALE_S: Final = 30.0
 
 _Key: TypeAlias = tuple[str | None, Check]
 
@@ -34,10 +36,12 @@ _log = logging.getLogger(__name__)
 class Status(Struct, frozen=True):
     """The result of the latest checks, and the shape of the JSON on /status."""
 
-    ok: bool
+    ok: bool | None  # None while there is no problem to show, but not all has been checked.
+    check_age_s: float | None
     findings: list[Finding]
     advice: list[Finding]
     pods: list[PodFacts]
+    models: list[ModelFacts]
     version: str
     picker: PickerFacts
 
@@ -59,11 +63,16 @@ class Monitor(Collector):
         self._traffic: dict[str, tuple[object, PodTraffic]] = {}
         self._fallbacks = Fallbacks()
         self._dropped_lines = RecentRise()
+        self._models = ModelTraffic()
         self._pods: list[PodFacts] = []
+        self._checked_s: float | None = None
+        # The pods, and None for the picker, that have passed a check or had two.
+        self._judged: set[str | None] = set()
         self._last_seen: dict[_Key, Finding] = {}
         self._standing: dict[_Key, Finding] = {}
 
     def count(self, record: DecisionRecord) -> None:
+        self._models.count(record)
         if record.status != 200:
             return
         self._fallbacks.count(record)
@@ -78,7 +87,9 @@ class Monitor(Collector):
             await asyncio.sleep(CHECK_S)
 
     def check(self, now_s: float) -> None:
+        checked_before = self._subjects() if self._checked_s is not None else set()
         self._pods = self._survey_pods(now_s)
+        self._models.update(self._router.pods.values(), now_s)
         picker = self._describe()
         findings = [finding for pod in self._pods for finding in check_pod(pod)]
         findings += check_picker(
@@ -89,12 +100,20 @@ class Monitor(Collector):
             drops_lines=self._dropped_lines.update(picker.dropped_log_lines, now_s) > 0,
         )
         self._settle({(finding.endpoint, finding.check): finding for finding in findings})
+        suspects = {finding.endpoint for finding in of_severity(findings, "problem")}
+        self._judged = self._subjects() - (suspects - checked_before)
+        self._checked_s = now_s
 
     def status(self) -> Status:
         findings = self._findings()
         problems, advice = of_severity(findings, "problem"), of_severity(findings, "advice")
         pods = [pod for pod in self._pods if pod.endpoint in self._router.pods]
-        return Status(not problems, problems, advice, pods, __version__, self._describe())
+        age_s = None if self._checked_s is None else round(time.monotonic() - self._checked_s, 1)
+        is_current = age_s is not None and age_s < _STALE_S
+        is_complete = is_current and self._judged >= {None, *self._router.pods}
+        ok = False if problems else True if is_complete else None
+        models, picker = self._models.facts(), self._describe()
+        return Status(ok, age_s, problems, advice, pods, models, __version__, picker)
 
     def collect(self) -> Iterator[Metric]:
         findings = self._findings()
@@ -115,6 +134,9 @@ class Monitor(Collector):
         yield GaugeMetricFamily(
             "picker_kv_events_behind_seconds", text, self._fleet.events_behind_s()
         )
+
+    def _subjects(self) -> set[str | None]:
+        return {None, *(pod.endpoint for pod in self._pods)}
 
     def _findings(self) -> list[Finding]:
         pods = self._router.pods

@@ -39,7 +39,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         endpoint=pod.name,
         engine=status.engine,
         role=pod.role,
-        models=tuple(map(_plain, pod.models[:_MAX_MODELS])),
+        models=tuple(map(plain_name, pod.models[:_MAX_MODELS])),
         metrics_fault=status.metrics_fault,
         models_fault=status.models_fault,
         metrics_age_s=None if age_s is None else round(age_s, 3),
@@ -59,16 +59,14 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
 
 
 def _events(status: PodStatus) -> EventsState:
-    # The first replay is of history. A pod that dials elsewhere is heard by later ones alone.
-    is_silent = status.events_silent or (status.replays > 1 and not status.events_connected)
-    if is_silent and not (status.events_fault or status.refused_event_ports):
+    if status.events_silent and not (status.events_fault or status.refused_event_ports):
         return "silent"
     if not status.events_connected:
         return "none"
     return "arriving" if status.event_batches else "connected"
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """A pod chooses its models' names, and a terminal would obey an escape in one."""
     name = name[:_MAX_NAME_CHARS]
     return name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)

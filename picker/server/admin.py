@@ -39,8 +39,8 @@ async def serve_admin_routes(
         cause = why_not_ready()
         return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
 
-    async def status_page(_: web.Request) -> web.Response:
-        page = render_status(status())
+    async def status_page(request: web.Request) -> web.Response:
+        page = render_status(status(), paused="paused" in request.query)
         return web.Response(text=page, content_type="text/html", headers=_STATUS_HEADERS)
 
     async def status_json(_: web.Request) -> web.Response:

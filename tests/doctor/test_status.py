@@ -12,13 +12,24 @@ from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess
 from tests.support.programs import tool
-from tests.support.waiting import wait_until
+from tests.support.waiting import until, wait_until
 
 MARKUP = '"></td></style><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}'
 MARKER = "marker7f3a"
 
 # Each pod serves a model of its own, so that a test can aim requests at it.
-MODELS = ["healthy", "silent", "lossy", "stale", "mute", "forgetful", "sick", "leaving", MARKUP]
+MODELS = [
+    "healthy",
+    "silent",
+    "lossy",
+    "stale",
+    "mute",
+    "forgetful",
+    "sick",
+    "leaving",
+    "mended",
+    MARKUP,
+]
 _seeds = itertools.count()
 
 
@@ -39,7 +50,7 @@ def pool(tmp_path_factory, tokenizer):
             run(on_its_loop())
 
         with PickerProcess(folder, "--endpoints-file", file, "--tokenizer", tokenizer) as picker:
-            yield SimpleNamespace(picker=picker, pods=pods, switch=switch, file=file)
+            yield SimpleNamespace(picker=picker, pods=pods, switch=switch, file=file, run=run)
 
 
 def status(pool):
@@ -75,6 +86,10 @@ def test_a_healthy_pod_shows_its_hit_rate_and_no_finding(pool):
 
     assert (shown["events"], shown["tokens"]["state"], shown["trust"]) == ("arriving", "equal", 1)
     wait_until(lambda: found(pool, "healthy") == found(pool, "healthy", "advice") == [])
+    [model] = [each for each in status(pool)["models"] if each["model"] == "healthy"]
+    assert (model["pods"], model["failed"]) == (1, 0)
+    assert model["requests"] > 1
+    assert model["hit_rate"] > 0.4
     assert status(pool)["picker"]["policy"] == "cost"
     pages = [pool.picker.admin(path)[1] for path in ("/status", "/status.json", "/metrics")]
     assert MARKER not in "".join([*pages, pool.picker.output()])
@@ -83,6 +98,7 @@ def test_a_healthy_pod_shows_its_hit_rate_and_no_finding(pool):
 def test_faults_under_traffic_are_each_found(pool):
     expected = {
         "silent": "silent_events",
+        "mended": "silent_events",
         "lossy": "lost_events",
         "mute": "no_cached_tokens",
         "forgetful": "low_trust",
@@ -90,6 +106,7 @@ def test_faults_under_traffic_are_each_found(pool):
     }
     wait_until(lambda: facts(pool, "lossy"))
     pool.switch("silent", events="lose")
+    pool.switch("mended", events="lose")
     pool.switch("lossy", events="corrupt")
     pool.switch("mute", cached_tokens="omit")
     pool.switch("sick", requests="fail")
@@ -99,7 +116,7 @@ def test_faults_under_traffic_are_each_found(pool):
     pool.switch("forgetful", events="lose")
 
     def seen_under_traffic():
-        for name in ("silent", "lossy", "sick"):
+        for name in ("silent", "mended", "lossy", "sick"):
             ask(pool, name)
         ask(pool, "mute", repeated)
         send(pool.pods["forgetful"].port, "/reset_prefix_cache", b"").read()
@@ -110,7 +127,14 @@ def test_faults_under_traffic_are_each_found(pool):
 
     for check in expected.values():
         assert pool.picker.metric("picker_findings", check=check, severity="problem") >= 1
-    assert not status(pool)["ok"]
+    assert status(pool)["ok"] is False
+
+    # A restart repairs each of them, and no request is needed to show it.
+    repaired = ["mended", "lossy", "mute", "forgetful", "sick"]
+    for name in repaired:
+        pool.run(pool.pods[name].restart())
+    wait_until(lambda: not any(found(pool, name) for name in repaired))
+    assert found(pool, "silent") == ["silent_events"]
 
 
 def test_a_finding_is_logged_once_as_it_appears_and_once_as_it_clears(pool):
@@ -167,7 +191,7 @@ async def test_the_page_shows_findings_and_markup_stays_text(pool):
         for event in ("pageerror", "console", "dialog"):
             page.on(event, lambda fault: faults.append(fault))
         page.on("request", lambda request: requests.append(request.url))
-        await page.goto(url)
+        await page.goto(f"{url}?paused")
 
         def row(name):
             header = page.get_by_role("rowheader", name=pool.pods[name].endpoint, exact=True)
@@ -180,4 +204,9 @@ async def test_the_page_shows_findings_and_markup_stays_text(pool):
         assert "--kv-events-config" in await problem.text_content()
         await page.set_viewport_size({"width": 360, "height": 740})
         assert await page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert (faults, requests) == ([], [url])
+        models = page.get_by_role("region", name="Models")
+        assert await models.get_by_role("rowheader", name=MARKUP).count() == 1
+        assert await page.locator("meta[http-equiv]").count() == 0
+        await page.get_by_role("link", name="Resume").click()
+        await until(lambda: len(requests) >= 3)
+    assert (faults, requests[:3]) == ([], [f"{url}?paused", url, url])

@@ -78,6 +78,40 @@ def test_fallbacks_count_only_while_many_and_recent():
     assert fallbacks.commonest_cause(602) is None
 
 
+def test_fallbacks_end_as_soon_as_requests_get_their_tokens_again():
+    fallbacks = Fallbacks()
+    for _ in range(10_000):
+        fallbacks.count(record(token_source="text", token_fallback="pod_error"))
+    assert fallbacks.commonest_cause(0) == "pod_error"
+
+    for _ in range(50):
+        fallbacks.count(record(token_source="pod"))
+    assert fallbacks.commonest_cause(2) is None
+
+
+def test_a_pod_heard_only_by_replay_is_silent_until_it_restarts_or_connects():
+    traffic = PodTraffic(PodStatus())
+    assert checked(traffic, 0, PodStatus(replays=1)).events != "silent"
+    assert checked(traffic, 2, PodStatus(replays=5)).events == "silent"
+    assert checked(traffic, 4, PodStatus(replays=5, events_connected=True)).events != "silent"
+
+    traffic = PodTraffic(PodStatus(replays=5, restarts=1))
+    assert checked(traffic, 6, PodStatus(replays=6, restarts=1)).events != "silent"
+    assert checked(traffic, 8, PodStatus(replays=7, restarts=1)).events == "silent"
+
+
+def test_what_responses_lacked_is_not_reported_for_ever():
+    traffic = PodTraffic(PodStatus())
+    traffic.count(record(streamed=True, completed=True))
+    for _ in range(3):
+        traffic.count(record(output_tokens=1, predicted_cached_tokens=64))
+
+    now, later = checked(traffic, 0), checked(traffic, RECENT_S + 2)
+
+    assert (now.stream_usage, now.reports_cached_tokens) == ("if_asked", False)
+    assert (later.stream_usage, later.reports_cached_tokens) == (None, None)
+
+
 def test_the_pickers_own_troubles_are_findings():
     picker = PickerFacts(policy="cost", config_error="unknown key 'polcy'", discovery_age_s=61)
 

@@ -14,6 +14,7 @@ from picker.records.costs import (
 )
 from picker.records.fingerprint import Fingerprinter
 from picker.records.reader import LogReader
+from picker.records.response_ids import request_id_in, response_digest
 from picker.records.schema import (
     DECISION_SUFFIX,
     FORMAT_VERSION,

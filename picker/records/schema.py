@@ -69,6 +69,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     key_id: str | None = None
     prefix: list[str] | None = None
     # Left out unless their feature played a part.
+    response_id: str | UnsetType | None = UNSET  # Its `response_digest`.
     rank: int | UnsetType | None = UNSET
     tier: str | UnsetType | None = UNSET
     estimate: str | UnsetType | None = UNSET

@@ -60,7 +60,7 @@ class ResponseScanner:
         self._readable = compressed or encoding == "identity"
         self._responses_api = responses_api
         self._first_byte = b""
-        self._head = b"" if responses_api else None
+        self._head: bytes | None = b""
         self._carry = b""
         self._fields: dict[str, Any] = {}
         self.saw_output = False

@@ -25,6 +25,8 @@ from picker.records import (
     SpillRecord,
     candidate_record,
     candidate_records,
+    request_id_in,
+    response_digest,
     rule_record,
 )
 from picker.server.config import LiveConfig
@@ -160,6 +162,7 @@ class Recorder:
             candidates=candidate_records(logged) if logged else [],
             key_id=self._fingerprinter.key_id,
             prefix=self._fingerprinter.prefix(prompt) if prompt else None,
+            response_id=_response_id(result) if self._log else UNSET,
             rank=_given(result.rank),
             tier=_given(result.candidate.tier if result.candidate else None),
             estimate=_given(result.estimate),
@@ -178,6 +181,14 @@ def _name(text: str | None) -> str | None:
     head = text[:_MAX_NAME_BYTES].encode(errors="replace")[:_MAX_NAME_BYTES]
     name = head.decode(errors="ignore")
     return name if name.isprintable() else "".join(c if c.isprintable() else "?" for c in name)
+
+
+def _response_id(result: RequestResult) -> str | UnsetType:
+    """Left out where the request id in the record gives it."""
+    own, request_id = result.response_id, _name(result.headers.get(REQUEST_ID))
+    if not own or result.route == "no_body" or (request_id and request_id_in(own) == request_id):
+        return UNSET
+    return response_digest(own)
 
 
 def _counted_tokens(parsed: ParsedRequest) -> int | None:

@@ -259,7 +259,8 @@ class RoutedRequest:
         known_id = scanner.response_id
         try:
             scanner.feed(data)
-            if known_id is None and scanner.response_id and result.pod:
+            is_stored = known_id is None and result.route == "responses"
+            if is_stored and scanner.response_id and result.pod:
                 self._router.response_stored(scanner.response_id, result.pod)
             awaits_first_token = result.first_token_s is None and result.streamed
             if awaits_first_token and scanner.saw_output and not scanner.error:

@@ -46,6 +46,7 @@ class RequestResult:
     status: int | None = None
     streamed: bool | None = None
     first_token_s: float | None = None
+    response_id: str | None = field(default=None, repr=False)
     error: StreamError | None = None
     completed: bool = False
     usage: Usage = field(default_factory=Usage)
@@ -62,6 +63,7 @@ class RequestResult:
         if self.streamed and scanner.error:
             self.error, self.completed = scanner.error, False
         self.usage = usage = scanner.usage
+        self.response_id = scanner.response_id
         if pod and self.prompt and usage.prompt_tokens is not None:
             prefill = reservation.prefill if reservation else None
             # A sidecar writes in the prefill pod's count, and zero if that pod gives none.

@@ -6,6 +6,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
+from picker.analysis.explain import find_decision, summarise
 from picker.cli.output import json_option
 from picker.errors import InputError
 from picker.records import (
@@ -37,31 +38,32 @@ _REASONS = {
 @click.argument("decision_id", metavar="[ID]", required=False)
 @json_option
 def explain(log_dir: Path, decision_id: str | None, as_json: bool) -> int:
-    """Show one decision, term by term, and recompute it.
+    """Say why a request hit or missed, then show its decision term by term.
 
-    ID is a record's `id` or the client's x-request-id; without one, the latest decision is shown.
-    Exits 1 if the recomputed costs differ from the logged ones.
+    ID is the response's own id (such as chatcmpl-…), the client's x-request-id, or a record's
+    `id`. Without one, the latest decision is shown. Exits 1 if the recomputed costs differ from
+    the logged ones.
     """
-    record = _find(log_dir, decision_id)
+    log = LogReader(log_dir)
+    record = find_decision(log, decision_id)
+    if record is None:
+        with_id = f" with the id, request id or response id {decision_id!r}" if decision_id else ""
+        raise InputError(f"{log_dir} holds no decision{with_id}")
+    summary = summarise(log, record)
     recomputed = [recompute(record.rule, c) if record.rule else None for c in _priced(record)]
     matches = _matches(record, recomputed)
     if as_json:
-        answer = {"decision": record, "recomputed": recomputed, "matches": matches}
+        answer = {
+            "summary": summary,
+            "decision": record,
+            "recomputed": recomputed,
+            "matches": matches,
+        }
         click.echo(msgspec.json.encode(answer))
     else:
+        click.echo(f"{_printable(summary)}\n")
         _show(record, recomputed, matches)
     return int(matches is False)
-
-
-def _find(log_dir: Path, wanted: str | None) -> DecisionRecord:
-    needle = msgspec.json.encode(wanted.encode(errors="replace").decode()) if wanted else b""
-    records = LogReader(log_dir).decisions(containing=needle)
-    matching = (each for each in records if not wanted or wanted in (each.id, each.request_id))
-    record = max(matching, key=lambda each: each.time, default=None)
-    if record is None:
-        with_id = f" with the id or request id {wanted!r}" if wanted else ""
-        raise InputError(f"{log_dir} holds no decision{with_id}")
-    return record
 
 
 def _priced(record: DecisionRecord) -> list[CandidateRecord]:

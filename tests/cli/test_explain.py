@@ -40,6 +40,15 @@ def explained(record, folder):
     return CliRunner().invoke(explain, [str(folder)]).output
 
 
+def test_the_output_begins_with_one_plain_sentence(tmp_path):
+    record = diverted_record() | {"status": 200, "endpoint": "b", "prefix": ["first"]}
+    record |= {"prompt_tokens": 3210, "cached_tokens": 0, "best_cached_tokens": 3200}
+
+    assert explained(record, tmp_path).splitlines()[0] == (
+        "missed 3,210 of 3,210 tokens: its prefix was on a, whose wait was over the queue's budget"
+    )
+
+
 def test_a_decision_that_the_queue_diverted_matches(tmp_path):
     output = explained(diverted_record(), tmp_path)
 

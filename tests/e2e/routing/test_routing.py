@@ -1,13 +1,16 @@
 """Requests through real Envoy reach the simulated pod that holds their prefix."""
 
 import json
+import re
 import subprocess
 import sys
 
 import openai
 import pytest
+from click.testing import CliRunner
 
 from loadgen.vocabulary import load_vocabulary
+from picker.cli.explain import explain
 from picker.records.reader import LogReader
 from tests.support.background import endpoints, in_background
 from tests.support.chats import BASE, CHAT, chat, pod, words
@@ -157,6 +160,24 @@ def test_a_record_is_small(picker, tokens, most_bytes):
 
     assert len(json.dumps(record, separators=(",", ":"))) <= most_bytes
     assert len(record["candidates"]) >= 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/v1/responses", "/v1/messages"])
+def test_explain_takes_the_id_that_the_client_saw(picker, path, stream):
+    text, request_id = words(f"own id {path} {stream}"), f"own-id-{len(path)}-{path[4]}-{stream}"
+    prompts = {"/v1/completions": {"prompt": text}, "/v1/responses": {"input": text}}
+    body = {"model": "simulated", **prompts[path]} if path in prompts else chat(text)
+    body |= {"stream": stream, "max_tokens": 2}
+    with send(picker.port, path, body, {"x-request-id": request_id}) as response:
+        own_id = re.search(r'"id": ?"([^"]+)"', response.read().decode())[1]
+    record = picker.decision(request_id)
+
+    answer = json.loads(CliRunner().invoke(explain, [str(picker.log_dir), own_id, "--json"]).output)
+
+    assert answer["decision"]["id"] == record["id"]
+    assert "missed" in answer["summary"]
+    assert own_id[-16:] not in json.dumps(record)
 
 
 def test_explain_recomputes_a_logged_decision(picker):

@@ -44,7 +44,7 @@ class LogReader:
         return chain.from_iterable(self._read(f, _lines(f), FleetSnapshot) for f in files)
 
     def decisions_backwards(
-        self, text: Callable[[], bytes], keep: Callable[[bytes], bool] = bool
+        self, text: Callable[[], bytes] = bytes, keep: Callable[[bytes], bool] = bool
     ) -> Iterator[Iterator[DecisionRecord]]:
         """Each file's records whose lines have `text()` and pass `keep`, last line first.
 
@@ -57,7 +57,7 @@ class LogReader:
         self, keep: Callable[[bytes], bool]
     ) -> Iterator[Iterator[FleetSnapshot]]:
         for path in reversed(self._files(SNAPSHOT_SUFFIX)):
-            lines = filter(keep, _lines_backwards(path, lambda: b"{"))
+            lines = filter(keep, _lines_backwards(path, bytes))
             yield self._read(path, lines, FleetSnapshot)
 
     def _decision_files(self) -> list[Path]:
@@ -109,7 +109,7 @@ def _lines_backwards(path: Path, text: Callable[[], bytes]) -> Iterator[bytes]:
             # The chunk's first line may have begun in the chunk before.
             first = (chunk.find(b"\n") + 1 or len(chunk)) if position else 0
             rest, end = chunk[:first], len(chunk)
-            while end > first and (at := chunk.rfind(text(), first, end)) >= 0:
+            while end > first and (at := chunk.rfind(text() or b"{", first, end)) >= 0:
                 end, stop = chunk.rfind(b"\n", 0, at) + 1, chunk.find(b"\n", at) + 1 or None
                 yield chunk[end:stop].removeprefix(_BYTE_ORDER_MARK)
 

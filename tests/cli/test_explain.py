@@ -45,7 +45,7 @@ def test_the_output_begins_with_one_plain_sentence(tmp_path):
     record |= {"prompt_tokens": 3210, "cached_tokens": 0, "best_cached_tokens": 3200}
 
     assert explained(record, tmp_path).splitlines()[0] == (
-        "missed 3,210 of 3,210 tokens: its prefix was on a, whose wait was over the queue's budget"
+        "missed 3,210 tokens of 3,210: its prefix was on a, whose wait was over the queue's budget"
     )
 
 

@@ -46,7 +46,7 @@ def _containing(log: LogReader, text: bytes) -> Iterator[DecisionRecord]:
 
 def _latest(log: LogReader) -> DecisionRecord | None:
     latest = None
-    for file in log.decisions_backwards(lambda: b"{"):
+    for file in log.decisions_backwards():
         for each in file:
             if latest is None or each.time > latest.time:
                 latest = each
@@ -83,7 +83,7 @@ def nearest_earlier(log: LogReader, record: DecisionRecord) -> EarlierPrompt | N
 
 def snapshot_near(log: LogReader, record: DecisionRecord) -> FleetSnapshot | None:
     """The pool as the request's replica saw it, at the nearest moment within a minute."""
-    near = []
+    near: list[FleetSnapshot] = []
     for file in log.snapshots_backwards(_not_after(record.time + _SNAPSHOT_AGE_S)):
         near += takewhile(lambda each: each.time > record.time - _SNAPSHOT_AGE_S, file)
     own = (each for each in near if each.replica == record.replica)

@@ -24,6 +24,13 @@ class _Cause(NamedTuple):
 def summarise(log: LogReader, record: DecisionRecord) -> str:
     if words := _without_a_hit_or_miss(record):
         return words
+    try:
+        return _hit_or_miss(log, record)
+    except ArithmeticError:
+        return "the record's figures are out of range"
+
+
+def _hit_or_miss(log: LogReader, record: DecisionRecord) -> str:
     fleet = snapshot_near(log, record)
     read_tokens = record.rule.inputs.get("prompt_tokens") if record.rule else None
     total = record.prompt_tokens or int(read_tokens or 0)
@@ -47,7 +54,7 @@ def summarise(log: LogReader, record: DecisionRecord) -> str:
         why = _unread(record)
     else:
         why = _joined(_causes(log, record, fleet, total, hit, scale), total - hit)
-    return f"{guess}missed {total - hit:,} of {total:,} tokens{source}: {why}"
+    return f"{guess}missed {total - hit:,} tokens of {total:,}{source}: {why}"
 
 
 def _without_a_hit_or_miss(record: DecisionRecord) -> str | None:

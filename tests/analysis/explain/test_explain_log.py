@@ -86,7 +86,7 @@ def test_the_queue_that_the_router_saw_is_given_in_seconds(sentence):
     queued_s = candidates[1]["terms"]["queue_wait_s"] / 2
 
     assert sentence(request(candidates=candidates, best_cached_tokens=1024)) == (
-        "missed 1,030 of 1,030 tokens: its prefix was on b, "
+        "missed 1,030 tokens of 1,030: its prefix was on b, "
         f"which had {queued_s:.1f} s of prefill queued"
     )
 
@@ -118,7 +118,7 @@ def test_why_the_pod_with_the_prefix_was_passed_over(sentence, term, fields, wor
     candidates = [candidate("a"), candidate("b", 1024, {term: 2}, in_flight=9)]
     record = request(candidates=candidates, best_cached_tokens=1024, **fields)
 
-    assert sentence(earlier(), record).endswith(f"tokens: its prefix was on b, {words}")
+    assert sentence(earlier(), record).endswith(f": its prefix was on b, {words}")
 
 
 def test_a_retry_on_another_pod(sentence):
@@ -128,11 +128,12 @@ def test_a_retry_on_another_pod(sentence):
 
 def test_an_eviction(sentence):
     assert sentence(earlier(), request()) == (
-        "missed 1,030 of 1,030 tokens: "
+        "missed 1,030 tokens of 1,030: "
         "its prefix had been evicted from b, which served it 5 min earlier"
     )
 
 
+TEXT_RULE = {"version": 1, "inputs": {"prompt_tokens": 515}}
 ALONE = {"candidates": [candidate("a")], "pool_size": 1}
 
 
@@ -163,7 +164,7 @@ def test_eviction_is_claimed_only_where_nothing_else_explains_it(sentence, fleet
 )
 def test_a_prompt_that_left_nothing_to_hit_is_not_the_earlier_one(sentence, other):
     assert sentence(earlier(**other), request()).endswith(
-        "tokens: no earlier prompt in the log begins as this one does"
+        ": no earlier prompt in the log begins as this one does"
     )
 
 
@@ -171,9 +172,14 @@ def test_where_a_prompt_parts_from_the_nearest_earlier_one(sentence):
     near, far = (earlier(prefix=hashes(count) + hashes(9, "q")) for count in (2, 1))
 
     assert sentence(far, near, far, hit(128)) == (
-        "missed 902 of 1,030 tokens: "
+        "missed 902 tokens of 1,030: "
         "it differs from the nearest earlier prompt after about 128 tokens"
     )
+
+
+def test_text_units_are_scaled_to_the_pods_tokens(sentence):
+    record = hit(128, cached_tokens=0, token_source="text", rule=TEXT_RULE)
+    assert "a was expected to hold 256, but reported 0 (the prompt was matched" in sentence(record)
 
 
 def test_a_next_turn(sentence):
@@ -191,7 +197,7 @@ def test_several_causes_are_each_counted(sentence):
     record = hit(256, cached_tokens=64)
 
     assert sentence(earlier(prefix=hashes(12)), record) == (
-        "missed 966 of 1,030 tokens: "
+        "missed 966 tokens of 1,030: "
         "512 because its prefix had been evicted from b, which served it 5 min earlier; "
         "262 because it goes on from an earlier prompt, and is new after about 768 tokens; "
         "192 because a was expected to hold 256, but reported 64"
@@ -212,6 +218,16 @@ def test_several_causes_are_each_counted(sentence):
         ({"prefix": None, "reason": "stored_response"}, "went to the pod that has that"),
         ({"prefix": [], "prompt_tokens": 20}, "a prompt of under 64 tokens with others"),
         ({"prompt_tokens": None}, "does not say how much of it was cached on a"),
+        (
+            {
+                "prefix": [""],
+                "best_cached_tokens": 10**400,
+                "token_source": "text",
+                "rule": TEXT_RULE,
+            },
+            "out of range",
+        ),
+        ({"prefix": [""]}, "begins as this one does"),
         ({"endpoint": "b"}, "prefix caching is off on b"),
     ],
 )

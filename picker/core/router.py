@@ -138,6 +138,8 @@ class Router:
     def _scorer(self, request: Request, now_s: float) -> Scorer:
         scorer = Scorer(self.index, self._table, request.prompt, now_s)
         scorer.adapter = self._adapter(request.model)
+        if request.skips_cache:
+            scorer.peer_hit_tokens = 0
         return scorer
 
     def _decide(self, request: Request, scorer: Scorer) -> Decision | None:
@@ -167,6 +169,8 @@ class Router:
         cache, adapter, tokens = pod.cache, scorer.adapter, scorer.request.prompt_tokens
         spared = inputs.cached_tokens - candidate.unusable_tokens + inputs.fetched_tokens
         work = Work(tokens, weighted_tokens(tokens, spared), end_is_seen=request.streamed)
+        if request.sequences > 1:
+            work.add_sequences(request.sequences - 1, request.other_tokens, request.skips_cache)
         asked = request.prompt, request.streamed, work, adapter
         reservation = Reservation(decision, candidate, pod, *asked, adopted, cache.evictions)
         if lookup := scorer.lookup:

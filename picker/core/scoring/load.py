@@ -27,6 +27,15 @@ class Work:
     end_is_seen: bool
     start_s: float = 0.0
     sent_tokens: float = 0.0  # The pod's count once this was sent to it.
+    more_sequences: int = 0  # The engine counts each as a request of its own.
+
+    def add_sequences(self, count: int, other_tokens: int, skips_cache: bool) -> None:
+        """Samples share their prompt's blocks, unless each has to compute them."""
+        self.more_sequences = count
+        if skips_cache and not other_tokens:
+            other_tokens = count * self.prompt_tokens
+        self.prompt_tokens += other_tokens
+        self.weighted_tokens += other_tokens
 
 
 class LoadRow(NamedTuple):
@@ -53,6 +62,7 @@ class PodLoad:
         self._averages, self._stale, self._slot = table.averages, table.stale, slot
         self._averages.reset(slot)
         self.in_flight = 0
+        self._sequences = 0  # Of those requests, as the engine counts them.
         self.last_turn = 0  # The number of the pick that last chose it.
         self.metrics: PodMetrics | None = None
         self._context_tokens = 0
@@ -85,7 +95,7 @@ class PodLoad:
 
     def requests(self, now_s: float) -> int:
         """The requests in flight, with those that we did not send."""
-        return self.in_flight + (self._others if now_s <= self._others_until_s else 0)
+        return self._sequences + (self._others if now_s <= self._others_until_s else 0)
 
     def next_prefill_s(self) -> float:
         """How long the prefill in hand should take."""
@@ -114,7 +124,7 @@ class PodLoad:
     def row(self) -> LoadRow:
         head, requests = next(iter(self._queue), None), self.in_flight
         self._row: LoadRow | None = LoadRow(
-            requests,
+            self._sequences,
             self._context_tokens,
             self._queued_tokens,
             0.0 if head is None else 1.0,
@@ -147,13 +157,16 @@ class PodLoad:
             self._queued_tokens += work.weighted_tokens
         self._context_tokens += work.prompt_tokens
         self.in_flight += 1
-        self._peak = max(self._peak, self.in_flight)
+        self._sequences += 1 + work.more_sequences
+        self._peak = max(self._peak, self._sequences)
 
     def prefilled(self, work: Work, now_s: float) -> None:
         if work not in self._queue:
             return
         self._dequeue(work)
         self._since_s = now_s
+        if work.more_sequences:  # Only its first sequence is known to be done.
+            self._spell_start_s = None
         self._spell_tokens += work.weighted_tokens
         self._spell_requests += 1
         if not self._queue or self._spell_tokens >= _MAX_SPELL_TOKENS:
@@ -168,6 +181,7 @@ class PodLoad:
         self._sum_start_s -= work.start_s
         self._sum_sent_tokens -= work.sent_tokens
         self.in_flight -= 1
+        self._sequences -= 1 + work.more_sequences
         if not self.in_flight:
             self._averages.busy[self._slot] = False
 
@@ -178,7 +192,7 @@ class PodLoad:
         self._others_until_s = now_s + _METRICS_FRESH_S
         # Gauges lag, so a request of ours that just ended can still be in them.
         ours = max(self._peak, self._previous_peak)
-        self._previous_peak, self._peak = self._peak, self.in_flight
+        self._previous_peak, self._peak = self._peak, self._sequences
         waiting = metrics.waiting or 0
         self._others = max(0, (metrics.running or 0) + waiting - ours)
         self._others_waiting = min(self._others, waiting)

@@ -163,7 +163,7 @@ class Scorer:
         self.request = RequestInputs(tokens, table.averages.fleet.s_per_token)
         self.lookup = Lookup(index, prompt) if prompt else None
         self.adapter: str | None = None  # The LoRA adapter that it needs.
-        self.peer_hit_tokens: int | None = None  # Another replica's prediction, in place of ours.
+        self.peer_hit_tokens: int | None = None  # Another replica's, or 0 if it skips the cache.
 
     def shortlist(self, group: PodGroup, stage: Stage | None = None) -> list[Candidate]:
         """All of a small group. Of a large one, the cheapest few and the one with the best hit."""

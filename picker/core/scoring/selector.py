@@ -35,6 +35,9 @@ class Request(Struct, frozen=True):
     model: str | None = None
     prefill_allowed: Collection[str] | None = None  # The same, for a remote prefill.
     budget_s: float | None = None  # The admission queue's: pods with a longer wait are avoided.
+    sequences: int = 1  # The engine runs one for each sample of each prompt.
+    other_tokens: int = 0  # In a batch's other prompts, which are taken to be uncached.
+    skips_cache: bool = False  # The engine computes its whole prompt, whatever it holds.
 
 
 class Spill(Struct, frozen=True):

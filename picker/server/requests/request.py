@@ -188,6 +188,9 @@ class RoutedRequest:
             # A gateway's subset is of destinations, so it does not bind the prefill pod.
             self._eligibility.pods_for(parsed, None) if result.route in _SPLIT_ROUTES else (),
             self._queue.budget_s,
+            parsed.demand.sequences,
+            parsed.demand.other_tokens,
+            parsed.demand.skips_cache,
         )
 
     def response_started(self, response: ResponseStarted) -> None:

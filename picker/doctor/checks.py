@@ -32,6 +32,8 @@ _EJECTION_CAUSES: Final[dict[Cause, str]] = {
 _FIXES_FOR_ANY_ENGINE: Final = {
     "pods_tokenise": "Give the picker --tokenizer with the model's hub name or folder, and "
     "HF_TOKEN if it is gated.",
+    "pod_wrong": "Give the picker --tokenizer with the model's hub name or folder, in the pods' "
+    "time zone, or start vLLM with --enable-scale-out.",
 }
 _GUESSING: Final = "so evictions go unseen and hits are guessed from routing history."
 
@@ -161,6 +163,11 @@ def _tokens(pod: PodFacts) -> Iterator[_Failure]:
     elif state == "by_pod":
         problem = "There is no local tokenizer for its model, so each request waits for a pod's."
         yield _Failure("pods_tokenise", problem)
+    elif cause == "pod_wrong":
+        problem = (
+            "Its /tokenize gives other ids than its chats use, so chats go by routing history."
+        )
+        yield _Failure("no_tokens", problem, cause)
     elif state == "unavailable":
         problem = f"It gives no token ids ({cause}), so KV events cannot be matched with prompts."
         yield _Failure("no_tokens", problem, "denied" if cause == "pod_denied" else None)

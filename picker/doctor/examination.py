@@ -13,11 +13,10 @@ from msgspec import Struct
 from picker.core import ModelsListed, Observation, PodRemoved, Router, address_of
 from picker.discovery import PoolMember
 from picker.doctor.checks import check_pod
-from picker.doctor.facts import Hit, PodFacts, Tokens
+from picker.doctor.facts import Hit, PodFacts
 from picker.doctor.findings import Finding, of_severity
 from picker.doctor.pool_checks import EMPTY_POOL, ROUTED_BY_LOAD, UNKNOWN_POOL
 from picker.doctor.survey import Survey
-from picker.doctor.tokens import compare_among_pods
 from picker.doctor.trial import PodClient, Trial, until
 from picker.engines import Fleet
 from picker.prompts import PromptReader
@@ -95,9 +94,7 @@ class Examination:
 
     async def _examine(self) -> Diagnosis:
         before = {facts.endpoint: (status, facts) for _, status, facts in self._survey.take()}
-        trials, tokens = await asyncio.gather(
-            self._try_all([facts for _, facts in before.values()]), self._compare_untokenised()
-        )
+        trials = await self._try_all([facts for _, facts in before.values()])
         good = [trial for trial in trials.values() if _is_proof(trial.hit)]
         home = await self._route_a_repeat(good, list(trials.values())) if good else None
         pods = []
@@ -106,8 +103,6 @@ class Examination:
                 continue
             earlier, _ = before[facts.endpoint]
             facts.lost_batches = status.bad_frames + status.lost_batches - earlier.lost_batches
-            if facts.tokens is None or facts.tokens.state == "by_pod":
-                facts.tokens = tokens.get(address_of(facts.endpoint), facts.tokens)
             if trial := trials.get(facts.endpoint):
                 # With no connection, the batches came by replay.
                 heard = status.events_connected and status.event_batches > earlier.event_batches
@@ -128,11 +123,6 @@ class Examination:
                 trials[name] = Trial(self._client, self._router, self._reader, facts, model)
         await asyncio.gather(*(trial.run() for trial in trials.values()))
         return trials
-
-    async def _compare_untokenised(self) -> dict[str, Tokens]:
-        models = [model for model in self._reader.models if model.proof is None]
-        found = await asyncio.gather(*(compare_among_pods(m, self._timeout_s) for m in models))
-        return {address: tokens for each in found for address, tokens in each.items()}
 
     async def _route_a_repeat(self, good: list[Trial], trials: list[Trial]) -> Trial | None:
         """Repeats a prompt that the router, given all working pods, sends to its holder."""

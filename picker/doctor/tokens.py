@@ -1,24 +1,11 @@
 """Whether our tokens equal each pod's, from its answers to the tokenizer probes."""
 
-import asyncio
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from picker.doctor.facts import Difference, Tokens
-from picker.prompts import (
-    Answer,
-    Model,
-    PodError,
-    PodTokenizer,
-    PromptReader,
-    Proof,
-    RefusedError,
-    RenderError,
-    build_probes,
-)
-
-_BASIC_KINDS = ("chat", "completions")
+from picker.prompts import Answer, Model, PromptReader, Proof, RenderError
 
 
 def first_difference(probes: Iterable[tuple[str, bytes, bytes]]) -> Difference | None:
@@ -45,10 +32,15 @@ class TokenComparison:
         earlier, self._compared = self._compared, {}
         found: dict[str, Tokens] = {}
         for model in self._reader.models:
-            for address in model.pods:
+            odd = _odd_pods(model)
+            for address, pod in model.pods.items():
                 proof, answers = model.proof, model.answers.get(address)
                 if isinstance(answers, str):
                     found[address] = Tokens("unchecked" if proof else "unavailable", cause=answers)
+                elif address in odd:
+                    found[address] = Tokens("odd", odd[address])
+                elif answers and pod.misreads_chats and not (proof and "chat" in proof.proven):
+                    found[address] = Tokens("unavailable", cause="pod_wrong")
                 elif proof and answers:
                     known = earlier.get((model.name, address))
                     if not (known and known[0] is proof and known[1] is answers):
@@ -58,6 +50,37 @@ class TokenComparison:
                 elif not proof and model.cause_without_proof() == "no_tokenizer":
                     found[address] = Tokens("by_pod")
         return found
+
+
+def _odd_pods(model: Model) -> dict[str, Difference]:
+    """The pods whose answers differ from the commonest, whatever our own tokenizer gives."""
+    by_ids: defaultdict[tuple[bytes, ...], list[tuple[str, list[Answer]]]] = defaultdict(list)
+    for address, answers in model.answers.items():
+        if not isinstance(answers, str):
+            by_ids[tuple(answer.ids for answer in answers)].append((address, answers))
+    if len(by_ids) < 2:
+        return {}
+
+    def support(pods: list[tuple[str, list[Answer]]]) -> tuple[int, int]:
+        """In a tie, the pods that agree with our tokenizer are the usual ones."""
+        proof = model.proof
+        return len(pods), sum(_ours(proof, a) == a.ids for a in pods[0][1]) if proof else 0
+
+    usual = max(by_ids.values(), key=support)[0][1]
+    odd = {}
+    for pods in by_ids.values():
+        if difference := first_difference(_side_by_side(usual, pods[0][1])):
+            odd |= {address: difference for address, _ in pods}
+    return odd
+
+
+def _side_by_side(usual: list[Answer], other: list[Answer]) -> Iterator[tuple[str, bytes, bytes]]:
+    """Pods with one template can differ in the routes and options that they refuse, but a pod
+    that alone refuses a plain chat has no template."""
+    ours, theirs = ({(a.kind, a.probe.json): a.ids for a in each} for each in (usual, other))
+    for probe in ours | theirs:
+        if probe[0] == "chat" or (probe in ours and probe in theirs):
+            yield probe[0], ours.get(probe, b""), theirs.get(probe, b"")
 
 
 def _compare(proof: Proof, answers: list[Answer]) -> Tokens:
@@ -74,37 +97,3 @@ def _ours(proof: Proof, answer: Answer) -> bytes:
         return proof.tokenizer.read(answer.probe).content
     except (RenderError, ValueError):
         return b""
-
-
-async def compare_among_pods(model: Model, budget_s: float) -> dict[str, Tokens]:
-    """With no local tokenizer any pod tokenises for all the others, so they have to agree."""
-    pods = list(model.pods.values())
-    replies = await asyncio.gather(*(_ask(pod, model.name, budget_s) for pod in pods))
-    votes = Counter(reply for reply in replies if not isinstance(reply, str))
-    found = {}
-    for pod, reply in zip(pods, replies, strict=True):
-        if isinstance(reply, str):
-            found[pod.address] = Tokens("unavailable", cause=reply)
-            continue
-        [(commonest, _)] = votes.most_common(1)
-        difference = first_difference(
-            (kind, ours, theirs) for (kind, ours), (_, theirs) in zip(commonest, reply, strict=True)
-        )
-        found[pod.address] = Tokens("odd" if difference else "by_pod", difference)
-    return found
-
-
-async def _ask(
-    pod: PodTokenizer, model: str, budget_s: float
-) -> tuple[tuple[str, bytes], ...] | str:
-    """Each probe's kind and ids, or why there are none."""
-    probes = [(kind, probe) for kind, probe in build_probes(model) if kind in _BASIC_KINDS]
-    answers = []
-    for kind, probe in probes:
-        try:
-            answers.append((kind, await pod.tokenize(probe, budget_s / len(probes))))
-        except RefusedError:
-            answers.append((kind, b""))
-        except PodError as error:
-            return str(error)
-    return tuple(answers)

@@ -51,6 +51,8 @@ class PodTraffic:
         self._hit_tokens = self._query_tokens = 0.0
 
     def count(self, record: DecisionRecord) -> None:
+        if record.engine_prompt_tokens:
+            return  # A batch of chats or a beam search gives no count on any pod.
         if record.cached_tokens is not None:
             self._reports_cached = True
         elif record.output_tokens is not None and record.predicted_cached_tokens:

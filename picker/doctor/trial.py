@@ -168,6 +168,8 @@ class Trial:
         if proof and ("chat" if self._path == _CHAT else "completions") in proof.proven:
             ids = (await self._reader.read("POST", self._path, None, body)).content
         elif tokenizer := self.model.pods.get(address_of(self.pod)):
+            if tokenizer.misreads_chats and self._path == _CHAT:
+                return None
             request = decode_request("POST", self._path, None, body)
             try:
                 ids = await tokenizer.tokenize(request, self._client.timeout_s / 2)

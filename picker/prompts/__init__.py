@@ -4,6 +4,7 @@ Start with reader.py, then request.py. They call on `apis` for the shape of each
 `tokenizers` for the ids. offline.py does the same for recorded requests.
 """
 
+from picker.prompts.apis import Demand
 from picker.prompts.offline import load_tokenizer, read_offline
 from picker.prompts.reader import PromptReader
 from picker.prompts.request import ParsedRequest, decode_request
@@ -11,9 +12,7 @@ from picker.prompts.tokenizers import (
     Answer,
     Model,
     PodError,
-    PodTokenizer,
     Proof,
     RefusedError,
     RenderError,
-    build_probes,
 )

@@ -243,8 +243,7 @@ class PromptReader:
             client = PodTokenizer(
                 self._session, pod, self._api_key, name, names, base.max_model_len
             )
-            if task := self._models[name].set_pod(client, self._loader_for(base)):
-                self._watch(task)
+            self._watch(self._models[name].set_pod(client, self._loader_for(base)))
         self._drop_unused()
 
     def remove_pod(self, pod: str) -> None:

@@ -4,6 +4,7 @@
 `with_tokens` gives the `ParsedRequest` that the rest of the picker sees.
 """
 
+import json
 import re
 import sys
 import zlib
@@ -15,16 +16,22 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from picker.prompts.apis import (
+    PLAIN,
     Body,
+    ChatBatchBody,
     ChatBody,
     ChatPrompt,
+    CohereBody,
     CompletionBody,
+    Demand,
+    GenerateBody,
     MessagesBody,
     Prompt,
     ResponsesBody,
     UnreadableError,
     without_media_data,
 )
+from picker.prompts.multipart import form_fields
 
 _T = TypeVar("_T")
 TokenSource: TypeAlias = Literal["local", "pod", "client", "text"]
@@ -56,6 +63,9 @@ _BODIES: Final[dict[str, type[Body]]] = {
     "/completions": CompletionBody,
     "/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/chat/completions/batch": ChatBatchBody,
+    "/inference/v1/generate": GenerateBody,
+    "/cohere/v2/chat": CohereBody,
 }
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]{1,256})(?:/cancel|/input_items)?$")
 _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
@@ -96,7 +106,9 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     tail: bytes = b""
     # The whole prompt's length. An estimate where there is a tail, or `content` was cut short.
     prompt_tokens: int | None = None
-    prompts: int = 1  # More in a batch, of which only the first is read.
+    demand: Demand = PLAIN
+    max_output_tokens: int | None = None  # For each answer, if the client set a limit.
+    session: str | None = None  # The client's `prompt_cache_key`. As private as the prompt.
     model: str | None = None
     salt: str | None = None
     streamed: bool | None = None
@@ -119,6 +131,7 @@ class DecodedRequest(Struct, frozen=True):
     json: bytes = b""
     keep_tokens: int | None = None  # The client's `truncate_prompt_tokens`.
     keep_tail: bool = True
+    untokenizable: str | None = None  # The body's own `text_only_cause`.
 
     def __repr__(self) -> str:
         return "DecodedRequest(...)"
@@ -130,6 +143,8 @@ class DecodedRequest(Struct, frozen=True):
         """Why neither we nor a pod may tokenise this prompt for routing."""
         if isinstance(self.prompt, ChatPrompt) and self.prompt.has_own_template():
             return "own_template"
+        if self.untokenizable:
+            return self.untokenizable
         # Where the cut falls depends on how many tokens each item takes.
         return "media" if self.keep_tokens is not None and self.has_media() else None
 
@@ -195,16 +210,15 @@ def decode_request(
 
 
 def _decode(shape: type[Body], body: bytes) -> DecodedRequest:
-    if len(body) > ORDINARY.body_bytes and (
-        _count_bytes(body, _CONTAINER_STARTS) > MAX_JSON_CONTAINERS
-        or _count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES
-    ):
+    if _is_too_dense(body):
         raise UnreadableError("too_large")
     fields = msgspec.json.decode(body, type=shape, strict=False)
     follows = fields.previous_response_id if isinstance(fields, ResponsesBody) else None
     facts = ParsedRequest(
         model=_bounded(fields.model),
-        prompts=fields.count_prompts(),
+        demand=fields.demand(),
+        max_output_tokens=_count(fields.output_limit()),
+        session=_bounded(fields.prompt_cache_key),
         salt=fields.cache_salt or None,
         streamed=bool(fields.stream),
         response_id=_bounded(follows),
@@ -219,7 +233,8 @@ def _decode(shape: type[Body], body: bytes) -> DecodedRequest:
         return DecodedRequest(replace(facts, fallback="no_prompt"))
     # A negative count means the model's own limit, which a prompt seldom reaches.
     keep_tokens = max(fields.truncate_prompt_tokens or 0, 0) or None
-    return DecodedRequest(facts, prompt, body, keep_tokens, fields.truncation_side != "right")
+    keep_tail = fields.truncation_side != "right"
+    return DecodedRequest(facts, prompt, body, keep_tokens, keep_tail, fields.text_only_cause())
 
 
 def _decode_huge(shape: type[Body], body: bytes) -> DecodedRequest:
@@ -237,6 +252,11 @@ class _Skimmed(Struct):
     model: Raw = Raw()
     stream: Raw = Raw()
     previous_response_id: Raw = Raw()
+    prompt_cache_key: Raw = Raw()
+    max_tokens: Raw = Raw()
+    max_completion_tokens: Raw = Raw()
+    max_output_tokens: Raw = Raw()
+    sampling_params: Raw = Raw()
 
 
 def skim_request(
@@ -248,16 +268,44 @@ def skim_request(
     if method != "POST":
         return ParsedRequest(fallback=cause)
     try:
-        fields = msgspec.json.decode(_decompress(encoding, body), type=_Skimmed)
-    except (UnreadableError, *_DECODE_ERRORS):
+        fields = _skim(_decompress(encoding, body))
+    except (UnreadableError, ValueError, *_DECODE_ERRORS):
         return ParsedRequest(fallback=cause)
-    can_follow = _shape_of(path) is ResponsesBody
+    shape = _shape_of(path)
+    can_follow = shape is ResponsesBody
     return ParsedRequest(
         model=_bounded(_field(fields.model, str)),
         streamed=bool(_field(fields.stream, bool)),
         response_id=_bounded(_field(fields.previous_response_id, str)) if can_follow else None,
+        max_output_tokens=_count(_skimmed_output_limit(shape, fields)),
+        session=_bounded(_field(fields.prompt_cache_key, str)),
         fallback=cause,
     )
+
+
+def _skim(body: bytes) -> _Skimmed:
+    """Reads all that a pod would: a form, and JSON that is not UTF-8 or that holds a NaN."""
+    found: object = form_fields(body, _MAX_FIELD_BYTES)
+    if found is None:
+        try:
+            return msgspec.json.decode(body, type=_Skimmed)
+        except (msgspec.DecodeError, UnicodeError):
+            if _is_too_dense(body):
+                raise
+        found = json.loads(body)
+    if not isinstance(found, dict):
+        raise UnreadableError("malformed")
+    wanted = (name for name in _Skimmed.__struct_fields__ if name in found)
+    return _Skimmed(**{name: Raw(json.dumps(found[name])) for name in wanted})
+
+
+def _skimmed_output_limit(shape: type[Body], fields: _Skimmed) -> int | None:
+    if shape is GenerateBody:
+        fields = _field(fields.sampling_params, _Skimmed) or _Skimmed()
+    if shape is ResponsesBody:
+        return _field(fields.max_output_tokens, int)
+    limit = _field(fields.max_completion_tokens, int)
+    return _field(fields.max_tokens, int) if limit is None else limit
 
 
 def _decompress(encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED_BYTES) -> bytes:
@@ -265,9 +313,15 @@ def _decompress(encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED
     encoding = (encoding or "").strip().lower()
     if encoding in ("", "identity"):
         return body
-    if encoding not in ("gzip", "x-gzip"):
+    if encoding in ("gzip", "x-gzip"):
+        wbits = zlib.MAX_WBITS | 16
+    elif encoding == "deflate":
+        # It should come in zlib's wrapper, but some clients leave that out.
+        is_wrapped = int.from_bytes(body[:2]) % 31 == 0 and body[:1] and body[0] & 0x0F == 8
+        wbits = zlib.MAX_WBITS if is_wrapped else -zlib.MAX_WBITS
+    else:
         raise UnreadableError("encoding")
-    stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+    stream = zlib.decompressobj(wbits)
     try:
         plain = stream.decompress(body, max_bytes + 1)
     except zlib.error:
@@ -277,6 +331,13 @@ def _decompress(encoding: str | None, body: bytes, max_bytes: int = MAX_UNZIPPED
     if not stream.eof:
         raise UnreadableError("encoding")
     return plain
+
+
+def _is_too_dense(body: bytes) -> bool:
+    return len(body) > ORDINARY.body_bytes and (
+        _count_bytes(body, _CONTAINER_STARTS) > MAX_JSON_CONTAINERS
+        or _count_bytes(body, _VALUE_STARTS) > MAX_JSON_VALUES
+    )
 
 
 def _has_more_containers(body: bytes, limit: int) -> bool:
@@ -332,5 +393,9 @@ def _field(raw: Raw, kind: type[_T]) -> _T | None:
         return None
 
 
-def _bounded(name: str | None) -> str | None:
-    return name if name and len(name) <= _MAX_NAME_CHARS else None
+def _bounded(name: object) -> str | None:
+    return name if isinstance(name, str) and 0 < len(name) <= _MAX_NAME_CHARS else None
+
+
+def _count(tokens: int | None) -> int | None:
+    return None if tokens is None or tokens < 0 else min(tokens, MAX_TOKENS)

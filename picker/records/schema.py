@@ -78,6 +78,18 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     queued_s: float | UnsetType | None = UNSET
     refusal: str | UnsetType | None = UNSET
     error: str | UnsetType | None = UNSET
+    samples: int | UnsetType | None = UNSET
+    skips_cache: bool | UnsetType | None = UNSET
+    engine_prompt_tokens: int | UnsetType | None = UNSET
+    engine_cached_tokens: int | UnsetType | None = UNSET
+
+    @property
+    def tokens_and_hit(self) -> tuple[int | None, int | None]:
+        """The prompt tokens and cached tokens of all its sequences, as the engine counts them."""
+        if not self.engine_prompt_tokens:
+            return self.prompt_tokens, self.cached_tokens
+        hit = self.engine_cached_tokens
+        return self.engine_prompt_tokens, None if hit is UNSET else hit
 
     @property
     def pod(self) -> str | None:

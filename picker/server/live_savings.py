@@ -60,7 +60,9 @@ class LiveSavings(Collector):
     ) -> None:
         if self._refreshed_s is None or now_s - self._refreshed_s >= _REFRESH_S:
             self._refresh(now_s)
-        sums, reported = self._sums, record.cached_tokens
+        if record.skips_cache:
+            return  # No router can save it anything, and the engine counts no look-up for it.
+        sums, (engine_tokens, reported) = self._sums, record.tokens_and_hit
         predicted = record.predicted_cached_tokens
         hit = predicted if comparable_hit is None else comparable_hit
         if hit is None:
@@ -78,8 +80,14 @@ class LiveSavings(Collector):
         sums["tokens"] += tokens
         sums["predicted"] += predicted or 0
         sums["baseline"] += baseline_hit
-        if reported is not None and record.prompt_tokens:
-            sums["reported_of"] += record.prompt_tokens
+        if record.engine_prompt_tokens and reported is not None:
+            # Later sequences hit the first one's blocks under any router.
+            sums["later_tokens"] += max(0, record.engine_prompt_tokens - tokens)
+            sums["predicted"] += max(0, reported - hit)
+            sums["baseline"] += max(0, reported - hit)
+        sums["looked_up"] = sums["tokens"] + sums["later_tokens"]
+        if reported is not None and engine_tokens:
+            sums["reported_of"] += engine_tokens
             sums["reported"] += reported
         if comparable_hit is not None and predicted is not None:
             sums["error_of"] += tokens
@@ -94,8 +102,8 @@ class LiveSavings(Collector):
         self._refresh(time.monotonic())
         rates = {
             "measured": self._measured_hit_rate(),
-            "predicted": self._ratio("predicted", "tokens"),
-            "baseline": self._ratio("baseline", "tokens"),
+            "predicted": self._ratio("predicted", "looked_up"),
+            "baseline": self._ratio("baseline", "looked_up"),
         }
         if self._is_baseline and rates["measured"] is not None:
             rates["baseline"] = rates["measured"]
@@ -142,7 +150,7 @@ class LiveSavings(Collector):
 
     def _measured_hit_rate(self) -> float | None:
         """From responses where most carry usage, and from the pods' counters otherwise."""
-        if 2 * self._sums["reported_of"] >= self._sums["tokens"] > 0:
+        if 2 * self._sums["reported_of"] >= self._sums["looked_up"] > 0:
             return self._ratio("reported", "reported_of")
         return self._ratio("pod_hits", "pod_queries")
 

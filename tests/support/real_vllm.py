@@ -61,12 +61,13 @@ class RealVllm:
 
 
 @contextmanager
-def real_vllm(count=1, *, blocks=64, max_tokens=1024, events=True, flags=(), env=None):
+def real_vllm(count=1, *, blocks=64, max_tokens=1024, events=True, flags=(), env=None, model=MODEL):
     """Yields `count` ready servers that each cache `blocks - 1` blocks of BLOCK_SIZE tokens."""
     if not (_VENV / "installed").exists():
         raise RuntimeError("real vLLM is not installed: run tests/vllm/install.sh")
     on_gpu = (_VENV / "installed").read_text().startswith("gpu")
     arguments = [
+        model,
         *("--host", "127.0.0.1"),
         *("--dtype", "bfloat16" if on_gpu else "float32"),
         *("--block-size", str(BLOCK_SIZE)),
@@ -92,7 +93,7 @@ def _start(stack, arguments, env):
     port, inner_port = free_ports(2)
     log = stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
     process = subprocess.Popen(
-        [_VENV / "bin/vllm", "serve", MODEL, "--port", str(port), *arguments],
+        [_VENV / "bin/vllm", "serve", *arguments, "--port", str(port)],
         env={
             **os.environ,
             "PATH": f"{_VENV / 'bin'}{os.pathsep}{os.environ['PATH']}",

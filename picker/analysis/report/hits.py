@@ -28,8 +28,11 @@ WITH scaled AS (
         -- Text is matched in units of four bytes, and the pod may since have given the true length.
         coalesce(CASE WHEN token_source = 'text' AND NOT is_batch THEN tokens / read_tokens END, 1)
             AS scale,
-        capped(cached_tokens, tokens) AS reported,
         capped(scale * coalesce(predicted_tokens, best_tokens, 0), tokens) AS stand_in,
+        -- The hit of several sequences is split between the prompts and their later samples.
+        capped(CASE WHEN engine_hit IS NULL THEN cached_tokens
+            ELSE greatest(engine_hit - later_tokens, least(engine_hit, stand_in)) END, tokens)
+            AS reported,
         -- A batch's usage covers all its prompts, so what we knew of the first is no match for it.
         CASE WHEN NOT is_batch THEN capped(scale * predicted_tokens, tokens) END AS predicted,
         CASE WHEN NOT is_batch THEN capped(scale * best_tokens, tokens) END AS best
@@ -47,18 +50,24 @@ SELECT time, replica, tenant, model, policy, endpoint, reason, token_source, tok
     coalesce(reported, stand_in) AS hit,
     greatest(hit, predicted) AS expected,
     greatest(expected, best) AS held,
-    greatest(held, capped(coalesce(reach, scale * covered(depth)), tokens - 1)
-        // $block_size * $block_size) AS seen
+    greatest(held, CASE WHEN NOT skips_cache THEN
+        capped(coalesce(reach, scale * covered(depth)), tokens - 1) // $block_size * $block_size END
+    ) AS seen,
+    later_tokens, least(later_tokens, greatest(0, engine_hit - hit)) AS later_hit,
+    -- The engine counts no look-up for a request that skips the cache.
+    CASE WHEN NOT skips_cache THEN tokens + later_tokens END AS looked_up
 FROM scaled LEFT JOIN reach USING (fork)
 """
 
 _SUMS = """
     count(*) AS requests,
-    coalesce(sum(tokens), 0) AS tokens,
-    sum(reported) AS reported, sum(tokens) FILTER (reported IS NOT NULL) AS reported_of,
-    sum(predicted) AS predicted, sum(tokens) FILTER (predicted IS NOT NULL) AS predicted_of,
-    coalesce(sum(hit), 0) AS hit, coalesce(sum(expected), 0) AS expected,
-    coalesce(sum(held), 0) AS held, coalesce(sum(seen), 0) AS seen,
+    coalesce(sum(tokens + later_tokens), 0) AS tokens, coalesce(sum(looked_up), 0) AS looked_up,
+    sum(reported + later_hit) AS reported,
+    sum(looked_up) FILTER (reported IS NOT NULL) AS reported_of,
+    sum(predicted + later_hit) AS predicted,
+    sum(looked_up) FILTER (predicted IS NOT NULL) AS predicted_of,
+    coalesce(sum(hit + later_hit), 0) AS hit, coalesce(sum(expected + later_hit), 0) AS expected,
+    coalesce(sum(held + later_hit), 0) AS held, coalesce(sum(seen + later_hit), 0) AS seen,
     quantile_cont(ttft_s, [0.5, 0.9]) AS ttft_s
 """
 _COUNTER_SUMS = "sum(queried_tokens) AS engine_queried, sum(hit_tokens) AS engine_hit"
@@ -135,9 +144,10 @@ def _counters_by(store: Store, key: str) -> dict[object, Row]:
 
 def _group(name: str | None, sums: Row) -> Group:
     tokens, queried = sums["tokens"], sums.get("engine_queried")
-    coverage = share(sums["reported_of"], tokens) or 0.0
+    looked_up = sums["looked_up"]
+    coverage = share(sums["reported_of"], looked_up) or 0.0
     engine = share(sums.get("engine_hit"), queried)
-    snapshot_coverage = queried / tokens if queried and queried > 0 and tokens else None
+    snapshot_coverage = queried / looked_up if queried and queried > 0 and looked_up else None
     # Counters that saw twice our tokens say as little about them as those that saw half.
     overlap = min(snapshot_coverage, 1 / snapshot_coverage) if snapshot_coverage else 0.0
     from_snapshots = engine is not None and coverage < min(overlap, FULL_COVERAGE)
@@ -146,7 +156,7 @@ def _group(name: str | None, sums: Row) -> Group:
     hit, expected, held, seen = (sums[name] for name in ("hit", "expected", "held", "seen"))
     if from_snapshots and engine is not None and overlap >= FULL_COVERAGE:
         # Predictions stood in for the missing reports, and the counters say how far off they were.
-        hit = round(engine * tokens)
+        hit = round(engine * looked_up)
         expected, held, seen = max(hit, expected), max(hit, held), max(hit, seen)
     ttft_p50_s, ttft_p90_s = sums["ttft_s"] or (None, None)
     return Group(
@@ -157,8 +167,8 @@ def _group(name: str | None, sums: Row) -> Group:
             measured=measured,
             predicted=share(sums["predicted"], sums["predicted_of"]),
             baseline=None,
-            ceiling=share(seen, tokens),
-            available=share(held, tokens),
+            ceiling=share(seen, looked_up),
+            available=share(held, looked_up),
             source=None if measured is None else "snapshots" if from_snapshots else "responses",
             coverage=coverage,
             engine=engine,

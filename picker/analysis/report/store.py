@@ -20,6 +20,7 @@ _MEMORY_LIMIT = "1500MB"
 _MAX_THREADS = 4  # Each has read buffers of its own.
 _BATCH_BYTES = 256 << 20
 _MAX_TOKENS = 1 << 24
+_MAX_ENGINE_TOKENS = 1 << 40
 _LAST_TIME = 32_503_680_000  # The year 3000.
 
 _DECISION_FIELDS = {
@@ -31,7 +32,8 @@ _DECISION_FIELDS = {
     ),
     **dict.fromkeys(("output_tokens", "cached_tokens", "best_cached_tokens"), "INTEGER"),
     **dict.fromkeys(("time", "ttft_s", "duration_s"), "DOUBLE"),
-    "completed": "BOOLEAN",
+    **dict.fromkeys(("completed", "skips_cache"), "BOOLEAN"),
+    **dict.fromkeys(("engine_prompt_tokens", "engine_cached_tokens"), "BIGINT"),
     "predicted_cached_tokens": "INTEGER",
     "rule": "STRUCT(inputs STRUCT(prompt_tokens INTEGER))",
     "prefix": "JSON",
@@ -77,6 +79,12 @@ SELECT version, id, time, replica, tenant, model, policy, reason, token_source,
         THEN rule.inputs.prompt_tokens END AS read_tokens,
     CASE WHEN prompt_tokens BETWEEN 1 AND {_MAX_TOKENS} THEN prompt_tokens ELSE read_tokens END
         AS tokens,
+    coalesce(skips_cache, false) AS skips_cache,
+    -- What the engine counts beyond `tokens`, for further samples and beams.
+    CASE WHEN engine_prompt_tokens BETWEEN tokens AND {_MAX_ENGINE_TOKENS}
+        THEN engine_prompt_tokens - tokens ELSE 0 END AS later_tokens,
+    CASE WHEN engine_cached_tokens BETWEEN 0 AND {_MAX_ENGINE_TOKENS} THEN engine_cached_tokens END
+        AS engine_hit,
     CASE WHEN output_tokens BETWEEN 0 AND {_MAX_TOKENS} THEN output_tokens END AS output_tokens,
     CASE WHEN cached_tokens >= 0 THEN cached_tokens END AS cached_tokens,
     CASE WHEN predicted_cached_tokens >= 0 THEN predicted_cached_tokens END AS predicted_tokens,

@@ -1,7 +1,8 @@
 """vLLM's routes for tokenising a prompt: what to send and how to read the answer. No I/O.
 
 A render route takes the client's own body, so its ids are exact, but only some pods have one.
-Every pod has `/tokenize`, which takes plain text or chat messages.
+Every pod has `/tokenize`, which takes plain text or chat messages. Its ids for a chat can be wrong,
+and only a generation shows that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ _RENDER_ROUTES: Final = {
 class _Answer(msgspec.Struct):
     tokens: list[int] | None = None  # From /tokenize.
     token_ids: list[int] | None = None  # From a render route.
+    prompt_token_ids: list[int] | None = None  # From a generation.
 
 
 def render_route(api: str) -> str | None:
@@ -65,10 +67,17 @@ def chat_request(
     return _TOKENIZE_ROUTE, msgspec.json.encode(body)
 
 
+def generation_request(chat: Mapping[str, Any]) -> tuple[str, bytes]:
+    """The route and JSON body that run a chat's body for one token, and return its prompt's ids."""
+    body = {**chat, "max_tokens": 1, "return_token_ids": True}
+    return "/v1/chat/completions", msgspec.json.encode(body)
+
+
 def read_token_ids(answer: bytes) -> list[int] | None:
     """The ids in an answer from any of these routes, or None if it holds none."""
     try:
         fields = msgspec.json.decode(answer, type=_Answer)
     except (msgspec.MsgspecError, RecursionError, UnicodeError):
         return None
-    return fields.token_ids if fields.tokens is None else fields.tokens
+    found = fields.tokens, fields.prompt_token_ids, fields.token_ids
+    return next((ids for ids in found if ids is not None), None)

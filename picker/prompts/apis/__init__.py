@@ -4,6 +4,9 @@ To add an API, subclass `Body` and list its route in `_BODIES` in ../request.py.
 """
 
 from picker.prompts.apis.anthropic import MessagesBody
+from picker.prompts.apis.cohere import CohereBody
+from picker.prompts.apis.demand import PLAIN, Demand
+from picker.prompts.apis.generate import GenerateBody
 from picker.prompts.apis.media import (
     digest,
     item_digest,
@@ -12,7 +15,14 @@ from picker.prompts.apis.media import (
     with_marks,
     without_media_data,
 )
-from picker.prompts.apis.openai import Body, ChatBody, CompletionBody, UnreadableError, pack_ids
+from picker.prompts.apis.openai import (
+    Body,
+    ChatBatchBody,
+    ChatBody,
+    CompletionBody,
+    UnreadableError,
+    pack_ids,
+)
 from picker.prompts.apis.prompt import (
     Api,
     ChatPrompt,

@@ -64,6 +64,10 @@ class MessagesBody(Body):
     thinking: _Option | None = None
     output_config: _Option | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: int | None = None
+
+    def output_limit(self) -> int | None:
+        return self.max_tokens
 
     def to_prompt(self) -> Prompt:
         system = self.system if isinstance(self.system, str) else _system_text(self.system or [])

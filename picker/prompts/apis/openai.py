@@ -1,11 +1,15 @@
-"""Bodies of `/v1/completions` and `/v1/chat/completions`, and what all bodies share."""
+"""Bodies of completions, chats and batches of chats, and what all bodies share."""
 
 import struct
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
+from msgspec.structs import replace
 
+from picker.prompts.apis.demand import MAX_SEQUENCES, PLAIN, Demand, samples_for
 from picker.prompts.apis.prompt import ChatPrompt, IdPrompt, Message, Prompt, TextPrompt, Tool
+
+_CHARS_PER_TOKEN = 4
 
 
 class UnreadableError(Exception):
@@ -18,24 +22,74 @@ class Body(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     cache_salt: str | None = None
+    prompt_cache_key: Any = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
 
     def to_prompt(self) -> Prompt:
         raise UnreadableError("other_route")
 
-    def count_prompts(self) -> int:
-        return 1
+    def output_limit(self) -> int | None:
+        """The most tokens that the client wants in each answer."""
+        return None
+
+    def demand(self) -> Demand:
+        return PLAIN
+
+    def text_only_cause(self) -> str | None:
+        """Why the pod's tokens will not be those of `to_prompt`, if so."""
+        return None
 
 
-class CompletionBody(Body):
+class _SampledBody(Body, kw_only=True):
+    """The sampling fields that completions and chat share."""
+
+    max_tokens: int | None = None
+    n: int | None = None
+    use_beam_search: bool | None = None
+    echo: bool | None = None
+    prompt_logprobs: Any = None
+
+    def output_limit(self) -> int | None:
+        return self.max_tokens
+
+    def _demand(self, echoed_logprobs: object, prompts: int = 1, other_tokens: int = 0) -> Demand:
+        # A cached token has no log-probability, so the engine computes it again.
+        scores_prompt = self.prompt_logprobs is not None or (
+            bool(self.echo) and echoed_logprobs is not None
+        )
+        may_be_cut = (self.truncate_prompt_tokens or 0) < 0
+        if not (scores_prompt or may_be_cut or self.n or self.use_beam_search or prompts > 1):
+            return PLAIN
+        return Demand(
+            prompts=prompts,
+            other_tokens=other_tokens,
+            samples=samples_for(self.n),
+            is_beam_search=bool(self.use_beam_search),
+            skips_cache=scores_prompt and not self.use_beam_search,
+            may_be_cut=may_be_cut,
+        )
+
+
+class CompletionBody(_SampledBody):
     prompt: str | list[Any] | None = None
     prompt_embeds: Any = None
+    suffix: Any = None
+    logprobs: Any = None
     add_special_tokens: bool = True
 
-    def count_prompts(self) -> int:
-        batch = self.prompt if isinstance(self.prompt, list) else []
-        return len(batch) if batch and isinstance(batch[0], str | list) else 1
+    def demand(self) -> Demand:
+        prompt, embeds = self.prompt, self.prompt_embeds
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if not (is_batch or embeds):
+            return self._demand(self.logprobs)
+        batch = list(prompt or ()) if is_batch else [prompt] * bool(prompt)
+        embedded = len(embeds) if isinstance(embeds, list) else bool(embeds)
+        other_tokens = sum(map(_estimated_tokens, batch[1:MAX_SEQUENCES]))
+        return self._demand(self.logprobs, len(batch) + embedded, other_tokens)
+
+    def text_only_cause(self) -> str | None:
+        return None if self.suffix is None else "own_format"
 
     def to_prompt(self) -> Prompt:
         if self.prompt_embeds or not self.prompt:
@@ -47,8 +101,11 @@ class CompletionBody(Body):
         return IdPrompt(pack_ids(first if isinstance(first, list) else list(self.prompt)))
 
 
-class ChatBody(Body):
-    messages: list[Message]
+class _ChatOptions(_SampledBody, kw_only=True):
+    """A chat's body, less its messages."""
+
+    max_completion_tokens: int | None = None
+    top_logprobs: Any = 0
     tools: list[Tool] | None = None
     tool_choice: Any = None
     documents: list[dict[str, Any]] | None = None
@@ -59,14 +116,18 @@ class ChatBody(Body):
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
-    def to_prompt(self) -> Prompt:
-        for message in self.messages:
+    def output_limit(self) -> int | None:
+        limit = self.max_completion_tokens
+        return self.max_tokens if limit is None else limit
+
+    def _prompt_of(self, messages: list[Message]) -> ChatPrompt:
+        for message in messages:
             if message.reasoning is None:
                 message.reasoning = message.reasoning_content
             message.reasoning_content = None
         return ChatPrompt(
             api="chat",
-            messages=self.messages,
+            messages=messages,
             tools=self.tools,
             tools_declined=self.tool_choice == "none",
             documents=self.documents,
@@ -77,6 +138,38 @@ class ChatBody(Body):
             add_special_tokens=self.add_special_tokens,
             own_template=self.chat_template,
         )
+
+
+class ChatBody(_ChatOptions):
+    messages: list[Message]
+
+    def to_prompt(self) -> Prompt:
+        return self._prompt_of(self.messages)
+
+    def demand(self) -> Demand:
+        return self._demand(self.top_logprobs)
+
+
+class ChatBatchBody(_ChatOptions):
+    """Several chats with the same options. The first stands for them all."""
+
+    messages: list[Raw]
+
+    def to_prompt(self) -> Prompt:
+        first = self.messages[0] if self.messages else b"[]"
+        prompt = self._prompt_of(json.decode(first, type=list[Message], strict=False))
+        return replace(prompt, is_from_batch=True)
+
+    def demand(self) -> Demand:
+        other_bytes = sum(map(len, self.messages[1:MAX_SEQUENCES]))
+        prompts = max(1, len(self.messages))
+        return self._demand(self.top_logprobs, prompts, other_bytes // _CHARS_PER_TOKEN)
+
+
+def _estimated_tokens(prompt: object) -> int:
+    if isinstance(prompt, str):
+        return len(prompt) // _CHARS_PER_TOKEN
+    return len(prompt) if isinstance(prompt, list) else 0
 
 
 def pack_ids(ids: list[Any]) -> bytes:

@@ -81,6 +81,7 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     own_template: str | None = None
+    is_from_batch: bool = False  # No render route takes the body that it came in.
 
     def template_arguments(self) -> dict[str, Any]:
         """What the template sees beside the messages, tools and special tokens."""

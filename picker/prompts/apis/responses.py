@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from picker.prompts.apis.demand import PLAIN, Demand
 from picker.prompts.apis.openai import Body, UnreadableError
 from picker.prompts.apis.prompt import (
     ChatPrompt,
@@ -65,6 +66,18 @@ class ResponsesBody(Body):
     tool_choice: Any = None
     reasoning: _Reasoning | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    max_output_tokens: int | None = None
+    truncation: Any = None
+    previous_input_messages: Any = None
+
+    def output_limit(self) -> int | None:
+        return self.max_output_tokens
+
+    def demand(self) -> Demand:
+        return Demand(may_be_cut=True) if self.truncation == "auto" else PLAIN
+
+    def text_only_cause(self) -> str | None:
+        return "own_format" if self.previous_input_messages else None
 
     def to_prompt(self) -> Prompt:
         if self.previous_response_id:

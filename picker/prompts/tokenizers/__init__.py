@@ -1,7 +1,7 @@
 """The three sources of a prompt's tokens: our tokenizer (local.py), a pod's (pod.py), or text.py.
 
-loader.py fetches a model's files. probes.py checks our ids against a pod's, and model.py keeps the
-result for each model.
+loader.py fetches a model's files. prober.py gets a pod's ids for the probes, probes.py checks ours
+against them, and model.py keeps the result for each model.
 """
 
 from picker.prompts.tokenizers.files import (

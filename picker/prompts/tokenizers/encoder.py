@@ -34,6 +34,7 @@ class Encoder:
 
     def __init__(self, tokenizer: CompiledTokenizer) -> None:
         self._tokenizer = tokenizer
+        self.added_ids = {token.content: id_ for id_, token in tokenizer.added_tokens.items()}
         self._kept: OrderedDict[bytes, bytes] = OrderedDict()
         self._kept_bytes = 0
         self._lock = threading.Lock()

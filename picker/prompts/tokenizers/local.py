@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Final
 
 import jinja2
+import numpy as np
 import tokenizers
 
 from picker.errors import InputError
@@ -20,6 +21,7 @@ from picker.prompts.request import (
 )
 from picker.prompts.tokenizers.encoder import Encoder
 from picker.prompts.tokenizers.files import TokenizerFiles
+from picker.prompts.tokenizers.harmony import BREAK, SPECIAL_TOKENS, HarmonyTemplate
 from picker.prompts.tokenizers.pipelines import build_pipelines
 from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError, parse
 from picker.prompts.tokenizers.template import ChatTemplate
@@ -38,7 +40,11 @@ class LocalTokenizer:
     """One way in which a server may run a model's files. Safe to share between threads."""
 
     def __init__(
-        self, name: str, encoder: _LazyEncoder, template: ChatTemplate | None, other_format: bool
+        self,
+        name: str,
+        encoder: _LazyEncoder,
+        template: ChatTemplate | HarmonyTemplate | None,
+        other_format: bool,
     ) -> None:
         self.variant = f"{name}, other content format" if other_format else name
         self.template = template
@@ -58,12 +64,14 @@ class LocalTokenizer:
         text, tail = (
             (prompt.text, b"") if isinstance(prompt, TextPrompt) else self._render(prompt, limits)
         )
-        encode = partial(
+        encode: Callable[[str], bytes] = partial(
             self._encoder().encode,
             add_special_tokens=prompt.add_special_tokens,
             salt=request.facts.salt,
             limits=limits,
         )
+        if isinstance(self.template, HarmonyTemplate) and isinstance(prompt, ChatPrompt):
+            encode = partial(_without_breaks, encode, self._encoder().added_ids[BREAK])
         keep = request.keep_tokens
         from_end = keep is not None and request.keep_tail
         ids, chars = _encode_enough(encode, text, keep or max_tokens, from_end)
@@ -88,6 +96,11 @@ class LocalTokenizer:
                 raise TooMuchWorkError from None
             raise
         return split_at_marks(text) if prompt.has_media() else (text, b"")
+
+
+def _without_breaks(encode: Callable[[str], bytes], break_id: int, text: str) -> bytes:
+    ids = np.frombuffer(encode(text), np.uint32)
+    return bytes(ids[ids != break_id].data)
 
 
 def _encode_enough(
@@ -130,11 +143,18 @@ def build_tokenizers(name: str, files: TokenizerFiles) -> tuple[LocalTokenizer, 
         template = ChatTemplate(files.templates, files.special_tokens) if files.templates else None
     except jinja2.TemplateError as error:
         raise InputError(f"the chat template of {name} does not compile: {error}") from None
-    return tuple(
+    variants = [
         LocalTokenizer(pipeline, encoder, template, other_format)
         for pipeline, encoder in pipelines.items()
         for other_format in ((False, True) if template else (False,))
-    )
+    ]
+    if next(iter(pipelines.values()))().added_ids.keys() >= SPECIAL_TOKENS:
+        harmony = HarmonyTemplate(files.tokenizer_path)
+        variants[:0] = [
+            LocalTokenizer(f"{pipeline}, Harmony", encoder, harmony, False)
+            for pipeline, encoder in pipelines.items()
+        ]
+    return tuple(variants)
 
 
 def check_files(name: str, files: TokenizerFiles) -> dict[str, _LazyEncoder]:

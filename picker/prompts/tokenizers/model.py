@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Final
@@ -11,7 +12,8 @@ from picker.prompts.apis import TextPrompt
 from picker.prompts.request import MAX_TOKENS, DecodedRequest, TokenSource
 from picker.prompts.tokenizers.loader import TokenizerLoader, backoff_s
 from picker.prompts.tokenizers.pod import Breaker, PodError, PodTokenizer, RefusedError
-from picker.prompts.tokenizers.probes import Answer, Proof, build_probes, prove
+from picker.prompts.tokenizers.prober import Answers, Prober
+from picker.prompts.tokenizers.probes import Answer, Proof, prove
 from picker.tasks import supervise
 
 _log = logging.getLogger(__name__)
@@ -28,11 +30,11 @@ _MAX_CALLS_PER_POD: Final = 32
 # Across pods, so that a large pool whose pods all hang is not tried pod by pod.
 _MAX_FAILURES: Final = 5
 
-_PROBE_BUDGET_S: Final = 10.0
 _FIRST_PROBE_RETRY_S: Final = 1.0
 _LAST_PROBE_RETRY_S: Final = 30.0
 # A template that prints the date matches a pod in another time zone for only part of the day.
-_CLOCK_RECHECK_S: Final = 600.0
+# A generation that failed is tried again as often.
+_RECHECK_S: Final = 600.0
 _MAX_PROBED_AT_ONCE: Final = 16
 
 
@@ -51,6 +53,7 @@ class Model:
         self.answers: dict[str, list[Answer] | str] = {}
         self._proofs: dict[str, Proof] = {}
         self._provers: dict[str, asyncio.Task[None]] = {}
+        self._prober = Prober(name)
         self._probing = asyncio.Semaphore(_MAX_PROBED_AT_ONCE)
         self._breaker = Breaker(_MAX_FAILURES)
         self._last_failure = "pod_error"
@@ -62,7 +65,9 @@ class Model:
         # Chat decides, unless the pods themselves have no chat template.
         if proof and proof.proven & {"chat", "completions"} and "chat" not in proof.differing:
             return "local"
-        failing = self._breaker.is_open or all(pod.breaker.is_open for pod in self.pods.values())
+        failing = self._breaker.is_open or all(
+            pod.breaker.is_open or pod.misreads_chats for pod in self.pods.values()
+        )
         return "text" if failing else "pod"
 
     def cause_without_proof(self) -> str:
@@ -71,19 +76,19 @@ class Model:
         loading = any(not loader.tried.is_set() for loader in self.loaders.values())
         return "loading" if loading else "no_tokenizer"
 
-    def set_pod(
-        self, pod: PodTokenizer, loader: TokenizerLoader | None
-    ) -> asyncio.Task[None] | None:
+    def set_pod(self, pod: PodTokenizer, loader: TokenizerLoader | None) -> asyncio.Task[None]:
         """Returns the task that probes the pod. The pod's earlier proof stands until that ends."""
-        if pod.address not in self.pods:
+        if earlier := self.pods.get(pod.address):
+            pod.misreads_chats = earlier.misreads_chats
+        else:
             self.pending.add(pod.address)
         self._stop_probing(pod.address)
         self.pods[pod.address] = pod
         self._update_max_tokens()
         if loader is None:
             self._drop_proof(pod.address)
-            return None
-        self.loaders[pod.address] = loader
+        else:
+            self.loaders[pod.address] = loader
         task = self._provers[pod.address] = supervise(partial(self._keep_proven, pod, loader))
         return task
 
@@ -91,17 +96,19 @@ class Model:
         self._stop_probing(address)
         self.pods.pop(address, None)
         self._update_max_tokens()
+        self.pending.discard(address)
         self._drop_proof(address)
 
     async def ask_pod(self, request: DecodedRequest, max_s: float) -> bytes:
         """Raises `PodError`, within `max_s`."""
         prompt = request.prompt
+        is_text = isinstance(prompt, TextPrompt)
         # Of a batch, only the first prompt is sent.
         size = len(prompt.text.encode() if isinstance(prompt, TextPrompt) else request.json)
         if size > min(_SLACK_BYTES + _MAX_BYTES_PER_TOKEN * self.max_tokens, _MAX_POD_BODY_BYTES):
             raise PodError("too_large")
         now_s = monotonic()
-        pod = self._choose_pod(request.facts.model or self.name, now_s)
+        pod = self._choose_pod(request.facts.model or self.name, now_s, is_chat=not is_text)
         self._breaker.begin(now_s)
         pod.breaker.begin(now_s)
         budget_s = min(_BUDGET_S + _BUDGET_S_PER_BYTE * size, max_s)
@@ -124,8 +131,11 @@ class Model:
     def _update_max_tokens(self) -> None:
         self.max_tokens = max((pod.max_tokens for pod in self.pods.values()), default=MAX_TOKENS)
 
-    def _choose_pod(self, name: str, now_s: float) -> PodTokenizer:
-        ready = [p for p in self.pods.values() if name in p.names and p.breaker.allows(now_s)]
+    def _choose_pod(self, name: str, now_s: float, *, is_chat: bool) -> PodTokenizer:
+        able = [p for p in self.pods.values() if not (is_chat and p.misreads_chats)]
+        if self.pods and not able:
+            raise PodError("pod_wrong")
+        ready = [p for p in able if name in p.names and p.breaker.allows(now_s)]
         if not ready or not self._breaker.allows(now_s):
             raise PodError(self._last_failure)
         pod = min(ready, key=lambda pod: pod.in_flight)
@@ -143,7 +153,6 @@ class Model:
             _log.info("pod %s tokenises for %s again", pod.address, self.name)
 
     def _drop_proof(self, address: str) -> None:
-        self.pending.discard(address)
         if self._proofs.pop(address, None):
             self._adopt_commonest_proof()
 
@@ -153,36 +162,50 @@ class Model:
         if task := self._provers.pop(address, None):
             task.cancel()
 
-    async def _keep_proven(self, pod: PodTokenizer, loader: TokenizerLoader) -> None:
-        await loader.tried.wait()
-        if not loader.variants:
-            # The pod may have come back with other weights under the same name.
-            self._drop_proof(pod.address)
-            await loader.loaded.wait()
+    async def _keep_proven(self, pod: PodTokenizer, loader: TokenizerLoader | None) -> None:
+        """A pod is probed even with no local tokenizer, as it then tokenises for the pool."""
+        if loader:
+            await loader.tried.wait()
+            if not loader.variants:
+                # The pod may have come back with other weights under the same name.
+                self._drop_proof(pod.address)
         while True:
-            answers = await self._answers_from(pod)
-            proof = await asyncio.to_thread(prove, loader.variants, answers)
-            self._proofs[pod.address] = proof
-            self.answers[pod.address] = answers
-            self._adopt_commonest_proof()
-            if proof != self.proof:
-                _log.warning(
-                    "pod %s tokenises %s unlike most of its pool, so its cache will be missed",
-                    pod.address,
-                    self.name,
-                )
+            found = await self._answers_from(pod)
+            if found.misreads_chats or found.is_settled:
+                pod.misreads_chats = found.misreads_chats
+            reads_clock, has_variants = False, bool(loader and loader.variants)
+            if loader and has_variants:
+                proof = await asyncio.to_thread(prove, loader.variants, found.answers)
+                self._take_proof(pod.address, proof)
+                template = proof.tokenizer.template
+                reads_clock = template is not None and template.reads_clock
+            self.answers[pod.address] = found.answers
             self.pending.discard(pod.address)
-            template = proof.tokenizer.template
-            if template is None or not template.reads_clock:
+            recheck_s = _RECHECK_S if reads_clock or not found.is_settled else None
+            if loader and not has_variants:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(loader.loaded.wait(), recheck_s)
+            elif recheck_s is None:
                 return
-            await asyncio.sleep(_CLOCK_RECHECK_S)
+            else:
+                await asyncio.sleep(recheck_s)
 
-    async def _answers_from(self, pod: PodTokenizer) -> list[Answer]:
+    def _take_proof(self, address: str, proof: Proof) -> None:
+        self._proofs[address] = proof
+        self._adopt_commonest_proof()
+        if proof != self.proof:
+            _log.warning(
+                "pod %s tokenises %s unlike most of its pool, so its cache will be missed",
+                address,
+                self.name,
+            )
+
+    async def _answers_from(self, pod: PodTokenizer) -> Answers:
         waits_s = backoff_s(_FIRST_PROBE_RETRY_S, _LAST_PROBE_RETRY_S)
         while True:
             try:
                 async with self._probing:
-                    return await self._probe(pod)
+                    return await self._prober.probe(pod)
             except PodError as error:
                 self.pending.discard(pod.address)
                 self.answers[pod.address] = error.args[0]
@@ -195,25 +218,6 @@ class Model:
                         error,
                     )
             await asyncio.sleep(next(waits_s))
-
-    async def _probe(self, pod: PodTokenizer) -> list[Answer]:
-        answers = []
-        for kind, probe in build_probes(self.name):
-            try:
-                answers.append(Answer(kind, probe, await pod.tokenize(probe, _PROBE_BUDGET_S)))
-            except RefusedError:
-                continue
-            except PodError as error:
-                # Some releases answer 500 when the template rejects a request.
-                if not answers or error.args[0] != "pod_error":
-                    raise
-                try:
-                    await pod.tokenize(answers[0].probe, _PROBE_BUDGET_S)
-                except RefusedError:
-                    raise error from None
-        if not answers:
-            raise PodError("pod_refused")
-        return answers
 
     def _adopt_commonest_proof(self) -> None:
         votes = Counter(self._proofs.values())

@@ -5,7 +5,11 @@ package too, needs neither, and has only a few seconds of CPU.
 """
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Final
+
+import msgspec
 
 from picker.prompts.apis import ChatPrompt, TextPrompt, UnreadableError, pack_ids
 from picker.prompts.request import MAX_TOKENS, DecodedRequest
@@ -78,6 +82,8 @@ class PodTokenizer:
         self.max_tokens = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
         self.breaker = Breaker(_MAX_FAILURES)
         self.in_flight = 0
+        self.renders_chats = False  # Whether its render route has given a chat's ids.
+        self.misreads_chats = False  # Whether its `/tokenize` has proven wrong for chats.
         self._session = session
         self._base_model = base_model
         self._missing_routes: set[str] = set()
@@ -87,12 +93,33 @@ class PodTokenizer:
 
     async def tokenize(self, request: DecodedRequest, budget_s: float) -> bytes:
         """The prompt's packed ids. Raises `RefusedError` or `PodError`."""
+        async with self._calling(budget_s):
+            return await self._ask(request)
+
+    async def generate(self, probe: DecodedRequest, budget_s: float) -> bytes:
+        """As `tokenize`, but the pod runs the chat. That is work for it, so only probes do this."""
+        from picker.engines import DEFAULT_ENGINE
+
+        prompt, tokenizing = probe.prompt, DEFAULT_ENGINE.tokenizing
+        assert isinstance(prompt, ChatPrompt)
+        chat = {"model": self._base_model, "messages": prompt.messages}
+        if prompt.api == "chat":
+            chat = msgspec.json.decode(probe.json)
+        async with self._calling(budget_s):
+            status, reply = await self._post(*tokenizing.generation_request(chat))
+            ids = tokenizing.read_token_ids(reply)
+            if status in (200, 404) and ids is None:
+                raise RefusedError
+            return _packed(status, ids)
+
+    @asynccontextmanager
+    async def _calling(self, budget_s: float) -> AsyncIterator[None]:
         import aiohttp
 
         self.in_flight += 1
         try:
             async with asyncio.timeout(budget_s):
-                return await self._ask(request)
+                yield
         except TimeoutError:
             raise PodError("pod_timeout") from None
         except (aiohttp.ClientError, OSError, UnreadableError):
@@ -105,10 +132,13 @@ class PodTokenizer:
 
         prompt, tokenizing = request.prompt, DEFAULT_ENGINE.tokenizing
         assert isinstance(prompt, TextPrompt | ChatPrompt)
-        route = tokenizing.render_route(prompt.api) if isinstance(prompt, ChatPrompt) else None
+        route = None
+        if isinstance(prompt, ChatPrompt) and not prompt.is_from_batch:
+            route = tokenizing.render_route(prompt.api)
         if route and route not in self._missing_routes:
             status, reply = await self._post(route, request.json)
             if not tokenizing.lacks_render_route(status):
+                self.renders_chats |= status == 200
                 return _packed(status, tokenizing.read_token_ids(reply))
             self._missing_routes.add(route)
         if isinstance(prompt, TextPrompt):

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -125,6 +126,8 @@ class Metrics:
             self._spills[record.spill.endpoint] += 1
             self._spilled[record.spill.endpoint] += record.spill.lost_tokens
         served_by = record.pod
+        if record.engine_prompt_tokens:
+            record = _as_the_engine_counts(record)
         for field, counter in self._tokens.items():
             pod = prefiller if prefiller and field != "output_tokens" else served_by
             if pod in self._members and (tokens := getattr(record, field)):
@@ -146,6 +149,20 @@ class Metrics:
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"picker_{name}_seconds", text, buckets=buckets, registry=self.registry)
+
+
+def _as_the_engine_counts(record: DecisionRecord) -> DecisionRecord:
+    """The later sequences' hits count as predicted too, so that the counters stay comparable."""
+    tokens, hit = record.tokens_and_hit
+    predicted, best = record.predicted_cached_tokens or 0, record.best_cached_tokens or 0
+    later_hits = max(0, (hit or 0) - predicted)
+    return replace(
+        record,
+        prompt_tokens=tokens,
+        cached_tokens=hit,
+        predicted_cached_tokens=predicted + later_hits,
+        best_cached_tokens=best + later_hits,
+    )
 
 
 class StateCollector(Collector):

@@ -120,6 +120,7 @@ class Recorder:
         prompt = result.prompt if self._log else None
         prefiller, queued_s = logged.prefill if logged else None, result.queued_s
         spill = decision.spill if decision else None
+        demand, work = parsed.demand, result.engine_work
         unpicked = "rejected" if result.status else "cancelled"
         return DecisionRecord(
             version=FORMAT_VERSION,
@@ -140,7 +141,7 @@ class Recorder:
             spill=SpillRecord(endpoint=spill.pod, lost_tokens=spill.lost_tokens) if spill else None,
             token_source=parsed.source,
             token_fallback=parsed.fallback,
-            prompts=parsed.prompts if parsed.source else None,
+            prompts=demand.prompts if parsed.source else None,
             prompt_tokens=usage.prompt_tokens or _counted_tokens(parsed),
             output_tokens=usage.output_tokens,
             best_cached_tokens=decision.best_cached_tokens if decision and result.prompt else None,
@@ -162,6 +163,10 @@ class Recorder:
             queued_s=UNSET if queued_s is None else round(queued_s, 6),
             refusal=_given(result.refusal),
             error=result.error.kind if result.error else UNSET,
+            samples=demand.samples if demand.samples > 1 else UNSET,
+            skips_cache=True if demand.skips_cache else UNSET,
+            engine_prompt_tokens=work.prompt_tokens if work else UNSET,
+            engine_cached_tokens=_given(work.cached_tokens) if work else UNSET,
         )
 
 

@@ -9,6 +9,7 @@ from picker.core import TOKEN_BYTES, Candidate, Decision, Pod, Reservation, Toke
 from picker.prompts import ParsedRequest
 from picker.records import ResponseScanner, StreamError, Usage
 from picker.server.health import Origin
+from picker.server.requests.engine_work import EngineWork, engine_work
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class RequestResult:
     error: StreamError | None = None
     completed: bool = False
     usage: Usage = field(default_factory=Usage)
+    engine_work: EngineWork | None = None  # Where the usage is not all that the engine did.
 
     def arrived(self, headers: dict[str, str], policy: str) -> None:
         self.headers, self.route, self.policy = headers, _route(headers), policy
@@ -65,12 +67,23 @@ class RequestResult:
                 if prefill
                 else (pod, usage.cached_tokens)
             )
+            route = self.route if self.route != "other" else _last_segment(self.headers)
             if count is not None:
-                pod.reports_hits.add(self.route)
+                pod.reports_hits.add(route)
             else:
                 # Older vLLM leaves the count out when it is zero, even if set to report it.
-                count = 0 if self.route in pod.reports_hits else None
+                count = 0 if route in pod.reports_hits else None
                 self.usage = replace(usage, cached_tokens=count)
+        demand = self.parsed.demand
+        if not demand.is_one_request:
+            if pod:
+                hit, size = self.predicted_hit or 0, pod.cache.block_size
+                if self.parsed.source == "text":
+                    hit = min(hit, usage.prompt_tokens or 0)
+                self.engine_work = engine_work(
+                    demand, self.usage, hit, size, streamed=bool(self.streamed)
+                )
+            self.usage = replace(usage, cached_tokens=None)
 
     @property
     def origin(self) -> Origin:
@@ -103,7 +116,9 @@ class RequestResult:
     def hit_on_tokens_read(self) -> int | None:
         """The reported hit, as far as it speaks of the tokens that we read."""
         reported, parsed = self.usage.cached_tokens, self.parsed
-        if reported is None or parsed.source in (None, "text") or parsed.prompts > 1:
+        if reported is None or parsed.source in (None, "text") or parsed.demand.skips_cache:
+            return None
+        if parsed.demand.may_be_cut and self.usage.prompt_tokens != parsed.prompt_tokens:
             return None
         return min(reported, len(parsed.content) // TOKEN_BYTES)
 
@@ -112,6 +127,10 @@ class RequestResult:
         """None past `--max-prefix-tokens` or an image, where we predict no exact count."""
         hit = self.hit_on_tokens_read
         return hit if hit == self.usage.cached_tokens else None
+
+
+def _last_segment(headers: dict[str, str]) -> str:
+    return headers.get(":path", "").partition("?")[0].rstrip("/").rpartition("/")[2]
 
 
 def _route(headers: dict[str, str]) -> str:

@@ -225,4 +225,6 @@ def _for_replay(record: DecisionRecord, row: Row) -> DecisionRecord:
         rank=None,
         # The rule saw a batch's first prompt. By that length, its hits would be scaled up to all.
         rule=None if (record.prompts or 1) > 1 else record.rule,
+        # It hits under no policy.
+        prefix=[] if record.skips_cache else record.prefix,
     )

@@ -1,4 +1,4 @@
-"""A pod that only tokenises, and can be told to misbehave."""
+"""A pod that only gives token ids, and can be told to misbehave."""
 
 import asyncio
 import json
@@ -10,9 +10,11 @@ from tests.prompts.cases import CHAT, COMPLETIONS, ids_of
 
 
 class FakePod:
-    def __init__(self, tokenizer, *, renders=False):
+    def __init__(self, tokenizer, *, renders=False, generates_with=None):
         self.tokenizer = tokenizer
         self.renders = renders
+        self.generates_with = generates_with
+        self.generations = 0
         self.fault = None  # "hang", "garbage" or an HTTP status.
         self.delay_s = 0
         self.edit = lambda fields: fields  # Stands for server flags that change a prompt.
@@ -31,7 +33,7 @@ class FakePod:
         await self._runner.cleanup()
 
     async def _handle(self, request):
-        if request.path != "/tokenize" and not self.renders:
+        if request.path not in ("/tokenize", CHAT) and not self.renders:
             raise web.HTTPNotFound
         fields = await request.json()
         self.seen.append((request.path, fields))
@@ -41,11 +43,15 @@ class FakePod:
             return web.json_response({"tokens": [-1]})
         if self.fault:
             return web.Response(status=self.fault)
-        if request.path == "/tokenize":
+        tokenizer = self.tokenizer
+        if request.path == CHAT:
+            self.generations += 1
+            key, path, tokenizer = "prompt_token_ids", CHAT, self.generates_with or tokenizer
+        elif request.path == "/tokenize":
             key, path = "tokens", CHAT if "messages" in fields else COMPLETIONS
         else:
             key, path = "token_ids", request.path.removesuffix("/render")
-        parsed = read_offline(path, json.dumps(self.edit(fields)).encode(), self.tokenizer)
+        parsed = read_offline(path, json.dumps(self.edit(fields)).encode(), tokenizer)
         if parsed.source != "local":
             raise web.HTTPBadRequest
         return web.json_response({key: ids_of(parsed)})

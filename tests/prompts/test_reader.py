@@ -171,6 +171,7 @@ async def test_probes_are_retried_until_the_pod_answers(new_reader, start_pod, s
 async def test_no_pod_is_shown_a_clients_template_or_media(new_reader, start_pod, smol):
     reader, pod = new_reader(), await start_pod(smol, renders=True)
     await join(reader, pod, PRIVATE)
+    pod.seen.clear()
     image = {"type": "image_url", "image_url": {"url": f"http://{pod.address}/image"}}
     for cause, fields in [
         ("own_template", {"messages": [USER], "chat_template": "{{ 1 }}"}),

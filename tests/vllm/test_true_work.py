@@ -57,7 +57,8 @@ def test_logged_tokens_and_hits_equal_the_engines_counters(server, tmp_path):
             hit = record.get("engine_cached_tokens", record["cached_tokens"])
             ours[name] = [tokens, hit, 0 if record.get("skips_cache") else tokens, hit]
             theirs[name], before = [a - b for a, b in zip(after, before, strict=True)], after
-        assert ours == theirs
+        differing = {n: (ours[n], theirs[n]) for n in ours if ours[n] != theirs[n]}
+        assert not differing, str(differing)
         assert record["predicted_cached_tokens"] == record["cached_tokens"] > 0
         tokens, cached, queries, hits = (a - b for a, b in zip(after, start, strict=True))
         assert picker.metric("picker_prompt_tokens_total") == tokens

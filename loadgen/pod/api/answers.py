@@ -33,6 +33,7 @@ class Answer(ABC):
         *,
         cut: bool,
         token_details: bool,
+        samples: int,
     ) -> None:
         """`cut`: the output ends at the request's limit and not by itself."""
         self.id = self.id_prefix + secrets.token_hex(8)
@@ -42,12 +43,13 @@ class Answer(ABC):
         self.prefiller_cached_tokens: int | None = None
         self._model = request.get("model") or settings.model
         self._created = int(time.time())
-        self._prompt_tokens = sum(g.job.prompt_tokens for g in generations)
+        self._prompt_tokens = sum(g.job.prompt_tokens for g in generations[::samples])
         self._output_tokens = sum(g.job.output_tokens for g in generations)
 
     @property
     def _cached_tokens(self) -> int:
-        return sum(g.job.cached_tokens for g in self.generations)
+        """Like vLLM, of one sequence: a stream's first, and otherwise the last."""
+        return self.generations[0 if self._request.get("stream") else -1].job.cached_tokens
 
     @abstractmethod
     def body(self) -> Json: ...

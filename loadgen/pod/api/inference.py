@@ -64,12 +64,16 @@ class Inference:
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         body, options = await self._read(request)
         prompts = self._text_prompts(body, "prompt")
+        if body.get("echo") and options.prompt_logprobs is None:
+            options.prompt_logprobs = body.get("logprobs")
         answer = await self._answer(request, Completion, body, options, prompts)
         return await self._send(request, answer)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body, options = await self._read(request)
         prompts = [self._chat_prompt(body)]
+        if body.get("echo") and options.prompt_logprobs is None:
+            options.prompt_logprobs = body.get("top_logprobs", 0)
         answer = await self._answer(request, ChatCompletion, body, options, prompts)
         return await self._send(request, answer)
 
@@ -190,12 +194,14 @@ class Inference:
             options.kv_transfer_params = prefill.transfer_params
             request[EXTRA_HEADERS][PREFILLED_BY_HEADER] = prefill.pod
         omitted = self._state.faults.switches.cached_tokens == "omit"
+        samples = options.n or 1 if issubclass(api, Completion) else 1
         answer = api(
             body,
-            self._generations(options, prompts),
+            self._generations(options, [prompt for prompt in prompts for _ in range(samples)]),
             self._settings,
             cut=api is Completion or options.output_limit is not None,
             token_details=self._settings.token_details and not omitted,
+            samples=samples,
         )
         if prefill:
             answer.prefiller_cached_tokens = prefill.cached_tokens

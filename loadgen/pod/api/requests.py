@@ -50,6 +50,7 @@ class Options(msgspec.Struct):
     max_output_tokens: _Limit = None
     cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     prompt_logprobs: int | None = None
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_PROMPTS)] | None = None
     vllm_xargs: Json | None = None
     kv_transfer_params: Json | None = None
 

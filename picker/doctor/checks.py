@@ -160,6 +160,9 @@ def _tokens(pod: PodFacts) -> Iterator[_Failure]:
         check: Check = "tokens_differ" if is_basic else "pods_tokenise"
         problem = "Our tokens differ from its own, so such requests wait for a pod to tokenise them"
         yield _Failure(check, f"{problem}: {_first(difference)}.", "wrong_local_tokenizer")
+    elif cause == "no_template":
+        problem = "Its model's files have no chat template, so each chat waits for a pod's tokens."
+        yield _Failure("pods_tokenise", problem, "wrong_local_tokenizer")
     elif state == "by_pod":
         problem = "There is no local tokenizer for its model, so each request waits for a pod's."
         yield _Failure("pods_tokenise", problem)

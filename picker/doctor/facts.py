@@ -11,7 +11,7 @@ EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]
 StreamUsage: TypeAlias = Literal["always", "if_asked", "never"]
 TokensState: TypeAlias = Literal[
     "equal",  # The local tokenizer gives the pod's ids.
-    "by_pod",  # There is no local tokenizer, so pods tokenise.
+    "by_pod",  # There is no local tokenizer or template, so pods tokenise.
     "differ",  # From the local tokenizer's, as the rest of the pool's do.
     "odd",  # From the rest of the pool's.
     "unchecked",  # The pod fails the probes, but others have proven the local tokenizer.
@@ -33,7 +33,7 @@ class Tokens(Struct, frozen=True):
 
     state: TokensState
     difference: Difference | None = None
-    cause: str | None = None  # The fallback word for why the pod gave none.
+    cause: str | None = None  # The word for why the pod gave none, or why we have none.
 
 
 class Hit(Struct, frozen=True):

@@ -89,6 +89,8 @@ def _compare(proof: Proof, answers: list[Answer]) -> Tokens:
     if difference := first_difference(probe for probe in probes if probe[0] in proof.proven):
         return Tokens("odd", difference)
     difference = first_difference(probes)
+    if difference and proof.tokenizer.template is None and "completions" not in difference.kinds:
+        return Tokens("by_pod", cause="no_template")  # The engine has its own, or renders in code.
     return Tokens("differ" if difference else "equal", difference)
 
 

@@ -59,7 +59,11 @@ class HarmonyTemplate:
     def render(
         self, prompt: ChatPrompt, *, other_format: bool = False, max_s: float = LARGE.render_s
     ) -> str:
-        """Raises `RenderError`. Harmony has one content format, so `other_format` is ignored."""
+        """Raises `RenderError`.
+
+        vLLM 0.32 runs a fork of the library, which puts a tool result's recipient after its
+        channel. `other_format` puts it first, as OpenAI's does.
+        """
         effort = prompt.reasoning_effort or "medium"
         if effort not in ("low", "medium", "high") or prompt.has_media():
             raise RenderError
@@ -73,7 +77,7 @@ class HarmonyTemplate:
             sections.append(self._tools_section(prompt.tools, max_s))
         frames = [_frame("system", system)]
         frames += [_frame("developer", "\n\n".join(sections))] if sections else []
-        frames += _conversation(messages, is_responses=prompt.api == "responses")
+        frames += _conversation(messages, prompt.api == "responses", other_format)
         return "".join([*frames, "<|start|>assistant"])
 
     def _tools_section(self, tools: list[Tool], max_s: float) -> str:
@@ -101,16 +105,16 @@ class HarmonyTemplate:
         return text.partition("<|message|>")[2].removesuffix("<|end|>")
 
 
-def _conversation(messages: list[Message], *, is_responses: bool) -> list[str]:
+def _conversation(messages: list[Message], is_responses: bool, other_format: bool) -> list[str]:
     called = {call.id: call.function.name for m in messages for call in m.tool_calls or ()}
-    frames = [each for m in messages for each in _frames_of(m, called, is_responses)]
+    frames = [each for m in messages for each in _frames_of(m, called, is_responses, other_format)]
     # Reasoning is dropped once a final answer has followed it.
     answered = max((at for at, (kind, _) in enumerate(frames) if kind == "final"), default=0)
     return [text for at, (kind, text) in enumerate(frames) if kind != "analysis" or at > answered]
 
 
 def _frames_of(
-    message: Message, called: dict[str, str], is_responses: bool
+    message: Message, called: dict[str, str], is_responses: bool, other_format: bool
 ) -> Iterator[tuple[str | None, str]]:
     """Each of the message's frames, with its channel. `called` has each call's function."""
 
@@ -125,7 +129,9 @@ def _frames_of(
             yield None, _frame("developer", "# Instructions\n\n" + "".join(texts))
     elif role == "tool":
         name = _plain(called.get(message.tool_call_id or "", ""))
-        yield None, _frame(f"functions.{name} to=assistant<|channel|>commentary", "".join(texts))
+        channel, recipient = "<|channel|>commentary", " to=assistant"
+        address = recipient + channel if other_format else channel + recipient
+        yield None, _frame(f"functions.{name}{address}", "".join(texts))
     elif role == "assistant":
         is_preamble = bool(calls) and not is_responses
         if is_preamble and any(texts):

@@ -151,8 +151,9 @@ def build_tokenizers(name: str, files: TokenizerFiles) -> tuple[LocalTokenizer, 
     if next(iter(pipelines.values()))().added_ids.keys() >= SPECIAL_TOKENS:
         harmony = HarmonyTemplate(files.tokenizer_path)
         variants[:0] = [
-            LocalTokenizer(f"{pipeline}, Harmony", encoder, harmony, False)
+            LocalTokenizer(f"{pipeline}, Harmony", encoder, harmony, other_format)
             for pipeline, encoder in pipelines.items()
+            for other_format in (False, True)
         ]
     return tuple(variants)
 

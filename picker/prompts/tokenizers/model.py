@@ -33,8 +33,8 @@ _MAX_FAILURES: Final = 5
 _FIRST_PROBE_RETRY_S: Final = 1.0
 _LAST_PROBE_RETRY_S: Final = 30.0
 # A template that prints the date matches a pod in another time zone for only part of the day.
-# A generation that failed is tried again as often.
 _RECHECK_S: Final = 600.0
+_FIRST_GENERATION_RETRY_S: Final = 15.0
 _MAX_PROBED_AT_ONCE: Final = 16
 
 
@@ -169,6 +169,7 @@ class Model:
             if not loader.variants:
                 # The pod may have come back with other weights under the same name.
                 self._drop_proof(pod.address)
+        retries_s = backoff_s(_FIRST_GENERATION_RETRY_S, _RECHECK_S)
         while True:
             found = await self._answers_from(pod)
             if found.misreads_chats or found.is_settled:
@@ -181,7 +182,9 @@ class Model:
                 reads_clock = template is not None and template.reads_clock
             self.answers[pod.address] = found.answers
             self.pending.discard(pod.address)
-            recheck_s = _RECHECK_S if reads_clock or not found.is_settled else None
+            recheck_s = _RECHECK_S if reads_clock else None
+            if not found.is_settled:
+                recheck_s = next(retries_s)
             if loader and not has_variants:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(loader.loaded.wait(), recheck_s)

@@ -17,6 +17,7 @@ from picker.prompts.tokenizers.probes import Answer, build_probes
 
 _BUDGET_S: Final = 10.0
 _SHARED_FOR_S: Final = 300.0
+_FAILURE_SHARED_FOR_S: Final = 10.0
 
 
 class Answers(Struct, frozen=True):
@@ -33,7 +34,7 @@ class Prober:
     def __init__(self, model: str) -> None:
         self._probes = build_probes(model)
         self._generating = asyncio.Lock()
-        # By a pod's `/tokenize` ids: when they were checked, and the result.
+        # By a pod's `/tokenize` ids: when the result expires, and the result.
         self._checked: dict[tuple[bytes, ...], tuple[float, Answers]] = {}
 
     async def probe(self, pod: PodTokenizer) -> Answers:
@@ -44,9 +45,11 @@ class Prober:
         key = tuple(answer.ids for answer in answers)
         async with self._generating:
             now_s = monotonic()
-            self._checked = {k: v for k, v in self._checked.items() if now_s - v[0] < _SHARED_FOR_S}
+            self._checked = {k: v for k, v in self._checked.items() if now_s < v[0]}
             if key not in self._checked:
-                self._checked[key] = now_s, await self._check(pod, answers)
+                found = await self._check(pod, answers)
+                shared_s = _SHARED_FOR_S if found.is_settled else _FAILURE_SHARED_FOR_S
+                self._checked[key] = monotonic() + shared_s, found
             return self._checked[key][1]
 
     async def _tokenize_all(self, pod: PodTokenizer) -> list[Answer]:

@@ -69,7 +69,7 @@ def test_a_chat_is_framed_and_answered_reasoning_is_dropped(variants):
         "<|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
         "<|start|>assistant<|channel|>analysis<|message|>Kept.<|end|>"
         "<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
-        "<|start|>functions.f to=assistant<|channel|>commentary<|message|>3<|end|>"
+        "<|start|>functions.f<|channel|>commentary to=assistant<|message|>3<|end|>"
         "<|start|>assistant"
     )
 

@@ -109,7 +109,7 @@ def _conversation(messages: list[Message], is_responses: bool, other_format: boo
     called = {call.id: call.function.name for m in messages for call in m.tool_calls or ()}
     frames = [each for m in messages for each in _frames_of(m, called, is_responses, other_format)]
     # Reasoning is dropped once a final answer has followed it.
-    answered = max((at for at, (kind, _) in enumerate(frames) if kind == "final"), default=0)
+    answered = max((at for at, (kind, _) in enumerate(frames) if kind == "final"), default=-1)
     return [text for at, (kind, text) in enumerate(frames) if kind != "analysis" or at > answered]
 
 

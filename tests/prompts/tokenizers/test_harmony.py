@@ -114,3 +114,9 @@ async def test_a_pool_whose_tokenize_is_right_runs_one_generation(new_reader, jo
     pods = [await join(reader, "published") for _ in range(3)]
     assert [pod.generations for pod in pods] == [1, 0, 0]
     assert (await reader.read("POST", CHAT, None, HELLO)).source == "pod"
+
+
+def test_reasoning_that_opens_a_chat_is_kept_until_it_is_answered(variants):
+    body = encode(messages=[says("assistant", None, reasoning="Kept."), USER])
+    request = decode_request("POST", CHAT, None, body)
+    assert "Kept." in variants["published, Harmony"].template.render(request.prompt)

@@ -16,6 +16,7 @@ FALLBACK_FIXES: Final = {
     "pod_timeout": _LOCAL_TOKENIZER,
     "pod_error": _LOCAL_TOKENIZER,
     "pod_busy": _LOCAL_TOKENIZER,
+    "pod_wrong": "Give the picker the model's --tokenizer, or start vLLM with --enable-scale-out.",
     "pod_denied": "Pass the pods' API key as --pod-api-key-file.",
     "unknown_model": "Have clients use a name in the pods' /v1/models.",
     "busy": "Give the picker more CPU, or more replicas.",

@@ -67,7 +67,7 @@ def _odd_pods(model: Model) -> dict[str, Difference]:
         return len(pods), sum(_ours(proof, a) == a.ids for a in pods[0][1]) if proof else 0
 
     usual = max(by_ids.values(), key=support)[0][1]
-    odd = {}
+    odd: dict[str, Difference] = {}
     for pods in by_ids.values():
         if difference := first_difference(_side_by_side(usual, pods[0][1])):
             odd |= {address: difference for address, _ in pods}

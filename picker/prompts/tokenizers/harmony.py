@@ -23,7 +23,7 @@ from picker.prompts.request import LARGE
 from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
 
 if TYPE_CHECKING:
-    from openai_harmony import HarmonyEncoding  # type: ignore[import-untyped]
+    from openai_harmony import HarmonyEncoding
 
 # Stands where Harmony ends one piece of text and starts another, so that no token spans the two.
 # No prompt holds this token, and its id is taken out after encoding.

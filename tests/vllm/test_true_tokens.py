@@ -13,6 +13,7 @@ from tests.prompts.cases import CHAT, ids_of, says
 from tests.prompts.harmony_cases import conversations
 from tests.support.picker_process import PickerProcess
 from tests.support.real_vllm import real_vllm
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
 
@@ -62,6 +63,7 @@ def play_a_chat(picker):
 
 def test_hits_on_harmony_chats_are_predicted_exactly(server, folder, tmp_path):
     with PickerProcess(tmp_path, "--endpoints", server.endpoint, "--tokenizer", folder) as picker:
+        wait_until(lambda: "matches (published, Harmony)" in picker.output(), timeout_s=300)
         records = play_a_chat(picker)
     for record in records:
         assert record["token_source"] == "local"

@@ -164,7 +164,7 @@ class Model:
 
     async def _keep_proven(self, pod: PodTokenizer, loader: TokenizerLoader | None) -> None:
         """A pod is probed even with no local tokenizer, as it then tokenises for the pool."""
-        if loader:
+        if loader and pod.address in self._proofs:
             await loader.tried.wait()
             if not loader.variants:
                 # The pod may have come back with other weights under the same name.
@@ -174,6 +174,8 @@ class Model:
             found = await self._answers_from(pod)
             if found.misreads_chats or found.is_settled:
                 pod.misreads_chats = found.misreads_chats
+            if loader:  # Only now, as the pod tokenises for us while the files load.
+                await loader.tried.wait()
             reads_clock, has_variants = False, bool(loader and loader.variants)
             if loader and has_variants:
                 proof = await asyncio.to_thread(prove, loader.variants, found.answers)

@@ -80,9 +80,10 @@ def test_with_no_tokenizer_harmony_chats_go_by_their_text(server, tmp_path):
 
 
 def test_our_harmony_ids_equal_the_servers_on_every_api(folder):
-    tokenizer = load_tokenizer(folder)
     tools = ("--enable-auto-tool-choice", "--tool-call-parser", "openai")
     with real_vllm(model=folder, flags=(*AS_GPT_OSS, *tools, "--enable-scale-out")) as [server]:
+        # Only now: it sets TIKTOKEN_ENCODINGS_BASE, which the server must not inherit.
+        tokenizer = load_tokenizer(folder)
         for path, fields in conversations(400, tools=True):
             theirs = json.loads(post(f"{server.url}{path}/render", {"model": "oss", **fields}))
             ours = read_offline(path, json.dumps(fields).encode(), tokenizer)

@@ -7,6 +7,7 @@ this same code.
 
 from picker.core.admission import FairQueue, RewriteRule, Rewrites, TrafficRules, Waiter
 from picker.core.facts import (
+    MAX_GROUPS,
     AdaptersLoaded,
     BlocksOffloaded,
     BlocksRemoved,

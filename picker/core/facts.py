@@ -13,6 +13,8 @@ EngineHash: TypeAlias = int | bytes
 
 Tier: TypeAlias = Literal["cpu", "storage"]  # Where blocks are offloaded to.
 
+MAX_GROUPS = 32  # A hybrid model's cache groups are numbered from 0, and below this.
+
 Role: TypeAlias = Literal["prefill", "decode", "both"]
 
 
@@ -60,9 +62,11 @@ class PodMetrics(Struct, frozen=True, kw_only=True):
     running: int | None = None
     waiting: int | None = None
     kv_usage: float | None = None
-    block_size: int | None = None
+    block_size: int | None = None  # Of the full-attention group, if there are several.
     cache_tokens: int | None = None
     prefix_caching: bool | None = None
+    match_unit: int | None = None  # Set if hits can end within a block, at multiples of this.
+    speculates: bool | None = None  # Whether it decodes speculatively.
     prompt_tokens_total: int | None = None
     output_tokens_total: int | None = None
     cache_query_tokens_total: int | None = None
@@ -80,7 +84,10 @@ class MetricsScraped(Struct, frozen=True):
 
 
 class TokensStored(Struct, frozen=True):
-    """Consecutive full blocks entered the pod's cache; the router derives their keys."""
+    """Consecutive full blocks entered the pod's cache; the router derives their keys.
+
+    On a hybrid pod, one block of a smaller size is a tail: the end of a prompt, within a block.
+    """
 
     pod: str
     hashes: Sequence[EngineHash]
@@ -90,6 +97,9 @@ class TokensStored(Struct, frozen=True):
     adapter: str | None = None
     salt: str | None = None  # Only read at the start of a prompt; the chain carries it on.
     tier: Tier | None = None  # None is the main cache.
+    # Set if the main cache is itself a sliding window. Then `tokens` may have more blocks than
+    # there are `hashes`, which are those of the last blocks that a repeat of the prompt would use.
+    window_tokens: int | None = None
 
 
 class BlocksOffloaded(Struct, frozen=True):
@@ -115,21 +125,25 @@ class BlocksRemoved(Struct, frozen=True):
     pod: str
     hashes: Sequence[EngineHash]
     tier: Tier | Literal["window"] | None = None
+    # Which window group. With no tier: a group of unknown kind, which may be the main one.
+    group: int | None = None
 
 
 class WindowStored(Struct, frozen=True):
-    """Blocks that the pod has stored already entered its sliding-window group."""
+    """Blocks that the pod has stored already entered a group that needs only recent tokens."""
 
     pod: str
     hashes: Sequence[EngineHash]
     block_size: int
-    window_tokens: int
+    window_tokens: int  # 1 for a saved state, such as Mamba's.
+    group: int = 0
 
 
 class CacheIsHybrid(Struct, frozen=True):
     """The pod has attention groups beside the full one, and a hit needs them all."""
 
     pod: str
+    has_unknown_group: bool = False  # One that no `WindowStored` describes.
 
 
 class CacheCleared(Struct, frozen=True):

@@ -20,6 +20,7 @@ from picker.core.index import (
     TokenPrompt,
     apply_event,
     check_hit,
+    judge_events,
     root_key,
 )
 from picker.core.scoring import (
@@ -120,9 +121,10 @@ class Router:
         tail: bytes = b"",
     ) -> TokenPrompt:
         """A prompt whose keys are rooted in this router's secret, the adapter and the salt."""
-        root = root_key(self.index.key_seed, self._adapter(model), salt, exact=exact)
+        seed = self.index.key_seed
+        root = root_key(seed, self._adapter(model), salt, exact=exact)
         length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
-        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail)
+        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail, seed=seed)
 
     def route(self, request: Request, now_s: float) -> Reservation | None:
         """Picks a pod and reserves it. None when no pod is eligible."""
@@ -173,7 +175,9 @@ class Router:
             reservation.believed_tokens = scorer.believed_tokens(pod)
             pending = reservation.pending = cache.reserve(lookup.prompt, lookup.keys_for(cache))
             self._work_of[pending] = work
-            work.end_is_seen |= cache.hears_events and pending.shows_first_token
+            work.end_is_seen |= pod.routed_cache.hears_events and pending.shows_first_token
+            if cache.audit.under_review:
+                judge_events(cache, None)  # Before this request evicts any of them.
         if adapter:
             pod.adapter_slots.start(adapter)
         if not pod.in_flight:
@@ -223,6 +227,8 @@ class Router:
             pod.adapter_slots.finish(reservation.adapter)
         if not reservation.split:  # After a remote prefill, the count is the other pod's.
             _check_reported_hit(reservation, cached_tokens)
+        if served and not pod.cache.is_abandoned:
+            judge_events(pod.cache, reservation.pending)
         if self.listener and not reservation.adopted:
             self.listener.finished(reservation, served, cached_tokens)
 
@@ -281,6 +287,7 @@ class Router:
             pod.health.progress_s = now_s
         pod.load.scraped(metrics, now_s)
         pod.cache.learn_shape(metrics)
+        judge_events(pod.cache, None)  # Wrong events can also keep every request from a pod.
         if capacity_tokens != pod.cache.capacity_tokens:
             self._groups.forget()
 

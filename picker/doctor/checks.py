@@ -127,6 +127,9 @@ def _reporting(pod: PodFacts) -> Iterator[_Failure]:
 
 
 def _hits(pod: PodFacts) -> Iterator[_Failure]:
+    if pod.distrusts_events:
+        problem = "Its KV events kept being contradicted, so it is routed by history alone."
+        yield _Failure("wrong_events", problem, "unmatched_events")
     if pod.trust is not None and pod.trust < LOW_TRUST:
         yield _Failure(
             "low_trust",

@@ -66,7 +66,7 @@ _SHARED: Final = (
     Column(
         "Events",
         lambda pod: pod.events,
-        ("no_events", "silent_events", "unmatched_events", "lost_events"),
+        ("no_events", "silent_events", "unmatched_events", "lost_events", "wrong_events"),
     ),
     Column(
         "Block",

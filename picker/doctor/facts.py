@@ -78,6 +78,7 @@ class PodFacts(Struct, kw_only=True):
     in_flight: int | None = None
     hit_rate: float | None = None
     trust: float | None = None
+    distrusts_events: bool | None = None
     set_aside: Cause | None = None
 
     @property

@@ -19,6 +19,7 @@ ProblemCheck: TypeAlias = Literal[
     "silent_events",
     "unmatched_events",
     "lost_events",
+    "wrong_events",
     "tokens_differ",
     "no_tokens",
     "no_cached_tokens",

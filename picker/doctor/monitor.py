@@ -131,7 +131,7 @@ class Monitor(Collector):
             self._traffic[pod.name] = pod, traffic
             traffic.add_to(facts, status, pod.metrics, now_s)
             facts.in_flight, facts.trust = pod.own_in_flight, round(pod.trust, 3)
-            facts.set_aside = pod.health.cause
+            facts.distrusts_events, facts.set_aside = pod.distrusts_events, pod.health.cause
             pods.append(facts)
         return pods
 

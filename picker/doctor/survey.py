@@ -44,7 +44,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         models_fault=status.models_fault,
         metrics_age_s=None if age_s is None else round(age_s, 3),
         missing_metrics=() if age_s is None else tuple(missing),
-        block_size=pod.cache.block_size if pod.cache.hears_events else metrics.block_size,
+        block_size=pod.cache.engine_block_size if pod.cache.hears_events else metrics.block_size,
         cache_tokens=metrics.cache_tokens,
         prefix_caching=metrics.prefix_caching,
         events=_events(status),

@@ -100,6 +100,8 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     block_size: int | None = None
     cache_tokens: int | None = None
     prefix_caching: bool | None = None
+    match_unit: int | None = None
+    speculates: bool | None = None
     prompt_tokens_total: int | None = None
     output_tokens_total: int | None = None
     cache_query_tokens_total: int | None = None

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 
 PROTOCOL = 1
 # Raise it when block keys, a packed prompt or the parts of a cache change their meaning.
-KEY_FORMAT = 1
+KEY_FORMAT = 2
 MAX_FRAME_BYTES = 4 << 20
 MAX_TOKENS = 1 << 31
 MAX_NAME_CHARACTERS = 512

@@ -18,7 +18,10 @@ MARKUP = '"></td></style><img src=x onerror=alert(1)><script>alert(1)</script>{{
 MARKER = "marker7f3a"
 
 # Each pod serves a model of its own, so that a test can aim requests at it.
-MODELS = ["healthy", "silent", "lossy", "stale", "mute", "forgetful", "sick", "leaving", MARKUP]
+MODELS = [
+    *("healthy", "silent", "lossy", "stale", "mute", "forgetful", "fickle", "sick", "leaving"),
+    MARKUP,
+]
 _seeds = itertools.count()
 
 
@@ -86,6 +89,7 @@ def test_faults_under_traffic_are_each_found(pool):
         "lossy": "lost_events",
         "mute": "no_cached_tokens",
         "forgetful": "low_trust",
+        "fickle": "wrong_events",
         "sick": "set_aside",
     }
     wait_until(lambda: facts(pool, "lossy"))
@@ -102,8 +106,9 @@ def test_faults_under_traffic_are_each_found(pool):
         for name in ("silent", "lossy", "sick"):
             ask(pool, name)
         ask(pool, "mute", repeated)
-        send(pool.pods["forgetful"].port, "/reset_prefix_cache", b"").read()
-        ask(pool, "forgetful", repeated)
+        for name in ("forgetful", "fickle"):
+            send(pool.pods[name].port, "/reset_prefix_cache", b"").read()
+            ask(pool, name, repeated)
         return all(check in found(pool, name) for name, check in expected.items())
 
     wait_until(seen_under_traffic, timeout_s=120)

@@ -110,10 +110,10 @@ class Metrics:
             "generation_tokens_total": self.output_tokens + sum([g.released for g in live]),
             "num_preemptions_total": 0,
         }
-        cache = (  # vLLM reserves one block
+        cache = (  # vLLM reserves one block, and gives the sum of all ranks' blocks
             f'block_size="{size}",enable_prefix_caching="True",engine="{self._rank}",'
             f'kv_cache_size_tokens="{(self._usable_blocks + 1) * size}",'
-            f'num_gpu_blocks="{self._usable_blocks + 1}"'
+            f'num_gpu_blocks="{(self._usable_blocks + 1) * self._settings.ranks}"'
         )
         finished = f'{labels},finished_reason="length"'
         return [

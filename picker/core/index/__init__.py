@@ -8,7 +8,8 @@ A block is known in one of three ways, and a look-up counts them alike:
   blocks age out, least recently used first, from the part of the cache that events leave over.
 
 A request goes through `keys` and `lookup`, and an event through `events` and `pod_blocks`. Both end
-at `tree`, which all pods share. `hit_rule` says how much of a match an engine will reuse.
+at `tree`, which all pods share. `hit_rule` says how much of a match an engine will reuse,
+and `trust` falls back on routing history when a pod's events prove wrong.
 """
 
 from picker.core.index.events import apply_event
@@ -31,4 +32,4 @@ from picker.core.index.pod_cache import PodCache
 from picker.core.index.prefix_index import BYTES_PER_BLOCK, PrefixIndex
 from picker.core.index.round_robin import RoundRobinEstimate
 from picker.core.index.snapshot import CacheRestorer, export_cache, pack_prompt, unpack_prompt
-from picker.core.index.trust import LOW_TRUST, check_hit, credit
+from picker.core.index.trust import LOW_TRUST, check_hit, credit, judge_events

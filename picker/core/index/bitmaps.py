@@ -3,7 +3,8 @@
 from typing import TypeAlias
 
 NODE_BLOCKS = 256
-# A bitmap has one field of RUN_BLOCKS bits for each place where a pod can hold a block.
+# A bitmap has one field of NODE_BLOCKS bits for each place where a pod can hold a block: a tier.
+# Those from WINDOW on are a hybrid model's other groups, by their numbers.
 MAIN, CPU, STORAGE, WINDOW = range(4)
 MAIN_BITS = (1 << NODE_BLOCKS) - 1
 

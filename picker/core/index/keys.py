@@ -3,6 +3,11 @@
 A key is the key before it times a constant, plus a digest of the block's tokens. So it stands for
 the whole prefix, and a prompt's keys are one running sum that numpy takes in a few passes. The
 chain's root holds the secret, the adapter and the salt.
+
+The digest gives each token a 64-bit weight, drawn from the secret, and scrambles their sum. That is
+a universal hash: whatever two blocks are, they collide for at most one secret in 2**32, and for one
+in 2**43 if token ids are below a million. The tree compares keys only after equal prefixes, so no
+other kind of collision can make a false hit. An xxh3 of each block would make a pick 20% slower.
 """
 
 import struct
@@ -10,7 +15,6 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import shake_128
-from operator import mul
 from typing import Protocol
 
 import numpy as np
@@ -23,9 +27,7 @@ KEY_BYTES = 8
 _MASK = (1 << 64) - 1
 _STEP = 0x9E3779B97F4A7C15
 _MIX = 0xD6E8FEB86659FD93
-_MIX_WORD, _HALF_WORD = np.uint64(_MIX), np.uint64(32)
-# Up to here, plain integers are quicker than numpy's calls.
-_FEW_WORDS = 32
+_HALF_WORD = np.uint64(32)
 # Longer prompts are keyed in slices, which bounds the tables of powers.
 _SLICE_TOKENS = 1 << 17
 
@@ -103,20 +105,27 @@ class TokenPrompt(KeyedPrompt):
     after it. Four bytes of it count as a token, and only routing history can match them.
     """
 
-    __slots__ = ("_checkpoints", "_content", "_root")
+    __slots__ = ("_checkpoints", "_content", "_root", "_seed")
 
     def __init__(
-        self, content: bytes, root: int, *, tokens: int, exact: bool, tail: bytes = b""
+        self,
+        content: bytes,
+        root: int,
+        *,
+        tokens: int,
+        exact: bool,
+        tail: bytes = b"",
+        seed: int = 0,
     ) -> None:
         tail_start = len(content) // TOKEN_BYTES if tail else None
         super().__init__({}, tokens=tokens, exact=exact, tail_start=tail_start)
         self._content = (content + tail)[: MAX_KEYED_TOKENS * TOKEN_BYTES]
-        self._root = root
+        self._root, self._seed = root, seed
         self._checkpoints: list[int] | None = None
 
     def keys(self, block_size: int) -> Sequence[int]:
         if block_size not in self._keys:
-            self._keys[block_size] = block_keys(self._root, self._content, block_size)
+            self._keys[block_size] = block_keys(self._root, self._content, block_size, self._seed)
         return unpack(self._keys[block_size])
 
     def checkpoints(self) -> list[int]:
@@ -157,16 +166,15 @@ def _powers(base: int) -> NDArray[np.uint64]:
     return np.full(_SLICE_TOKENS, base, np.uint64).cumprod(dtype=np.uint64)
 
 
-_FORWARD, _BACKWARD = _powers(_STEP), _powers(pow(_STEP, -1, 1 << 64))
+_FORWARD = _powers(_STEP)
+_MIXED_BACKWARD = _powers(pow(_STEP, -1, 1 << 64)) * np.uint64(_MIX)
 
 
-@lru_cache(maxsize=8)
-def _weights(words: int) -> NDArray[np.uint64]:
-    noise = shake_128(b"picker block").digest(8 * words)
-    return np.frombuffer(noise, np.uint64) | np.uint64(1)
+@lru_cache(maxsize=16)
+def _weights(seed: int, tokens: int) -> NDArray[np.uint64]:
+    return np.frombuffer(shake_128(b"picker block %d" % seed).digest(8 * tokens), np.uint64)
 
 
-_FEW_WEIGHTS: list[int] = _weights(_FEW_WORDS).tolist()
 pack_one = struct.Struct("Q").pack
 
 
@@ -180,37 +188,30 @@ def unpack(packed: bytes) -> Sequence[int]:
     return memoryview(packed).cast("Q")
 
 
-def next_key(keys: bytes, block: bytes) -> bytes:
+def next_key(keys: bytes, block: bytes, seed: int) -> bytes:
     """The key of the one block that follows these."""
-    words = memoryview(block).cast("I" if len(block) % 8 else "Q")
+    tokens = np.frombuffer(block, np.uint32)
+    digest = int(_weights(seed, len(tokens)).dot(tokens))
     parent = int.from_bytes(keys[-KEY_BYTES:], sys.byteorder)
-    if len(words) > _FEW_WORDS:
-        return block_keys(parent, block, len(block) // TOKEN_BYTES)
-    digest = sum(map(mul, words, _FEW_WEIGHTS)) & _MASK
     return pack_one((parent * _STEP + (digest ^ digest >> 32) * _MIX) & _MASK)
 
 
-def block_keys(parent: int, content: bytes, block_size: int) -> bytes:
+def block_keys(parent: int, content: bytes, block_size: int, seed: int = 0) -> bytes:
     """One key for each full block of uint32 tokens."""
     count = len(content) // TOKEN_BYTES // block_size
-    # Two tokens to a word halves the work.
-    word, words = ("I", block_size) if block_size % 2 else ("Q", block_size // 2)
-    if count * words <= _FEW_WORDS:
-        keys, size = pack_one(parent), block_size * TOKEN_BYTES
-        for start in range(0, count * size, size):
-            keys += next_key(keys, content[start : start + size])
-        return keys[KEY_BYTES:]
-    blocks = np.frombuffer(content, word, count * words).reshape(count, words)
+    if count == 1:
+        return next_key(pack_one(parent), content[: block_size * TOKEN_BYTES], seed)
+    blocks = np.ndarray((count, block_size), np.uint32, content)
     step = max(1, _SLICE_TOKENS // block_size)
     slices = []
     for start in range(0, count, step):
-        sums = blocks[start : start + step] @ _weights(words)
+        wide = blocks[start : start + step].astype(np.uint64)
+        sums = np.einsum("ij,j->i", wide, _weights(seed, block_size))  # Quicker than `@`.
         sums ^= sums >> _HALF_WORD
-        sums *= _MIX_WORD
-        sums *= _BACKWARD[: len(sums)]
-        sums = sums.cumsum()
-        sums += np.uint64(parent)
+        sums *= _MIXED_BACKWARD[: len(sums)]
+        sums[0] = (sums.item(0) + parent) & _MASK
+        np.add.accumulate(sums, out=sums)
         sums *= _FORWARD[: len(sums)]
-        parent = int(sums[-1])
+        parent = sums.item(-1)
         slices.append(sums.tobytes())
     return b"".join(slices)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from picker.core.index.bitmaps import CPU, MAIN, STORAGE, match_length
+from picker.core.index.bitmaps import CPU, MAIN, STORAGE, bitmap, match_length
 from picker.core.index.hit_rule import longest_hit
 from picker.core.index.keys import TEXT_BLOCK_SIZE, Prompt, pack
 from picker.core.index.pod_cache import PodCache
@@ -38,9 +38,10 @@ class Lookup:
     def matched_and_hit_tokens(self, cache: PodCache) -> tuple[int, int]:
         """The leading tokens that a pod has, and how many of them its engine would reuse."""
         matched, rule, size = self.matched_tokens.item(cache.slot), cache.hit_rule, cache.block_size
-        if not (matched and self.prompt.exact):
+        if not (matched and rule.is_hybrid and self.prompt.exact):
             return matched, matched
-        return matched, size * rule.hit_length(cache.blocks, self._paths[size], matched // size)
+        match, hit = rule.match_and_hit(cache.blocks, self._paths[size], matched // size)
+        return match * size, hit * size
 
     def keys_for(self, cache: PodCache) -> bytes:
         """The prompt's packed keys, at the pod's block size."""
@@ -55,7 +56,12 @@ class Lookup:
             among = holders if tiers == MAIN else holders & index.offloading_holders
             if among and (path := self._paths[size]):
                 path = slice_spans(path, 0, longest_hit(self.prompt.tokens, size))
-                by_holder += size * _match_lengths(path, among, tiers, len(by_holder))
+                lengths = _match_lengths(path, among, tiers, len(by_holder))
+                if (sparse := among & index.sparse_holders) and self.prompt.exact:
+                    _extend_to_furthest(lengths, path, sparse)
+                if (dropping := among & index.dropping_holders) and self.prompt.exact:
+                    lengths -= _unpack(dropping, len(lengths)) & (lengths > 0)
+                by_holder += size * lengths
         return by_holder[index.holder_by_slot]
 
 
@@ -91,6 +97,20 @@ def _match_lengths(path: list[Span], among: int, tiers: int, width: int) -> _Cou
         if stop and stopped:
             lengths[_chosen(stopped, width)] = stop
     return lengths
+
+
+def _extend_to_furthest(lengths: _Counts, path: list[Span], among: int) -> None:
+    """Makes these holders' matches end at the last block that they have, whatever they lack."""
+    depth = sum(blocks for _, _, blocks in path)
+    for node, _, blocks in reversed(path):
+        depth -= blocks
+        for bits, mask in node.holders.items():
+            if (mask := mask & among) and (end := (bits & bitmap(0, blocks)).bit_length()):
+                chosen = _chosen(mask, len(lengths))
+                lengths[chosen] = np.maximum(lengths[chosen], depth + end)
+                among ^= mask
+        if not among:
+            return
 
 
 def _table(node: Node, width: int) -> NDArray[np.uint16]:

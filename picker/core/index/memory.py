@@ -12,24 +12,25 @@ def room_for_inferred(blocks: PodBlocks, capacity_blocks: int) -> int:
     return max(capacity_blocks - blocks.copies, capacity_blocks // 8)
 
 
-def trim(index: PrefixIndex, blocks: PodBlocks, capacity_tokens: int, block_size: int) -> int:
+def trim(
+    index: PrefixIndex, blocks: PodBlocks, share: int, capacity_tokens: int, capacity_blocks: int
+) -> int:
     """Drops the oldest blocks that do not fit, and returns how many confirmed ones that was.
 
     Of the pod's share, six eighths are for confirmed blocks, tier by tier. Inferred blocks get an
     eighth and whatever those leave. Inferred text gets the last eighth.
     """
     index.tree.do_deferred_work()
-    share = index.blocks_per_pod
     if index.tree_is_full:
         share = min(share, blocks.total * 7 // 8)
     eighth = share // 8
     room, dropped = 6 * eighth, 0
-    for tier in (MAIN, WINDOW, CPU, STORAGE):
+    for tier in (MAIN, *range(WINDOW, len(blocks.hashes)), CPU, STORAGE):
         if (table := blocks.hashes[tier]).blocks:
             dropped += blocks.trim_hashes(tier, max(0, room))
             room -= table.weight
     if blocks.inferred.blocks:
-        kept = room_for_inferred(blocks, capacity_tokens // block_size)
+        kept = room_for_inferred(blocks, capacity_blocks)
         blocks.trim_inferred(blocks.inferred, kept, max(0, room) + eighth)
     if blocks.inferred_text.blocks:
         blocks.trim_inferred(blocks.inferred_text, capacity_tokens // TEXT_BLOCK_SIZE, eighth)

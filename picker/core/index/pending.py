@@ -2,10 +2,11 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
+from typing import NamedTuple
 
 from picker.core.facts import TokensStored
-from picker.core.index.keys import Prompt, TokenPrompt
+from picker.core.index.keys import TOKEN_BYTES, Prompt, TokenPrompt, block_keys, pack, unpack
 from picker.core.index.tree import Span
 
 # An event can trail the response, so a few served prompts are kept.
@@ -13,6 +14,13 @@ _RECENT_PROMPTS = 4
 _RECENT_TOKENS = 1 << 17  # Of them all, though the latest is kept whatever its length.
 _PROMPTS_SEARCHED = 16
 _MAX_LOST = 256
+
+
+class Fallback(NamedTuple):
+    """A request on a pod that is routed by history, while its events are still being judged."""
+
+    pending: "PendingBlocks"  # In that history.
+    hit_by_events: int  # In tokens.
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +36,7 @@ class PendingBlocks:
     path: list[Span] = field(repr=False)  # The whole prompt's.
     spans: list[Span] = field(repr=False)  # The part after `known_length`.
     was_silent: bool = False  # It was prefilled, and an event that it owed had not come.
+    fallback: Fallback | None = None
 
     @property
     def awaits_event(self) -> bool:
@@ -78,15 +87,34 @@ class PendingPrompts:
             while len(served) > 1 and sum(each.tokens for each in served) > _RECENT_TOKENS:
                 served.popleft()
 
-    def prefix_of(self, event: TokensStored) -> bytes | None:
+    def recent(self) -> list[Prompt]:
+        """The prompts that an event may be about, likeliest first."""
+        in_flight = (each.prompt for each in islice(self.open, _PROMPTS_SEARCHED))
+        return [prompt for prompt in (*in_flight, *reversed(self._served)) if prompt.exact]
+
+    def prefix_of_ending(self, tokens: bytes, block_size: int, seed: int) -> bytes | None:
+        """The packed keys up to these blocks, in the first prompt that ends with them.
+
+        It needs only keys, so it finds a peer's prompts too.
+        """
+        blocks = len(tokens) // TOKEN_BYTES // block_size
+        for prompt in self.recent():
+            keys = prompt.keys(block_size)
+            for end in {(prompt.tokens - 1) // block_size, prompt.tokens // block_size}:
+                if blocks < end <= len(keys):
+                    theirs = block_keys(keys[end - blocks - 1], tokens, block_size, seed)
+                    if unpack(theirs)[-1] == keys[end - 1]:
+                        return pack(keys[: end - blocks])
+        return None
+
+    def prefix_of(self, event: TokensStored, block_size: int) -> bytes | None:
         """The packed keys up to an event's unknown parent, if its tokens fit just one place."""
         found: set[bytes] = set()
         # An answer grows a block at a time, and no prompt holds it. One search is enough.
         if len(event.hashes) > 1 or hash(event.parent) not in self._lost:
-            in_flight = (each.prompt for each in islice(self.open, _PROMPTS_SEARCHED))
-            for prompt in chain(in_flight, self._served):
-                if isinstance(prompt, TokenPrompt) and prompt.exact:
-                    found |= prompt.prefixes_before(event.tokens, event.block_size)
+            for prompt in self.recent():
+                if isinstance(prompt, TokenPrompt):
+                    found |= prompt.prefixes_before(event.tokens, block_size)
         if len(found) == 1:
             return found.pop()
         self._lost.discard(hash(event.parent))

@@ -98,7 +98,7 @@ class PodBlocks:
         self._demotions = 0
         self.holder = tree.add_holder()
         self.by_node: dict[int, NodeBlocks] = {}
-        self.hashes = [EngineHashTable(tree) for _ in range(WINDOW + 1)]
+        self.hashes = [EngineHashTable(tree) for _ in range(WINDOW)]  # By tier.
         # Events confirm the same content under other keys, so untokenised text is kept apart.
         self.inferred, self.inferred_text = InferredBlocks(), InferredBlocks()
         self.copies = 0  # Confirmed in the main cache.
@@ -132,16 +132,21 @@ class PodBlocks:
             if bits := bitmap(start, blocks) & ~(held.confirmed[0] if held else 0):
                 yield node, bits
 
-    def in_window(self, path: list[Span]) -> int:
-        """A bitmap of the path's blocks in the window group. Pending and inferred ones count."""
+    def held(self, path: list[Span], tier: int, *, assumed: bool = True) -> int:
+        """A bitmap of the path's blocks in a tier, with pending and inferred ones if `assumed`."""
         marked = depth = 0
         for node, _, blocks in path:
             if held := self.by_node.get(node.number):
-                bits = held.confirmed[0] >> WINDOW * NODE_BLOCKS
-                bits |= held.inferred | held.pending[0]
+                bits = held.confirmed[0] >> tier * NODE_BLOCKS
+                if assumed:
+                    bits |= held.inferred | held.pending[0]
                 marked |= (bits & bitmap(0, blocks)) << depth
             depth += blocks
         return marked
+
+    def add_tiers(self, last: int) -> None:
+        """Makes room for a hybrid model's groups, up to this tier."""
+        self.hashes += [EngineHashTable(self._tree) for _ in range(len(self.hashes), last + 1)]
 
     def add_hashes(
         self, span: Span, hashes: bytes, tier: int, after: Segment | None = None
@@ -179,7 +184,7 @@ class PodBlocks:
                     self._forget(held, bits)
             self._publish(held)
 
-    def append(self, parent: bytes, engine_hash: bytes, tokens: bytes) -> bool:
+    def append(self, parent: bytes, engine_hash: bytes, tokens: bytes, seed: int) -> bool:
         """Stores one block if it lengthens its parent's node, as each block of an answer does."""
         table = self.hashes[MAIN]
         segment = table.ends.get(parent)
@@ -188,7 +193,7 @@ class PodBlocks:
         node, block = segment.node, segment.live.bit_length()
         if block * KEY_BYTES != len(node.keys) or block == NODE_BLOCKS:
             return False
-        self._tree.append(node, next_key(node.keys, tokens))
+        self._tree.append(node, next_key(node.keys, tokens, seed))
         table.add(node, block, engine_hash, segment)
         # The block is new to the index, so nothing else can know of it.
         held, bit = self._of(node), 1 << block

@@ -25,8 +25,10 @@ class PrefixIndex:
         self.key_seed = key_seed
         self.tree = RadixTree()
         self.holder_by_slot: NDArray[np.intp] = np.zeros(0, np.intp)
-        self.holders_by_block_size: dict[int, int] = {}  # Masks, as is the next.
+        self.holders_by_block_size: dict[int, int] = {}  # Masks, as are the next.
         self.offloading_holders = 0
+        self.sparse_holders = self.dropping_holders = 0  # `hit_rule` explains both.
+        self.distrusted_pods = 0  # Those that are routed by history, because of wrong events.
         self._max_blocks = max_blocks
         self._members: dict[int, tuple[int, int | None]] = {}  # Slot -> holder and block size.
 
@@ -42,6 +44,10 @@ class PrefixIndex:
         return self._max_blocks // max(1, len(self._members))
 
     @property
+    def distrust_is_common(self) -> bool:
+        return self.distrusted_pods >= max(2, len(self._members) / 4)
+
+    @property
     def tree_is_full(self) -> bool:
         """Whether keys that only lead to held blocks, and are charged to no pod, take too much."""
         return self.tree.size_bytes > self._max_blocks * _TREE_BYTES_PER_BLOCK + _LEAST_TREE_BYTES
@@ -49,13 +55,17 @@ class PrefixIndex:
     def lowest_free_slot(self) -> int:
         return next(slot for slot in count() if slot not in self._members)
 
-    def register(self, slot: int, holder: int, block_size: int | None) -> None:
+    def register(
+        self, slot: int, holder: int, block_size: int | None, *, sparse: bool, drops: bool
+    ) -> None:
         """Adds or updates a pod. One with no block size caches nothing."""
         self.unregister(slot)
         self._members[slot] = holder, block_size
         if slot == len(self.holder_by_slot):
             self.holder_by_slot = np.append(self.holder_by_slot, 0)
         self.holder_by_slot[slot] = holder
+        self.sparse_holders |= sparse << holder
+        self.dropping_holders |= drops << holder
         if block_size:
             holders = self.holders_by_block_size.get(block_size, 0)
             self.holders_by_block_size[block_size] = holders | 1 << holder
@@ -63,7 +73,10 @@ class PrefixIndex:
     def unregister(self, slot: int) -> None:
         holder, block_size = self._members.pop(slot, (0, None))
         self.holder_by_slot[slot : slot + 1] = 0
-        self.offloading_holders &= ~(1 << holder)
+        others = ~(1 << holder)
+        self.offloading_holders &= others
+        self.sparse_holders &= others
+        self.dropping_holders &= others
         if block_size:
             self.holders_by_block_size[block_size] ^= 1 << holder
             if not self.holders_by_block_size[block_size]:

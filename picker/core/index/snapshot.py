@@ -11,9 +11,10 @@ from typing import Annotated
 from msgspec import DecodeError, Meta, Struct
 from msgspec.msgpack import Decoder, decode, encode
 
+from picker.core.facts import MAX_GROUPS
 from picker.core.index.bitmaps import NODE_BLOCKS, WINDOW, Counts, bitmap, leading_ones
 from picker.core.index.engine_hashes import Segment
-from picker.core.index.hit_rule import SlidingWindow
+from picker.core.index.hit_rule import MAX_DROP_VOTES, SlidingWindow
 from picker.core.index.keys import KEY_BYTES, MAX_KEYED_TOKENS, KeyedPrompt, Prompt, pack
 from picker.core.index.pending import PendingBlocks
 from picker.core.index.pod_blocks import InferredBlocks, PodBlocks
@@ -30,7 +31,8 @@ _Block = Annotated[int, Meta(ge=0, le=NODE_BLOCKS)]
 _Packed = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=NODE_BLOCKS * KEY_BYTES)]
 _Bitmap = Annotated[bytes, Meta(max_length=NODE_BLOCKS // 8)]
 _Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
-_Span = Annotated[int, Meta(ge=1, le=2 * MAX_KEYED_TOKENS)]
+_Span = Annotated[int, Meta(ge=1, le=1 << 40)]
+_Tier = Annotated[int, Meta(ge=0, lt=WINDOW + MAX_GROUPS)]
 _BlockSize = Annotated[int, Meta(ge=1, le=MAX_KEYED_TOKENS)]
 
 
@@ -42,7 +44,12 @@ class _Shape(_Record, tag=0):
     block_size: _BlockSize
     hears_events: bool
     is_hybrid: bool
-    window: tuple[_Span, _Span] | None
+    windows: dict[_Tier, tuple[_Span, _Span, bool]]
+    has_unknown_group: bool = False
+    is_sparse: bool = False
+    match_unit: _BlockSize | None = None
+    drop_votes: Annotated[int, Meta(gt=-MAX_DROP_VOTES, le=MAX_DROP_VOTES)] = 1
+    is_history: bool = False  # The sender distrusts the pod's events.
 
 
 class _Node(_Record, tag=1):
@@ -54,7 +61,7 @@ class _Node(_Record, tag=1):
 
 class _Confirmed(_Record, tag=2):
     node: int
-    tier: Annotated[int, Meta(ge=0, le=WINDOW)]
+    tier: _Tier
     start: _Block
     hashes: _Packed
     counts: Annotated[list[_Bitmap], Meta(min_length=1, max_length=_COUNT_DIGITS)]  # From `start`.
@@ -82,6 +89,7 @@ _decode_piece = Decoder(_Piece).decode
 
 def pack_prompt(pending: PendingBlocks) -> bytes:
     """A reserved prompt as its keys, for a peer to reserve too."""
+    pending = pending.fallback.pending if pending.fallback else pending
     prompt, size = pending.prompt, pending.block_size
     tail_start = prompt.tail_start if isinstance(prompt, KeyedPrompt) else None
     return encode(_Prompt(prompt.tokens, prompt.exact, tail_start, size, pack(prompt.keys(size))))
@@ -102,8 +110,19 @@ def export_cache(cache: PodCache) -> Iterator[bytes]:
 
     So the receiver can apply every later event, and counts no block twice.
     """
+    is_history, cache = cache.history is not None, cache.history or cache
     blocks, rule = cache.blocks, cache.hit_rule
-    shape = _Shape(cache.block_size, cache.hears_events, rule.is_hybrid, rule.window)
+    shape = _Shape(
+        cache.engine_block_size,
+        cache.hears_events,
+        rule.is_hybrid,
+        dict(rule.windows),
+        rule.has_unknown_group,
+        rule.is_sparse,
+        cache.match_unit,
+        rule.drop_votes,
+        is_history,
+    )
     segments = [table.seal() for table in blocks.hashes]
     visits = [(lru, list(lru.visits)) for lru in (blocks.inferred, blocks.inferred_text)]
     records = chain([shape], _records(cache.tree, blocks, segments, visits))
@@ -200,7 +219,7 @@ class CacheRestorer:
                     self._take_confirmed(record)
                 case _Inferred():
                     self._take_inferred(record)
-        cache.trim()
+        self._cache.trim()
 
     def close(self) -> None:
         tree, spans = self._cache.tree, self._spans
@@ -209,9 +228,20 @@ class CacheRestorer:
 
     def _take_shape(self, shape: _Shape) -> None:
         cache = self._cache
-        (cache.hear if shape.hears_events else cache.resize)(shape.block_size)
-        cache.hit_rule.is_hybrid = shape.is_hybrid
-        cache.hit_rule.window = SlidingWindow(*shape.window) if shape.window else None
+        if shape.is_history:
+            cache.audit.distrust()
+            cache = self._cache = cache.history or cache.fall_back()
+        cache.match_unit = shape.match_unit
+        cache.resize(shape.block_size)
+        if shape.hears_events:
+            cache.hear(shape.block_size)
+        rule = cache.hit_rule
+        rule.is_hybrid |= shape.is_hybrid
+        rule.has_unknown_group = shape.has_unknown_group
+        rule.windows = {tier: SlidingWindow(*window) for tier, window in shape.windows.items()}
+        rule.is_sparse, rule.drop_votes = shape.is_sparse, shape.drop_votes
+        cache.blocks.add_tiers(max(rule.windows, default=0))
+        cache.register()
         self._blocks = cache.blocks
 
     def _take_node(self, record: _Node) -> None:
@@ -228,6 +258,7 @@ class CacheRestorer:
     def _take_confirmed(self, record: _Confirmed) -> None:
         _check(not len(record.hashes) % KEY_BYTES, "a segment ends within a hash")
         hashes = record.hashes
+        self._blocks.add_tiers(record.tier)
         digits = [int.from_bytes(each) for each in record.counts]
         for span in self._part(record.node, record.start, len(hashes) // KEY_BYTES):
             _, start, blocks = span

@@ -42,12 +42,22 @@ class Pod:
         return self.load.s_per_token
 
     @property
+    def routed_cache(self) -> PodCache:
+        """The cache that look-ups see."""
+        return self.cache.history or self.cache
+
+    @property
+    def distrusts_events(self) -> bool:
+        """Whether it is routed by history, because its KV events kept being contradicted."""
+        return self.cache.history is not None
+
+    @property
     def trust(self) -> float:
-        return self.cache.trust
+        return min(self.cache.trust, self.routed_cache.trust)
 
     @property
     def indexed_blocks(self) -> int:
-        return self.cache.blocks.total
+        return self.routed_cache.blocks.total
 
 
 class PodGroup:

@@ -192,7 +192,7 @@ class Scorer:
         """The hit that the index predicts on a pod, before any distrust."""
         if self.peer_hit_tokens is not None:
             return self.peer_hit_tokens
-        return self.lookup.matched_and_hit_tokens(pod.cache)[1] if self.lookup else 0
+        return self.lookup.matched_and_hit_tokens(pod.routed_cache)[1] if self.lookup else 0
 
     def wait_s(self, pod: Pod, max_requests: int) -> float:
         """How long a request would queue. Endless on a full pod: nothing tells when that ends."""
@@ -206,7 +206,7 @@ class Scorer:
 
     def _hit(self, pod: Pod) -> tuple[int, int]:
         """The tokens to score as cached, and how many of them only a later request could reuse."""
-        cache, lookup = pod.cache, self.lookup
+        cache, lookup = pod.cache.history or pod.cache, self.lookup
         if lookup is None or self.peer_hit_tokens is not None:
             return int(self.believed_tokens(pod) * credit(cache.trust)), 0
         matched, hit = lookup.matched_and_hit_tokens(cache)

@@ -7,12 +7,14 @@ is a batch, `[time, events, dp_rank]`, whose events are maps, or arrays in older
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated
+from itertools import islice
+from typing import Annotated, Literal
 
 from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.msgpack import Decoder, decode
 
 from picker.core import (
+    MAX_GROUPS,
     MAX_KEYED_TOKENS,
     BlocksOffloaded,
     BlocksRemoved,
@@ -32,17 +34,18 @@ MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.
 MAX_BLOCK_SIZE = 1 << 16
 _MAX_EXTRA_KEY_BYTES = 1 << 22
 _MAX_DAMAGED_EVENTS = 64
-_MAX_GROUPS = 64
+_MAX_EVENTS_SURVEYED = 1 << 14  # For the main group, until one with full attention is seen.
 _MAX_SEQUENCE_NUMBER = 1 << 63
 _END_OF_REPLAY = b"\xff" * 8
 
-_TIERS: dict[str | None, Tier | None] = {
+_TIERS: dict[str | None, Tier | Literal["unknown"] | None] = {
     None: None,
     "GPU": None,  # The main cache is called so on every kind of device.
     "CPU": "cpu",
     "STORAGE": "storage",
 }
 _FULL_ATTENTION = ("full_attention", "mla_attention", "sink_full_attention", None)
+_SLIDING_WINDOW = ("sliding_window", "sliding_window_mla")
 _UNREADABLE = (
     DecodeError,
     UnicodeDecodeError,
@@ -161,15 +164,18 @@ def dp_rank_of(frames: Frames) -> int | None:
 
 
 class EventReader:
-    """The decoder that turns one rank's messages into observations about its cache."""
+    """The decoder that turns one rank's messages into observations about its cache.
+
+    A hybrid model announces each block once for each group of layers, and removals do not say what
+    kind of group theirs is. The main group is the first with full attention, or failing that the
+    longest sliding window.
+    """
 
     def __init__(self, pod: str) -> None:
         self.first_batch_time: float | None = None
         self._pod = pod
-        # A hybrid model announces each block once per group, and removals do not say what kind
-        # of group theirs is. We follow the first that stores whole prefixes, and the first window.
-        self._group: int | None = None
-        self._window_group: int | None = None
+        self._main_group: int | None = None
+        self._has_full_group = False
         self._other_groups: set[int] = set()
 
     def unframe(self, frames: Frames) -> tuple[int, bytes] | None:
@@ -193,9 +199,13 @@ class EventReader:
             return [EventsLost(self._pod)]
         if self.first_batch_time is None:
             self.first_batch_time = batch.time
+        if not self._has_full_group:
+            self._find_main_group(batch)
         observations: list[Observation] = []
-        # A window's blocks are placed by the full group's, whose event may come after theirs.
-        of_window: list[Observation] = []
+        # Other groups' blocks are placed by the main group's, whose event may come after theirs.
+        of_others: list[Observation] = []
+        hybrid: CacheIsHybrid | None = None
+        start = 0  # Of the observations since the cache was last cleared.
         removed: list[EngineHash] = []  # The hashes of the last observation, if it is a removal.
         medium, group = None, None  # Where those left.
         damaged = 0
@@ -207,81 +217,121 @@ class EventReader:
                         removed += event.block_hashes
                         continue
                     removed, medium, group = [*event.block_hashes], event.medium, event.group_idx
-                    if removed and self._is_followed(event):
-                        observations.append(BlocksRemoved(self._pod, removed, _TIERS[medium]))
-                    elif removed and self._is_of_window(event):
-                        of_window.append(BlocksRemoved(self._pod, removed, "window"))
+                    if removal := removed and self._read_removed(event, removed):
+                        (of_others if removal.tier == "window" else observations).append(removal)
                 elif isinstance(event, _Stored):
                     removed = []
-                    if stored := self._read_stored(event):
-                        _append(observations, stored)
-                    if event.kv_cache_spec_sliding_window and (window := self._read_window(event)):
-                        of_window.append(window)
+                    if (tier := _tier(event.medium)) == "unknown":
+                        continue
+                    if self._is_main(event, tier):
+                        if stored := self._read_stored(event, tier):
+                            _append(observations, stored)
+                    elif not tier:
+                        window = self._read_other_group(event)
+                        if window and window.hashes:
+                            of_others.append(window)
+                        if not (hybrid and hybrid.has_unknown_group):
+                            hybrid = CacheIsHybrid(self._pod, has_unknown_group=window is None)
                 elif isinstance(event, _Cleared):
                     if observations[-1:] != [cleared := CacheCleared(self._pod)]:
                         observations.append(cleared)
-                    self._other_groups.clear()
-                    of_window.clear()
-                    removed = []
+                    of_others, hybrid, start, removed = [], None, len(observations), []
             except _UNREADABLE:
                 damaged += 1
                 if damaged == _MAX_DAMAGED_EVENTS:
                     break
-        observations += of_window
+        if hybrid:
+            observations.insert(start, hybrid)  # It tells a tail from a change of block size.
+        observations += of_others
         if damaged:
             observations.append(EventsLost(self._pod))
         return observations
 
-    def _is_followed(self, event: _Stored | _Removed) -> bool:
-        group = event.group_idx
-        if self._group is None:
-            return event.medium in _TIERS and group not in self._other_groups
-        return event.medium in _TIERS and group in (None, self._group)
+    def _find_main_group(self, batch: _Batch) -> None:
+        windows: dict[int | None, int] = {}
+        for item in islice(batch.events, _MAX_EVENTS_SURVEYED):
+            with suppress(*_UNREADABLE):
+                event = _decode_event(item) if type(item) is Raw else item
+                if not isinstance(event, _Stored) or _tier(event.medium):
+                    continue
+                if event.kv_cache_spec_kind in _FULL_ATTENTION:
+                    self._follow(event.group_idx, is_full=True)
+                    return
+                if event.kv_cache_spec_kind in _SLIDING_WINDOW:
+                    windows[event.group_idx] = _window_tokens(event) or 0
+        if windows and self._main_group is None:
+            self._follow(max(windows, key=windows.__getitem__), is_full=False)
 
-    def _is_of_window(self, event: _Stored | _Removed) -> bool:
-        is_main = _TIERS.get(event.medium, "unknown") is None
-        return is_main and event.group_idx is not None and event.group_idx == self._window_group
+    def _follow(self, group: int | None, *, is_full: bool) -> None:
+        self._main_group, self._has_full_group = group, is_full
 
-    def _read_window(self, event: _Stored) -> WindowStored | None:
-        if event.kv_cache_spec_kind != "sliding_window":
-            return None
-        size, tokens = event.block_size or 0, event.kv_cache_spec_sliding_window or 0
-        if not (0 < size <= MAX_BLOCK_SIZE and 0 < tokens <= MAX_KEYED_TOKENS):
-            return None
-        if self._window_group is None:
-            self._window_group = event.group_idx
-        if not self._is_of_window(event):
-            return None
-        return WindowStored(self._pod, event.block_hashes, size, tokens)
+    def _is_main(self, event: _Stored, tier: Tier | None) -> bool:
+        group, kind = event.group_idx, event.kv_cache_spec_kind
+        if kind not in _FULL_ATTENTION:
+            is_followed = not self._has_full_group and group == self._main_group
+            return is_followed and not tier and kind in _SLIDING_WINDOW
+        if not (self._has_full_group or tier):
+            self._follow(group, is_full=True)
+        if self._main_group is None:
+            return group not in self._other_groups
+        return group is None or group == self._main_group
 
-    def _read_stored(self, event: _Stored) -> Observation | None:
-        if event.medium not in _TIERS or not event.block_hashes:
+    def _read_removed(self, event: _Removed, hashes: list[EngineHash]) -> BlocksRemoved | None:
+        tier, group = _tier(event.medium), event.group_idx
+        if tier == "unknown":
             return None
-        tier = _TIERS[event.medium]
-        if event.kv_cache_spec_kind not in _FULL_ATTENTION or not self._is_followed(event):
-            return self._note_other_group(event.group_idx)
-        hashes, token_ids, size = event.block_hashes, event.token_ids, event.block_size or 0
-        if not token_ids or len(token_ids) != len(hashes) * size or size > MAX_BLOCK_SIZE:
+        if group is None or group == self._main_group:
+            return BlocksRemoved(self._pod, hashes, tier)
+        if self._main_group is not None or group in self._other_groups:
+            return None if tier else BlocksRemoved(self._pod, hashes, "window", group)
+        # Nothing has been stored since we began, but an index taken from a peer knows the groups.
+        return BlocksRemoved(self._pod, hashes, tier, None if tier else group)
+
+    def _read_other_group(self, event: _Stored) -> WindowStored | None:
+        """None for a group that we cannot follow."""
+        group, size, tokens = event.group_idx, event.block_size or 0, _window_tokens(event)
+        if group is None or not 0 <= group < MAX_GROUPS:
+            return None
+        self._other_groups.add(group)
+        if not (tokens and 0 < size <= MAX_BLOCK_SIZE):
+            return None
+        return WindowStored(self._pod, event.block_hashes, size, tokens, group)
+
+    def _read_stored(self, event: _Stored, tier: Tier | None) -> Observation | None:
+        hashes, token_ids, size = event.block_hashes, event.token_ids or (), event.block_size or 0
+        if not hashes:
+            return None
+        window = None if self._has_full_group else _window_tokens(event)
+        blocks = len(token_ids) // size if window and size > 0 else len(hashes)
+        is_whole = token_ids and len(token_ids) == blocks * size and blocks >= len(hashes)
+        if not is_whole or size > MAX_BLOCK_SIZE:
             # Which tokens belong to which block cannot be told.
             return BlocksOffloaded(self._pod, [*hashes], tier) if tier else None
-        if self._group is None and not tier:
-            self._group = event.group_idx
         if event.lora_id and not event.lora_name:
             return None  # An adapter known only by a number must not pass for the base model.
         salt, text_blocks = _read_extra_keys(event)
         if text_blocks < len(hashes):
-            hashes, token_ids = hashes[:text_blocks], token_ids[: text_blocks * size]
+            blocks -= len(hashes) - text_blocks
+            hashes, token_ids = hashes[:text_blocks], token_ids[: blocks * size]
         if not hashes:
             return None
         tokens = struct.Struct(f"{len(token_ids)}I").pack(*token_ids)
-        parent = event.parent_block_hash
-        return TokensStored(self._pod, hashes, parent, tokens, size, event.lora_name, salt, tier)
+        parent, adapter = event.parent_block_hash, event.lora_name
+        return TokensStored(self._pod, hashes, parent, tokens, size, adapter, salt, tier, window)
 
-    def _note_other_group(self, group: int | None) -> CacheIsHybrid | None:
-        is_news = not self._other_groups
-        if len(self._other_groups) < _MAX_GROUPS:
-            self._other_groups.add(-1 if group is None else group)
-        return CacheIsHybrid(self._pod) if is_news else None
+
+def _tier(medium: str | None) -> Tier | Literal["unknown"] | None:
+    """Connectors differ in letter case."""
+    return _TIERS.get(medium and medium.upper(), "unknown")
+
+
+def _window_tokens(event: _Stored) -> int | None:
+    """How many tokens before a hit's end this group needs, if it is of a kind that we know."""
+    if event.kv_cache_spec_kind == "mamba":
+        return 1
+    tokens = event.kv_cache_spec_sliding_window or 0
+    is_window = event.kv_cache_spec_kind in _SLIDING_WINDOW and 0 < tokens <= MAX_KEYED_TOKENS
+    return tokens if is_window else None
 
 
 def _decode_batch(payload: bytes) -> _Batch | None:

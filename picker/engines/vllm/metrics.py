@@ -33,12 +33,16 @@ _SERIES = (
     "request_prefill_time_seconds_count",
     "gpu_cache_usage_perc",  # Older releases' name for the usage.
     "num_preemptions_total",
+    "spec_decode_num_drafts_total",
     "lora_requests_info",
 )
 _SAMPLE = re.compile(rb"\nvllm:(%s)(\{.*\})?[ \t]+(\S+)" % "|".join(_SERIES).encode())
 _START_TIME = re.compile(rb"^process_start_time_seconds(?:\{.*\})?[ \t]+(\S+)", re.MULTILINE)
 _ENGINE_LABEL = re.compile(rb'[{,] ?engine="(\d{1,6})"')
-_CACHE_LABEL = re.compile(rb'[{,] ?(block_size|num_gpu_blocks|enable_prefix_caching)="(\w{1,12})"')
+_CACHE_LABEL = re.compile(
+    rb"[{,] ?(block_size|effective_attention_block_size|num_gpu_blocks|kv_cache_size_tokens"
+    rb'|enable_prefix_caching|prefix_match_unit|mamba_cache_mode)="(\w{1,12})"'
+)
 _LORA_LABEL = re.compile(rb'[{,] ?(max_lora|\w{7}_lora_adapters)="((?:[^"\\]|\\.)*+)"')
 _ESCAPE = re.compile(r"\\(.)")
 _MAX_VALUE = 2.0**53
@@ -70,7 +74,8 @@ class MetricsPage:
                 self._by_rank[dp_rank][name].append((labels, value))
         self._start_time = _number(_start_time(page))
         self.dp_ranks = frozenset(self._by_rank)
-        self.total = _metrics(self._all, self._start_time)
+        self._ranks = len(self._all[b"cache_config_info"])
+        self.total = _metrics(self._all, self._start_time, self._ranks)
         self.adapters = _newest_adapters(adapters)
         # Until a request has run, the series has a description and no sample.
         self.takes_adapters = self.adapters is not None or b"vllm:lora_requests_info" in page
@@ -79,7 +84,8 @@ class MetricsPage:
         """One rank's metrics, or the total for None."""
         if dp_rank is None or self.dp_ranks == {dp_rank}:
             return self.total
-        return _metrics(self._by_rank.get(dp_rank, defaultdict(list)), self._start_time)
+        samples = self._by_rank.get(dp_rank, defaultdict(list))
+        return _metrics(samples, self._start_time, self._ranks)
 
 
 def fingerprint(page: bytes) -> int:
@@ -114,7 +120,7 @@ def _read_dp_rank(labels: bytes) -> int | None:
     return int(match[1]) if match and int(match[1]) < MAX_RANKS else None
 
 
-def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
+def _metrics(samples: _Samples, start_time: float | None, ranks: int) -> PodMetrics:
     def total(name: bytes) -> float | None:
         """Unknown if any of its samples is."""
         result = None
@@ -134,15 +140,20 @@ def _metrics(samples: _Samples, start_time: float | None) -> PodMetrics:
 
     caches = [dict(_CACHE_LABEL.findall(labels)) for labels, _ in samples[b"cache_config_info"]]
     kv_usage = share(b"kv_cache_usage_perc")
-    block_size, cache_tokens = _cache_shape(caches)
-    prefix_caching = caches[0].get(b"enable_prefix_caching", b"") if caches else b""
+    cache = caches[0] if caches else {}
+    # `block_size` is the smallest of a hybrid model's groups.
+    block_size = _label(cache, b"effective_attention_block_size") or _label(cache, b"block_size")
+    capacities = [_capacity_tokens(each, ranks) for each in caches]
+    prefix_caching = cache.get(b"enable_prefix_caching", b"")
     return PodMetrics(
         running=count(b"num_requests_running"),
         waiting=count(b"num_requests_waiting"),
         kv_usage=share(b"gpu_cache_usage_perc") if kv_usage is None else kv_usage,
         block_size=block_size,
-        cache_tokens=cache_tokens,
+        cache_tokens=sum(capacities) if capacities and all(capacities) else None,
         prefix_caching={b"true": True, b"false": False}.get(prefix_caching.lower()),
+        match_unit=_match_unit(cache, block_size),
+        speculates=True if samples[b"spec_decode_num_drafts_total"] else None,
         prompt_tokens_total=count(b"prompt_tokens_total"),
         output_tokens_total=count(b"generation_tokens_total"),
         cache_query_tokens_total=count(b"prefix_cache_queries_total"),
@@ -176,13 +187,25 @@ def _number(text: bytes) -> float | None:
     return value if 0 <= value <= _MAX_VALUE else None  # NaN fails both comparisons.
 
 
-def _cache_shape(caches: list[dict[bytes, bytes]]) -> tuple[int | None, int | None]:
-    block_size = _positive(caches[0].get(b"block_size", b"")) if caches else None
-    blocks = [_positive(cache.get(b"num_gpu_blocks", b"")) for cache in caches]
-    if block_size is None or None in blocks:
-        return block_size, None
-    # Each rank reserves one block.
-    return block_size, block_size * sum(count - 1 for count in blocks if count) or None
+def _capacity_tokens(cache: dict[bytes, bytes], ranks: int) -> int:
+    """One rank's cache, or 0 if unknown."""
+    size, stated = _label(cache, b"block_size") or 0, _label(cache, b"kv_cache_size_tokens")
+    # Every rank's line has the blocks of all the ranks on the page. Each reserves one.
+    blocks = (_label(cache, b"num_gpu_blocks") or 0) // ranks
+    usable = size * max(0, blocks - 1)
+    # A hybrid model's groups share those blocks, so only the engine can say what they come to.
+    return usable if stated in (None, size * blocks) else stated or 0
+
+
+def _match_unit(cache: dict[bytes, bytes], block_size: int | None) -> int | None:
+    """Only a model with Mamba layers takes hits that end within a block."""
+    unit = _label(cache, b"prefix_match_unit")
+    has_states = cache.get(b"mamba_cache_mode") == b"align"
+    return unit if has_states and unit and block_size and unit < block_size else None
+
+
+def _label(cache: dict[bytes, bytes], name: bytes) -> int | None:
+    return _positive(cache.get(name, b""))
 
 
 def _positive(label: bytes) -> int | None:

@@ -90,7 +90,8 @@ def test_every_release_is_read_alike(shared_data):
     for release in releases:
         first, with_adapter, removal, clear = (read(b64decode(m[2])) for m in release["live"])
         assert first == [TokensStored(POD, [2**64 - 5, 7], None, packed(range(8)), 4)]
-        assert (removal, clear) == ([BlocksRemoved(POD, [7])], [CacheCleared(POD)])
+        assert removal in ([BlocksRemoved(POD, [7])], [BlocksRemoved(POD, [7], group=0)])
+        assert clear == [CacheCleared(POD)]
         named = [] if release["version"] == "0.10.2" else [("ad", "salt", b"\x01" * 32)]
         assert [(each.adapter, each.salt, each.hashes[0]) for each in with_adapter] == named
 
@@ -105,7 +106,7 @@ def test_predictions_for_a_hybrid_model_equal_the_captured_hits(shared_data):
             router.observe(observation, 0)
 
 
-def test_a_window_group_is_read_after_the_full_group_and_apart_from_it():
+def test_window_groups_are_read_after_the_full_group_and_each_apart():
     window = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 8}
     observations = read(
         payload(
@@ -120,7 +121,9 @@ def test_a_window_group_is_read_after_the_full_group_and_apart_from_it():
         TokensStored(POD, [1], None, packed(range(4)), 4),
         BlocksRemoved(POD, [1, 2]),
         WindowStored(POD, [1], 4, 8),
-        BlocksRemoved(POD, [1, 2], "window"),
+        WindowStored(POD, [1], 4, 8, group=2),
+        BlocksRemoved(POD, [1, 2], "window", group=0),
+        BlocksRemoved(POD, [1, 2], "window", group=2),
     ]
 
 
@@ -135,7 +138,7 @@ def test_image_captures_give_only_the_text_before_the_image(shared_data):
     assert (blocks["image_A"], blocks["image_B"]) == ([1], [])
 
 
-def test_groups_that_cannot_be_followed_change_nothing():
+def test_groups_that_cannot_be_followed_leave_the_main_one_alone():
     observations = read(
         payload(
             stored(1, group_idx=0, kv_cache_spec_kind="sliding_window"),
@@ -147,9 +150,21 @@ def test_groups_that_cannot_be_followed_change_nothing():
         )
     )
     assert observations == [
-        CacheIsHybrid(POD),
+        CacheIsHybrid(POD, has_unknown_group=True),
         TokensStored(POD, [1], None, packed(range(4)), 4),
         BlocksRemoved(POD, [2]),
+        BlocksRemoved(POD, [3], "window", group=0),
+        BlocksRemoved(POD, [1], "window", group=0),
+    ]
+
+
+@pytest.mark.parametrize("medium", ["CPU", "cpu", "Cpu"])
+def test_a_medium_is_read_in_any_letter_case(medium):
+    events = stored(1, medium=medium, tokens=[], block_size=0), removed(1, medium=medium)
+
+    assert read(payload(*events)) == [
+        BlocksOffloaded(POD, [1], "cpu"),
+        BlocksRemoved(POD, [1], "cpu"),
     ]
 
 

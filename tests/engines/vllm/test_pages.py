@@ -27,7 +27,8 @@ def scan_metrics(page):
 
 def test_recorded_metrics_page_fills_every_field():
     metrics = scan_metrics((FIXTURES / "metrics.txt").read_bytes())
-    assert None not in msgspec.structs.astuple(metrics)
+    unset = {name for name, value in msgspec.structs.asdict(metrics).items() if value is None}
+    assert unset == {"match_unit", "speculates"}
     assert (metrics.block_size, metrics.cache_tokens, metrics.prefix_caching) == (32, 768, True)
     computed = metrics.prompt_tokens_total - metrics.cache_hit_tokens_total
     assert metrics.prefill_tokens_total == computed > 0
@@ -42,12 +43,21 @@ def test_engines_add_up_but_their_usage_is_averaged():
     page = "".join(
         f'vllm:num_requests_waiting{{engine="{rank}"}} {waiting}\n'
         f'vllm:kv_cache_usage_perc{{engine="{rank}"}} {usage} 1700000000\r\n'
-        f'vllm:cache_config_info{{block_size="16",mamba_block_size="9",num_gpu_blocks="11"}} 1\n'
+        f'vllm:cache_config_info{{block_size="16",mamba_block_size="9",num_gpu_blocks="22"}} 1\n'
         for rank, waiting, usage in ((0, 1, 0.5), (1, 50, 1.0))
     )
     assert scan_metrics(page.encode()) == PodMetrics(
         waiting=51, kv_usage=0.75, block_size=16, cache_tokens=320
     )
+
+
+@pytest.mark.parametrize("stated", ["", 'kv_cache_size_tokens="1600",'])
+def test_a_rank_is_credited_with_its_own_cache_alone(stated):
+    labels = f'block_size="16",{stated}num_gpu_blocks="400"'  # The blocks of all four.
+    lines = (f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1\n' for rank in range(4))
+    page = MetricsPage("".join(lines).encode())
+
+    assert (page.of(2).cache_tokens, page.total.cache_tokens) == (99 * 16, 4 * 99 * 16)
 
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "many", ""])

@@ -1,0 +1,47 @@
+"""Block keys do not collide, and the hashes in stored logs stay the same."""
+
+import numpy as np
+import pytest
+
+from picker.core.index.keys import block_keys, unpack
+from tests.support.routing import router_with, tokens
+
+BLOCKS = 400_000
+SIZE = 16
+
+
+def distinct_keys(blocks, seed):
+    """How many keys these blocks get as children of one parent."""
+    # Each key is its parent's times a constant, plus what it would be after a parent of 0.
+    step = unpack(block_keys(1, bytes(4 * SIZE), SIZE, seed))[0]
+    keys = np.frombuffer(block_keys(0, blocks.astype(np.uint32).tobytes(), SIZE, seed), np.uint64)
+    own = keys - np.append(np.uint64(0), keys[:-1]) * np.uint64(step)
+    assert own[-1] == unpack(block_keys(0, blocks[-1].astype(np.uint32).tobytes(), SIZE, seed))[0]
+    return len(np.unique(own))
+
+
+@pytest.mark.parametrize(
+    "varied", [slice(1, None, 2), slice(0, None, 2), slice(13, 16), slice(5, 8, 2)]
+)
+def test_blocks_that_differ_only_at_some_places_do_not_collide(varied):
+    blocks, numbers = np.full((BLOCKS, SIZE), 220), np.arange(BLOCKS)
+    places = blocks[:, varied]
+    places[:] = np.random.default_rng(0).integers(128_000, size=places.shape)
+    places[:, 0], places[:, 1] = numbers % 1000, numbers // 1000  # So that all differ.
+
+    assert distinct_keys(blocks, seed=0) == BLOCKS
+
+
+def test_the_secret_changes_each_blocks_digest_and_not_just_the_root():
+    assert block_keys(7, tokens(16), 16, seed=1) != block_keys(7, tokens(16), 16, seed=2)
+    assert block_keys(7, tokens(64), 16, seed=1) != block_keys(7, tokens(64), 16, seed=2)
+
+
+def test_checkpoints_are_those_that_stored_logs_hold():
+    checkpoints = router_with(key_seed=12345).prompt(tokens(3000), salt="s").checkpoints()
+
+    assert (len(checkpoints), checkpoints[0], checkpoints[-1]) == (
+        33,
+        17751565931948899794,
+        8924794020299363810,
+    )

@@ -271,6 +271,8 @@ class Router:
                 self._pool_changed()
             case _ if not isinstance(fact, facts.PodAdded):
                 self._kv_event(pod, fact, now_s)
+                if isinstance(fact, facts.WindowStored) and pod.cache.audit.under_review:
+                    judge_events(pod.cache, None)  # A window can leave before its request ends.
 
     def _kv_event(self, pod: Pod, event: facts.Observation, now_s: float) -> None:
         pod.health.progress_s = now_s
@@ -397,10 +399,11 @@ class Router:
 def _check_reported_hit(reservation: Reservation, reported: int | None) -> None:
     if reservation.pending and reported is not None:
         cache, believed = reservation.pod.cache, reservation.believed_tokens
-        # The blocks can have been there, and gone while the request queued behind others.
+        # The blocks can have been there, and gone while the request queued behind others. On a
+        # hybrid pod, those others also decide which windows are kept.
         queued = reservation.candidate.inputs.in_flight > 0
-        maybe_evicted = queued and reservation.evictions != cache.evictions
-        check_hit(cache, reservation.pending, believed, reported, maybe_evicted=maybe_evicted)
+        changed = queued and (reservation.evictions != cache.evictions or cache.hit_rule.is_hybrid)
+        check_hit(cache, reservation.pending, believed, reported, maybe_changed=changed)
 
 
 def _work_done(metrics: facts.PodMetrics) -> tuple[int | None, int | None]:

@@ -267,7 +267,7 @@ class PodCache:
         for node, bits in reversed(new):  # The engine evicts a prompt's tail before its head.
             blocks.infer(node, bits, is_text=not prompt.exact)
         if self.hears_events and prompt.exact:
-            if new or rule.is_hybrid:
+            if new or rule.windows.keys() - {MAIN}:  # Other groups' events come after this one.
                 self.audit.review_later(pending, next(self._clock))
             else:
                 self.audit.agree()

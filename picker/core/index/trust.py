@@ -45,12 +45,17 @@ def credit(trust: float) -> float:
 
 
 def check_hit(
-    cache: PodCache, pending: PendingBlocks, believed: int, reported: int, *, maybe_evicted: bool
+    cache: PodCache, pending: PendingBlocks, believed: int, reported: int, *, maybe_changed: bool
 ) -> None:
-    """Corrects the blocks of a served prompt, and revises the pod's trust. Hits are in tokens."""
+    """Corrects the blocks of a served prompt, and revises the pod's trust. Hits are in tokens.
+
+    `maybe_changed` means that other requests can have changed the hit after the pick.
+    """
     if fallback := pending.fallback:
         if cache.history:
-            check_hit(cache.history, fallback.pending, believed, reported, maybe_evicted=False)
+            check_hit(
+                cache.history, fallback.pending, believed, reported, maybe_changed=maybe_changed
+            )
         believed = fallback.hit_by_events
     size, rule = pending.block_size, cache.hit_rule
     # What follows an image is counted in estimated tokens, which no report can contradict.
@@ -62,13 +67,17 @@ def check_hit(
             end = min(pending.confirmed_length, believed // size)
             for node, start, blocks in slice_spans(pending.path, reported // size, end):
                 cache.blocks.refute(node, bitmap(start, blocks), pending.made_at)
-        if maybe_evicted or rule.is_upper_bound:
+        if maybe_changed or rule.is_upper_bound:
             return
     elif pending.was_silent and reported // size >= pending.confirmable_length:
         # The pod had all its blocks already, so it owed no event.
         pending.was_silent = False
         cache.silent_prefills = max(0, cache.silent_prefills - 1)
-    if rule.windows and _window_was_denied(cache, pending, believed, reported):
+    if (
+        rule.windows
+        and not maybe_changed
+        and _window_was_denied(cache, pending, believed, reported)
+    ):
         cache.audit.contradict(_DENIED_HIT_WEIGHT)
     if believed >= _MIN_JUDGED_TOKENS:
         is_wrong = 2 * reported < believed

@@ -98,6 +98,19 @@ def test_events_are_placed_by_the_keys_of_a_peers_prompt(layout):
         pool.router.finish(reservation, served=True)
 
 
+@pytest.mark.parametrize("layout", ["gemma3", "gemma4", "mamba", "mamba-unit", "window-only"])
+def test_true_events_stay_trusted_when_requests_queue_behind_each_other(layout):
+    metrics, steps = recording(layout)
+    pool = Pool({POD: metrics})
+    for wave in (steps[at : at + 8] for at in range(0, len(steps), 8)):
+        sent = [pool.router.route(pool.request(step.prompt), 0) for step in wave]
+        pool.hear(POD, [payload for step in wave for payload in step.payloads])
+        for reservation, step in zip(sent, wave, strict=True):
+            pool.router.finish(reservation, served=True, cached_tokens=step.cached_tokens)
+
+        assert not pool.router.pods[POD].distrusts_events
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_mix_of_all_layouts_events_breaks_nothing_and_leaks_nothing(seed):
     rng = Random(seed)

@@ -20,6 +20,7 @@ from picker.core.index import (
     TokenPrompt,
     apply_event,
     check_hit,
+    judge_events,
     root_key,
 )
 from picker.core.scoring import (
@@ -120,9 +121,10 @@ class Router:
         tail: bytes = b"",
     ) -> TokenPrompt:
         """A prompt whose keys are rooted in this router's secret, the adapter and the salt."""
-        root = root_key(self.index.key_seed, self._adapter(model), salt, exact=exact)
+        seed = self.index.key_seed
+        root = root_key(seed, self._adapter(model), salt, exact=exact)
         length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
-        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail)
+        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail, seed=seed)
 
     def route(self, request: Request, now_s: float) -> Reservation | None:
         """Picks a pod and reserves it. None when no pod is eligible."""
@@ -177,7 +179,9 @@ class Router:
             reservation.believed_tokens = scorer.believed_tokens(pod)
             pending = reservation.pending = cache.reserve(lookup.prompt, lookup.keys_for(cache))
             self._work_of[pending] = work
-            work.end_is_seen |= cache.hears_events and pending.shows_first_token
+            work.end_is_seen |= pod.routed_cache.hears_events and pending.shows_first_token
+            if cache.audit.under_review:
+                judge_events(cache, None)  # Before this request evicts any of them.
         if adapter:
             pod.adapter_slots.start(adapter)
         if not pod.in_flight:
@@ -227,6 +231,8 @@ class Router:
             pod.adapter_slots.finish(reservation.adapter)
         if not reservation.split:  # After a remote prefill, the count is the other pod's.
             _check_reported_hit(reservation, cached_tokens)
+        if served and not pod.cache.is_abandoned:
+            judge_events(pod.cache, reservation.pending)
         if self.listener and not reservation.adopted:
             self.listener.finished(reservation, served, cached_tokens)
 
@@ -269,6 +275,8 @@ class Router:
                 self._pool_changed()
             case _ if not isinstance(fact, facts.PodAdded):
                 self._kv_event(pod, fact, now_s)
+                if isinstance(fact, facts.WindowStored) and pod.cache.audit.under_review:
+                    judge_events(pod.cache, None)  # A window can leave before its request ends.
 
     def _kv_event(self, pod: Pod, event: facts.Observation, now_s: float) -> None:
         pod.health.progress_s = now_s
@@ -287,6 +295,7 @@ class Router:
             self._pool_changed()
         pod.load.scraped(metrics, now_s)
         pod.cache.learn_shape(metrics)
+        judge_events(pod.cache, None)  # Wrong events can also keep every request from a pod.
         if capacity_tokens != pod.cache.capacity_tokens:
             self._groups.forget()
 
@@ -396,10 +405,11 @@ class Router:
 def _check_reported_hit(reservation: Reservation, reported: int | None) -> None:
     if reservation.pending and reported is not None:
         cache, believed = reservation.pod.cache, reservation.believed_tokens
-        # The blocks can have been there, and gone while the request queued behind others.
+        # The blocks can have been there, and gone while the request queued behind others. On a
+        # hybrid pod, those others also decide which windows are kept.
         queued = reservation.candidate.inputs.in_flight > 0
-        maybe_evicted = queued and reservation.evictions != cache.evictions
-        check_hit(cache, reservation.pending, believed, reported, maybe_evicted=maybe_evicted)
+        changed = queued and (reservation.evictions != cache.evictions or cache.hit_rule.is_hybrid)
+        check_hit(cache, reservation.pending, believed, reported, maybe_changed=changed)
 
 
 def _work_done(metrics: facts.PodMetrics) -> tuple[int | None, int | None]:

@@ -47,6 +47,7 @@ class ServedModel(Struct, frozen=True):
     root: str | None = None  # Where the weights came from: a hub name, or a path on the pod.
     parent: str | None = None  # Set for an adapter: the base model's name.
     max_model_len: int | None = None  # The most tokens that the pod accepts in one request.
+    engine: str | None = None  # The name of the pod's engine, unless that is the default one.
 
 
 class ModelsListed(Struct, frozen=True):

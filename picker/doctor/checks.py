@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from picker.core import LOW_TRUST, Cause
 from picker.doctor.facts import Difference, PodFacts
 from picker.doctor.findings import Check, Finding
-from picker.engines import ENGINES, EVENTS_PROBLEMS, ReadFault
+from picker.engines import ENGINES, EVENTS_PROBLEMS, UNSUPPORTED_SPLIT, ReadFault
 
 # Routing reads these fields of a scrape. The rest feed the savings gauges and the report.
 _LOAD_FIELDS: Final = ("running", "waiting", "kv_usage")
@@ -47,6 +47,9 @@ class _Failure(NamedTuple):
 def check_pod(pod: PodFacts) -> list[Finding]:
     checks = (_serving, _metrics, _caching, _tokens) if pod.answers else (_unreachable,)
     fixes = {**_FIXES_FOR_ANY_ENGINE, **ENGINES[pod.engine].fixes}
+    if pod.unsupported_split:
+        fix = fixes["unsupported_split"]
+        return [Finding(pod.endpoint, "unsupported_split", UNSUPPORTED_SPLIT, fix)]
     return [
         Finding(pod.endpoint, name, problem, fixes[fix_key or name])
         for check in checks

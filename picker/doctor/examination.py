@@ -124,7 +124,8 @@ class Examination:
         trials = {}
         for facts in pods:
             name = facts.endpoint
-            if facts.answers and (model := models.get(address_of(name))):
+            model = models.get(address_of(name))
+            if model and facts.answers and not facts.unsupported_split:
                 trials[name] = Trial(self._client, self._router, self._reader, facts, model)
         await asyncio.gather(*(trial.run() for trial in trials.values()))
         return trials

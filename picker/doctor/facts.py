@@ -52,6 +52,7 @@ class PodFacts(Struct, kw_only=True):
     endpoint: str
     engine: str = DEFAULT_ENGINE.name
     role: Role = "both"
+    unsupported_split: bool = False
     models: tuple[str, ...] = ()
     metrics_fault: ReadFault | None = None
     models_fault: ReadFault | None = None

@@ -9,6 +9,7 @@ from msgspec import Struct
 # A problem costs requests, cache hits or the means to notice that they are lost.
 ProblemCheck: TypeAlias = Literal[
     "unreachable",
+    "unsupported_split",
     "no_models",
     "failed_request",
     "set_aside",

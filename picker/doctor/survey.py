@@ -39,6 +39,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         endpoint=pod.name,
         engine=status.engine,
         role=pod.role,
+        unsupported_split=status.unsupported_split,
         models=tuple(map(_plain, pod.models[:_MAX_MODELS])),
         metrics_fault=status.metrics_fault,
         models_fault=status.models_fault,

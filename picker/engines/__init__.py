@@ -8,7 +8,7 @@ vllm/kv_events.py decode it, and hands it to `Router.observe`.
 
 To add an engine:
 
-1. Make a folder beside vllm/, and fill in an `Engine` (see engine.py) as vllm/engine.py does.
+1. Make a folder beside vllm/ and sglang/, and fill in an `Engine` (see engine.py) as they do.
 2. List it in registry.py. A pod gets it when `owned_by` on its /v1/models is the engine's name.
 3. Test its parsers on recorded pages and events, as tests/engines/vllm does.
 """
@@ -22,5 +22,12 @@ from picker.engines.registry import (
     OWN_PATHS,
     PRIORITY_HEADERS,
     STEERING_FIELDS,
+    STEERING_HEADERS,
 )
-from picker.engines.status import EVENTS_PROBLEMS, EventsFault, PodStatus, ReadFault
+from picker.engines.status import (
+    EVENTS_PROBLEMS,
+    UNSUPPORTED_SPLIT,
+    EventsFault,
+    PodStatus,
+    ReadFault,
+)

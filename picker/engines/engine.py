@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from picker.core import Observation, PodMetrics
+from picker.core import Observation, PodMetrics, ServedModel
 
 MAX_RANKS = 1024
 
@@ -32,6 +32,13 @@ class Adapters(NamedTuple):
 
     in_use: frozenset[str]
     slots: int | None
+
+
+class PodSettings(NamedTuple):
+    """What a pod says of its own flags, where its metrics do not."""
+
+    prefix_caching: bool | None = None
+    unsupported_split: bool = False  # It is half of a prefill/decode pair that we cannot drive.
 
 
 class PageTooLargeError(Exception):
@@ -90,20 +97,26 @@ class Engine:
     """One engine's names and formats."""
 
     name: str  # As in `owned_by` on its /v1/models.
+    # An entry of that page, under the name that a request has to give.
+    as_requested: Callable[[ServedModel], ServedModel] = lambda model: model
+    checks_model_names: bool = True  # Whether it refuses a model that it does not have.
+    steering_headers: tuple[str, ...] = ()  # Headers that do what `steering_fields` do.
     parse_metrics: Callable[[bytes], MetricsPage]
     fingerprint_metrics: Callable[[bytes], int]  # Equal for pages that would parse alike.
     metric_prefix: str
     metric_names: Mapping[str, str]  # The series that the doctor expects, by PodMetrics field.
     sources_path: str  # The route on which a pod lists its event sockets.
     parse_sources: Callable[[bytes, str], Sources | None]  # From that page and the pod's host.
+    parse_settings: Callable[[bytes], PodSettings] = lambda _: PodSettings()  # From that page too.
     # The sockets to dial, from what the pod listed, --kv-events-port and the pod's ranks.
     plan_sources: Callable[[Sources | None, int | None, Sequence[int]], Sources]
-    event_reader: Callable[[str], EventReader]  # For the rank of this name.
+    # For the rank of this name. The function gives the name of the pod's base model.
+    event_reader: Callable[[str, Callable[[], str]], EventReader]
     dp_rank_of: Callable[[Frames], int | None]  # For ranks that dial us, and so share a socket.
     fixes: Mapping[str, str]  # What to tell the operator, by fault or by the doctor's check.
     tokenizing: Tokenizing
     # Envoy may choose a pod without us, so a request is held to these of every engine.
-    own_paths: tuple[str, ...]  # Its inference routes outside /v1. Its API key may not guard them.
+    own_paths: tuple[str, ...]  # Its inference routes beyond the usual. Its key may not guard them.
     steering_fields: tuple[str, ...]  # Body fields that have it dial a host, or choose a rank.
-    extras_field: str | None  # An object whose keys it merges with those.
+    extras_fields: tuple[str, ...]  # Objects inside which it also looks for those.
     priority_header: str | None  # It beats the body's `priority`.

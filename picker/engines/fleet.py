@@ -18,6 +18,7 @@ from picker.engines.intervals import Intervals
 from picker.engines.pod_api import PodApi
 from picker.engines.pod_watcher import PodWatcher
 from picker.engines.ranks import Ranks
+from picker.engines.registry import OWN_PATHS
 from picker.engines.status import PodStatus
 from picker.errors import InputError
 from picker.faults import surviving
@@ -114,8 +115,20 @@ class Fleet:
         )
 
     def refusing(self) -> frozenset[str]:
-        """The pods whose last scrape could not connect. The same object until that changes."""
+        """The pods that take no connection, or that we cannot drive. One object until a change."""
         return self._refusing
+
+    def checks_model_names(self, pod: str) -> bool:
+        """Whether the pod refuses a model that it does not have."""
+        watcher = self._watchers.get(address_of(pod))
+        return watcher is None or watcher.engine.checks_model_names
+
+    def serving(self, path: str) -> tuple[str, ...] | None:
+        """The addresses whose engine has this route of its own. None if any pod will do."""
+        if path not in OWN_PATHS:
+            return None
+        able = tuple(pod for pod, each in self._watchers.items() if path in each.engine.own_paths)
+        return able if 0 < len(able) < len(self._watchers) else None
 
     def scrape_now(self, pod: str) -> None:
         """Reads a pod early, after a request to it has failed. Many calls make few reads."""
@@ -168,11 +181,11 @@ class Fleet:
         for pod in reversed(watcher.ranks.names):
             self._observe(PodRemoved(pod))
         self._on_layout(watcher)
-        if watcher.scraper.refusing:
+        if watcher.refusing:
             self._find_refusing()
 
     def _find_refusing(self) -> None:
-        watchers = (watcher for watcher in self._watchers.values() if watcher.scraper.refusing)
+        watchers = (watcher for watcher in self._watchers.values() if watcher.refusing)
         refusing = frozenset(pod for watcher in watchers for pod in watcher.ranks.names)
         if refusing != self._refusing:
             self._refusing = refusing

@@ -8,8 +8,8 @@ import aiohttp
 import msgspec
 
 from picker.core import ServedModel
-from picker.engines.engine import MetricsPage, PageTooLargeError
-from picker.engines.registry import DEFAULT_ENGINE, engine_of
+from picker.engines.engine import Engine, MetricsPage, PageTooLargeError
+from picker.engines.registry import DEFAULT_ENGINE, engine_of, engine_of_metrics
 from picker.engines.status import ReadFault
 
 TIMEOUT_S = 3.0
@@ -68,7 +68,8 @@ class PodApi:
     def __init__(self, session: aiohttp.ClientSession, pod: str, api_key: str | None) -> None:
         self._session = session
         self.pod = pod
-        self.engine = DEFAULT_ENGINE  # Until its list of models says which it is.
+        self.engine = DEFAULT_ENGINE  # Until its models, or else its metrics, say which it is.
+        self._has_listed_models = False
         # Compressing a page would cost the pod's event loop more than sending it.
         self._headers = {"accept-encoding": "identity"}
         if api_key:
@@ -77,6 +78,8 @@ class PodApi:
 
     async def metrics(self) -> MetricsPage:
         page = await self.get("/metrics")
+        if not self._has_listed_models:
+            self._set_engine(engine_of_metrics(page))
         fingerprint = self.engine.fingerprint_metrics(page)
         if self._last_page is None or self._last_page[0] != fingerprint:
             try:
@@ -90,9 +93,13 @@ class PodApi:
         page = await self.get("/v1/models")
         if (models := parse_models(page)) is None:
             raise PodError("/v1/models is not a list of models")
-        if (engine := engine_of(page)) is not self.engine:
+        self._has_listed_models = True
+        self._set_engine(engine_of(page))
+        return tuple(map(self.engine.as_requested, models))
+
+    def _set_engine(self, engine: Engine) -> None:
+        if engine is not self.engine:
             self.engine, self._last_page = engine, None
-        return models
 
     async def get(self, path: str) -> bytes:
         asked_at, url, page = time.monotonic(), f"http://{self.pod}{path}", bytearray()

@@ -11,13 +11,19 @@ import msgspec
 
 from picker.core import MetricsScraped
 from picker.discovery import PoolMember, host_of
-from picker.engines.engine import MAX_RANKS, Engine, MetricsPage, Sources
+from picker.engines.engine import MAX_RANKS, Engine, MetricsPage, PodSettings, Sources
 from picker.engines.events import Observe, PodEvents, SilenceDetector, Sockets, StreamPosition
 from picker.engines.intervals import Intervals
 from picker.engines.pod_api import LocalError, PodApi, PodError
 from picker.engines.ranks import Ranks
 from picker.engines.scraper import Scraper
-from picker.engines.status import EVENTS_PROBLEMS, EventsFault, PodStatus, ReadFault
+from picker.engines.status import (
+    EVENTS_PROBLEMS,
+    UNSUPPORTED_SPLIT,
+    EventsFault,
+    PodStatus,
+    ReadFault,
+)
 from picker.engines.timer import Timer
 from picker.tasks import Work, supervise
 
@@ -74,6 +80,7 @@ class PodWatcher:
             held=hold_events,
         )
         self._api = api
+        self._settings = PodSettings()
         self._intervals = intervals
         self._on_layout = on_layout
         self._on_refusal = on_refusal
@@ -99,6 +106,11 @@ class PodWatcher:
         return self._api.engine
 
     @property
+    def refusing(self) -> bool:
+        """Whether any request to it would fail."""
+        return self.scraper.refusing or self._settings.unsupported_split
+
+    @property
     def probed(self) -> bool:
         """Whether each route has been tried and the events have caught up, or time ran out."""
         self._probed = (
@@ -112,6 +124,7 @@ class PodWatcher:
         error, events = self.scraper.error, self.events
         return PodStatus(
             engine=self.engine.name,
+            unsupported_split=self._settings.unsupported_split,
             metrics_fault=error.fault if error else None,
             models_fault=self._models_fault,
             events_fault=self._events_fault,
@@ -240,12 +253,16 @@ class PodWatcher:
         self._sources_are_current = False  # A fault may have cut the last read short.
         while True:
             self._described_at = time.monotonic()
+            has_listed = await self._list_models()  # First, as the engine decides all else.
+            if self.events.engine is not self.engine:  # What we have read was in the wrong format.
+                self.events.engine = self.engine
+                self.answered = self._sources_are_current = False
             # A publisher that has gone may be back on another port.
             if not self._sources_are_current or (
                 self.listed_sources and not self.events.connected()
             ):
                 await self._find_sources()
-            if await self._list_models() and self._sources_are_current:
+            if has_listed and self._sources_are_current:
                 has_adapters = any(model.parent for model in self.ranks.models or ())
                 wait_s = intervals.models_s(takes_adapters=self._takes_adapters or has_adapters)
                 retry_s = None
@@ -281,15 +298,29 @@ class PodWatcher:
             page = await self._api.get(self.engine.sources_path)
             self.listed_sources = self.engine.parse_sources(page, self.host)
             self.answered = True
+            self._set_settings(self.engine.parse_settings(page))
         except PodError as error:
             # An older release lacks the route.
             if error.status is not None and error.status < 500:
                 self.listed_sources = None
+                self._set_settings(PodSettings())
             else:
                 self._sources_are_current = False
             self.answered |= error.status is not None
         if (self.answered, self.listed_sources) != known:
             self._on_layout(self)
+
+    def _set_settings(self, settings: PodSettings) -> None:
+        if settings == self._settings:
+            return
+        self._settings, self.ranks.prefix_caching = settings, settings.prefix_caching
+        if self.scraper.page is not None:
+            self.ranks.set_page(self.scraper.page)
+        problem = None
+        if settings.unsupported_split:
+            problem = f"{UNSUPPORTED_SPLIT} {self.engine.fixes['unsupported_split']}"
+        self._log_once("split", problem)
+        self._on_refusal()
 
     async def _list_models(self) -> bool:
         try:
@@ -304,8 +335,5 @@ class PodWatcher:
         self._models_fault = None
         self._log_once("models", None)
         self.ranks.set_models(models)
-        if self.events.engine is not self.engine:  # What we have read was in the wrong format.
-            self.events.engine = self.engine
-            self._on_layout(self)
-            await self._find_sources()
+        self.events.base_model = models[0].name if models else ""
         return True

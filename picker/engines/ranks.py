@@ -7,12 +7,15 @@ rank header and in our names, such as `10.0.0.4:8000#1`.
 
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from picker.core import (
     AdaptersLoaded,
     MetricsScraped,
     ModelsListed,
     Observation,
     PodAdded,
+    PodMetrics,
     PodPlaced,
     PodRemoved,
     Role,
@@ -40,6 +43,7 @@ class Ranks:
         self.dp_ranks: tuple[int, ...] = ()  # Empty while the pod has not said.
         self.names: tuple[str, ...] = (address,)
         self.models: tuple[ServedModel, ...] | None = None
+        self.prefix_caching: bool | None = None  # For an engine whose metrics do not say.
         self._address = address
         self._observe = observe
         self._role: Role = "both"
@@ -83,7 +87,7 @@ class Ranks:
         if len(dp_ranks) < 2 and not page.dp_ranks.intersection(self.dp_ranks):
             dp_ranks = (None,)
         scrapes = [
-            MetricsScraped(name, page.of(dp_rank))
+            MetricsScraped(name, self._completed(page.of(dp_rank)))
             for name, dp_rank in zip(self.names, dp_ranks, strict=True)
         ]
         for scrape in scrapes:
@@ -92,6 +96,10 @@ class Ranks:
             self._adapters = page.adapters
             self._tell_adapters(self.names, even_none=True)
         return scrapes
+
+    def _completed(self, metrics: PodMetrics) -> PodMetrics:
+        known = self.prefix_caching
+        return metrics if known is None else replace(metrics, prefix_caching=known)
 
     def _tell_places(self) -> None:
         for rank, name in enumerate(self.names):

@@ -17,12 +17,17 @@ EVENTS_PROBLEMS: dict[EventsFault, str] = {
     "shared_port": "Its KV-event port could be that of another pod on its host",
     "overflow": "Its KV-event port is past 65535 once its rank is added",
 }
+UNSUPPORTED_SPLIT = (
+    "It is half of its engine's own prefill/decode split, which the picker does not support, so "
+    "it gets no requests while others can."
+)
 
 
 class PodStatus(Struct, frozen=True, kw_only=True):
     """One rank's state, as the doctor and the metrics show it."""
 
     engine: str = DEFAULT_ENGINE.name
+    unsupported_split: bool = False
     metrics_fault: ReadFault | None = None  # Why the last read of /metrics failed.
     models_fault: ReadFault | None = None  # The same for /v1/models.
     events_fault: EventsFault | None = None  # Why its events are not dialled.

@@ -28,7 +28,7 @@ def other_engine(monkeypatch):
         name="other",
         parse_metrics=lambda page: VLLM.parse_metrics(page.replace(b" 0.25\n", b" 0.5\n")),
         sources_path="/other_sources",
-        event_reader=OtherReader,
+        event_reader=lambda pod, _: OtherReader(pod),
         fixes={**VLLM.fixes, "refused": "Start the other engine."},
     )
     monkeypatch.setitem(ENGINES, engine.name, engine)

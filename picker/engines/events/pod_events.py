@@ -34,6 +34,7 @@ class PodEvents:
         held: bool,
     ) -> None:
         self.engine = DEFAULT_ENGINE  # A change takes effect at the next `follow`.
+        self.base_model = ""
         self._ranks = ranks
         self._host = host_of(ranks.names[0])
         self._sockets = sockets
@@ -178,6 +179,7 @@ class PodEvents:
             stream = EventStream(
                 pod,
                 self.engine,
+                lambda: self.base_model,
                 self._sockets,
                 self._observe,
                 on_batch=self._on_batch,

@@ -57,6 +57,7 @@ class EventStream:
         self,
         pod: str,
         engine: Engine,
+        base_model: Callable[[], str],
         sockets: Sockets,
         observe: Observe,
         *,
@@ -75,7 +76,8 @@ class EventStream:
         self._on_batch = on_batch
         self._on_bad_frame = on_bad_frame
         self._on_restart = on_restart
-        self._reader = engine.event_reader(pod)
+        self._base_model = base_model
+        self._reader = engine.event_reader(pod, base_model)
         self._order = Sequencer(self._enqueue, self._lose)
         self._queue: deque[bytes | None] = deque()  # In order. None stands for lost batches.
         self._queued_bytes = 0
@@ -222,7 +224,7 @@ class EventStream:
         self._queue.clear()
         self._slices.clear()
         self._queued_bytes = 0
-        self._reader = self.engine.event_reader(self.pod)
+        self._reader = self.engine.event_reader(self.pod, self._base_model)
         self._rewinds += 1
         self.catch_up()
 

@@ -6,6 +6,7 @@ from picker.engines.vllm.event_sources import parse_sources, plan_sources
 from picker.engines.vllm.kv_events import EventReader, dp_rank_of
 from picker.engines.vllm.metrics import METRIC_NAMES, MetricsPage, fingerprint
 
+_COMPLETIONS = ("/v1/completions", "/v1/chat/completions")
 _POOLING_TASKS = ("rerank", "score", "embed", "classify", "pooling")
 _START_EVENTS = (
     "Start vLLM with --kv-events-config "
@@ -80,15 +81,23 @@ VLLM = Engine(
     sources_path="/kv_event_sources",  # Releases before 0.32 lack it.
     parse_sources=parse_sources,
     plan_sources=plan_sources,
-    event_reader=EventReader,
+    event_reader=lambda pod, _: EventReader(pod),
     dp_rank_of=dp_rank_of,
     fixes=_FIXES,
     tokenizing=tokenizing,
     own_paths=(
-        *("/tokenize", "/detokenize", "/invocations", "/version"),
+        *("/tokenize", "/detokenize", "/invocations", "/version", "/generative_scoring"),
+        *(
+            "/inference/v1/generate",
+            "/cohere/v2/chat",
+            "/v1/chat/completions/batch",
+            "/v1/systemone",
+        ),
+        *(f"{api}/render" for api in (*_COMPLETIONS, "/v1/messages", "/cohere/v2/chat")),
+        *(f"{api}/derender" for api in _COMPLETIONS),
         *(f"{root}/{task}" for root in ("", "/v2") for task in _POOLING_TASKS),
     ),
     steering_fields=("kv_transfer_params", "ec_transfer_params"),
-    extras_field="vllm_xargs",
+    extras_fields=("vllm_xargs", "sampling_params"),
     priority_header="x-vllm-priority",
 )

@@ -27,7 +27,7 @@ def parse_sources(page: bytes, host: str) -> Sources | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     return {
-        rank: Source(_own_port(found.endpoint, host), _own_port(found.replay_endpoint, host))
+        rank: Source(own_port(found.endpoint, host), own_port(found.replay_endpoint, host))
         for rank, found in publishers.items()
         if 0 <= rank < MAX_RANKS
         and found is not None
@@ -36,7 +36,8 @@ def parse_sources(page: bytes, host: str) -> Sources | None:
     }
 
 
-def _own_port(address: str | None, host: str) -> int | None:
+def own_port(address: str | None, host: str) -> int | None:
+    """The port of a ZeroMQ address, if it listens on this host."""
     if address is None or not address.startswith("tcp://"):
         return None
     named, _, port = address.removeprefix("tcp://").rpartition(":")

@@ -31,9 +31,9 @@ def stream_of(batches, seen):
     reader = SimpleNamespace(
         unframe=lambda frames: (frames[0], bytes(frames)), read=lambda payload: batches[payload[0]]
     )
-    engine = replace(VLLM, event_reader=lambda _: reader)
+    engine = replace(VLLM, event_reader=lambda *_: reader)
     hooks = dict.fromkeys(("on_batch", "on_bad_frame", "on_restart"), lambda: None)
-    return EventStream("a", engine, sockets, seen.append, held=False, **hooks), steps
+    return EventStream("a", engine, str, sockets, seen.append, held=False, **hooks), steps
 
 
 @given(st.lists(BATCHES, max_size=4))

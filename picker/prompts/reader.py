@@ -241,7 +241,7 @@ class PromptReader:
             adapters = [m.name for m in models if m.parent and m.parent in (name, base.root)]
             names = frozenset([name, *adapters])
             client = PodTokenizer(
-                self._session, pod, self._api_key, name, names, base.max_model_len
+                self._session, pod, self._api_key, name, names, base.max_model_len, base.engine
             )
             if task := self._models[name].set_pod(client, self._loader_for(base)):
                 self._watch(task)

@@ -19,6 +19,7 @@ from picker.prompts.apis import (
     ChatBody,
     ChatPrompt,
     CompletionBody,
+    GenerateBody,
     MessagesBody,
     Prompt,
     ResponsesBody,
@@ -56,6 +57,7 @@ _BODIES: Final[dict[str, type[Body]]] = {
     "/completions": CompletionBody,
     "/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/generate": GenerateBody,
 }
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]{1,256})(?:/cancel|/input_items)?$")
 _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
@@ -205,7 +207,7 @@ def _decode(shape: type[Body], body: bytes) -> DecodedRequest:
     facts = ParsedRequest(
         model=_bounded(fields.model),
         prompts=fields.count_prompts(),
-        salt=fields.cache_salt or None,
+        salt=fields.salt(),
         streamed=bool(fields.stream),
         response_id=_bounded(follows),
     )

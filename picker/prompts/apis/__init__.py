@@ -4,6 +4,7 @@ To add an API, subclass `Body` and list its route in `_BODIES` in ../request.py.
 """
 
 from picker.prompts.apis.anthropic import MessagesBody
+from picker.prompts.apis.generate import GenerateBody
 from picker.prompts.apis.media import (
     digest,
     item_digest,

@@ -18,8 +18,17 @@ class Body(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     cache_salt: str | None = None
+    # With either of these, SGLang keeps a request's blocks apart as it does for a salt.
+    extra_key: Any = None
+    lora_path: Any = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+
+    def salt(self) -> str | None:
+        """What sets its blocks apart. No event names SGLang's two so, and history must serve."""
+        if self.extra_key or self.lora_path:
+            return repr((self.cache_salt, self.extra_key, self.lora_path))
+        return self.cache_salt or None
 
     def to_prompt(self) -> Prompt:
         raise UnreadableError("other_route")

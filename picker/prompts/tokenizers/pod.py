@@ -72,7 +72,11 @@ class PodTokenizer:
         base_model: str,
         names: frozenset[str],
         max_model_len: int | None = None,
+        engine: str | None = None,
     ) -> None:
+        from picker.engines import DEFAULT_ENGINE, ENGINES
+
+        self._tokenizing = ENGINES.get(engine or "", DEFAULT_ENGINE).tokenizing
         self.address = address
         self.names = names  # The base model and its adapters on this pod.
         self.max_tokens = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
@@ -101,9 +105,7 @@ class PodTokenizer:
             self.in_flight -= 1
 
     async def _ask(self, request: DecodedRequest) -> bytes:
-        from picker.engines import DEFAULT_ENGINE
-
-        prompt, tokenizing = request.prompt, DEFAULT_ENGINE.tokenizing
+        prompt, tokenizing = request.prompt, self._tokenizing
         assert isinstance(prompt, TextPrompt | ChatPrompt)
         route = tokenizing.render_route(prompt.api) if isinstance(prompt, ChatPrompt) else None
         if route and route not in self._missing_routes:

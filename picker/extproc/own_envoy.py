@@ -19,8 +19,8 @@ def instructions(route: Route, path: str, report_key: bytes) -> dict[str, str]:
     # A lone pod is tried twice, since it may just have closed an idle connection.
     pods = (route.endpoint, *(route.runners_up or [route.endpoint]))
     fields = dict(zip(ATTEMPTS, pods, strict=False), key=report_key.decode())
-    api = path.partition("?")[0].removeprefix("/v1/").partition("/")[0]
-    fields["shape"] = api if api in ("responses", "messages") else "stream"
+    api = path.partition("?")[0].removeprefix("/v1").removeprefix("/").partition("/")[0]
+    fields["shape"] = api if api in ("responses", "messages", "generate") else "stream"
     if route.renamed:
         asked, served = (msgspec.json.encode(name).decode() for name in route.renamed)
         fields |= {"asked": asked, "served": served}

@@ -34,6 +34,15 @@ _find_error = re.compile(
 _ERROR_KIND = re.compile(rb'"type": ?"(?!error")([\w.]{1,64})"')
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _MAX_ERROR_BYTES = 8192
+# SGLang's /generate has no usage. Its counts are in `meta_info`, which is in every event of a stream
+# and can hold any amount of log-probabilities, so they are found one by one.
+_GENERATE_STARTS = (b'{"text":', b'data: {"text":', b'{"output_ids":', b'data: {"output_ids":')
+_START_BYTES = max(map(len, _GENERATE_STARTS))
+_GENERATE_KEYS = {
+    name: b'"%s":' % name.encode()
+    for name in ("prompt_tokens", "completion_tokens", "cached_tokens")
+}
+_WHOLE_NUMBER = re.compile(rb" ?(\d{1,12})[,}]")
 _DECODER = json.JSONDecoder()
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -60,6 +69,8 @@ class ResponseScanner:
         self._readable = compressed or encoding == "identity"
         self._responses_api = responses_api
         self._first_byte = b""
+        self._start = b""
+        self._generated: dict[str, int] | None = None  # The counts, if this is from /generate.
         self._head = b"" if responses_api else None
         self._carry = b""
         self._fields: dict[str, Any] = {}
@@ -86,6 +97,11 @@ class ResponseScanner:
             self._find_id(self._head + data[:_HEAD_BYTES])
         self._first_byte = self._first_byte or data[:1]
         window = self._carry + data
+        if len(self._start) < _START_BYTES:
+            self._start += data[:_START_BYTES]
+            self._generated = {} if self._start.startswith(_GENERATE_STARTS) else None
+        if self._generated is not None:
+            _take_counts(window, self._generated)
         if self._error:
             self._error += data[: _MAX_ERROR_BYTES - len(self._error)]
         elif self._first_byte != b"{" and (found := _find_error(window)):
@@ -96,6 +112,7 @@ class ResponseScanner:
         self._carry = window[self._take_usages(window) :]
         self._last_bytes = window[-_OVERLAP_BYTES:]
         settled = self.saw_output and not (self._error or self._inflater) and self._head is None
+        settled = settled and self._generated is None
         self._between_events = (
             settled and window.endswith(_EVENT_END) and not _find_usage(self._carry)
         )
@@ -117,6 +134,8 @@ class ResponseScanner:
     @property
     def usage(self) -> Usage:
         fields = self._fields if self._readable else {}
+        if self._generated and self._readable and not fields:
+            return Usage(*map(self._generated.get, _GENERATE_KEYS))
         if "prompt_tokens" in fields:
             cached = _count(fields.get("prompt_tokens_details"), "cached_tokens")
             return Usage(
@@ -187,6 +206,15 @@ _USAGE_FIELDS = (
     "cache_read_input_tokens",
     "cache_creation_input_tokens",
 )
+
+
+def _take_counts(window: bytes, counts: dict[str, int]) -> None:
+    """Keeps the last whole value of each. One that is cut short is whole in the next window."""
+    for name, key in _GENERATE_KEYS.items():
+        last = window.rfind(key)
+        for at in (window.rfind(key, 0, max(0, last)), last):
+            if at >= 0 and (number := _WHOLE_NUMBER.match(window, at + len(key))):
+                counts[name] = int(number[1])
 
 
 def _count(fields: object, name: str) -> int | None:

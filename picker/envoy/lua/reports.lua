@@ -10,6 +10,7 @@ local OVERLAP_BYTES = 48 -- Longer than any marker, so that one cut in two is wh
 local OUTPUT_MARKERS = {
   stream = { "data:" },
   messages = { "data:" },
+  generate = { "data:" },
   -- This API sends its first events before the prompt is prefilled.
   responses = {
     '"response.output_', '"response.content_', '"response.reasoning',
@@ -19,11 +20,16 @@ local OUTPUT_MARKERS = {
 -- Some clients hang up on the last event, and then the response never ends.
 local END_MARKERS = {
   stream = { "[DONE]\n" },
+  generate = { "[DONE]\n" },
   messages = { '"message_stop"}\n' },
   responses = { '"response.completed', '"response.incomplete' },
 }
 local ERROR_PATTERNS = {
   'data: ?{ ?"error": ?[{"]', 'data: ?{ ?"object": ?"error"', 'data: ?{ ?"type": ?"error"',
+}
+-- SGLang's /generate has these in its `meta_info`, in place of a usage.
+local COUNT_PATTERNS = {
+  '"prompt_tokens": ?%d+[,}]', '"completion_tokens": ?%d+[,}]', '"cached_tokens": ?%d+[,}]',
 }
 local CALL = {
   [":method"] = "POST",
@@ -93,6 +99,13 @@ local function usages(window)
   return first, last, open
 end
 
+-- Keeps the last of each count.
+local function take_counts(window, counts)
+  for index = 1, #COUNT_PATTERNS do
+    for count in window:gmatch(COUNT_PATTERNS[index]) do counts[index] = count end
+  end
+end
+
 -- The Responses API repeats the request's tools, which can have a field called "usage".
 local function is_final(usage)
   return usage and find(usage, '"output_tokens"%s*:%s*%d')
@@ -111,14 +124,16 @@ local function compressed_watcher(report)
   end
 end
 
-local function text_watcher(report, shape)
+local function text_watcher(report, shape, has_counts)
   local markers, needs_id = OUTPUT_MARKERS[shape], shape == "responses"
   local end_markers = END_MARKERS[shape] or {}
   local head, head_sent, carry, unsent = "", false, "", ""
   local first_usage, last_usage, error_event, ended
+  local counts = has_counts and { "", "", "" }
 
   local function finish()
     if not head_sent then unsent = head .. "\n" end
+    if counts then unsent = unsent .. table.concat(counts) end
     if first_usage == last_usage then first_usage = nil end
     report(unsent .. (first_usage or "") .. (last_usage or "") .. (error_event or ""), true)
     return true
@@ -146,6 +161,7 @@ local function text_watcher(report, shape)
       if not head_sent and (marker or has_id) then unsent, head_sent = head .. "\n", true end
       if marker then unsent, markers = unsent .. marker .. "\n", nil end
     end
+    if counts then take_counts(window, counts) end
     local first, last, open = usages(window)
     -- A stream can report its input first and its output last.
     first_usage, last_usage = first_usage or first, last or last_usage
@@ -184,7 +200,7 @@ function envoy_on_response(stream)
   if headers:get("content-encoding") then
     watch = compressed_watcher(report)
   else
-    watch = text_watcher(report, is_stream and pick.shape or "plain")
+    watch = text_watcher(report, is_stream and pick.shape or "plain", pick.shape == "generate")
     restore = pick.asked and name_restorer(pick.asked, pick.served)
     if restore then headers:remove("content-length") end
   end

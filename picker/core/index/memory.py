@@ -21,7 +21,7 @@ def trim(index: PrefixIndex, blocks: PodBlocks, capacity_tokens: int, block_size
     index.tree.do_deferred_work()
     share = index.blocks_per_pod
     if index.tree_is_full:
-        share = min(share, blocks.total * 7 // 8)
+        share = min(share, blocks.total // blocks.density * 7 // 8)
     eighth = share // 8
     room, dropped = 6 * eighth, 0
     for tier in (MAIN, WINDOW, CPU, STORAGE):

@@ -44,7 +44,12 @@ from picker.core.index.bitmaps import (
     plus,
     with_spares,
 )
-from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, EngineHashTable, Segment
+from picker.core.index.engine_hashes import (
+    BLOCKS_PER_SEGMENT,
+    EngineHashTable,
+    NarrowHashTable,
+    Segment,
+)
 from picker.core.index.keys import KEY_BYTES, next_key
 from picker.core.index.tree import Node, RadixTree, Span
 
@@ -92,13 +97,15 @@ class InferredBlocks:
 class PodBlocks:
     """All that one pod holds. A `tier` is the number of a bitmap's field: `MAIN`, `CPU`, etc."""
 
-    def __init__(self, tree: RadixTree, clock: "count[int]") -> None:
+    def __init__(self, tree: RadixTree, clock: "count[int]", block_size: int) -> None:
+        self._table = NarrowHashTable if block_size == 1 else EngineHashTable
+        self.density = self._table.density
         self._tree = tree
         self._clock = clock
         self._demotions = 0
         self.holder = tree.add_holder()
         self.by_node: dict[int, NodeBlocks] = {}
-        self.hashes = [EngineHashTable(tree) for _ in range(WINDOW + 1)]
+        self.hashes = [self._table(tree) for _ in range(WINDOW + 1)]
         # Events confirm the same content under other keys, so untokenised text is kept apart.
         self.inferred, self.inferred_text = InferredBlocks(), InferredBlocks()
         self.copies = 0  # Confirmed in the main cache.
@@ -260,7 +267,7 @@ class PodBlocks:
 
     def trim_inferred(self, lru: InferredBlocks, blocks: int, budget: int = 1 << 62) -> None:
         """Drops the oldest inferred blocks, down to `blocks` and to the memory of `budget`."""
-        blocks, visits = max(0, min(blocks, budget)), _segment_limit(budget)
+        blocks, visits = max(0, min(blocks, budget * self.density)), _segment_limit(budget)
         for _ in range(_TRIM_STEPS):
             excess = NODE_BLOCKS if len(lru.visits) > visits else lru.blocks - blocks
             if excess <= 0:
@@ -280,7 +287,7 @@ class PodBlocks:
     def trim_hashes(self, tier: int, budget: int) -> int:
         """Drops the oldest confirmed blocks of a tier that is over budget. Returns how many."""
         table, segments = self.hashes[tier], _segment_limit(budget)
-        before = table.blocks
+        before, budget = table.blocks, budget * self.density
         if before <= budget and len(table.segments) <= segments:
             return 0
         # A dict finds its oldest entry slowly after many deletions, so make room in batches.

@@ -29,7 +29,7 @@ class PodCache:
     def __init__(self, index: PrefixIndex) -> None:
         self.index, self.tree, self.slot = index, index.tree, index.lowest_free_slot()
         self._clock = count(1)
-        self.blocks = PodBlocks(self.tree, self._clock)
+        self.blocks = PodBlocks(self.tree, self._clock, _ASSUMED_BLOCK_SIZE)
         self.pending = PendingPrompts()
         self.hit_rule = HitRule()
         self.block_size, self.capacity_tokens = _ASSUMED_BLOCK_SIZE, _ASSUMED_CACHE_TOKENS
@@ -142,7 +142,7 @@ class PodCache:
         """Starts again under a new holder number, which is quick however much the pod held."""
         if self.is_abandoned:
             return
-        old, self.blocks = self.blocks, PodBlocks(self.tree, self._clock)
+        old, self.blocks = self.blocks, PodBlocks(self.tree, self._clock, self.block_size)
         self.hit_rule.window = None
         for pending in self.pending.open:
             self.blocks.add_pending(pending.spans)

@@ -18,7 +18,7 @@ the binary digits of their spare copies. Here `a` has three copies, and `b` one:
 Invariants, between calls:
 
 - `published` is the union of the three, and is this pod's bitmap in `node.holders`.
-- A confirmed block is `hashed`: it has one entry in its tier's engine-hash table.
+- A confirmed block is `hashed`: its tier's engine-hash table has each of its hashes once.
 - An inferred block is in exactly one of its node's `visits`.
 - A `NodeBlocks` holds one reference to its node, and goes once nothing is published or hashed.
 """
@@ -72,6 +72,8 @@ class NodeBlocks(Struct, gc=False, eq=False):
     visits: tuple[tuple[int, int], ...] = ()  # The inferred blocks, by when they were last used.
     is_text: bool = False
     hashed: int = 0  # The blocks that have an engine hash on file, confirmed or not.
+    # Those announced under several hashes. Under EAGLE, a hash covers the next token too.
+    aliased: int = 0
     stored_at: int = 0  # When an event last confirmed one of its blocks.
     published: int = 0  # The bitmap that the node has for this pod.
 
@@ -159,9 +161,12 @@ class PodBlocks:
         bits = bitmap(start + tier * NODE_BLOCKS, blocks)
         if held.hashed & bits:
             # However many copies a block has, its hash is filed once.
+            other = held.hashed & bits
             for segment, known in table.locate(hashes):
                 if segment.node is node:
                     table.drop(segment, known)
+                    other &= ~(known << tier * NODE_BLOCKS)
+            held.aliased |= other
         held.hashed |= bits
         table.add(node, start, hashes, after)
         return held
@@ -220,7 +225,7 @@ class PodBlocks:
             held.hashed &= ~gone
             if held.inferred & gone:
                 self._forget(held, gone)
-            table.drop(segment, gone >> shift)
+            table.drop(segment, (gone | bits & held.aliased) >> shift)
             self._publish(held)
 
     def set_confirmed(self, held: NodeBlocks, confirmed: Counts) -> None:
@@ -232,6 +237,7 @@ class PodBlocks:
         """Corrects blocks that a request missed: they have at most the one copy that it made."""
         if held := self.by_node.get(node.number):
             present, *spares = held.confirmed
+            bits &= ~held.aliased  # The pod has it, with another token after it.
             if held.stored_at < since and present & bits:
                 # That copy's event is yet to come, and would be counted as a second.
                 self.infer(node, present & bits)

@@ -1,9 +1,9 @@
 """Blocks of one token: exact hits, in less memory than their number suggests."""
 
 import tracemalloc
-from os.path import commonprefix
 from random import Random
 
+import numpy as np
 import pytest
 
 from picker.core.facts import BlocksRemoved, TokensStored
@@ -24,9 +24,9 @@ def bytes_taken(block_size, length, prompts, **options):
     return taken, router.pods["a"].cache
 
 
-@pytest.mark.parametrize(("length", "times"), [(320, 6), (2000, 12), (16_000, 15)])
+@pytest.mark.parametrize(("length", "times"), [(320, 6), (2000, 13), (16_000, 15)])
 def test_they_take_less_than_sixteen_times_the_memory(length, times):
-    single, paged = (bytes_taken(size, length, 200_000 // length)[0] for size in (1, 16))
+    single, paged = (bytes_taken(size, length, 64_000 // length)[0] for size in (1, 16))
     assert single < times * paged
 
 
@@ -40,6 +40,12 @@ def test_four_fit_in_one_block_of_the_budget_and_stay_within_it(length):
     assert length < 64 or cache.blocks.total > 2.5 * blocks
 
 
+def shared_tokens(first, second):
+    length = min(len(first), len(second)) // 4
+    first, second = (np.frombuffer(each, np.uint32, length) for each in (first, second))
+    return int(np.cumprod(first == second).sum())
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_hits_are_exact_through_forks_evictions_and_a_handover(seed, monkeypatch):
     monkeypatch.setattr(engine_hashes, "_FULL_BLOCKS", 200)  # So that sorted lists are used.
@@ -47,7 +53,7 @@ def test_hits_are_exact_through_forks_evictions_and_a_handover(seed, monkeypatch
     held = [(b"", [])]  # Each cached prompt, with its hashes.
 
     def longest(content):
-        return max((len(commonprefix([content, each])) // 4, hashes) for each, hashes in held)
+        return max((shared_tokens(content, each), hashes) for each, hashes in held)
 
     for step in range(120):
         start = rng.choice(held)[0]

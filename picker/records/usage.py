@@ -34,8 +34,8 @@ _find_error = re.compile(
 _ERROR_KIND = re.compile(rb'"type": ?"(?!error")([\w.]{1,64})"')
 _ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
 _MAX_ERROR_BYTES = 8192
-# SGLang's /generate has no usage. Its counts are in `meta_info`, which is in every event of a stream
-# and can hold any amount of log-probabilities, so they are found one by one.
+# SGLang's /generate has no usage. Its counts are in `meta_info`, which every event of a stream has
+# and which can hold any amount of log-probabilities, so they are found one by one.
 _GENERATE_STARTS = (b'{"text":', b'data: {"text":', b'{"output_ids":', b'data: {"output_ids":')
 _START_BYTES = max(map(len, _GENERATE_STARTS))
 _GENERATE_KEYS = {

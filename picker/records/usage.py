@@ -32,7 +32,7 @@ _find_error = re.compile(
     rb'data: ?\{ ?"(?:error": ?[{"]|(?:object|type)": ?"error")|"type": ?"response\.failed"'
 ).search
 _ERROR_KIND = re.compile(rb'"type": ?"(?!error")([\w.]{1,64})"')
-_ERROR_CODE = re.compile(rb'"code": ?(\d{3})\b')
+_ERROR_CODE = re.compile(rb'"(?:status_)?code": ?(\d{3})\b')
 _MAX_ERROR_BYTES = 8192
 # SGLang's /generate has no usage. Its counts are in `meta_info`, which every event of a stream has
 # and which can hold any amount of log-probabilities, so they are found one by one.
@@ -42,6 +42,8 @@ _GENERATE_KEYS = {
     name: b'"%s":' % name.encode()
     for name in ("prompt_tokens", "completion_tokens", "cached_tokens")
 }
+# It ends a stream so when its queue is full, for one.
+_find_abort = re.compile(rb'"finish_reason": ?\{"type": ?"abort"').search
 _WHOLE_NUMBER = re.compile(rb" ?(\d{1,12})[,}]")
 _DECODER = json.JSONDecoder()
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -104,7 +106,7 @@ class ResponseScanner:
             _take_counts(window, self._generated)
         if self._error:
             self._error += data[: _MAX_ERROR_BYTES - len(self._error)]
-        elif self._first_byte != b"{" and (found := _find_error(window)):
+        elif self._first_byte != b"{" and (found := self._error_in(window)):
             self._error = window[found.start() : found.start() + _MAX_ERROR_BYTES]
         if not self.saw_output:
             marker = _OUTPUT_EVENT if self._responses_api else _ANY_EVENT
@@ -116,6 +118,9 @@ class ResponseScanner:
         self._between_events = (
             settled and window.endswith(_EVENT_END) and not _find_usage(self._carry)
         )
+
+    def _error_in(self, window: bytes) -> re.Match[bytes] | None:
+        return _find_error(window) or (None if self._generated is None else _find_abort(window))
 
     @property
     def saw_end(self) -> bool:

@@ -131,7 +131,6 @@ def test_a_full_pod_is_not_ejected(picker, path, stream):
         answers = list(threads.map(lambda _: routed(picker, path, body, KEY), range(24)))
 
     refused = [record for answer, record in answers if b"queue is full" in answer]
-    print({answer[:400] for answer, record in answers if record in refused[:1]})
     assert 0 < len(refused) < len(answers)
     assert all(record["status"] == 503 or record.get("error") for record in refused)
     assert "eject" not in picker.output()

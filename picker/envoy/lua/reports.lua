@@ -78,6 +78,7 @@ local function error_start(window, shape)
       if at then return at end
     end
   end
+  if shape == "generate" then return (find(window, '"finish_reason": ?{"type": ?"abort"')) end
   return shape == "responses" and find(window, '"type": ?"response%.failed"') or nil
 end
 

@@ -13,7 +13,7 @@ from picker.extproc import Refusal
 from picker.prompts.apis import IdPrompt, TextPrompt
 from picker.prompts.request import decode_request
 from picker.prompts.tokenizers.pod import PodTokenizer
-from picker.records.usage import ResponseScanner, Usage
+from picker.records.usage import ResponseScanner, StreamError, Usage
 from picker.server.requests.edits import BodyEditor, Wanted
 from tests.engines.scripted_pod import packed
 from tests.support.background import in_background
@@ -26,6 +26,11 @@ ANSWERS = {
     (line["path"], line["stream"]): line["body"].encode()
     for line in map(json.loads, RECORDED.read_text().splitlines())
 }
+FULL = (
+    b'data: {"text":"","output_ids":[],"meta_info":{"id":"b2","finish_reason":{"type":"abort",'
+    b'"status_code":503,"message":"The request queue is full."},"completion_tokens":0}}\n\n'
+    b"data: [DONE]\n\n"
+)
 
 
 def decoded(path="/generate", **body):
@@ -104,6 +109,11 @@ def test_recorded_answers_give_their_counts_however_they_are_cut(path, stream):
         assert not stream or (scanner.saw_output and scanner.saw_end)
 
 
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_full_queue_is_an_error_in_generates_stream(size):
+    assert scanned(FULL, size).error == StreamError("abort", 503)
+
+
 def test_our_envoy_reports_generates_counts(tmp_path):
     pod, rng = ScriptedPod(), Random(0)
     with in_background(pod):
@@ -119,3 +129,5 @@ def test_our_envoy_reports_generates_counts(tmp_path):
                     names = "prompt_tokens", "output_tokens", "cached_tokens"
                     assert tuple(record[name] for name in names) == generated()
                     assert (record["ttft_s"] is not None) == stream
+            _, record = routed(picker, "/generate", FULL, script(streamed=True))
+            assert (record["error"], record["ttft_s"]) == ("abort", None)

@@ -237,8 +237,8 @@ def _high_bits(width: int) -> int:
 
 def _spread(hashes: bytes, width: int) -> _Words:
     word = _WORDS[width]
-    spread: _Words = np.frombuffer(hashes, word) * word(_SPREAD % (1 << 8 * width))
-    return spread & word(_high_bits(width))
+    words: _Words = np.frombuffer(hashes, word)
+    return words * word(_SPREAD % (1 << 8 * width)) & word(_high_bits(width))
 
 
 class _Bucket:

@@ -19,10 +19,10 @@ from picker.prompts.apis import (
     ChatBody,
     ChatPrompt,
     CompletionBody,
-    GenerateBody,
     MessagesBody,
     Prompt,
     ResponsesBody,
+    SglangGenerateBody,
     UnreadableError,
     without_media_data,
 )
@@ -57,7 +57,7 @@ _BODIES: Final[dict[str, type[Body]]] = {
     "/completions": CompletionBody,
     "/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
-    "/generate": GenerateBody,
+    "/generate": SglangGenerateBody,
 }
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]{1,256})(?:/cancel|/input_items)?$")
 _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")

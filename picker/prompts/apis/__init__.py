@@ -4,7 +4,6 @@ To add an API, subclass `Body` and list its route in `_BODIES` in ../request.py.
 """
 
 from picker.prompts.apis.anthropic import MessagesBody
-from picker.prompts.apis.generate import GenerateBody
 from picker.prompts.apis.media import (
     digest,
     item_digest,
@@ -28,3 +27,4 @@ from picker.prompts.apis.prompt import (
     parts_of,
 )
 from picker.prompts.apis.responses import ResponsesBody
+from picker.prompts.apis.sglang import SglangGenerateBody

@@ -6,7 +6,7 @@ from picker.prompts.apis.openai import Body, UnreadableError, pack_ids
 from picker.prompts.apis.prompt import IdPrompt, Prompt, TextPrompt
 
 
-class GenerateBody(Body):
+class SglangGenerateBody(Body):
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
     # With any of these, the text is not what the engine computes.

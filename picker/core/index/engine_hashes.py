@@ -48,7 +48,7 @@ _MAX_FORKS = 64
 _MAX_SEGMENTS = 1024  # In one bucket.
 _FULL_BLOCKS = 16_384  # A bucket takes no new segment from here, but may grow to twice this.
 _SPREAD = 0x9E3779B97F4A7C15  # Moves a hash's low bits up, away from its segment's place.
-_WORDS: dict[int, type[np.uint32 | np.uint64]] = {4: np.uint32, KEY_BYTES: np.uint64}
+_WORDS: dict[int, Any] = {4: np.uint32, KEY_BYTES: np.uint64}
 _SCANS_PER_SORT = 2
 _UNSORTED_BUCKETS = 4  # With more buckets than this, each is sorted as it fills.
 
@@ -237,8 +237,9 @@ def _high_bits(width: int) -> int:
 
 def _spread(hashes: bytes, width: int) -> _Words:
     word = _WORDS[width]
-    words: _Words = np.frombuffer(hashes, word)
-    return words * word(_SPREAD % (1 << 8 * width)) & word(_high_bits(width))
+    spread: _Words = np.frombuffer(hashes, word) * word(_SPREAD % (1 << 8 * width))
+    spread &= word(_high_bits(width))
+    return spread
 
 
 class _Bucket:

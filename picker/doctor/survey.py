@@ -40,6 +40,7 @@ def _facts(pod: Pod, status: PodStatus, tokens: Tokens | None, now_s: float) -> 
         engine=status.engine,
         role=pod.role,
         models=tuple(map(plain_name, pod.models[:_MAX_MODELS])),
+        unsupported_split=status.unsupported_split,
         metrics_fault=status.metrics_fault,
         models_fault=status.models_fault,
         metrics_age_s=None if age_s is None else round(age_s, 3),

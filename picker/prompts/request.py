@@ -28,6 +28,7 @@ from picker.prompts.apis import (
     MessagesBody,
     Prompt,
     ResponsesBody,
+    SglangGenerateBody,
     UnreadableError,
     without_media_data,
 )
@@ -66,6 +67,7 @@ _BODIES: Final[dict[str, type[Body]]] = {
     "/chat/completions/batch": ChatBatchBody,
     "/inference/v1/generate": GenerateBody,
     "/cohere/v2/chat": CohereBody,
+    "/generate": SglangGenerateBody,
 }
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]{1,256})(?:/cancel|/input_items)?$")
 _NOT_RESPONSE_IDS = ("render", "compact", "input_tokens")
@@ -219,7 +221,7 @@ def _decode(shape: type[Body], body: bytes) -> DecodedRequest:
         demand=fields.demand(),
         max_output_tokens=_count(fields.output_limit()),
         session=_bounded(fields.prompt_cache_key),
-        salt=fields.cache_salt or None,
+        salt=fields.salt(),
         streamed=bool(fields.stream),
         response_id=_bounded(follows),
     )

@@ -22,7 +22,7 @@ def trim(
     """
     index.tree.do_deferred_work()
     if index.tree_is_full:
-        share = min(share, blocks.total * 7 // 8)
+        share = min(share, blocks.total // blocks.density * 7 // 8)
     eighth = share // 8
     room, dropped = 6 * eighth, 0
     for tier in (MAIN, *range(WINDOW, len(blocks.hashes)), CPU, STORAGE):

@@ -18,7 +18,7 @@ the binary digits of their spare copies. Here `a` has three copies, and `b` one:
 Invariants, between calls:
 
 - `published` is the union of the three, and is this pod's bitmap in `node.holders`.
-- A confirmed block is `hashed`: it has one entry in its tier's engine-hash table.
+- A confirmed block is `hashed`: its tier's engine-hash table has each of its hashes once.
 - An inferred block is in exactly one of its node's `visits`.
 - A `NodeBlocks` holds one reference to its node, and goes once nothing is published or hashed.
 """
@@ -44,7 +44,12 @@ from picker.core.index.bitmaps import (
     plus,
     with_spares,
 )
-from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, EngineHashTable, Segment
+from picker.core.index.engine_hashes import (
+    BLOCKS_PER_SEGMENT,
+    EngineHashTable,
+    NarrowHashTable,
+    Segment,
+)
 from picker.core.index.keys import KEY_BYTES, next_key
 from picker.core.index.tree import Node, RadixTree, Span
 
@@ -67,6 +72,8 @@ class NodeBlocks(Struct, gc=False, eq=False):
     visits: tuple[tuple[int, int], ...] = ()  # The inferred blocks, by when they were last used.
     is_text: bool = False
     hashed: int = 0  # The blocks that have an engine hash on file, confirmed or not.
+    # Those announced under several hashes. Under EAGLE, a hash covers the next token too.
+    aliased: int = 0
     stored_at: int = 0  # When an event last confirmed one of its blocks.
     published: int = 0  # The bitmap that the node has for this pod.
 
@@ -92,13 +99,15 @@ class InferredBlocks:
 class PodBlocks:
     """All that one pod holds. A `tier` is the number of a bitmap's field: `MAIN`, `CPU`, etc."""
 
-    def __init__(self, tree: RadixTree, clock: "count[int]") -> None:
+    def __init__(self, tree: RadixTree, clock: "count[int]", block_size: int) -> None:
+        self._table = NarrowHashTable if block_size == 1 else EngineHashTable
+        self.density = self._table.density
         self._tree = tree
         self._clock = clock
         self._demotions = 0
         self.holder = tree.add_holder()
         self.by_node: dict[int, NodeBlocks] = {}
-        self.hashes = [EngineHashTable(tree) for _ in range(WINDOW)]  # By tier.
+        self.hashes = [self._table(tree) for _ in range(WINDOW)]  # By tier.
         # Events confirm the same content under other keys, so untokenised text is kept apart.
         self.inferred, self.inferred_text = InferredBlocks(), InferredBlocks()
         self.copies = 0  # Confirmed in the main cache.
@@ -146,7 +155,7 @@ class PodBlocks:
 
     def add_tiers(self, last: int) -> None:
         """Makes room for a hybrid model's groups, up to this tier."""
-        self.hashes += [EngineHashTable(self._tree) for _ in range(len(self.hashes), last + 1)]
+        self.hashes += [self._table(self._tree) for _ in range(len(self.hashes), last + 1)]
 
     def add_hashes(
         self, span: Span, hashes: bytes, tier: int, after: Segment | None = None
@@ -157,9 +166,12 @@ class PodBlocks:
         bits = bitmap(start + tier * NODE_BLOCKS, blocks)
         if held.hashed & bits:
             # However many copies a block has, its hash is filed once.
+            other = held.hashed & bits
             for segment, known in table.locate(hashes):
                 if segment.node is node:
                     table.drop(segment, known)
+                    other &= ~(known << tier * NODE_BLOCKS)
+            held.aliased |= other
         held.hashed |= bits
         table.add(node, start, hashes, after)
         return held
@@ -218,7 +230,7 @@ class PodBlocks:
             held.hashed &= ~gone
             if held.inferred & gone:
                 self._forget(held, gone)
-            table.drop(segment, gone >> shift)
+            table.drop(segment, (gone | bits & held.aliased) >> shift)
             self._publish(held)
 
     def set_confirmed(self, held: NodeBlocks, confirmed: Counts) -> None:
@@ -230,6 +242,7 @@ class PodBlocks:
         """Corrects blocks that a request missed: they have at most the one copy that it made."""
         if held := self.by_node.get(node.number):
             present, *spares = held.confirmed
+            bits &= ~held.aliased  # The pod has it, with another token after it.
             if held.stored_at < since and present & bits:
                 # That copy's event is yet to come, and would be counted as a second.
                 self.infer(node, present & bits)
@@ -265,7 +278,7 @@ class PodBlocks:
 
     def trim_inferred(self, lru: InferredBlocks, blocks: int, budget: int = 1 << 62) -> None:
         """Drops the oldest inferred blocks, down to `blocks` and to the memory of `budget`."""
-        blocks, visits = max(0, min(blocks, budget)), _segment_limit(budget)
+        blocks, visits = max(0, min(blocks, budget * self.density)), _segment_limit(budget)
         for _ in range(_TRIM_STEPS):
             excess = NODE_BLOCKS if len(lru.visits) > visits else lru.blocks - blocks
             if excess <= 0:
@@ -285,7 +298,7 @@ class PodBlocks:
     def trim_hashes(self, tier: int, budget: int) -> int:
         """Drops the oldest confirmed blocks of a tier that is over budget. Returns how many."""
         table, segments = self.hashes[tier], _segment_limit(budget)
-        before = table.blocks
+        before, budget = table.blocks, budget * self.density
         if before <= budget and len(table.segments) <= segments:
             return 0
         # A dict finds its oldest entry slowly after many deletions, so make room in batches.

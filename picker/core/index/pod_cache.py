@@ -45,7 +45,7 @@ class PodCache:
         self.index, self.tree = index, index.tree
         self.slot = index.lowest_free_slot() if slot is None else slot
         self._clock = count(1)
-        self.blocks = PodBlocks(self.tree, self._clock)
+        self.blocks = PodBlocks(self.tree, self._clock, _ASSUMED_BLOCK_SIZE)
         self.pending = PendingPrompts()
         self.hit_rule = HitRule()
         self.audit = Audit()
@@ -296,7 +296,7 @@ class PodCache:
         """Starts again under a new holder number, which is quick however much the pod held."""
         if self.is_abandoned:
             return
-        old, self.blocks = self.blocks, PodBlocks(self.tree, self._clock)
+        old, self.blocks = self.blocks, PodBlocks(self.tree, self._clock, self.block_size)
         self.hit_rule.windows, self.hit_rule.is_sparse = {}, False
         self.audit.disturb(next(self._clock))
         for pending in self.pending.open:

@@ -37,3 +37,4 @@ from picker.prompts.apis.prompt import (
     parts_of,
 )
 from picker.prompts.apis.responses import ResponsesBody
+from picker.prompts.apis.sglang import SglangGenerateBody

@@ -76,7 +76,11 @@ class PodTokenizer:
         base_model: str,
         names: frozenset[str],
         max_model_len: int | None = None,
+        engine: str | None = None,
     ) -> None:
+        from picker.engines import DEFAULT_ENGINE, ENGINES
+
+        self._tokenizing = ENGINES.get(engine or "", DEFAULT_ENGINE).tokenizing
         self.address = address
         self.names = names  # The base model and its adapters on this pod.
         self.max_tokens = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
@@ -98,9 +102,7 @@ class PodTokenizer:
 
     async def generate(self, probe: DecodedRequest, budget_s: float) -> bytes:
         """As `tokenize`, but the pod runs the chat. That is work for it, so only probes do this."""
-        from picker.engines import DEFAULT_ENGINE
-
-        prompt, tokenizing = probe.prompt, DEFAULT_ENGINE.tokenizing
+        prompt, tokenizing = probe.prompt, self._tokenizing
         assert isinstance(prompt, ChatPrompt)
         chat = {"model": self._base_model, "messages": prompt.messages}
         if prompt.api == "chat":
@@ -128,9 +130,7 @@ class PodTokenizer:
             self.in_flight -= 1
 
     async def _ask(self, request: DecodedRequest) -> bytes:
-        from picker.engines import DEFAULT_ENGINE
-
-        prompt, tokenizing = request.prompt, DEFAULT_ENGINE.tokenizing
+        prompt, tokenizing = request.prompt, self._tokenizing
         assert isinstance(prompt, TextPrompt | ChatPrompt)
         route = None
         if isinstance(prompt, ChatPrompt) and not prompt.is_from_batch:

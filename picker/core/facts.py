@@ -112,8 +112,8 @@ class BlocksOffloaded(Struct, frozen=True):
     tier: Tier
 
 
-class BlocksStored(Struct, frozen=True):
-    """`TokensStored` from a source that knows our keys, which then serve as its hashes too."""
+class KeysStored(Struct, frozen=True):
+    """Blocks entered a simulated pod's cache, named by our keys, which serve as its hashes too."""
 
     pod: str
     keys: Sequence[int]
@@ -160,7 +160,7 @@ class EventsLost(Struct, frozen=True):
     pod: str
 
 
-Observation: TypeAlias = (
+Fact: TypeAlias = (
     PodAdded
     | PodRemoved
     | PodPlaced
@@ -168,7 +168,7 @@ Observation: TypeAlias = (
     | ModelsListed
     | MetricsScraped
     | TokensStored
-    | BlocksStored
+    | KeysStored
     | BlocksOffloaded
     | BlocksRemoved
     | WindowStored

@@ -148,7 +148,7 @@ class Router:
         group = self._groups.of(request.allowed)
         if not group.pods:
             return None
-        holder = self._pods.get(self.holder_of(request.response_id) or "")
+        holder = self._pods.get(self.pod_with_response(request.response_id) or "")
         if holder is not None and holder in group.pods:
             # Any other pod would answer 404, so this outranks the overload threshold.
             chosen = scorer.candidate(holder, group)
@@ -238,7 +238,7 @@ class Router:
 
     # Facts about the pool.
 
-    def observe(self, fact: facts.Observation, now_s: float) -> None:
+    def observe(self, fact: facts.Fact, now_s: float) -> None:
         """Takes in one fact. Those about a pod that is no member are ignored."""
         pod = self._pods.get(fact.pod)
         if pod is None:
@@ -278,7 +278,7 @@ class Router:
                 if isinstance(fact, facts.WindowStored) and pod.cache.audit.under_review:
                     judge_events(pod.cache, None)  # A window can leave before its request ends.
 
-    def _kv_event(self, pod: Pod, event: facts.Observation, now_s: float) -> None:
+    def _kv_event(self, pod: Pod, event: facts.Fact, now_s: float) -> None:
         pod.health.progress_s = now_s
         for pending in apply_event(pod.cache, event):
             pod.cache.release(pending, prefilled=True)
@@ -391,11 +391,11 @@ class Router:
         scorer = Scorer(self.index, self._table, None, now_s)
         return all(any(scorer.wait_s(pod, limit) <= budget_s for pod in pods) for pods in stages)
 
-    def holders(self, prompt: Prompt) -> frozenset[str]:
+    def pods_confirming(self, prompt: Prompt) -> frozenset[str]:
         """The pods whose events say that they hold the prompt's last block."""
         return frozenset(pod.name for pod in self._pods.values() if pod.cache.has_confirmed(prompt))
 
-    def holder_of(self, response_id: str | None) -> str | None:
+    def pod_with_response(self, response_id: str | None) -> str | None:
         return None if response_id is None else self._stored_responses.get(response_id)
 
     def _adapter(self, model: str | None) -> str | None:

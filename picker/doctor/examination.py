@@ -10,7 +10,7 @@ from typing import Final, TypeAlias
 import aiohttp
 from msgspec import Struct
 
-from picker.core import ModelsListed, Observation, PodRemoved, Router, address_of
+from picker.core import Fact, ModelsListed, PodRemoved, Router, address_of
 from picker.discovery import PoolMember
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import Hit, PodFacts
@@ -86,7 +86,7 @@ class Examination:
             self._pool_is_known = True
             self._fleet.set_members(pool)
 
-    def _observe(self, fact: Observation) -> None:
+    def _observe(self, fact: Fact) -> None:
         self._router.observe(fact, time.monotonic())
         match fact:
             case ModelsListed():

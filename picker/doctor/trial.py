@@ -114,7 +114,7 @@ class Trial:
                 unasked = await self._warm()
                 if self._expects_events and (prompt := self._prompt):
                     limit.reschedule((limit.when() or 0) + EVENT_WAIT_S)
-                    holders = self._router.holders
+                    holders = self._router.pods_confirming
                     self._indexed = await until(lambda: self.pod in holders(prompt), EVENT_WAIT_S)
                 _, asked = await self._send(stream=True, stream_options={"include_usage": True})
                 # Last, since a hybrid model may hit only from its second repeat.

@@ -13,6 +13,7 @@ To add an engine:
 3. Test its parsers on recorded pages and events, as tests/engines/vllm does.
 """
 
+from picker.engines.engine import PodEngines
 from picker.engines.events import in_slices
 from picker.engines.fleet import Fleet
 from picker.engines.registry import (

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from picker.core import Observation, PodMetrics, ServedModel
+from picker.core import Fact, PodMetrics, ServedModel
 
 MAX_RANKS = 1024
 
@@ -65,7 +65,7 @@ class EventReader(Protocol):
     def unframe(self, frames: Frames) -> tuple[int, bytes] | None:
         """A live message's sequence number and payload, or None if it is malformed."""
 
-    def read(self, payload: bytes) -> list[Observation]:
+    def read(self, payload: bytes) -> list[Fact]:
         """A batch's events. They end with `EventsLost` if any part was unreadable."""
 
     def replay_request(self, first: int) -> Frames:
@@ -102,6 +102,8 @@ class Engine:
     # An entry of that page, under the name that a request has to give.
     as_requested: Callable[[ServedModel], ServedModel] = lambda model: model
     checks_model_names: bool = True  # Whether it refuses a model that it does not have.
+    rank_fields: tuple[tuple[str, str], ...] = ()  # Routes that take the rank only in this field.
+    high_priority_first: bool = False  # Whether, by default, a higher `priority` goes first.
     steering_headers: tuple[str, ...] = ()  # Headers that do what `steering_fields` do.
     parse_metrics: Callable[[bytes], MetricsPage]
     fingerprint_metrics: Callable[[bytes], int]  # Equal for pages that would parse alike.
@@ -115,10 +117,22 @@ class Engine:
     # For the rank of this name. The function gives the name of the pod's base model.
     event_reader: Callable[[str, Callable[[], str]], EventReader]
     dp_rank_of: Callable[[Frames], int | None]  # For ranks that dial us, and so share a socket.
-    fixes: Mapping[str, str]  # What to tell the operator, by fault or by the doctor's check.
+    fixes: Mapping[str, str]  # Advice for the operator. It needs every key that vLLM's has.
     tokenizing: Tokenizing
     # Envoy may choose a pod without us, so a request is held to these of every engine.
     own_paths: tuple[str, ...]  # Its inference routes beyond the usual. Its key may not guard them.
     steering_fields: tuple[str, ...]  # Body fields that have it dial a host, or choose a rank.
     extras_fields: tuple[str, ...]  # Objects inside which it also looks for those.
     priority_header: str | None  # It beats the body's `priority`.
+
+
+class PodEngines(Protocol):
+    """Which engine each pod of the pool runs, as far as a request has to know. `Fleet` is one."""
+
+    def engine_of(self, pod: str) -> Engine: ...
+
+    def serving(self, path: str) -> tuple[str, ...] | None: ...
+
+    def is_unsupported(self, pod: str) -> bool: ...
+
+    def any_puts_high_priority_first(self) -> bool: ...

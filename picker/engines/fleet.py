@@ -12,13 +12,14 @@ import zmq
 
 from picker.core import PodAdded, PodRemoved, address_of
 from picker.discovery import PoolMember
+from picker.engines.engine import Engine
 from picker.engines.events import Observe, Sockets, deliver
 from picker.engines.hosts import arrange_host
 from picker.engines.intervals import Intervals
 from picker.engines.pod_api import PodApi
 from picker.engines.pod_watcher import PodWatcher
 from picker.engines.ranks import Ranks
-from picker.engines.registry import OWN_PATHS
+from picker.engines.registry import DEFAULT_ENGINE, OWN_PATHS
 from picker.engines.status import PodStatus
 from picker.errors import InputError
 from picker.faults import surviving
@@ -120,10 +121,17 @@ class Fleet:
         """The pods that take no connection, or that we cannot drive. One object until a change."""
         return self._refusing
 
-    def checks_model_names(self, pod: str) -> bool:
-        """Whether the pod refuses a model that it does not have."""
+    def engine_of(self, pod: str) -> Engine:
         watcher = self._watchers.get(address_of(pod))
-        return watcher is None or watcher.engine.checks_model_names
+        return watcher.engine if watcher else DEFAULT_ENGINE
+
+    def any_puts_high_priority_first(self) -> bool:
+        return any(each.engine.high_priority_first for each in self._watchers.values())
+
+    def is_unsupported(self, pod: str) -> bool:
+        """Whether it is half of a prefill/decode pair that we cannot drive."""
+        watcher = self._watchers.get(address_of(pod))
+        return watcher is not None and watcher.unsupported_split
 
     def serving(self, path: str) -> tuple[str, ...] | None:
         """The addresses whose engine has this route of its own. None if any pod will do."""

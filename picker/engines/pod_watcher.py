@@ -106,6 +106,10 @@ class PodWatcher:
         return self._api.engine
 
     @property
+    def unsupported_split(self) -> bool:
+        return self._settings.unsupported_split
+
+    @property
     def refusing(self) -> bool:
         """Whether any request to it would fail."""
         return self.scraper.refusing or self._settings.unsupported_split

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from picker.core import (
     AdaptersLoaded,
+    Fact,
     MetricsScraped,
     ModelsListed,
-    Observation,
     PodAdded,
     PodMetrics,
     PodPlaced,
@@ -39,7 +39,7 @@ def ranks_behind(shown: Collection[int], port_rank: int | None) -> tuple[int, ..
 class Ranks:
     """One port's ranks. It tells the router of each, and of its role, models and metrics."""
 
-    def __init__(self, address: str, observe: Callable[[Observation], None]) -> None:
+    def __init__(self, address: str, observe: Callable[[Fact], None]) -> None:
         self.dp_ranks: tuple[int, ...] = ()  # Empty while the pod has not said.
         self.names: tuple[str, ...] = (address,)
         self.models: tuple[ServedModel, ...] | None = None

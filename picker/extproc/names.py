@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from picker.engines import STEERING_HEADERS
+
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 # The health name that our own Envoy checks. While it fails, requests go on without the picker.
 OWN_ENVOY_HEALTH = "picks"
@@ -43,6 +45,7 @@ ROUTING_HEADERS = (
     "x-envoy-original-dst-host",
     "x-kv-cache-source-host-port",
     "x-prefiller-url",
+    *STEERING_HEADERS,
 )
 
 # The current name, which wins, and then the old one.

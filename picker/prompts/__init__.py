@@ -8,11 +8,4 @@ from picker.prompts.apis import Demand
 from picker.prompts.offline import load_tokenizer, read_offline
 from picker.prompts.reader import PromptReader
 from picker.prompts.request import ParsedRequest, decode_request
-from picker.prompts.tokenizers import (
-    Answer,
-    Model,
-    PodError,
-    Proof,
-    RefusedError,
-    RenderError,
-)
+from picker.prompts.tokenizers import Answer, Model, PodError, Proof, RefusedError, RenderError

@@ -73,7 +73,7 @@ def agrees(candidate: CandidateRecord, terms: dict[str, float]) -> bool:
     """Whether the stored cost equals these terms, to the precision that inputs are stored with."""
     # The wait is a difference of two larger numbers, and inherits their rounding.
     slack_s = 1e-4 * (1 + candidate.inputs.get("elapsed_s", 0))
-    pairs = [(candidate.terms.get(name, math.inf), value) for name, value in terms.items()]
+    pairs = [(candidate.terms.get(name, 0.0), value) for name, value in terms.items()]
     pairs.append((candidate.cost_s, sum(terms.values())))
     return all(math.isclose(old, new, rel_tol=1e-4, abs_tol=slack_s) for old, new in pairs)
 

@@ -18,6 +18,8 @@ _UnixTime = Annotated[float, Meta(ge=0, le=32_503_680_000)]  # Up to the year 30
 
 
 class CandidateRecord(Struct, frozen=True, kw_only=True):
+    """One scored pod: its cost, terms and inputs."""
+
     endpoint: str
     cost_s: float
     # Open maps: which terms and inputs there are belongs to the rule's version, not the format's.
@@ -27,6 +29,8 @@ class CandidateRecord(Struct, frozen=True, kw_only=True):
 
 
 class RuleRecord(Struct, frozen=True, kw_only=True):
+    """The cost formula's version, and the inputs that all pods share."""
+
     version: int
     inputs: dict[str, int | float]
 
@@ -37,6 +41,8 @@ class SpillRecord(Struct, frozen=True, kw_only=True):
 
 
 class DecisionRecord(Struct, frozen=True, kw_only=True):
+    """One line of the decision log: a request, where it went, why, and what came of it."""
+
     version: int
     id: str
     request_id: str | None = None

@@ -50,6 +50,8 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Usage(Struct, frozen=True):
+    """The token counts that a response reported. None where it gave none."""
+
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -63,6 +65,8 @@ class StreamError(Struct, frozen=True):
 
 
 class ResponseScanner:
+    """Reads one response's chunks for its first output, usage, id, error and end."""
+
     def __init__(self, content_encoding: str | None, *, responses_api: bool) -> None:
         encoding = (content_encoding or "identity").strip().lower()
         compressed = encoding in ("gzip", "deflate")

@@ -62,7 +62,8 @@ class SnapshotSender:
                 {
                     each: pod
                     for each in ids[start : start + _RESPONSES_PER_PART]
-                    if len(each) <= MAX_NAME_CHARACTERS and (pod := self._router.holder_of(each))
+                    if len(each) <= MAX_NAME_CHARACTERS
+                    and (pod := self._router.pod_with_response(each))
                 }
             )
         yield End(given=True)

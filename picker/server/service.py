@@ -17,8 +17,8 @@ from picker.analysis.calculators import Assumptions
 from picker.core import (
     BYTES_PER_BLOCK,
     POLICIES,
+    Fact,
     ModelsListed,
-    Observation,
     PodAdded,
     PodRemoved,
     Router,
@@ -183,7 +183,9 @@ class Service:
         queue = AdmissionQueue(self._config)
         new_handler = partial(
             ShadowRequest if settings.shadow else RoutedRequest,
-            RequestChecker(self._config, membership.rules, BodyEditor(secret, Random())),
+            RequestChecker(
+                self._config, membership.rules, BodyEditor(secret, Random()), self._fleet
+            ),
             self._reader,
             Eligibility(
                 router,
@@ -192,6 +194,7 @@ class Service:
                 cordoned=lambda: membership.cordoned,
                 unfit=lambda: self._fleet.refusing() | ejector.ejected,
                 full=lambda: ejector.full,
+                engines=self._fleet,
             ),
             Sessions(router, Fingerprinter(secret).key_seed),
             queue,
@@ -300,7 +303,7 @@ class Service:
 
     # The rest is what the parts call back.
 
-    def _observe(self, fact: Observation) -> None:
+    def _observe(self, fact: Fact) -> None:
         self._router.observe(fact, time.monotonic())
         match fact:
             case ModelsListed():

@@ -48,7 +48,7 @@ async def test_peers_pick_counts_once_and_its_prefix_is_known_without_events(nod
 
     a.router.first_token(reservation, time.monotonic())
     a.router.response_stored("resp_1", PODS[0])
-    await until(lambda: b.router.holder_of("resp_1") == PODS[0])
+    await until(lambda: b.router.pod_with_response("resp_1") == PODS[0])
     assert (a.in_flight(), b.in_flight(), b.router.pods[PODS[0]].own_in_flight) == (1, 1, 0)
 
     a.router.finish(reservation, served=True)

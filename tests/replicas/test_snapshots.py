@@ -50,7 +50,7 @@ async def test_newcomer_knows_what_no_replay_could_tell_it(node):
         await b.start(a, pods=[vllm])
 
         assert b.expected_hit(content(1), vllm.endpoint) == 512
-        assert b.router.holder_of("resp_1") == vllm.endpoint
+        assert b.router.pod_with_response("resp_1") == vllm.endpoint
         assert b.metric("picker_peer_inherited_pods") == 1
         # The handles came too, or their removal would mean nothing.
         for seed in range(2, 12):

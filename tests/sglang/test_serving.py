@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from picker.server.health import Origin, PodCalls
+from picker.server.health.pod_calls import Origin, PodCalls
 from tests.sglang.record_fixtures import FLAGS, KEY
 from tests.sglang.servers import MODEL, call, real_sglang
 from tests.support.http import routed

@@ -15,8 +15,10 @@ from loadgen.pod.engine.generation import Generation, Sampling
 from loadgen.pod.engine.media import Prompt
 from loadgen.pod.engine.scheduler import PodEngine
 from loadgen.pod.settings import PodSettings
-from picker.analysis.sim import Stored
-from picker.core import MetricsScraped, PodAdded, Request, Router
+from picker.analysis.sim.engine import Stored
+from picker.core.facts import MetricsScraped, PodAdded
+from picker.core.router import Router
+from picker.core.scoring.selector import Request
 from picker.engines.vllm.kv_events import EventReader
 from picker.engines.vllm.metrics import MetricsPage
 

@@ -10,7 +10,7 @@ import msgspec
 from loadgen.bench.index.events import BLOCK_SIZE
 from picker.core import (
     TOKEN_BYTES,
-    BlocksStored,
+    KeysStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
@@ -60,7 +60,7 @@ class _Pool:
             router.observe(MetricsScraped(name, PodMetrics(block_size=BLOCK_SIZE)), 0)
             if keys:
                 depth = self._rng.randint(1, len(keys)) if shape.ragged else len(keys)
-                router.observe(BlocksStored(name, keys[:depth], BLOCK_SIZE), 0)
+                router.observe(KeysStored(name, keys[:depth], BLOCK_SIZE), 0)
             for _ in range(_IN_FLIGHT_PER_POD):
                 if reservation := router.place(Request(streamed=True), name, 0):
                     router.first_token(reservation, 0)

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from loadgen.stack import HOST
-from picker.core import BlocksStored, MetricsScraped, PodAdded, PodMetrics, Request, Router
+from picker.core import KeysStored, MetricsScraped, PodAdded, PodMetrics, Request, Router
 from picker.engines import Fleet
 from picker.replicas import PeerSettings, Replicas
 
@@ -66,7 +66,7 @@ async def measure_handover(blocks: int, seed: int) -> Handover:
             old.first_token(reservation, time.monotonic())
         for number in range(max(1, blocks // _PROMPT_BLOCKS)):
             keys = rng.integers(1 << 63, size=_PROMPT_BLOCKS).tolist()
-            old.observe(BlocksStored(f"pod-{number % PODS}", keys, _BLOCK_SIZE), time.monotonic())
+            old.observe(KeysStored(f"pod-{number % PODS}", keys, _BLOCK_SIZE), time.monotonic())
         gc.freeze()  # As the older replica did when it turned Ready.
         running.callback(gc.unfreeze)
 

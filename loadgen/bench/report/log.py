@@ -16,7 +16,7 @@ from picker.core import (
     POLICIES,
     TOKEN_BYTES,
     BlocksRemoved,
-    BlocksStored,
+    KeysStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
@@ -166,7 +166,7 @@ class _Server(Balancer):
     def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
         ours = [self._our_key[key] for key in keys]
         after = None if parent is None else self._our_key[parent]
-        self._router.observe(BlocksStored(self._names[pod], ours, self._block_size, after), now_s)
+        self._router.observe(KeysStored(self._names[pod], ours, self._block_size, after), now_s)
 
     def removed(self, pod: int, keys: list[int], now_s: float) -> None:
         ours = [self._our_key[key] for key in keys]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from picker.analysis.traces import Request, block_keys
 from picker.core import (
     BlocksRemoved,
-    BlocksStored,
+    KeysStored,
     MetricsScraped,
     PodAdded,
     PodMetrics,
@@ -134,7 +134,7 @@ class LiveRouter(Balancer):
         self._router.observe(MetricsScraped(self._names[pod], metrics), now_s)
 
     def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None:
-        self._router.observe(BlocksStored(self._names[pod], keys, self._block_size, parent), now_s)
+        self._router.observe(KeysStored(self._names[pod], keys, self._block_size, parent), now_s)
 
     def removed(self, pod: int, keys: list[int], now_s: float) -> None:
         self._router.observe(BlocksRemoved(self._names[pod], keys), now_s)

@@ -6,6 +6,9 @@ segments. An engine extends a prompt at its end and evicts it from its end, so n
 asked for is the last of a segment. Only those are in a dict. The others are found by searching
 buckets of segments, each small enough to sort without a noticeable pause.
 
+A segment is the packed hashes of consecutive blocks of one node. A hash is live until it is
+dropped. A bucket is a group of segments that share one sorted list.
+
     node       [ a   b   c   d   e ]
     segment      h1  h2  --  h4         live: a b d (h3 was dropped)
     ends         h4 -> the segment      one dict look-up

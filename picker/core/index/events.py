@@ -6,12 +6,12 @@ from picker.core.facts import (
     MAX_GROUPS,
     BlocksOffloaded,
     BlocksRemoved,
-    BlocksStored,
     CacheCleared,
     CacheIsHybrid,
     EngineHash,
     EventsLost,
-    Observation,
+    Fact,
+    KeysStored,
     TokensStored,
     WindowStored,
 )
@@ -29,7 +29,7 @@ _TIERS: dict[str | None, int] = {None: MAIN, "cpu": CPU, "storage": STORAGE}
 _BLOCKS_PER_TRIM = 256
 
 
-def apply_event(cache: PodCache, event: Observation) -> Sequence[PendingBlocks]:
+def apply_event(cache: PodCache, event: Fact) -> Sequence[PendingBlocks]:
     """Updates the cache, and returns the pending prompts whose last block the event confirms."""
     match event:
         case TokensStored():
@@ -43,7 +43,7 @@ def apply_event(cache: PodCache, event: Observation) -> Sequence[PendingBlocks]:
             tier = _TIERS[event.tier] if is_plain else _tier_of_group(cache, event)
             if tier is not None:
                 cache.blocks.evict(pack_hashes(event.hashes[::-1]), tier)
-        case BlocksStored():
+        case KeysStored():
             return _store(cache, event)
         case BlocksOffloaded():
             _copy_to_tier(cache, pack_hashes(event.hashes), _TIERS[event.tier])
@@ -75,9 +75,9 @@ def _append(cache: PodCache, event: TokensStored) -> bool:
     return appended
 
 
-def _store(cache: PodCache, event: TokensStored | BlocksStored) -> Sequence[PendingBlocks]:
+def _store(cache: PodCache, event: TokensStored | KeysStored) -> Sequence[PendingBlocks]:
     tier = _TIERS[event.tier] if isinstance(event, TokensStored) else MAIN
-    hashes = pack_hashes(event.keys if isinstance(event, BlocksStored) else event.hashes)
+    hashes = pack_hashes(event.keys if isinstance(event, KeysStored) else event.hashes)
     if tier == MAIN:
         cache.hear(event.block_size)
     elif event.block_size != cache.block_size or cache.blocks.hashes[MAIN].find(
@@ -93,7 +93,7 @@ def _store(cache: PodCache, event: TokensStored | BlocksStored) -> Sequence[Pend
             cache.orphan_blocks += len(hashes) // KEY_BYTES
             return ()
         after, position = parent[0] if tier == MAIN else None, (parent[0].node, parent[1] + 1)
-    keys = hashes if isinstance(event, BlocksStored) else _keys(cache, event, position)
+    keys = hashes if isinstance(event, KeysStored) else _keys(cache, event, position)
     spans = cache.tree.insert(position, keys)
     cache.blocks.store(spans, hashes, tier, after)
     if tier != MAIN:
@@ -105,12 +105,12 @@ def _store(cache: PodCache, event: TokensStored | BlocksStored) -> Sequence[Pend
 
 
 def _find_parent(
-    cache: PodCache, parent: EngineHash, event: TokensStored | BlocksStored, tier: int
+    cache: PodCache, parent: EngineHash, event: TokensStored | KeysStored, tier: int
 ) -> tuple[Segment, int] | None:
     """The parent's block. One stored before we listened is looked for in the prompts sent here."""
     engine_hash, tables = pack_hashes((parent,)), cache.blocks.hashes
     known = tables[MAIN].find(engine_hash)
-    if known or isinstance(event, BlocksStored):
+    if known or isinstance(event, KeysStored):
         return known
     if tier != MAIN:
         return tables[tier].find(engine_hash)

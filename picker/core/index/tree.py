@@ -12,6 +12,7 @@ Invariants:
 
 - A node is never split, and its keys only grow. A child forks off after any of its parent's blocks.
   So the pair of a node and a block number stays valid for as long as the node lives.
+- A key stands for its whole prefix, so a child is filed under its parent and its first key alone.
 - A holder is in at most one of a node's masks, and no mask or bitmap in `holders` is empty.
 - A node lives while `refs` is above zero. Each child counts, so a path has no gaps.
 - Nodes are too many for the garbage collector to walk, so they are hidden from it and must form no

@@ -2,7 +2,7 @@
 
 `scorer` builds the cost's inputs and applies its formula. `selector` chooses by the result.
 
-To add a term to the cost, all in `scorer`:
+To add a term to the cost, in `scorer`:
 
 1. Give `PodInputs` a field for each new input, with a default, so that older logs still load.
 2. Fill it in `Scorer._inputs`. That runs on one pod's numbers and on a whole pool's arrays, so use

@@ -19,8 +19,8 @@ from picker.core.scoring.averages import UNREADABLE_TOKENS
 from picker.core.scoring.load import LoadRow, LoadTable
 from picker.core.scoring.pod import Pod, PodGroup
 
-# Written into each decision. Raise it when stored inputs would give other terms, and keep the old
-# formula, so that `picker explain` can still recompute older logs.
+# Written into each decision. Raise it when stored inputs would give other terms. `picker explain`
+# still shows older records, but does not recompute them.
 RULE_VERSION = 1
 
 _CONTEXT_SCALE_TOKENS = 65_536

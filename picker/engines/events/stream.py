@@ -19,7 +19,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from picker.core import BlocksRemoved, EventsLost, Observation
+from picker.core import BlocksRemoved, EventsLost, Fact
 from picker.engines.engine import Engine, Frames
 from picker.engines.events.replay import Ending, replay
 from picker.engines.events.sockets import Sockets
@@ -40,7 +40,7 @@ QUIET_S = 1.0
 IDLE_POLL_S = 30.0
 _FRUITLESS_REPLAYS = 2
 
-Observe: TypeAlias = Callable[[Observation], None]
+Observe: TypeAlias = Callable[[Fact], None]
 
 
 class StreamPosition(Struct, frozen=True):
@@ -81,7 +81,7 @@ class EventStream:
         self._order = Sequencer(self._enqueue, self._lose)
         self._queue: deque[bytes | None] = deque()  # In order. None stands for lost batches.
         self._queued_bytes = 0
-        self._slices: deque[list[Observation]] = deque()  # The rest of the batch in hand.
+        self._slices: deque[list[Fact]] = deque()  # The rest of the batch in hand.
         self._is_resuming = self._is_closed = False
         self._rewinds = 0
         self._replay_endpoint: str | None = None
@@ -151,7 +151,7 @@ class EventStream:
             deliver(self._observe, *self._slices.popleft())
         return bool(self._queue or self._slices)
 
-    def _decode(self, payload: bytes | None) -> list[Observation]:
+    def _decode(self, payload: bytes | None) -> list[Fact]:
         if payload is None:
             return [EventsLost(self.pod)]
         self.counts["event_batches"] += 1
@@ -306,7 +306,7 @@ class EventStream:
         self._order.skip_gaps()
 
 
-def deliver(observe: Observe, *observations: Observation) -> None:
+def deliver(observe: Observe, *observations: Fact) -> None:
     """Hands observations to the router. A fault in one is logged, and costs only that one."""
     for observation in observations:
         try:
@@ -315,9 +315,9 @@ def deliver(observe: Observe, *observations: Observation) -> None:
             note_fault(error, f"taking in {type(observation).__name__}")
 
 
-def in_slices(observations: list[Observation]) -> list[list[Observation]]:
+def in_slices(observations: list[Fact]) -> list[list[Fact]]:
     """Cuts a large batch into parts that each hold the event loop only briefly."""
-    slices: list[list[Observation]] = [[]]
+    slices: list[list[Fact]] = [[]]
     weight = 0
     for whole in observations:
         for part in _parts(whole):
@@ -329,7 +329,7 @@ def in_slices(observations: list[Observation]) -> list[list[Observation]]:
     return slices
 
 
-def _parts(whole: Observation) -> list[Observation]:
+def _parts(whole: Fact) -> list[Fact]:
     if not isinstance(whole, BlocksRemoved) or len(whole.hashes) <= _SLICE_REMOVALS:
         return [whole]
     starts = range(0, len(whole.hashes), _SLICE_REMOVALS)

@@ -16,7 +16,7 @@ from picker.core import (
     BlocksRemoved,
     CacheCleared,
     EventsLost,
-    Observation,
+    Fact,
     Tier,
     TokensStored,
 )
@@ -77,7 +77,7 @@ class EventReader(vllm.EventReader):
         self._name = pod
         self._base_model = base_model
 
-    def read(self, payload: bytes) -> list[Observation]:
+    def read(self, payload: bytes) -> list[Fact]:
         """A batch's events. They end with `EventsLost` if any part was unreadable."""
         try:
             batch = _decode_batch(payload)
@@ -85,7 +85,7 @@ class EventReader(vllm.EventReader):
             return [EventsLost(self._name)]
         if self.first_batch_time is None:
             self.first_batch_time = batch.time
-        observations: list[Observation] = []
+        observations: list[Fact] = []
         damaged = 0
         for event in batch.events:
             try:
@@ -96,7 +96,7 @@ class EventReader(vllm.EventReader):
                     break
         return [*observations, EventsLost(self._name)] if damaged else observations
 
-    def _observation(self, raw: Raw) -> Observation | None:
+    def _observation(self, raw: Raw) -> Fact | None:
         header = _decode_header(raw)
         medium = (header.medium or "GPU").upper()
         if header.ownership is not None or medium not in _TIERS:

@@ -22,7 +22,7 @@ from picker.core import (
     CacheIsHybrid,
     EngineHash,
     EventsLost,
-    Observation,
+    Fact,
     Tier,
     TokensStored,
     WindowStored,
@@ -193,7 +193,7 @@ class EventReader:
             return None
         return None if frames[-2] == _END_OF_REPLAY else int.from_bytes(frames[-2]), frames[-1]
 
-    def read(self, payload: bytes) -> list[Observation]:
+    def read(self, payload: bytes) -> list[Fact]:
         """A batch's events. They end with `EventsLost` if any part was unreadable."""
         if (batch := _decode_batch(payload)) is None:
             return [EventsLost(self._pod)]
@@ -201,9 +201,9 @@ class EventReader:
             self.first_batch_time = batch.time
         if not self._has_full_group:
             self._find_main_group(batch)
-        observations: list[Observation] = []
+        observations: list[Fact] = []
         # Other groups' blocks are placed by the main group's, whose event may come after theirs.
-        of_others: list[Observation] = []
+        of_others: list[Fact] = []
         hybrid: CacheIsHybrid | None = None
         start = 0  # Of the observations since the cache was last cleared.
         removed: list[EngineHash] = []  # The hashes of the last observation, if it is a removal.
@@ -297,7 +297,7 @@ class EventReader:
             return None
         return WindowStored(self._pod, event.block_hashes, size, tokens, group)
 
-    def _read_stored(self, event: _Stored, tier: Tier | None) -> Observation | None:
+    def _read_stored(self, event: _Stored, tier: Tier | None) -> Fact | None:
         hashes, token_ids, size = event.block_hashes, event.token_ids or (), event.block_size or 0
         if not hashes:
             return None
@@ -349,7 +349,7 @@ def _decode_event(raw: Raw) -> object:
     return (_decode_array if is_array else _decode_map)(raw)
 
 
-def _append(observations: list[Observation], stored: Observation) -> None:
+def _append(observations: list[Fact], stored: Fact) -> None:
     """Offloads come as one event a block, and are far cheaper to file together."""
     last = observations[-1] if observations else None
     if (

@@ -31,7 +31,7 @@ end
 
 function envoy_on_request(stream)
   if stream:streamInfo():dynamicMetadata():get("picker") then return end
-  if stream:headers():get(":method") ~= "POST" then return end
+  if stream:headers():get(":method") == "GET" then return end -- It may be a WebSocket.
   local encoding = stream:headers():get("content-encoding") or "identity"
   local body = stream:body()
   if not body then return end

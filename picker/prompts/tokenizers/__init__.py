@@ -15,6 +15,6 @@ from picker.prompts.tokenizers.loader import TokenizerLoader
 from picker.prompts.tokenizers.local import LocalTokenizer, build_tokenizers, check_files
 from picker.prompts.tokenizers.model import Model
 from picker.prompts.tokenizers.pod import PodError, PodTokenizer, RefusedError
-from picker.prompts.tokenizers.probes import Answer, Proof, build_probes, kinds_of
+from picker.prompts.tokenizers.probes import Answer, Proof, kinds_of
 from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
 from picker.prompts.tokenizers.text import read_as_text

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from picker.core import TrafficRules
-from picker.engines import PRIORITY_HEADERS
+from picker.core import Pod, TrafficRules
+from picker.engines import PRIORITY_HEADERS, PodEngines
 from picker.extproc import (
     CLIENT,
     FAIL_OPEN_ROUTE,
@@ -18,7 +18,7 @@ from picker.extproc import (
 )
 from picker.faults import surviving
 from picker.server.config import LiveConfig
-from picker.server.requests.edits import BodyEditor, Edited, Wanted
+from picker.server.requests.edits import BodyEditor, Edited, Wanted, with_field
 from picker.server.requests.result import RequestResult
 
 CHECK_FAILED = Refusal(500, "picker_fault", "The picker failed to check this request.")
@@ -44,11 +44,16 @@ class RequestChecker:
     """
 
     def __init__(
-        self, config: LiveConfig, rules: Callable[[], TrafficRules], editor: BodyEditor
+        self,
+        config: LiveConfig,
+        rules: Callable[[], TrafficRules],
+        editor: BodyEditor,
+        engines: PodEngines | None = None,
     ) -> None:
         self._config = config
         self._rules = rules
         self._editor = editor
+        self._engines = engines
 
     def identify(self, request: RequestRead | RequestTooLarge, result: RequestResult) -> None:
         """Notes its route, tenant and objective. What its API key says wins over its headers."""
@@ -81,6 +86,15 @@ class RequestChecker:
             return edited
         return CHECK_FAILED
 
+    def with_rank(self, body: bytes, path: str, pod: Pod) -> bytes | None:
+        """The body with its pod's rank, on a route that ignores the rank header. Else None."""
+        if self._engines and (
+            field := dict(self._engines.engine_of(pod.name).rank_fields).get(path)
+        ):
+            with surviving("naming a rank"):
+                return with_field(body, field, pod.rank)
+        return None
+
     def too_large(self, request: RequestTooLarge) -> Refusal:
         if request.for_now:
             message = "Too many bytes of other requests are waiting. Try again."
@@ -99,9 +113,16 @@ class RequestChecker:
         best_priority = signed_integer(first_of(headers, PRIORITY_HEADERS))
         if best_priority is None and (self._config.priorities or rules.priorities):
             best_priority = 0
+        engines = self._engines if best_priority is not None else None
+        pins_priority = engines is not None and engines.any_puts_high_priority_first()
         forced_model = first_of(headers, REWRITE_HEADERS)
         return Wanted(
-            rules.rewrites, forced_model, tenant, best_priority, settings.trust_client_headers
+            rules.rewrites,
+            forced_model,
+            tenant,
+            best_priority,
+            settings.trust_client_headers,
+            pins_priority,
         )
 
 

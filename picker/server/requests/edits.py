@@ -52,6 +52,7 @@ class Wanted(Struct, frozen=True):
     tenant: str | None = None  # Whose salt it must get.
     best_priority: int | None = None  # In the engine's order, where lower goes first.
     may_transfer: bool = False  # Whether it may have its pod fetch from a host that it names.
+    pins_priority: bool = False  # Some pod's order is the other way, so no other value is safe.
 
 
 class Edited(Struct, frozen=True):
@@ -103,7 +104,8 @@ class BodyEditor:
             changes["cache_salt"] = blake2b(seed, key=self._key, digest_size=16).hexdigest()
         if fields.priority and wanted.best_priority is not None:
             priority = _small_value(fields.priority)
-            if not (isinstance(priority, int) and priority >= wanted.best_priority):
+            is_lower = isinstance(priority, int) and priority >= wanted.best_priority
+            if wanted.pins_priority or not is_lower:
                 changes["priority"] = wanted.best_priority
         return Edited(_with(document, fields, changes), renamed) if changes else None
 
@@ -112,6 +114,14 @@ class BodyEditor:
         if isinstance(model, str) and model.isprintable() and 0 < len(model) <= _MAX_NAME_CHARS:
             target = wanted.forced_model or wanted.rewrites.target(model, self._rng)
             return (model, target) if target != model else None
+        return None
+
+
+def with_field(body: bytes, name: str, value: object) -> bytes | None:
+    """Sets one of the steering fields. None if the body is no JSON object that we can read."""
+    try:
+        return _with(*_parse(body), {name: value})
+    except (ValueError, _TooComplexError, RecursionError):
         return None
 
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from picker.core import Decision, Pod, Router, address_of, cost_order
 from picker.discovery import host_of
+from picker.engines import PodEngines
 from picker.extproc import ATTEMPTS, OwnAnswer, Refusal
 from picker.faults import surviving
 from picker.prompts import ParsedRequest
@@ -40,16 +41,15 @@ class Eligibility:
         cordoned: Callable[[], Collection[str]] = frozenset,
         unfit: Callable[[], Collection[str]] = frozenset,
         full: Callable[[], frozenset[str]] = frozenset,
-        checks_model_names: Callable[[str], bool] = lambda _: True,
+        engines: PodEngines | None = None,
     ) -> None:
-        """`checks_model_names` says whether a pod refuses a model that it does not have."""
         self._router = router
         self._catalog = catalog
         self._search = search
         self._cordoned = cordoned
         self._unfit = unfit
         self._full = full
-        self._checks_model_names = checks_model_names
+        self._engines = engines
         # Worked out once for each state of the pool, so that a pick has no loop over it.
         self._state: object = None
         self._answers: dict[tuple[str | None, Subset], list[tuple[float, frozenset[str]]]] = {}
@@ -61,13 +61,15 @@ class Eligibility:
                 pods = self._fit_pods(result.parsed, subset)
                 if models := await self._search.list_models(pods, result):
                     return models
+        if self._engines and (able := self._engines.serving(result.path)):
+            subset = tuple(_within(able, subset))
         if response_id := result.parsed.response_id:
             with surviving("finding a stored response"):
                 await self._search.find_stored_response(response_id, result.origin)
         if not (result.is_salted and self._router.pods):
             return subset
         with surviving("checking a request"):
-            takers = await self._search.salt_takers(result.route, result.headers[":path"])
+            takers = await self._search.salt_takers(result.route, result.path)
             if takers is None:
                 return subset
             return tuple(_within(takers, subset)) if takers else _SALT_IGNORED
@@ -105,6 +107,8 @@ class Eligibility:
             cause = "the last pod that served its model has left"
         elif not self._router.pods:
             cause = "the pool is empty"
+        elif all(map(self._is_unsupported, self._router.pods)):
+            cause = "each is half of an SGLang prefill/decode split, which is not supported"
         elif model and not catalog.pods_of(model) and not self._serving(_UNLISTED):
             return _NO_SUCH_MODEL
         else:
@@ -118,7 +122,7 @@ class Eligibility:
 
     def _fit_pods(self, parsed: ParsedRequest, subset: Subset) -> frozenset[str]:
         pool, catalog = self._router.pods, self._catalog
-        holder = self._router.holder_of(parsed.response_id)
+        holder = self._router.pod_with_response(parsed.response_id)
         if holder is not None and holder in pool and _within([holder], subset):
             return frozenset([holder])  # Cordoned or not, no other pod can answer.
         cordoned, unfit = frozenset(self._cordoned()), frozenset(self._unfit())
@@ -134,6 +138,7 @@ class Eligibility:
             if serving:  # A subset with no such pod still binds.
                 serving = pods & serving or pods
             pods = {p for p in serving if address_of(p) not in cordoned and not pool[p].is_asleep}
+            pods = {pod for pod in pods if not self._is_unsupported(pod)}
             by_length = self._answers[model, subset] = self._by_length(pods, model, unfit)
         if len(by_length) > 1:
             margin = _TEXT_MARGIN if parsed.source == "text" else 1
@@ -142,6 +147,9 @@ class Eligibility:
             return next((pods for most, pods in by_length if most >= needed), by_length[-1][1])
         return by_length[0][1]
 
+    def _is_unsupported(self, pod: str) -> bool:
+        return self._engines is not None and self._engines.is_unsupported(pod)
+
     def _serving(self, model: str | None) -> set[str]:
         pool, catalog = self._router.pods, self._catalog
         silent = {pod for pod in pool if not catalog.listing(pod)}
@@ -149,8 +157,9 @@ class Eligibility:
             return set(pool)
         if model == _UNLISTED:
             # The engine judges it, and may load it. One that takes any name does for a lone model.
-            takes_any = not catalog.has_several_models()
-            return {pod for pod in pool if takes_any or self._checks_model_names(pod)} | silent
+            if not (self._engines and catalog.has_several_models()):
+                return set(pool)
+            return {pod for pod in pool if self._engines.engine_of(pod).checks_model_names} | silent
         # Where every pod has the same model, one that has listed nothing yet will have it too.
         return catalog.pods_of(model) | (silent if catalog.is_on_every_pod(model) else set())
 

@@ -43,7 +43,7 @@ class PodSearch:
 
         The pods are asked each time, so that their own key decides who sees which.
         """
-        wanted = _MODELS_PATH.search(result.headers.get(":path", "").partition("?")[0])
+        wanted = _MODELS_PATH.search(result.path)
         if not wanted or result.headers.get(":method") != "GET":
             return None
 
@@ -71,7 +71,7 @@ class PodSearch:
 
     async def find_stored_response(self, response_id: str, origin: Origin) -> None:
         """Tells the router which pod has it. The router forgets that in a restart, and with age."""
-        if self._router.holder_of(response_id) in self._router.pods:
+        if self._router.pod_with_response(response_id) in self._router.pods:
             return None
 
         async def ask(pod: Pod) -> Pod | None:
@@ -95,7 +95,7 @@ class PodSearch:
         """
         if route in _ALWAYS_SALTED:
             return None
-        path = path.partition("?")[0].rstrip("/")
+        path = path.rstrip("/")
         schemas = {pod: self._schema_of(pod) for pod in self._one_per_address()}
         while True:
             takers = [address_of(pod.name) for pod, each in schemas.items() if each.salts(path)]

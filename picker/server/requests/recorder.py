@@ -44,6 +44,8 @@ _Value = TypeVar("_Value")
 
 
 class Recorder:
+    """Makes a `DecisionRecord` of each ended request, for the log, the metrics and `listeners`."""
+
     def __init__(
         self,
         config: LiveConfig,
@@ -79,7 +81,7 @@ class Recorder:
             self._metrics.retries.inc()
 
     def ended(self, result: RequestResult, now_s: float) -> None:
-        """No client waits for a record, and made in batches they cost less."""
+        """Queues the request to be recorded in a batch, which costs less and delays no client."""
         self._waiting.append((result, now_s))
         if len(self._waiting) >= _MAX_BATCH:
             self.flush()

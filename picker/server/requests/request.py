@@ -91,7 +91,7 @@ class RoutedRequest:
         subset = await self._eligibility.narrow(request.subset, result)
         if isinstance(subset, OwnAnswer):
             return self._answer(subset)
-        send = partial(self._pick_and_reserve, subset, edited)
+        send = partial(self._pick_and_reserve, subset, request.body, edited)
         verdict = await self._wait_for_room(subset, send) if self._queue.is_on else send()
         result.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):
@@ -156,7 +156,9 @@ class RoutedRequest:
         finally:
             result.queued_s = time.monotonic() - since_s
 
-    def _pick_and_reserve(self, subset: Subset, edited: Edited | None) -> Route | Refusal:
+    def _pick_and_reserve(
+        self, subset: Subset, sent: bytes, edited: Edited | None
+    ) -> Route | Refusal:
         """With no wait between the two, so that the next request sees this one."""
         result, eligible = self._result, None
         with surviving("picking a pod"):
@@ -178,6 +180,8 @@ class RoutedRequest:
         result.sent_to(pod)
         self._recorder.sent(pod.name)
         body, renamed = (edited.body, edited.renamed) if edited else (None, None)
+        if pod.rank is not None:
+            body = self._checker.with_rank(body or sent, result.path, pod) or body
         debug_headers = self._recorder.debug_headers(result)
         return Route(address_of(pod.name), self._runners_up, headers, body, renamed, debug_headers)
 

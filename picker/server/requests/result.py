@@ -93,6 +93,10 @@ class RequestResult:
             self.usage = replace(usage, cached_tokens=None)
 
     @property
+    def path(self) -> str:
+        return self.headers.get(":path", "").partition("?")[0]
+
+    @property
     def origin(self) -> Origin:
         return Origin(self.route, self.headers.get("authorization"))
 

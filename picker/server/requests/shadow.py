@@ -28,7 +28,7 @@ class ShadowRequest(RoutedRequest):
             if result.decision:
                 result.would_pick = result.decision.chosen.pod
             if result.prompt:
-                self._held_before = router.holders(result.prompt)
+                self._held_before = router.pods_confirming(result.prompt)
         return Route("")
 
     def _follow(self, served_by: str) -> None:
@@ -71,6 +71,6 @@ class ShadowRequest(RoutedRequest):
         """The pod that served is the only one to have gained the prompt since it arrived."""
         if self._result.pod is None and (prompt := self._result.prompt):
             with surviving("finding the pod that served"):
-                gained = self._router.holders(prompt) - self._held_before
+                gained = self._router.pods_confirming(prompt) - self._held_before
                 if len(gained) == 1:
                     self._served_on(*gained)

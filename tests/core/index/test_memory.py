@@ -8,9 +8,9 @@ import pytest
 
 from picker.core.facts import (
     BlocksRemoved,
-    BlocksStored,
     CacheCleared,
     EventsLost,
+    KeysStored,
     PodAdded,
     PodRemoved,
     TokensStored,
@@ -57,7 +57,7 @@ def test_keys_that_only_lead_to_a_held_block_are_bounded_too(used_bytes):
     router = router_with("a", max_index_blocks=budget_bytes // BYTES_PER_BLOCK)
     for seed in range(200):
         keys = range(seed * 2000, (seed + 1) * 2000)
-        router.observe(BlocksStored("a", keys, 16), 0)
+        router.observe(KeysStored("a", keys, 16), 0)
         router.observe(BlocksRemoved("a", keys[-2::-1]), 0)
 
     assert router.pods["a"].cache.dropped_blocks > 0
@@ -68,7 +68,7 @@ def test_the_default_budget_holds_ten_million_confirmed_blocks():
     scale = 100  # One pod of a hundred.
     cache = PodCache(PrefixIndex((DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK // scale, 0))
     for start in range(0, 10_000_000 // scale, 20):
-        apply_event(cache, BlocksStored("a", range(start, start + 20), 16))
+        apply_event(cache, KeysStored("a", range(start, start + 20), 16))
 
     assert (cache.blocks.total, cache.dropped_blocks) == (10_000_000 // scale, 0)
 

@@ -7,10 +7,10 @@ import pytest
 from picker.core.facts import (
     BlocksOffloaded,
     BlocksRemoved,
-    BlocksStored,
     CacheCleared,
     CacheIsHybrid,
     EventsLost,
+    KeysStored,
     MetricsScraped,
     ModelsListed,
     PodAdded,
@@ -227,7 +227,7 @@ def test_history_takes_over_when_events_stop_in_silence():
 
 def test_facts_about_strangers_are_ignored():
     router = router_with("a")
-    router.observe(BlocksStored("stranger", [1, 2], 16), 0)
+    router.observe(KeysStored("stranger", [1, 2], 16), 0)
 
     assert (list(router.pods), len(router.index)) == (["a"], 0)
 

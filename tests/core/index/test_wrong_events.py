@@ -8,7 +8,8 @@ from random import Random
 import msgspec
 import pytest
 
-from picker.core import CacheRestorer, MetricsScraped, PodMetrics, PodRemoved, export_cache
+from picker.core.facts import MetricsScraped, PodMetrics, PodRemoved
+from picker.core.index.snapshot import CacheRestorer, export_cache
 from tests.support.layout_trial import Pool, SimulatedPod, conversations, run
 
 PODS = "abcd"

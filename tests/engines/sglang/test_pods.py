@@ -9,9 +9,9 @@ from picker.core.facts import MetricsScraped, TokensStored
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import PodFacts
 from picker.engines.engine import PageTooLargeError
-from picker.engines.sglang import SGLANG
+from picker.engines.sglang.engine import SGLANG
 from picker.engines.sglang.metrics import MAX_SAMPLES, MetricsPage, fingerprint
-from picker.engines.vllm import VLLM
+from picker.engines.vllm.engine import VLLM
 from tests.engines.scripted_pod import stored
 from tests.support.waiting import until
 

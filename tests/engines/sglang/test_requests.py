@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from picker.extproc import Refusal
-from picker.prompts.apis import IdPrompt, TextPrompt
+from picker.extproc.events import Refusal
+from picker.prompts.apis.prompt import IdPrompt, TextPrompt
 from picker.prompts.request import decode_request
 from picker.prompts.tokenizers.pod import PodTokenizer
 from picker.records.usage import ResponseScanner, StreamError, Usage

@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 
-from picker.core import CacheRestorer, PodRemoved, export_cache, pack_prompt, unpack_prompt
+from picker.core.facts import PodRemoved
+from picker.core.index.snapshot import CacheRestorer, export_cache, pack_prompt, unpack_prompt
 from picker.engines.vllm.kv_events import EventReader
 from picker.engines.vllm.metrics import MetricsPage
 from tests.support.layout_recordings import recording, steps_of

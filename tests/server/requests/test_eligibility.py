@@ -3,9 +3,11 @@
 import pytest
 
 from picker.core.facts import ServedModel
+from picker.engines.sglang.engine import SGLANG
 from picker.prompts.request import ParsedRequest
 from picker.server.requests.catalog import ModelCatalog
 from picker.server.requests.eligibility import Eligibility
+from tests.support.protocol.requests import Engines
 from tests.support.routing import router_with
 
 A, B, C = "10.0.0.1:80", "10.0.0.2:80", "10.0.0.2:81"
@@ -55,7 +57,7 @@ def test_an_engine_that_takes_any_name_gets_an_unknown_one_only_as_the_lone_mode
 ):
     for pod in (A, B, C):
         catalog.set_pod(pod, (M,))
-    chooser, unknown = eligibility(checks_model_names=lambda _: False), ParsedRequest(model="?")
+    chooser, unknown = eligibility(engines=Engines(SGLANG)), ParsedRequest(model="?")
     assert chooser.pods_for(unknown, None) == {A, B, C}
 
     catalog.set_pod(C, (N,))

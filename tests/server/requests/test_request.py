@@ -5,10 +5,12 @@ import json
 
 import pytest
 
+from picker.core.facts import PodPlaced
+from picker.engines.sglang.engine import SGLANG
 from picker.extproc import messages_pb2 as wire
 from picker.server.requests.edits import BodyEditor
 from tests.support.protocol import extproc as proxy
-from tests.support.protocol.requests import Log, play, prompt, routing_for
+from tests.support.protocol.requests import Engines, Log, play, prompt, routing_for
 from tests.support.routing import router_with
 
 PODS = ("10.0.0.1:8000", "[fd00::2]:8000")
@@ -187,3 +189,26 @@ async def test_no_other_name_for_a_route_escapes_the_tenants_salt(log, path, sal
     [_, body] = await play(routing, [head, proxy.body(b'{"model": "m"}')])
 
     assert ("cache_salt" in json.loads(proxy.echoed(body).body)) is salted
+
+
+async def test_an_engines_own_route_gets_its_pods_its_rank_field_and_no_higher_priority(log):
+    router = router_with(*PODS)
+    router.observe(PodPlaced(PODS[1], rank=0), 0)
+    routing = routing_for(router, log, engines=Engines(SGLANG, PODS[1:]), priorities="batch=-1")
+    for _ in range(4):
+        request = [proxy.post("/generate"), proxy.body(b'{"model": "m", "priority": 9}')]
+        head, body = await play(routing, request)
+
+        assert proxy.destination(head) == PODS[1]
+        assert json.loads(proxy.echoed(body).body) == {
+            "model": "m",
+            "priority": 0,
+            "routed_dp_rank": 0,
+        }
+
+
+async def test_a_pool_of_sglang_halves_is_refused_with_the_cause(log):
+    routing = routing_for(router_with(*PODS), log, engines=Engines(SGLANG, unsupported=True))
+    [reply] = await play(routing, [proxy.post(), prompt(0)])
+
+    assert b"SGLang prefill/decode split, which is not supported" in reply.immediate_response.body

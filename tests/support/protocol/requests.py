@@ -50,6 +50,15 @@ class Calls:
         return frozenset()
 
 
+class Engines:
+    """A pool of one engine, in which only the pods `able` have any route."""
+
+    def __init__(self, engine, able=None, unsupported=False):
+        self.engine_of, self.serving = lambda _: engine, lambda _: able
+        self.is_unsupported = lambda _: unsupported
+        self.any_puts_high_priority_first = lambda: engine.high_priority_first
+
+
 class Log(list):
     def __bool__(self):
         return True
@@ -80,16 +89,18 @@ async def no_answer(pod, origin):
     await asyncio.Future()
 
 
-def routing_for(router, log, probe=no_answer, **settings):
+def routing_for(router, log, probe=no_answer, engines=None, **settings):
     """What a `RoutedRequest` is made of, by name and in order."""
     config, lag = LiveConfig(Settings(max_body_mb=1, **settings)), LoopLag()
     ejector = Ejector(router, probe, lag)
     catalog = ModelCatalog()
     search = PodSearch(router, catalog, Calls())
     return SimpleNamespace(
-        checker=RequestChecker(config, TrafficRules, BodyEditor(b"secret", Random(0))),
+        checker=RequestChecker(config, TrafficRules, BodyEditor(b"secret", Random(0)), engines),
         reader=Reader(),
-        eligibility=Eligibility(router, catalog, search, unfit=lambda: ejector.ejected),
+        eligibility=Eligibility(
+            router, catalog, search, unfit=lambda: ejector.ejected, engines=engines
+        ),
         sessions=Sessions(router, 0),
         queue=AdmissionQueue(config),
         router=router,

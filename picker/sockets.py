@@ -1,5 +1,6 @@
 """Listening sockets, and room for many open ones."""
 
+import asyncio
 import contextlib
 import resource
 import socket
@@ -23,3 +24,14 @@ def raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def readable(source: socket.socket | int) -> None:
+    """Returns once the socket or descriptor has something to read, or has ended."""
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    descriptor = source if isinstance(source, int) else source.fileno()
+    loop.add_reader(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)

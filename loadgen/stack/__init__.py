@@ -31,6 +31,7 @@ from loadgen.stack.usage import (
     heap_mib,
     own_cpu_s,
     peak_memory_mib,
+    picking_pids,
     process_cpu_s,
     require_linux,
     throttled,

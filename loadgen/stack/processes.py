@@ -87,7 +87,7 @@ def running_program(
     """
     output = folder / f"{name}.out"
     as_child = [
-        "picker.envoy.die_with_parent",
+        "picker.die_with_parent",
         str(os.getpid()),
         "/usr/bin/env",
         *_ENVIRONMENT,

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -43,8 +42,8 @@ def cpu_s(pids: Iterable[int]) -> float:
 
 
 @contextmanager
-def throttled(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Stops a child whenever it has used its share of a period, as a CPU limit does.
+def throttled(pid: int) -> Iterator[None]:
+    """Stops a process whenever it has used its share of a period, as a CPU limit does.
 
     Its own children run freely. What it overdraws comes out of the next periods.
     """
@@ -52,14 +51,14 @@ def throttled(process: subprocess.Popen[bytes]) -> Iterator[None]:
 
     def enforce() -> None:
         with suppress(OSError):  # It has exited.
-            limit_s = process_cpu_s(process.pid)
+            limit_s = process_cpu_s(pid)
             while not ended.is_set():
                 period_end_s = time.monotonic() + _PERIOD_S
-                limit_s = min(limit_s, process_cpu_s(process.pid)) + quota_s
-                while process_cpu_s(process.pid) < limit_s and time.monotonic() < period_end_s:
-                    process.send_signal(signal.SIGCONT)
+                limit_s = min(limit_s, process_cpu_s(pid)) + quota_s
+                while process_cpu_s(pid) < limit_s and time.monotonic() < period_end_s:
+                    os.kill(pid, signal.SIGCONT)
                     time.sleep(_POLL_S)
-                process.send_signal(signal.SIGSTOP)
+                os.kill(pid, signal.SIGSTOP)
                 ended.wait(period_end_s - time.monotonic())
 
     thread = threading.Thread(target=enforce, daemon=True)
@@ -69,7 +68,8 @@ def throttled(process: subprocess.Popen[bytes]) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
-        process.send_signal(signal.SIGCONT)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def peak_memory_mib(pids: Iterable[int]) -> float:
@@ -86,6 +86,11 @@ def heap_mib(pid: int) -> float:
         if found := re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", status):
             return sum(map(int, found)) / 1024
     raise InputError("a process that was being measured has exited")
+
+
+def picking_pids(pid: int) -> list[int]:
+    """The processes that pick, oldest first: a picker's workers, or else the process itself."""
+    return sorted(each for each, name in family(pid).items() if name == "picker-worker") or [pid]
 
 
 def family(pid: int) -> dict[int, str]:

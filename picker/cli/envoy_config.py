@@ -4,6 +4,7 @@ import click
 
 from picker.cli.settings import read_settings, settings_options
 from picker.envoy import EnvoyFolder, check_api_keys, render_envoy_config, takers
+from picker.errors import InputError
 from picker.server import written_pool
 
 
@@ -17,6 +18,8 @@ def envoy_config(**options: Any) -> None:
     up to date.
     """
     settings = read_settings(options)
+    if settings.workers > 1:
+        raise InputError("--workers is for the Envoy that `serve --listen` runs itself")
     settings.require_tenants()
     check_api_keys(for_envoy := settings.for_envoy())
     listen = settings.listen_address or ("127.0.0.1", 8080)

@@ -21,11 +21,12 @@ from picker.extproc import ATTEMPTS, OWN_ENVOY_HEALTH, OWN_NAMESPACE
 def clusters(
     settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None
 ) -> list[Config]:
+    workers = range(settings.workers)
     if not settings.shadow:
         return [
-            _picker(settings, folder, "picker") | _health_check(settings),
+            _picker(settings, folder, "picker", workers) | _health_check(settings),
             # With no health check, so that a picker that is behind still hears how requests ended.
-            _picker(settings, folder, "reports"),
+            *(_picker(settings, folder, reports_cluster(each), [each]) for each in workers),
             _fallback(settings, pods, folder),
             *(_attempt(settings, name) for name in ATTEMPTS),
             _picked(),
@@ -40,21 +41,28 @@ def clusters(
         "lb_policy": "ROUND_ROBIN",
         "load_assignment": pod_assignment(pods),
     }
-    return [_picker(settings, folder, "picker"), _to_pods(settings, "pods") | balanced]
+    return [_picker(settings, folder, "picker", workers), _to_pods(settings, "pods") | balanced]
 
 
-def _picker(settings: EnvoySettings, folder: EnvoyFolder | None, name: str) -> Config:
+def reports_cluster(worker: int) -> str:
+    """A report has to reach the worker that made the pick, so each has a cluster of its own."""
+    return f"reports-{worker}" if worker else "reports"
+
+
+def _picker(
+    settings: EnvoySettings, folder: EnvoyFolder | None, name: str, workers: Sequence[int]
+) -> Config:
     if settings.client_ca_file and not folder:
         raise InputError("--client-ca-file is for a gateway: our own Envoy has no certificate")
     cluster = _cluster(name, explicit_http_config={"http2_protocol_options": {}}) | {
         "type": "STATIC"
     }
     if folder:
-        where = {"pipe": {"path": str(folder.socket)}}
+        where = [{"pipe": {"path": str(folder.socket(each))}} for each in workers]
     else:
-        where = address(*settings.picker_address)
+        where = [address(*settings.picker_address)]
         cluster |= _tls(alpn_protocols=["h2"]) if settings.secure_serving else {}
-    return cluster | {"load_assignment": assignment(name, [where])}
+    return cluster | {"load_assignment": assignment(name, where)}
 
 
 def _health_check(settings: EnvoySettings) -> Config:
@@ -69,7 +77,8 @@ def _health_check(settings: EnvoySettings) -> Config:
         "healthy_threshold": 1,
     }
     never_panic = {"healthy_panic_threshold": {"value": 0}}
-    return {"health_checks": [check], "common_lb_config": never_panic}
+    balancing = never_panic | {"update_merge_window": "0s"}
+    return {"health_checks": [check], "common_lb_config": balancing}
 
 
 def _picked() -> Config:

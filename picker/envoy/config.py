@@ -8,6 +8,7 @@ import yaml
 from picker.engines import PRIORITY_HEADERS, STEERING_FIELDS
 from picker.envoy.clusters import clusters
 from picker.envoy.folder import EnvoyFolder, certificate
+from picker.envoy.port import SHARED_PORT
 from picker.envoy.replies import local_replies
 from picker.envoy.routes import (
     API_KEY_FILTER,
@@ -56,17 +57,21 @@ def render_envoy_config(
     listen: tuple[str, int],
     pods: Sequence[str] = (),
     folder: EnvoyFolder | None = None,
+    *,
+    shares_port: bool = False,
 ) -> str:
     """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
 
     Given a folder that it shares with the picker, it finds there the picker, those pods, its routes
-    and its certificate, and follows their changes.
+    and its certificate, and follows their changes. With `shares_port`, a successor can listen too.
     """
     config = {
         "layered_runtime": {"layers": [{"name": "picker", "static_layer": _RUNTIME}]},
         "node": {"id": "picker", "cluster": "picker"},
         "static_resources": {
-            "listeners": [_listener(settings, listen, folder)],
+            "listeners": [
+                _listener(settings, listen, folder) | (SHARED_PORT if shares_port else {})
+            ],
             "clusters": clusters(settings, pods, folder),
         },
         "overload_manager": _overload_manager(settings),
@@ -191,10 +196,18 @@ def _script(name: str, *files: str) -> Config:
 
 
 def _picker_filter(settings: EnvoySettings, request_body_mode: str) -> Config:
+    service: Config = {"envoy_grpc": {"cluster_name": "picker"}}
+    if settings.workers > 1:
+        # Until a health check finds that a worker has died, its share goes to the next one.
+        service["retry_policy"] = {
+            "retry_on": "connect-failure",
+            "num_retries": settings.workers + 2,
+            "retry_back_off": {"base_interval": "0.001s"},
+        }
     return extension(
         PICKER_FILTER,
         "filters.http.ext_proc.v3.ExternalProcessor",
-        grpc_service={"envoy_grpc": {"cluster_name": "picker"}},
+        grpc_service=service,
         # Envoy keeps both bodies, so it can go on without the picker at any moment.
         failure_mode_allow=True,
         processing_mode={

@@ -65,17 +65,20 @@ def certificate(folder: Path) -> Config:
 class EnvoyFolder:
     """Holds the picker's socket, the pods to fall back on, the routes and the certificate."""
 
-    def __init__(self, path: Path, settings: EnvoySettings) -> None:
+    def __init__(self, path: Path, settings: EnvoySettings | None) -> None:
+        """Without settings, it takes over a folder that has been filled already."""
         path = path.absolute()
         if len(os.fsencode(path)) > _MAX_FOLDER_BYTES:
             raise InputError(f"--envoy-dir: {path} is too long a path to hold a socket")
-        self.socket = path / "picker"
+        self.path = path
         self.pods_file = path / "pods.json"
         self.routes_file = path / "routes.json"
         self.certificate_file = path / "certificate.json"
         self._written: dict[Path, Config] = {}
         self._pods: list[str] | None = None
         self._problems: dict[Path, str] = {}
+        if settings is None:
+            return
         try:
             path.mkdir(mode=0o750, parents=True, exist_ok=True)
             # Envoy does not start without it. A list left by an earlier run is better than none.
@@ -85,6 +88,9 @@ class EnvoyFolder:
                 self._write(file, read())
         except OSError as error:
             raise InputError(f"--envoy-dir: cannot write in {path}: {error.strerror}") from None
+
+    def socket(self, worker: int = 0) -> Path:
+        return self.path / (f"picker-{worker}" if worker else "picker")
 
     def supply(self, pool: Mapping[str, PoolMember]) -> None:
         self._pods = takers(pool)
@@ -128,7 +134,7 @@ class EnvoyFolder:
             self._complain(file, str(error))
 
     def _write(self, file: Path, resource: Config) -> None:
-        draft = file.with_suffix(".new")
+        draft = file.with_suffix(f".{os.getpid()}")  # Every worker writes these files.
         with open(draft, "w", opener=partial(os.open, mode=0o640)) as output:  # It can hold keys.
             json.dump({"resources": [resource]}, output)
         draft.replace(file)  # Envoy watches for a move.

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import yaml
 
+from picker import die_with_parent
 from picker.envoy.admin import EnvoyAdmin
+from picker.envoy.port import prefer_newest_listener
 from picker.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -23,8 +25,8 @@ _POLL_S = 0.05
 _START_TIMEOUT_S = 60.0
 _STOP_TIMEOUT_S = 5.0
 _MAX_BACKOFF_S = 5.0
-# More workers than this outrun one picker, and each holds connections of its own.
-_MAX_WORKERS = 4
+# More threads than this outrun one picker, and each holds connections of its own.
+_MAX_THREADS = 4
 _OLDEST_ENVOY = (1, 37)  # The first with composite clusters, which retries need.
 
 
@@ -59,8 +61,9 @@ def _require_recent(program: str) -> None:
 
 
 class EnvoyProcess:
-    def __init__(self, config: str, folder: Path) -> None:
+    def __init__(self, config: str, folder: Path, listen: tuple[str, int]) -> None:
         """No other user may enter `folder`: the admin routes can stop Envoy."""
+        self._listen = listen
         self._admin = EnvoyAdmin(folder)
         admin = {"admin": {"address": {"pipe": {"path": self._admin.path}}}}
         self._config_file = folder / "envoy.yaml"
@@ -68,7 +71,7 @@ class EnvoyProcess:
         self._program = find_envoy()
         self._process: subprocess.Popen[bytes] | None = None
         self._refusing: subprocess.Popen[bytes] | None = None  # The process that was told to.
-        self.listening = False
+        self._is_retired = self.listening = False
 
     async def start(self) -> None:
         try:
@@ -81,6 +84,7 @@ class EnvoyProcess:
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline_s:
             if await self._admin.has_started():
+                prefer_newest_listener(*self._listen)
                 self.listening = True
                 return
             await asyncio.sleep(_POLL_S)
@@ -97,6 +101,8 @@ class EnvoyProcess:
             while self.is_running:
                 await asyncio.sleep(4 * _POLL_S)
             self.listening = False
+            if self._is_retired:
+                return
             on_exit()
             crashed_at_once = time.monotonic() - started_s < _MAX_BACKOFF_S
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S) if crashed_at_once else _POLL_S
@@ -106,6 +112,10 @@ class EnvoyProcess:
                 await self.start()
             except InputError as error:
                 _log.error("%s", error)
+
+    def retire(self) -> None:
+        """It is not started again, since its port is now another's."""
+        self._is_retired = True
 
     async def stop(self) -> None:
         self.listening = False
@@ -121,26 +131,27 @@ class EnvoyProcess:
     def is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    async def refuse_new_clients(self) -> None:
+    async def open_answers(self) -> int | None:
+        """How many answers stopping it would cut. None if it runs and does not say."""
+        return await self._admin.open_answers() if self.is_running else 0
+
+    async def refuse_new_clients(self) -> bool:
         """Its port closes, and each open connection closes after its next answer.
 
-        Calling it again does nothing, unless Envoy did not answer or has been started anew.
+        Says whether the port is closed. Calling it again does nothing, unless Envoy did not answer
+        or has been started anew.
         """
         process = self._process
         is_due = self.listening and process is not self._refusing
         if is_due and await self._admin.refuse_new_clients():
             self._refusing = process
+        return process is self._refusing or not self.is_running
 
     def _command(self) -> list[str]:
-        workers = min(_MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        threads = min(_MAX_THREADS, max(1, (os.cpu_count() or 1) // 2))
         return [
-            *(
-                sys.executable,
-                "-IS",
-                str(Path(__file__).with_name("die_with_parent.py")),
-                str(os.getpid()),
-            ),
-            *(self._program, "--disable-hot-restart", "--concurrency", str(workers)),
+            *(sys.executable, "-IS", die_with_parent.__file__, str(os.getpid())),
+            *(self._program, "--disable-hot-restart", "--concurrency", str(threads)),
             # Its debug levels print headers, API keys among them.
             *("--log-level", "error", "--config-path", str(self._config_file)),
         ]

@@ -10,6 +10,7 @@ class EnvoySettings(Struct, frozen=True, kw_only=True):
 
     picker_address: tuple[str, int]  # Dialled if no folder is shared with the picker.
     has_priorities: bool
+    workers: int
     shadow: bool
     secure_serving: bool
     client_ca_file: Path | None

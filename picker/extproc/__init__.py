@@ -31,7 +31,7 @@ from picker.extproc.names import (
     UPSTREAM_ADDRESS,
     first_of,
 )
-from picker.extproc.own_envoy import MAX_WAIT_S
+from picker.extproc.own_envoy import MAX_WAIT_S, PROCESS_FIELDS
 from picker.extproc.replies import changed, echo, unchanged
 from picker.extproc.tls import CertificateFiles, read_pair
 from picker.extproc.watching import WatchingExchange

@@ -12,13 +12,14 @@ from picker.extproc.fields import integer
 from picker.extproc.names import ATTEMPTS
 
 MAX_WAIT_S = 3600  # The most time that the picker can ask for.
+PROCESS_FIELDS: dict[str, str] = {}  # Sent with every pick. A worker names its cluster here.
 
 
 def instructions(route: Route, path: str, report_key: bytes) -> dict[str, str]:
     """The metadata that Envoy's clusters and scripts read."""
     # A lone pod is tried twice, since it may just have closed an idle connection.
     pods = (route.endpoint, *(route.runners_up or [route.endpoint]))
-    fields = dict(zip(ATTEMPTS, pods, strict=False), key=report_key.decode())
+    fields = dict(zip(ATTEMPTS, pods, strict=False), key=report_key.decode(), **PROCESS_FIELDS)
     api = path.partition("?")[0].removeprefix("/v1/").partition("/")[0]
     fields["shape"] = api if api in ("responses", "messages") else "stream"
     if route.renamed:

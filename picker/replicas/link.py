@@ -89,7 +89,8 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        host, port, *_ = transport.get_extra_info("peername") or ("", 0)
+        # A link between two workers is a pair of sockets, which has no address.
+        host, port, *_ = transport.get_extra_info("peername") or ("localhost", 0)
         self.address = join_endpoint(host.removeprefix("::ffff:"), port)
         self.send(frame(self._own))
         self._loop.call_later(HEARTBEAT_S, self._beat)

@@ -1,7 +1,8 @@
 """The mesh: a link to every other replica, whichever of the two dials.
 
 Two replicas that list each other have two links. Each speaks on the one that it greeted first and
-keeps the other in reserve, so they never have to agree on which to drop.
+keeps the other in reserve, so they never have to agree on which to drop. Each worker is a
+member of the mesh; doors.py says how one is reached.
 """
 
 import asyncio
@@ -14,9 +15,11 @@ import ssl
 import time
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from typing import Protocol, get_args
 
 from picker.discovery import host_of
+from picker.replicas import doors
 from picker.replicas.link import HEARTBEAT_S, SILENT_BEATS, Failure, Link
 from picker.replicas.messages import KEY_FORMAT, PROTOCOL, Hello, Message
 from picker.replicas.tls import tls_contexts
@@ -52,13 +55,16 @@ class MeshUser(Protocol):
 
 
 class Mesh:
-    def __init__(self, secret: bytes, user: MeshUser) -> None:
+    def __init__(self, secret: bytes, user: MeshUser, replica: str = "", workers: int = 1) -> None:
         self.speaking: dict[str, Link] = {}  # By the peer's instance.
         self.failures: dict[Failure, int] = dict.fromkeys(get_args(Failure), 0)
         self._client_tls, self._server_tls = tls_contexts(secret)
         self._key_format = KEY_FORMAT
         self._user = user
         self._instance = secrets.token_hex(8)
+        self._replica, self._workers = replica, workers
+        self._listed: Collection[str] = ()
+        self._workers_at: dict[str, int] = {}  # By a listed address, as its greeting said.
         self._started_s = time.monotonic()
         self._links: dict[Link, str] = {}
         self._dialling: dict[str, asyncio.Task[None]] = {}
@@ -71,6 +77,10 @@ class Mesh:
     def tried_all(self) -> bool:
         return not self._untried
 
+    def is_sibling(self, link: Link) -> bool:
+        """Whether it leads to another worker of this replica."""
+        return bool(self._replica and link.hello and link.hello.replica == self._replica)
+
     def listen(self, bind: Callable[[], socket.socket]) -> None:
         """Opens our port with `bind`, unless it is open already."""
         if self._accepting is not None:
@@ -82,7 +92,13 @@ class Mesh:
 
     def dial(self, addresses: Collection[str]) -> None:
         """Stops redialling all others. A link that is up stays up for as long as its peer does."""
-        wanted = sorted(addresses)[:MAX_PEERS]
+        self._listed = sorted(addresses)[:MAX_PEERS]
+        self._workers_at = {each: self._workers_at.get(each, 1) for each in self._listed}
+        wanted = [
+            doors.worker_address(address, number)
+            for address, workers in self._workers_at.items()
+            for number in range(workers)
+        ][:_MAX_LINKS]
         for address in self._dialling.keys() - wanted:
             self._dialling.pop(address).cancel()
             self._untried.discard(address)
@@ -107,7 +123,8 @@ class Mesh:
             self._links[link] = hello.instance
             if hello.instance not in self.speaking:
                 differs = "" if link.shares_keys else ", whose release shares only load with ours"
-                _log.info("joined by a replica on %s%s", host_of(link.address), differs)
+                if not self.is_sibling(link):
+                    _log.info("joined by a replica on %s%s", host_of(link.address), differs)
                 self._speak_on(link)
 
     def received(self, link: Link, message: Message) -> None:
@@ -124,7 +141,7 @@ class Mesh:
             del self.speaking[instance]
             if spare := next((each for each, its in self._links.items() if its == instance), None):
                 self._speak_on(spare)
-            elif not self._closed:
+            elif not (self._closed or self.is_sibling(link)):
                 cause = _EXPLANATIONS[link.failure] if link.failure else "has left"
                 _log.info("the replica on %s %s", host_of(link.address), cause)
 
@@ -134,7 +151,8 @@ class Mesh:
 
     def _new_link(self) -> Link:
         age_s = time.monotonic() - self._started_s
-        return Link(Hello(PROTOCOL, self._key_format, self._instance, age_s), self)
+        names = self._instance, age_s, self._replica, self._workers
+        return Link(Hello(PROTOCOL, self._key_format, *names), self)
 
     async def _keep_dialling(self, address: str) -> None:
         wait_s = _MIN_REDIAL_S
@@ -147,11 +165,18 @@ class Mesh:
                 if link.hello.instance == self._instance:
                     link.close()
                     return
+                if address in self._workers_at and not doors.is_door(address):
+                    self._workers_at[address] = link.hello.workers
+                    self.dial(self._listed)
                 linked_s = time.monotonic()
                 await link.ended.wait()
                 if time.monotonic() - linked_s > _MAX_REDIAL_S:
                     wait_s = _MIN_REDIAL_S
                     logged.clear()
+            elif failure == "unreachable" and doors.is_door(address):
+                # A worker that has not started will dial us. A predecessor's folder goes with it.
+                if not Path(address).parent.exists():
+                    return
             # Replicas come and go, so one that is absent is news only once it stays so.
             elif failure not in logged and (failure != "unreachable" or wait_s == _MAX_REDIAL_S):
                 logged.add(failure)
@@ -163,13 +188,10 @@ class Mesh:
 
     async def _connect(self, address: str, link: Link) -> Failure:
         """Returns what went wrong, which means nothing once the link has been greeted."""
-        host, port = host_of(address), int(address.rpartition(":")[2])
         failure: Failure
         try:
             async with asyncio.timeout(HANDSHAKE_S):
-                await asyncio.get_running_loop().create_connection(
-                    lambda: link, host, port, ssl=self._client_tls
-                )
+                await doors.connect(address, link, self._client_tls)
         except ssl.SSLCertVerificationError:
             failure = "secret"
         except (ssl.SSLError, ConnectionResetError):
@@ -179,13 +201,13 @@ class Mesh:
         else:
             await link.settled.wait()
             return link.failure or "handshake"
-        self.failures[failure] += 1
+        self.failures[failure] += failure != "unreachable" or not doors.is_door(address)
         return failure
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                connection = await doors.accept(listener)
             except OSError:  # Out of file descriptors, for now.
                 await asyncio.sleep(_MAX_REDIAL_S)
                 continue

@@ -34,6 +34,8 @@ class Hello(Struct, frozen=True):
     key_format: int
     instance: _Name  # Random, for the life of a process.
     age_s: float
+    replica: _Name = ""  # Random, and the same for all the workers of one `picker serve`.
+    workers: Annotated[int, Meta(ge=1, le=64)] = 1
 
 
 class Heartbeat(Struct, frozen=True):

@@ -22,6 +22,7 @@ from picker.engines import Fleet
 from picker.errors import InputError
 from picker.replicas import messages
 from picker.replicas.addresses import follow_peers, is_remote, parse_peers
+from picker.replicas.doors import open_door
 from picker.replicas.link import Link, run_in_slices
 from picker.replicas.mesh import Mesh
 from picker.replicas.reservations import Announcer, PeerReservations
@@ -43,6 +44,11 @@ class PeerSettings:
     on_kubernetes: bool = False
     kubeconfig: Path | None = None
     namespace: str | None = None
+    # For a worker:
+    replica: str = ""  # See `Hello`.
+    workers: int = 1
+    door: Path | None = None
+    other_doors: tuple[Path, ...] = ()  # Of its siblings, and of the workers that they replace.
 
 
 class _Peer(NamedTuple):
@@ -56,7 +62,7 @@ class _Peer(NamedTuple):
 class Replicas(Collector):
     """This replica's dealings with the others, from start-up to exit.
 
-    With no `--peers` and off Kubernetes it does nothing, and opens no port.
+    With no `--peers` and off Kubernetes it opens no port. A lone worker only waits for a successor.
     """
 
     def __init__(self, settings: PeerSettings, secret: bytes, router: Router, fleet: Fleet) -> None:
@@ -65,8 +71,8 @@ class Replicas(Collector):
         self._router = router
         self._fleet = fleet
         self._listed = parse_peers(settings.listed or "")
-        self._enabled = bool(self._listed) or settings.on_kubernetes
-        self._mesh = Mesh(secret, self)
+        self._enabled = bool(self._listed or settings.other_doors) or settings.on_kubernetes
+        self._mesh = Mesh(secret, self, settings.replica, settings.workers)
         self._announcer = Announcer(self._mesh.speaking.values())
         self._peers: dict[Link, _Peer] = {}
         self._finding: asyncio.Task[None] | None = None
@@ -79,22 +85,33 @@ class Replicas(Collector):
     @property
     def hosts(self) -> tuple[str, ...]:
         """One for each replica in touch."""
-        return tuple(sorted(host_of(link.address) for link in self._mesh.speaking.values()))
+        hosts = {
+            (link.hello and link.hello.replica) or instance: host_of(link.address)
+            for instance, link in self._mesh.speaking.items()
+            if not self._mesh.is_sibling(link)
+        }
+        return tuple(sorted(hosts.values()))
 
     def start(self, bind: Callable[[], socket.socket]) -> None:
         """Once the pods have been probed, since a pick on an unknown pod or rank is dropped."""
+        if door := self._settings.door:
+            self._mesh.listen(partial(open_door, door))  # The supervisor holds the port.
+            self._mesh.dial(list(map(str, self._settings.other_doors)))
         if self._listed:
             self._listen(bind)
             self._finding = supervise(partial(follow_peers, self._listed, self._dial))
             on_loopback = ipaddress.ip_address(self._settings.bind_host).is_loopback
             if on_loopback and any(is_remote(host) for host, _ in self._listed):
                 _log.warning("replicas on other hosts cannot reach this one: give --bind")
-        elif self._enabled:
+        elif self._settings.on_kubernetes:
             self._finding = supervise(partial(self._discover_peers, bind))
+        else:
+            self._found = True
 
     async def inherit(self, stopping: Callable[[], object]) -> None:
         """Takes the index from a peer if one has it, and lets the pods' events flow."""
         if not self._enabled:
+            self._ready = True
             return
         self.inheriting, started_s = True, time.monotonic()
         await _until(lambda: (self._found and self._mesh.tried_all) or stopping(), FIND_PEERS_S)
@@ -105,7 +122,7 @@ class Replicas(Collector):
             fetching.cancel()
             await asyncio.wait([fetching])
             self._fleet.release_events()
-        if self._mesh.speaking:
+        if self.hosts or self._inherited_pods:
             _log.info(
                 "took the index of %d of %d pods from other replicas, in %.1f s",
                 *(self._inherited_pods, len(self._router.pods), time.monotonic() - started_s),
@@ -120,6 +137,7 @@ class Replicas(Collector):
         await self._mesh.close()
 
     def speak_on(self, link: Link) -> None:
+        self._router.listener = self._announcer  # A lone worker had nobody to tell until now.
         run_in_slices(self._announcer.resend(link))
 
     def received(self, link: Link, message: messages.Message) -> None:
@@ -144,8 +162,9 @@ class Replicas(Collector):
             run_in_slices(peer.reservations.release_all())
 
     def collect(self) -> Iterator[Metric]:
-        mesh, adopted = self._mesh, sum(len(peer.reservations) for peer in self._peers.values())
-        yield GaugeMetricFamily("picker_peers", "Other replicas in touch.", len(mesh.speaking))
+        mesh, peers = self._mesh, self._peers.items()
+        adopted = sum(len(peer.reservations) for link, peer in peers if not mesh.is_sibling(link))
+        yield GaugeMetricFamily("picker_peers", "Other replicas in touch.", len(self.hosts))
         yield GaugeMetricFamily(
             "picker_peer_requests_in_flight", "Other replicas' open requests.", adopted
         )
@@ -177,7 +196,7 @@ class Replicas(Collector):
             _log.warning("%s; this replica dials the others, but they cannot dial it", error)
 
     def _dial(self, addresses: set[str]) -> None:
-        self._mesh.dial(addresses)
+        self._mesh.dial(addresses | set(map(str, self._settings.other_doors)))
         self._found = True
 
     async def _discover_peers(self, bind: Callable[[], socket.socket]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -25,8 +25,8 @@ _STATUS_HEADERS = {
 async def serve_admin_routes(
     listener: socket.socket,
     metrics_page: Callable[[], Awaitable[bytes]],
-    why_not_ready: Callable[[], str | None],
-    status: Callable[[], Status],
+    why_not_ready: Callable[[], Awaitable[str | None]],
+    status: Callable[[], Awaitable[Status | None]],
 ) -> AsyncIterator[None]:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -36,15 +36,20 @@ async def serve_admin_routes(
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        cause = why_not_ready()
+        cause = await why_not_ready()
         return web.Response(status=503 if cause else 200, text=f"{cause or 'ok'}\n")
 
+    async def known_status() -> Status:
+        if (known := await status()) is None:
+            raise web.HTTPServiceUnavailable(text="no worker answers\n", headers={"refresh": "2"})
+        return known
+
     async def status_page(_: web.Request) -> web.Response:
-        page = render_status(status())
+        page = render_status(await known_status())
         return web.Response(text=page, content_type="text/html", headers=_STATUS_HEADERS)
 
     async def status_json(_: web.Request) -> web.Response:
-        body = msgspec.json.encode(status())
+        body = msgspec.json.encode(await known_status())
         return web.Response(body=body, content_type="application/json", headers=_STATUS_HEADERS)
 
     app = web.Application()
@@ -69,10 +74,10 @@ class _Alone(Collector):
         return [self.family]
 
 
-async def render_page(registry: Collector) -> bytes:
+async def render_page(families: Iterable[Metric]) -> bytes:
     """The metrics page, one family at a time, so that a large pool's holds up no request."""
     parts = []
-    for family in registry.collect():
+    for family in families:
         parts.append(generate_latest(_Alone(family)))
         await asyncio.sleep(0)
     return b"".join(parts)

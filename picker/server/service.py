@@ -26,10 +26,10 @@ from picker.core import (
     TokensStored,
     address_of,
 )
-from picker.discovery import PoolMember, join_endpoint
-from picker.doctor import Monitor, PickerFacts
+from picker.discovery import PoolMember
+from picker.doctor import Monitor, PickerFacts, Status
 from picker.engines import Fleet
-from picker.envoy import EnvoySettings, ManagedEnvoy
+from picker.envoy import EnvoyAdmin, EnvoyFolder, EnvoySettings, check_api_keys
 from picker.extproc import BodyBudget, CertificateFiles, Exchange, WatchingExchange
 from picker.extproc.transports import READINESS_NAMES, new_transport
 from picker.faults import counting_faults
@@ -39,7 +39,7 @@ from picker.records import Fingerprinter, LogWriter
 from picker.replicas import PeerSettings, Replicas
 from picker.server.admin import render_page, serve_admin_routes
 from picker.server.config import LiveConfig
-from picker.server.drain import drain
+from picker.server.drain import ServingPicker, drain
 from picker.server.health import Ejector, LoopLag, PodCalls
 from picker.server.live_savings import LiveSavings
 from picker.server.membership import Membership
@@ -72,15 +72,31 @@ _WARM_UP_LIMIT_S = 20.0
 
 async def serve(config: LiveConfig, assumptions: Assumptions) -> None:
     """Runs until a signal, and exits with status 1 if stopping cut an answer."""
-    raise_open_file_limit()  # Our Envoy inherits it.
+    raise_open_file_limit()
     async with pod_session(config.settings) as session, AsyncExitStack() as cleanup:
         drained = await Service(config, assumptions, session, cleanup).run()
     if not drained:
         raise SystemExit(1)
 
 
+def start_logging(prefix: str = "") -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {prefix}%(message)s", force=True)
+    logging.getLogger("picker").setLevel(logging.INFO)
+
+
+def log_ready(config: LiveConfig, pods: int, serving: str) -> None:
+    metrics = config.settings.address(config.settings.metrics_port)
+    line = "ready: %d pods, policy %s, %s, metrics on http://%s/metrics"
+    _log.info(line, pods, config.policy, serving, metrics)
+
+
 class Service:
-    """The one place that knows every part. Each part is handed only those that it uses."""
+    """The one place that knows every part. Each part is handed only those that it uses.
+
+    This is a picker without --listen. Under it, each worker is a subclass: see `workers`.
+    """
+
+    _worker_number = 0
 
     def __init__(
         self,
@@ -97,16 +113,9 @@ class Service:
         self._metrics = Metrics()
         cleanup.enter_context(counting_faults(self._metrics.faults.inc))
         self._membership = Membership(settings)
-        # gRPC and Envoy each report a taken port in many lines, and name no flag.
-        for flag, (host, port) in settings.listeners.items():
-            bound_socket(flag, host, port).close()
-        settings.require_own_envoy()
-        self._envoy = None
-        if settings.listen or settings.envoy_dir:
-            listen, pool = settings.listen_address, self._membership.written or {}
-            self._envoy = ManagedEnvoy(self._for_envoy, listen, settings.envoy_dir, pool, cleanup)
+        self._envoy_folder = self._claim_ports_and_folder()
         api_key = read_api_key(settings.pod_api_key_file) if settings.pod_api_key_file else None
-        secret = load_secret(settings.secret_file, settings.decision_log)
+        secret = self._secret()
         self._decision_log = None
         if settings.decision_log:
             self._decision_log = LogWriter(
@@ -118,6 +127,20 @@ class Service:
         self._build_requests(PodCalls(session, api_key), secret)
         self._apply(settings)
         config.on_change, config.on_endpoints = self._apply, self._membership.follow
+
+    def _claim_ports_and_folder(self) -> EnvoyFolder | None:
+        settings = self._settings
+        # gRPC reports a taken port in many lines, and names no flag.
+        for flag, (host, port) in settings.listeners.items():
+            bound_socket(flag, host, port).close()
+        settings.require_own_envoy()
+        if settings.envoy_dir is None:
+            return None
+        check_api_keys(self._for_envoy())
+        return EnvoyFolder(settings.envoy_dir, self._for_envoy())
+
+    def _secret(self) -> bytes:
+        return load_secret(self._settings.secret_file, self._settings.decision_log)
 
     def _build_routing(
         self, session: aiohttp.ClientSession, api_key: str | None, secret: bytes
@@ -145,7 +168,12 @@ class Service:
         )
         self._cleanup.push_async_callback(self._fleet.close)
         self._cleanup.push_async_callback(self._membership.close)
-        peers = PeerSettings(
+        self._replicas = Replicas(self._peer_settings(), secret, self._router, self._fleet)
+        self._cleanup.push_async_callback(self._replicas.close)
+
+    def _peer_settings(self) -> PeerSettings:
+        settings = self._settings
+        return PeerSettings(
             listed=settings.peers,
             bind_host=settings.bind_host,
             port=settings.peer_port,
@@ -153,8 +181,6 @@ class Service:
             kubeconfig=settings.kubeconfig,
             namespace=settings.pool_namespace,
         )
-        self._replicas = Replicas(peers, secret, self._router, self._fleet)
-        self._cleanup.push_async_callback(self._replicas.close)
 
     def _build_records(self, assumptions: Assumptions, secret: bytes) -> None:
         """What hears of each request that has ended: the log, the metrics and the status page."""
@@ -194,7 +220,7 @@ class Service:
             self._lag,
         )
         max_body_bytes = settings.max_body_mb << 20
-        budget = BodyBudget(settings.max_buffered_mb << 20)
+        budget = BodyBudget((settings.max_buffered_mb << 20) // settings.workers)
         new_exchange = partial(
             WatchingExchange if settings.shadow else Exchange,
             max_body_bytes,
@@ -223,37 +249,46 @@ class Service:
         peer_address = settings.bind_host, settings.peer_port
         self._replicas.start(partial(bound_socket, "--peer-port", *peer_address))
         await self._replicas.inherit(lambda: self._stop_requests)
-        if self._envoy and not self._stop_requests:
+        if (folder := self._envoy_folder) and not self._stop_requests:
             # Not before, or a running Envoy would stop falling back too soon.
-            await self._transport.listen_locally(self._envoy.folder.socket)
-            await self._envoy.start(self._metrics.envoy_restarts.inc)
+            await self._transport.listen_locally(folder.socket(self._worker_number))
+            self._cleanup.callback(supervise(partial(folder.follow, self._for_envoy)).cancel)
         loops = [self._take_snapshots, self._lag.run, self._monitor.run, self._config.watch]
         for work in loops if settings.shadow else [*loops, self._ejector.run]:
             self._cleanup.callback(supervise(work).cancel)
         # What was loaded so far is permanent, so the collector need not walk it again.
         gc.freeze()
         if not self._stop_requests:
-            await self._announce_ready()
+            await self._transport.set_health(READINESS_NAMES, True)
+            self._warm = True
+            self._announce_ready()
         await self._stopping.wait()
-        drained = await drain(
-            self._transport, self._envoy, settings.drain_timeout, lambda: self._stop_requests > 1
-        )
+        drained = await self._drain()
         # The streams that were cut still have to unwind, and to wait for their reports or events.
         await asyncio.sleep(0.1 + EVENT_GRACE_S)
         self._recorder.flush()
         self._snapshot()
         return drained
 
+    async def _drain(self) -> bool:
+        folder = self._envoy_folder
+        serving = ServingPicker(self._transport, EnvoyAdmin(folder.path) if folder else None)
+        return await drain(serving, self._settings.drain_timeout, lambda: self._stop_requests > 1)
+
     async def _listen(self) -> None:
+        settings = self._settings
+        ports = settings.grpc_port, settings.grpc_health_port
+        await self._start_transport(*map(settings.address, ports))
+        listener = bound_socket("--metrics-port", settings.bind_host, settings.metrics_port)
+        pages = self._metrics_page, self._why_not_ready, self._status
+        await self._cleanup.enter_async_context(serve_admin_routes(listener, *pages))
+
+    async def _start_transport(self, ext_proc: str, health: str) -> None:
         settings, certificates = self._settings, None
         if settings.secure_serving:
             certificates = CertificateFiles(settings.cert_path, settings.client_ca_file)
         self._cleanup.push_async_callback(self._transport.stop)
-        ext_proc, health = map(settings.address, (settings.grpc_port, settings.grpc_health_port))
         await self._transport.start(ext_proc, health, certificates)
-        listener = bound_socket("--metrics-port", settings.bind_host, settings.metrics_port)
-        pages = self._metrics_page, self._why_not_ready, self._monitor.status
-        await self._cleanup.enter_async_context(serve_admin_routes(listener, *pages))
 
     async def _warm_up(self) -> None:
         while not (self._membership.known or self._stop_requests):
@@ -264,20 +299,9 @@ class Service:
                 return
             await asyncio.sleep(_POLL_S)
 
-    async def _announce_ready(self) -> None:
-        self._warm, settings = True, self._settings
-        await self._transport.set_health(READINESS_NAMES, True)
-        serving = f"ext-proc on {settings.address(settings.grpc_port)}"
-        if listen := settings.listen_address:
-            scheme = "https" if settings.listen_cert_path else "http"
-            serving = f"clients on {scheme}://{join_endpoint(*listen)}"
-        _log.info(
-            "ready: %d pods, policy %s, %s, metrics on http://%s/metrics",
-            len(self._router.pods),
-            self._config.policy,
-            serving,
-            settings.address(settings.metrics_port),
-        )
+    def _announce_ready(self) -> None:
+        address = self._settings.address(self._settings.grpc_port)
+        log_ready(self._config, len(self._router.pods), f"ext-proc on {address}")
 
     async def _take_snapshots(self) -> None:
         while True:
@@ -310,15 +334,15 @@ class Service:
 
     def _set_members(self, pool: Mapping[str, PoolMember]) -> None:
         self._fleet.set_members(pool)
-        if self._envoy:
-            self._envoy.folder.supply(pool)
+        if self._envoy_folder:
+            self._envoy_folder.supply(pool)
 
     def _apply(self, settings: Settings) -> None:
         selector = self._router.selector
         selector.policy, selector.split = POLICIES[settings.policy], cast(Split, settings.split)
         selector.overload_threshold = settings.overload_threshold
-        if self._envoy:
-            self._envoy.folder.set_routes(self._for_envoy())
+        if self._envoy_folder:
+            self._envoy_folder.set_routes(self._for_envoy())
 
     def _for_envoy(self) -> EnvoySettings:
         has_objectives = bool(self._membership.rules().priorities)
@@ -326,16 +350,19 @@ class Service:
 
     async def _metrics_page(self) -> bytes:
         self._recorder.flush()
-        return await render_page(self._metrics.registry)
+        return await render_page(self._metrics.registry.collect())
 
-    def _why_not_ready(self) -> str | None:
+    async def _status(self) -> Status:
+        return self._monitor.status()
+
+    async def _why_not_ready(self) -> str | None:
         if self._stop_requests:
             return "draining"
         if not self._membership.known:
             return "the pool is not known yet"
         if not self._warm:
             return "asking other replicas" if self._replicas.inheriting else "probing the pods"
-        return "Envoy is down" if self._envoy and self._envoy.is_down else None
+        return None
 
     def _describe(self) -> PickerFacts:
         return PickerFacts(

@@ -58,6 +58,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     listen: Annotated[
         str | None, _about("HOST:PORT", "Also run Envoy in front, taking clients here.")
     ] = None
+    workers: Annotated[
+        int, _about("N", "Picker processes behind --listen, for more cores.", min=1, max=16)
+    ] = 1
     listen_cert_path: Annotated[
         Path | None, _about("DIR", "Our Envoy serves TLS, from tls.crt and tls.key. Reloaded.")
     ] = None
@@ -180,6 +183,12 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError("--client-ca-file needs TLS, which --secure-serving=false turns off")
         if self.kv_events_port is not None and self.kv_events_bind is not None:
             raise InputError("give --kv-events-port or --kv-events-bind, not both")
+        if self.workers > 1 and not self.listen:
+            raise InputError("--workers needs --listen; behind a gateway, run more replicas")
+        if self.workers > 1 and self.kv_events_bind:
+            raise InputError(
+                "--workers: only one process can hear --kv-events-bind, so leave it out"
+            )
         if self.peers and self.secret_file is None:
             raise InputError("--peers needs --secret-file, with the same secret on every replica")
         if self.tenant_header is not None and not _HEADER_NAME.fullmatch(self.tenant_header):

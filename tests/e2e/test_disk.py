@@ -30,7 +30,7 @@ def test_lines_are_dropped_and_counted_until_there_is_room(tmp_path, tokenizer):
     ):
         routed(picker, CHAT, body)
         (log,) = picker.log_dir.glob("*.jsonl")
-        pid, limit = picker.process.pid, resource.RLIMIT_FSIZE
+        pid, limit = picker.picking_pid, resource.RLIMIT_FSIZE
         # Room for part of a line in this file, and then for none in a new one.
         for size in (log.stat().st_size + 100, 100):
             dropped = picker.metric("picker_log_dropped_lines_total")

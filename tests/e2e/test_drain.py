@@ -117,11 +117,11 @@ def test_answers_that_outlast_the_timeout_are_counted(tmp_path, door, transport)
 
 def test_an_answer_that_only_envoy_knows_of_is_waited_for_and_counted(tmp_path):
     with serving(tmp_path, "own") as (picker, port, _), contextlib.ExitStack() as streams:
-        picker.process.send_signal(signal.SIGSTOP)  # Envoy gives up on it, and picks a pod itself.
+        picker.signal_picking(signal.SIGSTOP)  # Envoy gives up on it, and picks a pod itself.
         try:
             streams.enter_context(open_stream(port))
         finally:
-            picker.process.send_signal(signal.SIGCONT)
+            picker.signal_picking(signal.SIGCONT)
         wait_until(lambda: picker.metric("picker_requests_in_flight") == 0)
         picker.process.terminate()
         wait_until(lambda: refuses(port))

@@ -110,7 +110,7 @@ async def test_all_else_goes_on_while_long_prompts_are_tokenised(picker, hub, tm
     assert select.select([hub], [], [], 0)[0] == []
 
     lag_s = picker.metric(LAG)
-    picker.process.send_signal(signal.SIGSTOP)
+    picker.signal_picking(signal.SIGSTOP)
     await asyncio.sleep(0.5)
-    picker.process.send_signal(signal.SIGCONT)
+    picker.signal_picking(signal.SIGCONT)
     await until(lambda: picker.metric(LAG) > lag_s + 0.2)

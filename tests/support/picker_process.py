@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import urllib.error
@@ -9,7 +10,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadgen.stack import free_ports
+from loadgen.stack import free_ports, picking_pids
 from tests.support.waiting import wait_until
 
 
@@ -51,6 +52,14 @@ class PickerProcess:
                 return
         self.process.kill()
         self.process.wait()
+
+    @property
+    def picking_pid(self):
+        """The process that picks: under --listen, the first worker."""
+        return picking_pids(self.process.pid)[0]
+
+    def signal_picking(self, number):
+        os.kill(self.picking_pid, number)
 
     def admin(self, path):
         try:

@@ -51,7 +51,7 @@
   "cert-path" "gateway.tlsSecret" "drain-timeout" "drainSeconds" "decision-log" "log.storage"
   "api-keys-file" "listen.apiKeysSecret" "listen-cert-path" "listen.tlsSecret"
   "bind" "" "grpc-port" "" "grpc-health-port" "" "metrics-port" "" "peer-port" ""
-  "envoy-dir" "" "envoy-memory-mb" "envoy.resources" -}}
+  "workers" "replicas" "envoy-dir" "" "envoy-memory-mb" "envoy.resources" -}}
 {{- range $spelling, $value := $values.settings -}}
 {{- $key := $spelling | replace "_" "-" -}}
 {{- if hasKey $taken $key -}}

@@ -12,7 +12,7 @@ import aiohttp
 
 from loadgen.bench.chaos.stack import Pod, Replica, Stack
 from loadgen.bench.chaos.traffic import Door, Envoy, Traffic
-from loadgen.stack import http_status, throttled
+from loadgen.stack import http_status, picking_pids, throttled
 
 # Our Envoy goes on without the picker until its next health check has passed.
 REJOINED_WITHIN_S = 2.0
@@ -184,7 +184,7 @@ async def _throttle_replica(scene: Scene) -> None:
     scene.harm.throttled_door = replica.door
     if replica.door.envoy != "gateway":
         scene.harm.bypassed_door = replica.door
-    with throttled(replica.process):
+    with throttled(picking_pids(replica.process.pid)[0]):
         await asyncio.sleep(scene.lasts_s)
 
 

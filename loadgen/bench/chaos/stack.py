@@ -23,6 +23,7 @@ from loadgen.stack import (
     family,
     free_ports,
     http_status,
+    picking_pids,
     running_envoy,
     running_gateway,
     running_module,
@@ -63,11 +64,12 @@ class Child:
 
     @asynccontextmanager
     async def stalled(self) -> AsyncIterator[None]:
-        self.process.send_signal(signal.SIGSTOP)
+        (pid,) = picking_pids(self.process.pid)
+        os.kill(pid, signal.SIGSTOP)
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
 
 
 class Pod(Child):

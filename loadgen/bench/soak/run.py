@@ -12,7 +12,7 @@ import msgspec
 
 from loadgen.bench.chaos import CHUNK_TOKENS, TIME_SCALE, Door, Replica, Traffic, hit_rate
 from loadgen.pod import PodSettings, SimulatedPod, write_tokenizer
-from loadgen.stack import ReplicaSlots, family, heap_mib
+from loadgen.stack import ReplicaSlots, family, heap_mib, picking_pids
 
 MAX_GROWTH = 0.02
 
@@ -91,8 +91,9 @@ async def run_soak(
         for _ in range(_PODS):
             await pool.add()
         replicas = await _start_replicas(folder, pool.file, running.enter_context(ExitStack()))
-        pids = [replica.process.pid for replica in replicas]
-        pids += [each for pid in pids for each, name in family(pid).items() if name == "envoy"]
+        mains = [replica.process.pid for replica in replicas]
+        pids = [picking_pids(pid)[0] for pid in mains]
+        pids += [each for pid in mains for each, name in family(pid).items() if name == "envoy"]
         traffic = Traffic([replica.door for replica in replicas], _CHATS, rate_rps, seed=0)
         samples = []
         async with traffic.flowing(), asyncio.TaskGroup() as group:

@@ -15,6 +15,7 @@ from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import (
     HOST,
     ReplicaSlots,
+    picking_pids,
     process_cpu_s,
     running_gateway,
     running_pods,
@@ -87,10 +88,11 @@ def measure(requests: int, rate_rps: float, *, behind_gateway: bool) -> Waits:
             port = running.enter_context(running_gateway([slot.grpc], folder)).port
         url = f"http://{HOST}:{port}{PATHS['chat']}"
         uvloop.run(_play(url, 1, rate_rps))  # What only a first request costs is not measured.
-        with throttled(picker):
-            start_s, start_cpu_s = time.monotonic(), process_cpu_s(picker.pid)
+        (pid,) = picking_pids(picker.pid)
+        with throttled(pid):
+            start_s, start_cpu_s = time.monotonic(), process_cpu_s(pid)
             timings = uvloop.run(_play(url, requests, rate_rps))
-            cores = (process_cpu_s(picker.pid) - start_cpu_s) / (time.monotonic() - start_s)
+            cores = (process_cpu_s(pid) - start_cpu_s) / (time.monotonic() - start_s)
     return waits(timings, cores)
 
 

@@ -46,7 +46,7 @@ local function field(number, bytes)
 end
 
 -- Gives a function that sends one Report (see messages.proto). The first carries the headers.
-local function reporter(stream, key, headers)
+local function reporter(stream, key, headers, cluster)
   local started = field(4, headers:get(":status")) .. field(5, headers:get("x-picker-upstream"))
     .. field(6, headers:get("content-type")) .. field(7, headers:get("content-encoding"))
   return function(excerpt, is_last)
@@ -55,7 +55,7 @@ local function reporter(stream, key, headers)
     local size = #message
     local prefix = char(0, 0, floor(size / 65536) % 256, floor(size / 256) % 256, size % 256)
     started = ""
-    stream:httpCall("reports", CALL, prefix .. message, CALL_OPTIONS)
+    stream:httpCall(cluster or "reports", CALL, prefix .. message, CALL_OPTIONS)
   end
 end
 
@@ -169,7 +169,7 @@ function envoy_on_response(stream)
   local pick = stream:streamInfo():dynamicMetadata():get("picker")
   if not (pick and pick.key) then return end
   local headers = stream:headers()
-  local report = reporter(stream, pick.key, headers)
+  local report = reporter(stream, pick.key, headers, pick.reports)
   local upstream = headers:get("x-picker-upstream") or ""
   headers:remove("x-picker-upstream")
   if headers:get(":status") == "101" then return report("", false) end -- A WebSocket.

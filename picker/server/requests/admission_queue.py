@@ -111,7 +111,7 @@ class AdmissionQueue(Collector):
         while (waiter := queue.oldest) and waiter.item.since_s <= too_old_s:
             queue.remove(waiter)
             self._refuse(waiter.item, "queue_timeout")
-        for _ in range(len(queue) - settings.queue_size):
+        for _ in range(len(queue) - math.ceil(settings.queue_size / settings.workers)):
             self._refuse(queue.shed().item, "queue_full")
         if queue and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(tick_s, self._tick)

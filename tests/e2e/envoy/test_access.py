@@ -50,11 +50,11 @@ def status(port, path=PATH, body=PROMPT, headers=None, method=None):
 
 @contextlib.contextmanager
 def away(picker):
-    picker.process.send_signal(signal.SIGSTOP)
+    picker.signal_picking(signal.SIGSTOP)
     try:
         yield
     finally:
-        picker.process.send_signal(signal.SIGCONT)
+        picker.signal_picking(signal.SIGCONT)
         sent = picker.metric("picker_requests_total")
 
         def is_back():

@@ -138,7 +138,7 @@ def test_a_stuck_picker_holds_up_no_answer_and_logs_none_as_cut(pool):
     held = STREAM | {"user": "held"}
     streams = [send(picker.port, PATH, held, {"x-request-id": "running"}) for _ in range(10)]
     assert {each.read(len(FIRST)) for each in streams} == {FIRST}
-    picker.process.send_signal(signal.SIGSTOP)
+    picker.signal_picking(signal.SIGSTOP)
     try:
         padded = STREAM | {"user": "x" * 500_000}
         assert {ask(picker.port, padded) for _ in range(6)} == {(200, FIRST + LAST)}
@@ -146,7 +146,7 @@ def test_a_stuck_picker_holds_up_no_answer_and_logs_none_as_cut(pool):
             pod.release.set()
         assert {each.read() for each in streams} == {LAST}
     finally:
-        picker.process.send_signal(signal.SIGCONT)
+        picker.signal_picking(signal.SIGCONT)
     wait_until(lambda: not picker.metric("picker_requests_in_flight"))
 
     assert [(r["request_id"], r["completed"]) for r in picker.decisions(10)] == [
@@ -172,11 +172,11 @@ def test_stored_conversations_outlive_the_picker(tmp_path):
             assert {each["reason"] for each in picker.decisions(6)} == {"stored_response"}
             assert ask(picker.port, None, key, f"{path}/{stored[1]}")[0] == 200
             assert follow("resp_of_no_pod") == 404
-            picker.process.send_signal(signal.SIGSTOP)
+            picker.signal_picking(signal.SIGSTOP)
             try:
                 assert [follow(each) for each in stored] == [200] * 12
             finally:
-                picker.process.send_signal(signal.SIGCONT)
+                picker.signal_picking(signal.SIGCONT)
 
 
 def test_no_number_of_headers_gets_an_empty_500(pool):

@@ -71,6 +71,6 @@ def test_three_huge_prompts_take_little_memory_and_reach_the_pod(tmp_path, token
         for answer, record in (each.result() for each in answers):
             assert b"maximum context length" in answer
             assert (record["model"], record["token_source"]) == ("simulated", None)
-        status = Path(f"/proc/{picker.process.pid}/status").read_text()
+        status = Path(f"/proc/{picker.picking_pid}/status").read_text()
     assert (small["status"], small["token_source"]) == (200, "local")
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 1 << 20

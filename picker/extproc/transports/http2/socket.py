@@ -48,6 +48,9 @@ class Listener:
 
     async def start(self, address: str, certificates: CertificateFiles | None) -> None:
         self._address, self.certificates = address, certificates
+        if address.startswith("unix:"):
+            await self.start_locally(Path(address.removeprefix("unix:")))
+            return
         host, _, port = address.rpartition(":")
         bound = bound_socket("gRPC", host.strip("[]"), int(port))
         # Each connection inherits these. Keep-alive frees the streams of a peer that vanishes.

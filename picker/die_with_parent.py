@@ -10,8 +10,13 @@ import sys
 
 _PR_SET_PDEATHSIG = 1
 
-if __name__ == "__main__":
+
+def die_with_parent(parent_pid: int) -> bool:
+    """Has Linux kill this process when its parent exits. False if the parent is gone already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.getppid() == int(sys.argv[1]):
-        os.execv(sys.argv[2], sys.argv[2:])
+    return os.getppid() == parent_pid
+
+
+if __name__ == "__main__" and die_with_parent(int(sys.argv[1])):
+    os.execv(sys.argv[2], sys.argv[2:])

@@ -13,6 +13,7 @@ from loadgen.bench.report import report
 from loadgen.bench.routing import routing
 from loadgen.bench.soak import soak
 from loadgen.bench.throttle import throttle
+from loadgen.bench.workers import workers
 
 
 @click.group(
@@ -23,6 +24,7 @@ from loadgen.bench.throttle import throttle
         routing,
         priorities,
         replicas,
+        workers,
         report,
         forecast,
         chaos,

@@ -101,13 +101,13 @@ class EnvoyProcess:
             while self.is_running:
                 await asyncio.sleep(4 * _POLL_S)
             self.listening = False
-            if self._is_retired:
-                return
             on_exit()
             crashed_at_once = time.monotonic() - started_s < _MAX_BACKOFF_S
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S) if crashed_at_once else _POLL_S
             _log.warning("Envoy exited; starting it again")
             await asyncio.sleep(backoff_s)
+            if self._is_retired:
+                return
             try:
                 await self.start()
             except InputError as error:

@@ -26,6 +26,8 @@ _ARRANGEMENTS = {
 }
 # Of a rate that round robin can hold. At a light load any routing would do.
 _LOAD = 4.0
+_DURATION_S = 60.0
+_BURSTS_DURATION_S = 30.0
 _MAX_POINTS_LOST = 0.01
 _MAX_POINTS_LOST_ROLLING = 0.02
 _MAX_TTFT_RATIO = 1.1
@@ -37,6 +39,16 @@ class Comparison(msgspec.Struct, frozen=True):
     hit_rate_lost: float
     ttft_p90_ratio: float
     holds: bool | None  # None where there is no target
+
+
+class Results(msgspec.Struct, frozen=True):
+    """Of one workload."""
+
+    workload: str
+    pods: int
+    requests: int
+    trials: dict[str, Trial]
+    against_one: dict[str, Comparison]
 
 
 @click.command()
@@ -65,38 +77,50 @@ def replicas(
 ) -> None:
     """One picker against three that take requests in turn, on simulated pods.
 
-    The default rate is four times the workload's own. Last, a new replica takes a large index.
+    The default is 60 s of traffic, at four times the workload's own rate. Bursts follow, on which
+    sharing picks matters most. Last, a new replica takes a large index.
     """
+    if traffic_flags["trace"] is None:
+        traffic_flags["duration"] = traffic_flags["duration"] or _DURATION_S
+    plan = busy_plan(traffic_flags, profile, cache_tokens, time_scale)
+    of_bursts = {"workload": "burst", "trace": None, "rate": None, "duration": _BURSTS_DURATION_S}
+    bursts_plan = busy_plan(traffic_flags | of_bursts, profile, cache_tokens, time_scale)
+    main = _play(plan, list(_ARRANGEMENTS), events)
+    bursts = _play(bursts_plan, ["one", "three", "three_apart"], events)
+    handover = uvloop.run(measure_handover(handover_blocks, plan.seed))
+    if as_json:
+        heading = {"simulated": True, "time_scale": time_scale, "events": events}
+        figures = msgspec.structs.asdict(main) | {"bursts": bursts, "handover": handover}
+        click.echo(msgspec.json.encode(heading | figures))
+    else:
+        Console(highlight=False).print(_table(main, bursts), _sentence(handover))
+
+
+def busy_plan(
+    traffic_flags: dict[str, Any], profile: str, cache_tokens: int, time_scale: float
+) -> Plan:
+    """Unless the flags give a rate, it is one at which routing matters."""
     if traffic_flags["rate"] is None and traffic_flags["trace"] is None:
         workload = traffic_flags["workload"] or DEFAULT_WORKLOAD
-        traffic_flags["rate"] = _LOAD * default_rate_rps(workload, traffic_flags["pods"])
+        rate = _LOAD * default_rate_rps(workload, traffic_flags["pods"])
+        traffic_flags = traffic_flags | {"rate": rate}
     traffic = choose_traffic(**traffic_flags)
     if cache_tokens < traffic.block_size:
         raise InputError(f"--cache-tokens must be at least {traffic.block_size}")
     find_envoy()  # say that it is missing before starting anything
+    return Plan(traffic, profile, cache_tokens, time_scale, traffic_flags["seed"])
 
-    plan = Plan(traffic, profile, cache_tokens, time_scale, traffic_flags["seed"])
+
+def _play(plan: Plan, names: list[str], events: bool) -> Results:
+    traffic = plan.traffic
     with progress_bar() as progress:
-        bar = progress.add_task("Playing", total=len(_ARRANGEMENTS) * len(traffic.requests))
+        bar = progress.add_task(traffic.name, total=len(names) * len(traffic.requests))
         trials = {
-            name: run_trial(arrangement, plan, events, lambda _: progress.advance(bar))
-            for name, arrangement in _ARRANGEMENTS.items()
+            name: run_trial(_ARRANGEMENTS[name], plan, events, lambda _: progress.advance(bar))
+            for name in names
         }
     against_one = {name: compare(name, trials) for name in trials if name != "one"}
-    handover = uvloop.run(measure_handover(handover_blocks, plan.seed))
-    if as_json:
-        heading = {
-            "workload": traffic.name,
-            "simulated": True,
-            "pods": len(traffic.pods),
-            "requests": len(traffic.requests),
-            "time_scale": time_scale,
-            "events": events,
-        }
-        figures = {"trials": trials, "against_one": against_one, "handover": handover}
-        click.echo(msgspec.json.encode(heading | figures))
-    else:
-        Console(highlight=False).print(_table(plan, trials, against_one), _sentence(handover))
+    return Results(traffic.name, len(traffic.pods), len(traffic.requests), trials, against_one)
 
 
 def compare(name: str, trials: dict[str, Trial]) -> Comparison:
@@ -121,36 +145,31 @@ def _sentence(handover: Handover) -> str:
     )
 
 
-def _table(plan: Plan, trials: dict[str, Trial], against_one: dict[str, Comparison]) -> Table:
-    traffic = plan.traffic
-    late_s = max(trial.measured.client_late_p99_s or 0.0 for trial in trials.values())
+def _table(main: Results, bursts: Results) -> Table:
+    trials = [*main.trials.values(), *bursts.trials.values()]
+    late_s = max(trial.measured.client_late_p99_s or 0.0 for trial in trials)
     table = Table(
-        title=f"{traffic.name}: {len(traffic.requests):,} requests, "
-        f"{len(traffic.pods)} simulated pods",
-        caption=f"Replaced before the last request: {trials['three_rolled'].replaced_under_load} "
-        f"of 3. The client's own lateness was up to {late_s:.2f} s at P99.",
+        title=f"{main.requests:,} requests of {main.workload} and {bursts.requests:,} of "
+        f"{bursts.workload}, on {main.pods} simulated pods",
+        caption="Replaced before the last request: "
+        f"{main.trials['three_rolled'].replaced_under_load} of 3. "
+        f"The client's own lateness was up to {late_s:.2f} s at P99.",
     )
+    table.add_column("Workload")
     table.add_column("Replicas")
-    for title in (
-        "Hit rate",
-        "Points lost",
-        "TTFT P90",
-        "Ratio",
-        "Busiest pod",
-        "Errors",
-        "Target",
-    ):
+    for title in ("Hit rate", "Points lost", "TTFT P90", "Errors", "Target"):
         table.add_column(title, justify="right")
-    for name, trial in trials.items():
-        measured, versus = trial.measured, against_one.get(name)
-        table.add_row(
-            _ARRANGEMENTS[name].title,
-            f"{measured.hit_rate or 0:.1%}",
-            f"{100 * versus.hit_rate_lost:.1f}" if versus else "",
-            f"{measured.ttft_p90_s:.2f} s",
-            f"{versus.ttft_p90_ratio:.2f}" if versus else "",
-            f"{measured.busiest_pod_share or 0:.0%}",
-            f"{measured.errors:,}",
-            {True: "met", False: "missed", None: ""}[versus.holds if versus else None],
-        )
+    for results in (main, bursts):
+        for name, trial in results.trials.items():
+            measured, versus = trial.measured, results.against_one.get(name)
+            table.add_row(
+                "" if versus else results.workload,
+                _ARRANGEMENTS[name].title,
+                f"{measured.hit_rate or 0:.1%}",
+                f"{100 * versus.hit_rate_lost:.1f}" if versus else "",
+                f"{measured.ttft_p90_s:.2f} s",
+                f"{measured.errors:,}",
+                {True: "met", False: "missed", None: ""}[versus.holds if versus else None],
+            )
+        table.add_section()
     return table

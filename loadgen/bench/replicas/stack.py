@@ -9,7 +9,6 @@ from typing import Any
 from loadgen.stack import HOST, Pods, ReplicaSlots, Slot, free_ports, running_envoy
 
 _CHECK_S = 0.1
-_DRAIN_S = 60
 _TYPES = "type.googleapis.com/envoy.extensions.filters"
 
 
@@ -17,9 +16,9 @@ class ReplicaSet:
     def __init__(
         self, folder: Path, pods: Pods, count: int, linked: bool, running: ExitStack
     ) -> None:
-        # One slot is spare, for the replica that a roll starts before it stops an old one.
-        self._slots = slots = ReplicaSlots(folder, count + 1, pods.picker_flags, linked=linked)
-        self._running = running
+        # Half are spare, for the replicas that a roll starts while the old ones drain.
+        self._slots = slots = ReplicaSlots(folder, 2 * count, pods.picker_flags, linked=linked)
+        self._running, self._spare = running, slots.slots[count:]
         self._live = {
             slot: running.enter_context(slots.running(slot)) for slot in slots.slots[:count]
         }
@@ -33,13 +32,11 @@ class ReplicaSet:
 
     def replace_oldest(self) -> None:
         """As a Deployment does: the new replica is Ready before the old one gets SIGTERM."""
-        (spare,) = set(self._slots.slots) - set(self._live)
+        spare = self._spare.pop()
         self._live[spare] = self._running.enter_context(self._slots.running(spare))
         self._slots.wait_until_ready(spare, self._live[spare])
         time.sleep(3 * _CHECK_S)
-        old = self._live.pop(next(iter(self._live)))
-        old.terminate()
-        old.wait(_DRAIN_S)
+        self._live.pop(next(iter(self._live))).terminate()
 
 
 def _balancer_config(port: int, slots: list[Slot]) -> dict[str, Any]:

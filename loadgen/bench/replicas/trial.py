@@ -10,9 +10,8 @@ import uvloop
 
 from loadgen.bench.replicas.stack import ReplicaSet
 from loadgen.bench.routing import Measurement, Plan, measure
-from loadgen.client import ClientSettings, Result, play
-from loadgen.pod import DEFAULT_MODEL
-from loadgen.stack import own_cpu_s, running_pods, scaled_pod_flags, scratch_folder
+from loadgen.client import Result, play
+from loadgen.stack import own_cpu_s, running_pods, scratch_folder
 
 
 class Arrangement(msgspec.Struct, frozen=True):
@@ -30,12 +29,7 @@ class Trial(msgspec.Struct, frozen=True):
 def run_trial(
     arrangement: Arrangement, plan: Plan, events: bool, on_result: Callable[[Result], None]
 ) -> Trial:
-    flags = [
-        f"--profile={plan.profile}",
-        f"--cache-tokens={plan.cache_tokens}",
-        *scaled_pod_flags(plan.time_scale),
-        "--events" if events else "--no-events",
-    ]
+    flags = [*plan.pod_flags, "--events" if events else "--no-events"]
     start_s, start_cpu_s = time.monotonic(), own_cpu_s()
     with scratch_folder() as folder, ExitStack() as running:
         pods = running.enter_context(running_pods(folder, len(plan.traffic.pods), flags))
@@ -50,15 +44,8 @@ async def _play_and_roll(
     replicas: ReplicaSet, rolls: int, plan: Plan, on_result: Callable[[Result], None]
 ) -> tuple[list[Result], int]:
     traffic, scale = plan.traffic, plan.time_scale
-    client = ClientSettings(
-        model=DEFAULT_MODEL,
-        api="chat",
-        time_scale=scale,
-        seed=plan.seed,
-        timeout_s=plan.give_up_s / scale,
-    )
     last_request_s = time.monotonic() + traffic.requests[-1].arrival_s / scale
-    playing = asyncio.create_task(play(replicas.url, traffic.requests, client, on_result))
+    playing = asyncio.create_task(play(replicas.url, traffic.requests, plan.client, on_result))
     await asyncio.sleep(traffic.scored_from_s / scale)
     replaced = 0
     for _ in range(rolls):

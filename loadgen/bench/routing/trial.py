@@ -38,6 +38,16 @@ class Plan:
         longest = max(request.output_tokens for request in self.traffic.requests)
         return _GIVE_UP_TARGETS * self.traffic.ttft_slo_s + longest * DEFAULT_TPOT_SLO_S
 
+    @property
+    def pod_flags(self) -> list[str]:
+        sizes = [f"--profile={self.profile}", f"--cache-tokens={self.cache_tokens}"]
+        return [*sizes, *scaled_pod_flags(self.time_scale)]
+
+    @property
+    def client(self) -> ClientSettings:
+        timeout_s = self.give_up_s / self.time_scale
+        return replace(_CLIENT, time_scale=self.time_scale, seed=self.seed, timeout_s=timeout_s)
+
 
 class Prediction(msgspec.Struct, frozen=True):
     hit_rate: float | None
@@ -79,15 +89,9 @@ def run_trial(router: Router, plan: Plan, on_result: Callable[[Result], None]) -
         return Trial(program, affinity, None, None)
 
     flags = [f"--profile={plan.profile}", f"--cache-tokens={plan.cache_tokens}"]
-    client = replace(
-        _CLIENT,
-        time_scale=plan.time_scale,
-        seed=plan.seed,
-        timeout_s=plan.give_up_s / plan.time_scale,
-    )
     start_s, start_cpu_s = time.monotonic(), own_cpu_s()
     with _fresh_fleet(router, pods, flags, plan.time_scale) as url:
-        results = uvloop.run(play(url, plan.traffic.requests, client, on_result))
+        results = uvloop.run(play(url, plan.traffic.requests, plan.client, on_result))
     cores_used = (own_cpu_s() - start_cpu_s) / (time.monotonic() - start_s)
     return Trial(program, affinity, measure(results, plan, cores_used), _predict(router, plan))
 

@@ -2,7 +2,7 @@
 name: picker
 
 x-vllm: &vllm
-  image: vllm/vllm-openai:${VLLM_VERSION:?name a release of vLLM}
+  image: vllm/vllm-openai:v0.33.0
   restart: unless-stopped
   ipc: host
   environment:
@@ -41,7 +41,7 @@ services:
     command:
       - Qwen/Qwen3-32B
       - --enable-prompt-tokens-details
-      - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+      - '--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
     deploy:
       resources:
         reservations:
@@ -52,7 +52,7 @@ services:
     command:
       - Qwen/Qwen3-8B
       - --enable-prompt-tokens-details
-      - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+      - '--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
     deploy:
       resources:
         reservations:

@@ -60,7 +60,8 @@ class Succession:
             self._meet_predecessor(replace)
 
     def hold(self, flag: str, address: Address) -> socket.socket:
-        self._held[address] = self._inherited.pop(address, None) or bound_socket(flag, *address)
+        inherited = self._inherited.pop(address, None)
+        self._held[address] = inherited or bound_socket(flag, *address)
         self._held[address].listen(socket.SOMAXCONN)
         return self._held[address]
 

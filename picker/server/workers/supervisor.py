@@ -1,5 +1,7 @@
-"""The supervisor: it starts the workers and Envoy, holds the ports, and drains. No request of our
-Envoy's passes through it."""
+"""The supervisor, which starts the workers and Envoy, holds the ports, and drains.
+
+No request of our Envoy's passes through it.
+"""
 
 import asyncio
 import logging
@@ -7,6 +9,7 @@ import os
 import secrets
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
@@ -185,7 +188,7 @@ class Supervisor:
         def relay(kind: SocketKind) -> Relay:
             return Relay([self._assignment.socket(kind, each.number) for each in self._workers])
 
-        servers = {
+        servers: dict[str, Callable[[socket.socket], Awaitable[None]]] = {
             "--grpc-port": relay("grpc"),
             "--grpc-health-port": relay("health"),
             "--peer-port": partial(pass_to_worker, doors=self._assignment.doors),

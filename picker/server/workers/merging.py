@@ -83,7 +83,7 @@ class MergedMetrics:
         gauges = [each.get("picker_pod_cordoned") for each in self._latest.values()]
         pods = {dict(labels)["endpoint"] for values in gauges for _, labels in values or ()}
         knows_pods = any(values is not None for values in gauges)
-        for name, empty in self._families.items():
+        for name, empty in list(self._families.items()):  # Another scrape can add one meanwhile.
             found: dict[_Series, list[float]] = {}
             for latest in self._latest.values():
                 for series, value in latest.get(name, {}).items():

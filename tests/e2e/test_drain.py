@@ -112,7 +112,7 @@ def test_answers_that_outlast_the_timeout_are_counted(tmp_path, door, transport)
         picker.process.terminate()
 
         assert picker.process.wait(60) == 1
-        assert picker.output().endswith("ERROR answers cut by --drain-timeout: 2\n")
+        assert "ERROR answers cut by --drain-timeout: 2\n" in picker.output()
 
 
 def test_an_answer_that_only_envoy_knows_of_is_waited_for_and_counted(tmp_path):

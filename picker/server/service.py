@@ -110,6 +110,8 @@ class Service:
         self._config, self._cleanup = config, cleanup
         self._settings = settings = config.settings  # As at start-up.
         self._warm = False
+        self._pool: Mapping[str, PoolMember] = {}
+        self._supplying: asyncio.TimerHandle | None = None
         self._stop_requests = 0
         self._stopping = asyncio.Event()
         self._metrics = Metrics()
@@ -207,21 +209,22 @@ class Service:
         self._catalog = catalog = ModelCatalog()
         self._recorder.listeners.append(lambda record, _: catalog.count(record))
         queue = AdmissionQueue(self._config)
+        self._eligibility = Eligibility(
+            router,
+            catalog,
+            PodSearch(router, catalog, calls),
+            cordoned=lambda: membership.cordoned,
+            unfit=lambda: self._fleet.refusing() | ejector.ejected,
+            full=lambda: ejector.full,
+            engines=self._fleet,
+        )
         new_handler = partial(
             ShadowRequest if settings.shadow else RoutedRequest,
             RequestChecker(
                 self._config, membership.rules, BodyEditor(secret, Random()), self._fleet
             ),
             self._reader,
-            Eligibility(
-                router,
-                catalog,
-                PodSearch(router, catalog, calls),
-                cordoned=lambda: membership.cordoned,
-                unfit=lambda: self._fleet.refusing() | ejector.ejected,
-                full=lambda: ejector.full,
-                engines=self._fleet,
-            ),
+            self._eligibility,
             Sessions(router, Fingerprinter(secret).key_seed),
             queue,
             router,
@@ -328,6 +331,7 @@ class Service:
     # The rest is what the parts call back.
 
     def _observe(self, fact: Fact) -> None:
+        pool_version = self._router.pool_version
         self._router.observe(fact, time.monotonic())
         match fact:
             case ModelsListed():
@@ -344,11 +348,22 @@ class Service:
                 self._reader.remove_pod(fact.pod)
                 self._metrics.pod_removed(fact.pod)
                 self._ejector.forget(fact.pod)
+        if self._router.pool_version != pool_version and self._supplying is None:
+            # Once for a burst of changes, as a large pool makes at start-up.
+            self._supplying = asyncio.get_running_loop().call_later(_POLL_S, self._supply_envoy)
 
     def _set_members(self, pool: Mapping[str, PoolMember]) -> None:
+        self._pool = pool
         self._fleet.set_members(pool)
+        self._supply_envoy()
+
+    def _supply_envoy(self) -> None:
+        """Lists the pods that Envoy may choose by itself: none that would hang or answer wrongly."""
+        self._supplying = None
         if self._envoy_folder:
-            self._envoy_folder.supply(pool)
+            self._envoy_folder.supply(
+                {pod: self._pool[pod] for pod in self._eligibility.safe_unpicked(self._pool)}
+            )
 
     def _apply(self, settings: Settings) -> None:
         selector = self._router.selector

@@ -100,6 +100,18 @@ class Eligibility:
             random.choice([pod for pod in pods if pod.role != "prefill"] or pods) if pods else None
         )
 
+    def safe_unpicked(self, addresses: Collection[str]) -> list[str]:
+        """Those that are awake, and would not answer a request for another pod's model."""
+        pods, engines = self._router.pods, self._engines
+        is_mixed = self._catalog.has_several_models()
+        return [
+            pod
+            for pod in addresses
+            if not (pod in pods and pods[pod].is_asleep)
+            and not self._is_unsupported(pod)
+            and not (engines and is_mixed and not engines.engine_of(pod).checks_model_names)
+        ]
+
     def why_none(self, parsed: ParsedRequest) -> Refusal:
         """The answer to a request for which no pod is eligible."""
         model, catalog = parsed.model, self._catalog

@@ -41,6 +41,17 @@ def servers(picker, body, times=12, **options):
     return {ask(picker, body, **options).headers["x-pod"] for _ in range(times)}
 
 
+@contextlib.contextmanager
+def stopped(picker):
+    picker.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        picker.process.send_signal(signal.SIGCONT)
+        for _ in range(20):
+            wait_until(lambda: ask(picker, {"model": "org/alpha"}).headers["x-picker-id"])
+
+
 def test_the_models_are_those_of_all_pods_for_whoever_has_their_key(fleet):
     picker, *_ = fleet
     page, record = routed(picker, "/v1/models", None, KEY)
@@ -67,13 +78,8 @@ def test_every_inference_route_reaches_a_pod_that_has_the_model(fleet, path):
 
 def test_without_the_picker_a_request_still_finds_its_model(fleet):
     picker, pods, _ = fleet
-    picker.process.send_signal(signal.SIGSTOP)
-    try:
+    with stopped(picker):
         assert servers(picker, {"model": "beta"}) == {pods[3].endpoint}
-    finally:
-        picker.process.send_signal(signal.SIGCONT)
-    for _ in range(20):
-        wait_until(lambda: ask(picker, {"model": "beta"}).headers["x-picker-id"])
 
 
 def test_a_model_that_has_gone_is_503_and_one_that_never_was_is_404(fleet):
@@ -115,6 +121,8 @@ def test_a_sleeping_pod_is_left_out_until_it_wakes(fleet):
     try:
         wait_until(lambda: ask(picker, {"model": "beta"}).status == 503)
         wait_until(lambda: servers(picker, body) == alpha - {pods[1].endpoint})
+        with stopped(picker):
+            assert pods[1].endpoint not in servers(picker, body, 20)
     finally:
         pods[1].metrics = pods[3].metrics = AWAKE % 1
         wait_until(lambda: ask(picker, {"model": "beta"}).status == 200)

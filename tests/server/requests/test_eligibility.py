@@ -59,10 +59,12 @@ def test_an_engine_that_takes_any_name_gets_an_unknown_one_only_as_the_lone_mode
         catalog.set_pod(pod, (M,))
     chooser, unknown = eligibility(engines=Engines(SGLANG)), ParsedRequest(model="?")
     assert chooser.pods_for(unknown, None) == {A, B, C}
+    assert chooser.safe_unpicked([A, C]) == [A, C]
 
     catalog.set_pod(C, (N,))
     assert chooser.pods_for(unknown, None) == set()
     assert chooser.why_none(unknown).status == 404
+    assert chooser.safe_unpicked([A, C]) == []
 
 
 def test_unreachable_pods_are_left_out_unless_no_other_is_left(eligibility):

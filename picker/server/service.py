@@ -358,7 +358,7 @@ class Service:
         self._supply_envoy()
 
     def _supply_envoy(self) -> None:
-        """Lists the pods that Envoy may choose by itself: none that would hang or answer wrongly."""
+        """Lists the pods that Envoy may choose: none that would hang or answer wrongly."""
         self._supplying = None
         if self._envoy_folder:
             self._envoy_folder.supply(

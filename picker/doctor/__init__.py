@@ -8,5 +8,6 @@ from picker.doctor.columns import DOCTOR_COLUMNS, rows
 from picker.doctor.examination import Diagnosis, Examination
 from picker.doctor.facts import PickerFacts
 from picker.doctor.findings import Finding, grouped
+from picker.doctor.models import ModelFacts
 from picker.doctor.monitor import Monitor, Status
 from picker.doctor.page import render_status

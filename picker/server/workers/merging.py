@@ -11,7 +11,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 from prometheus_client.core import Metric
 
-from picker.doctor import Status
+from picker.doctor import ModelFacts, Status
 
 _Series: TypeAlias = tuple[str, tuple[tuple[str, str], ...]]  # A sample's name and labels.
 _Values: TypeAlias = dict[_Series, float]
@@ -111,9 +111,23 @@ def merged_status(statuses: Sequence[Status]) -> Status:
     dropped = sum(each.picker.dropped_log_lines for each in statuses)
     return replace(
         first,
-        ok=first.ok and not findings,
+        ok=False if findings else all(each.ok for each in statuses) or None,
+        models=_merged_models([model for each in statuses for model in each.models]),
         findings=list(findings.values()),
         advice=list(advice.values()),
         pods=pods,
         picker=replace(first.picker, dropped_log_lines=dropped),
     )
+
+
+def _merged_models(views: list[ModelFacts]) -> list[ModelFacts]:
+    by_name: dict[str | None, list[ModelFacts]] = {}
+    for view in views:
+        by_name.setdefault(view.model, []).append(view)
+    merged = []
+    for alike in by_name.values():
+        rates = [each.hit_rate for each in alike if each.hit_rate is not None]
+        requests, failed = sum(each.requests for each in alike), sum(each.failed for each in alike)
+        hit_rate = fmean(rates) if rates else None
+        merged.append(replace(alike[0], requests=requests, failed=failed, hit_rate=hit_rate))
+    return merged

@@ -43,11 +43,11 @@ def servers(picker, body, times=12, **options):
 
 @contextlib.contextmanager
 def stopped(picker):
-    picker.process.send_signal(signal.SIGSTOP)
+    picker.signal_picking(signal.SIGSTOP)
     try:
         yield
     finally:
-        picker.process.send_signal(signal.SIGCONT)
+        picker.signal_picking(signal.SIGCONT)
         for _ in range(20):
             wait_until(lambda: ask(picker, {"model": "org/alpha"}).headers["x-picker-id"])
 

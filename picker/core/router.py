@@ -60,6 +60,7 @@ class Reservation:
     evictions: int  # The pod's count at the pick.
     pending: PendingBlocks | None = None
     believed_tokens: int = 0  # The hit that the index predicted, before any distrust.
+    sequences: tuple[int, int, bool] = (1, 0, False)  # As in `Request`, with the two after it.
     prefill: "Reservation | None" = None  # Its reservation on a prefill pod.
     finished: bool = False
 
@@ -171,10 +172,11 @@ class Router:
         cache, adapter, tokens = pod.cache, scorer.adapter, scorer.request.prompt_tokens
         spared = inputs.cached_tokens - candidate.unusable_tokens + inputs.fetched_tokens
         work = Work(tokens, weighted_tokens(tokens, spared), end_is_seen=request.streamed)
-        if request.sequences > 1:
-            work.add_sequences(request.sequences - 1, request.other_tokens, request.skips_cache)
         asked = request.prompt, request.streamed, work, adapter
         reservation = Reservation(decision, candidate, pod, *asked, adopted, cache.evictions)
+        if request.sequences > 1:
+            work.add_sequences(request.sequences - 1, request.other_tokens, request.skips_cache)
+            reservation.sequences = request.sequences, request.other_tokens, request.skips_cache
         if lookup := scorer.lookup:
             reservation.believed_tokens = scorer.believed_tokens(pod)
             pending = reservation.pending = cache.reserve(lookup.prompt, lookup.keys_for(cache))
@@ -320,12 +322,21 @@ class Router:
         cached_tokens: int | None = None,
         split: bool = False,
         model: str | None = None,
+        sequences: tuple[int, int, bool] = (1, 0, False),
     ) -> Reservation | None:
         """Counts a request that another replica sent, with the hit that it expected there.
 
         Our own look-up can come after the pod's events have confirmed that very prompt.
         """
-        request = Request(prompt, streamed, model=model)
+        count, other_tokens, skips_cache = sequences
+        request = Request(
+            prompt,
+            streamed,
+            model=model,
+            sequences=count,
+            other_tokens=other_tokens,
+            skips_cache=skips_cache,
+        )
         scorer = self._scorer(request, now_s)
         if prompt and cached_tokens is not None:
             scorer.peer_hit_tokens = min(cached_tokens, prompt.tokens)

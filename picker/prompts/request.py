@@ -109,6 +109,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     # The whole prompt's length. An estimate where there is a tail, or `content` was cut short.
     prompt_tokens: int | None = None
     demand: Demand = PLAIN
+    body_bytes: int = 0  # Set by the server, where the prompt's length is unknown.
     max_output_tokens: int | None = None  # For each answer, if the client set a limit.
     session: str | None = None  # The client's `prompt_cache_key`. As private as the prompt.
     model: str | None = None

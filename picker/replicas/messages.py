@@ -51,6 +51,8 @@ class Picked(Struct, frozen=True):
     keys: bytes = b""  # Empty when only its load is shared.
     adapter: _Name | None = None
     split: bool = False  # Another pod prefills it.
+    # Their number, the tokens of a batch's other prompts, and whether they skip the cache.
+    sequences: tuple[Annotated[int, Meta(ge=1, le=1 << 16)], _Tokens, bool] = (1, 0, False)
 
 
 class FirstToken(Struct, frozen=True):
@@ -88,6 +90,7 @@ class Part(Struct, frozen=True):
 
 class StoredPart(Struct, frozen=True):
     pod_of: dict[_Name, _Name]
+    gone_models: dict[_Name, _Name] = {}  # Those that no pod lists now, with their base models.
 
 
 class End(Struct, frozen=True):

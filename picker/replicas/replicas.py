@@ -78,6 +78,7 @@ class Replicas(Collector):
         self._finding: asyncio.Task[None] | None = None
         self._found = self._ready = self.inheriting = False
         self._inherited_pods = 0
+        self.gone_models: dict[str, str] = {}  # The server keeps it, and a new replica inherits it.
         if self._enabled:
             router.listener = self._announcer
             fleet.hold_events()
@@ -181,9 +182,9 @@ class Replicas(Collector):
     def _peer(self, link: Link) -> _Peer:
         if link not in self._peers:
             router = self._router
-            sender = SnapshotSender(router, self._fleet, link)
+            sender = SnapshotSender(router, self._fleet, link, self.gone_models)
             self._peers[link] = _Peer(
-                PeerReservations(router), sender, SnapshotReceiver(router, link)
+                PeerReservations(router), sender, SnapshotReceiver(router, link, self.gone_models)
             )
         return self._peers[link]
 

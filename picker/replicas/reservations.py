@@ -78,7 +78,7 @@ class Announcer:
         # Told late, a prefill would seem to have taken no time. So it is told as no work.
         cached = tokens if reservation in self._prefilled else inputs.cached_tokens
         keys = pack_prompt(reservation.pending) if keyed and reservation.pending else b""
-        adapter = reservation.adapter
+        adapter, (count, other_tokens, skips_cache) = reservation.adapter, reservation.sequences
         return frame(
             Picked(
                 reservation=self._open[reservation],
@@ -89,6 +89,7 @@ class Announcer:
                 keys=keys if len(keys) < MAX_FRAME_BYTES // 2 else b"",
                 adapter=adapter if len(adapter or "") <= MAX_NAME_CHARACTERS else None,
                 split=reservation.split,
+                sequences=(count, min(other_tokens, MAX_TOKENS), skips_cache),
             )
         )
 
@@ -117,6 +118,7 @@ class PeerReservations:
             split=pick.split,
             cached_tokens=min(pick.cached_tokens, pick.prompt_tokens or 0),
             model=pick.adapter,
+            sequences=pick.sequences,
         )
         if reservation is not None:
             self._open[pick.reservation] = reservation

@@ -31,7 +31,10 @@ _RESPONSES_PER_PART = 500
 class SnapshotSender:
     """Sends snapshots over one link, a part for each question."""
 
-    def __init__(self, router: Router, fleet: Fleet, link: Link) -> None:
+    def __init__(
+        self, router: Router, fleet: Fleet, link: Link, gone_models: dict[str, str]
+    ) -> None:
+        self._gone_models = gone_models
         self._router = router
         self._fleet = fleet
         self._link = link
@@ -66,13 +69,17 @@ class SnapshotSender:
                     and (pod := self._router.pod_with_response(each))
                 }
             )
+        gone = self._gone_models.items()
+        if short := {name: base for name, base in gone if len(name + base) <= MAX_NAME_CHARACTERS}:
+            yield StoredPart({}, dict(itertools.islice(short.items(), _RESPONSES_PER_PART)))
         yield End(given=True)
 
 
 class SnapshotReceiver:
     """Fetches snapshots over one link. Its methods raise OSError once the link is of no use."""
 
-    def __init__(self, router: Router, link: Link) -> None:
+    def __init__(self, router: Router, link: Link, gone_models: dict[str, str]) -> None:
+        self._gone_models = gone_models
         self._router = router
         self._link = link
         self._awaited: asyncio.Future[Message | None] | None = None
@@ -110,6 +117,7 @@ class SnapshotReceiver:
         while isinstance(answer, StoredPart):
             for response_id, pod in answer.pod_of.items():
                 self._router.response_stored(response_id, pod, adopted=True)
+            self._gone_models |= answer.gone_models
             answer = await self._ask(NextWanted())
         return isinstance(answer, End) and answer.given
 

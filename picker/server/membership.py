@@ -25,13 +25,14 @@ _Pool = Mapping[str, PoolMember]
 _NO_RULES = TrafficRules()
 
 
-def written_pool(settings: Settings) -> _Pool | None:
+def written_pool(settings: Settings, *, needs_every_name: bool = True) -> _Pool | None:
     """The pods of `--endpoints` or `--endpoints-file`, as they are now."""
-    named = _named_pool(settings, wait_s=0)
+    named = _named_pool(settings, 0 if needs_every_name else START_UP_WAIT_S)
     if named is None:
         return None
     named.close()
-    named.require_every_name()
+    if needs_every_name:
+        named.require_every_name()
     return named.pods
 
 

@@ -206,7 +206,7 @@ class Service:
         settings, router, membership = self._settings, self._router, self._membership
         self._lag = LoopLag(self._metrics.loop_lag.observe)
         self._ejector = ejector = Ejector(router, calls.probe, self._lag, self._fleet.scrape_now)
-        self._catalog = catalog = ModelCatalog()
+        self._catalog = catalog = ModelCatalog(self._replicas.gone_models)
         self._recorder.listeners.append(lambda record, _: catalog.count(record))
         queue = AdmissionQueue(self._config)
         self._eligibility = Eligibility(

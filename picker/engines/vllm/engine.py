@@ -98,6 +98,6 @@ VLLM = Engine(
         *(f"{root}/{task}" for root in ("", "/v2") for task in _POOLING_TASKS),
     ),
     steering_fields=("kv_transfer_params", "ec_transfer_params"),
-    extras_fields=("vllm_xargs", "sampling_params"),
+    extras_fields=("vllm_xargs", "sampling_params", "extra_args"),
     priority_header="x-vllm-priority",
 )

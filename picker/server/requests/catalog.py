@@ -22,11 +22,11 @@ _COUNTS = {
 class ModelCatalog(Collector):
     """Kept from each pod's `/v1/models`. An adapter is a model with a parent."""
 
-    def __init__(self) -> None:
+    def __init__(self, gone: dict[str, str] | None = None) -> None:
         self.version = 0  # Raised by every change.
         self._listings: dict[str, dict[str, ServedModel]] = {}
         self._pods: dict[str, set[str]] = {}  # By model.
-        self._gone: dict[str, str] = {}  # Each name that was once listed, with its base model.
+        self._gone = {} if gone is None else gone  # Each name once listed, with its base model.
         self._counts: dict[str, Counter[str]] = {name: Counter() for name in _COUNTS}
 
     def set_pod(self, pod: str, models: tuple[ServedModel, ...]) -> None:

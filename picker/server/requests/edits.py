@@ -25,6 +25,7 @@ _MAX_SMALL_VALUE_BYTES = 16 * _MAX_NAME_CHARS  # A name with every character esc
 _MAX_INFLATED_BYTES = 2 << 20
 # A body that only Python's own parser reads is decoded whole, while the event loop waits.
 _MAX_ODD_BYTES = 4 << 20
+_MAX_EXTRAS_BYTES = 256 << 10
 _MAX_ODD_VALUES = 200_000
 # White space, byte order marks, and the zeros of UTF-16 and UTF-32.
 _LEADING_BYTES = re.compile(rb"[ \t\r\n\0\xef\xbb\xbf\xfe\xff]*+")
@@ -86,6 +87,7 @@ class BodyEditor:
         """None if the body passes as it is. One that is no JSON object is the engine's to judge."""
         try:
             document, fields = _parse(body)
+            steering = None if wanted.may_transfer else _steering_field(fields)
         except ValueError:
             return _NOT_JSON if wanted.tenant else None
         except (_TooComplexError, RecursionError):
@@ -93,8 +95,8 @@ class BodyEditor:
             is_suspect = not wanted.may_transfer and _MAY_STEER.search(body)
             must_edit = wanted.tenant or wanted.best_priority is not None
             return _TOO_COMPLEX if must_edit or is_suspect else None
-        if not wanted.may_transfer and (name := _steering_field(fields)):
-            return Refusal(400, "transfer_params", f"A client may not set {name}.")
+        if steering:
+            return Refusal(400, "transfer_params", f"A client may not set {steering}.")
         changes: dict[str, object] = {}
         if renamed := self._renaming(fields.model, wanted):
             changes["model"] = renamed[1]
@@ -163,14 +165,27 @@ def _steering_field(fields: Any) -> str | None:
         if (value := getattr(fields, name)) and not _EMPTY.fullmatch(value):
             return name
     for name in EXTRAS_FIELDS:
-        if (value := getattr(fields, name)) and _MAY_STEER.search(value):
-            # Written again, so that no escape hides a name.
-            extras = _small_value(value)
-            if extras is None or any(
-                f'"{each}":' in json.dumps(extras) for each in STEERING_FIELDS
-            ):
-                return f"these {name}"
+        value = getattr(fields, name)
+        is_suspect = value and _MAY_STEER.search(value)
+        if is_suspect and (len(value) > _MAX_EXTRAS_BYTES or _steers(_decode_leniently(value))):
+            return f"these {name}"
     return None
+
+
+def _decode_leniently(value: Raw) -> object:
+    """Never raises ValueError, which would pass for a body that is no JSON."""
+    return json.loads(bytes(value).decode(errors="replace"), strict=False, parse_int=float)
+
+
+def _steers(extras: object) -> bool:
+    """Looks only where engines do. Deeper down, as in a JSON schema, the names are the user's."""
+    if isinstance(extras, list):
+        return any(map(_steers, extras))
+    if not isinstance(extras, dict):
+        return False
+    return any(name in extras for name in STEERING_FIELDS) or any(
+        _steers(extras.get(name)) for name in EXTRAS_FIELDS
+    )
 
 
 def _small_value(field: Raw) -> object:

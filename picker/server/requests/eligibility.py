@@ -24,6 +24,7 @@ _MAX_REMEMBERED = 256
 _UNLISTED = "\0"  # In place of any name that no pod lists.
 _RUNNERS_UP = len(ATTEMPTS) - 1
 _TEXT_MARGIN = 1.25  # A length that was guessed from text can fall short.
+_FEWEST_BYTES_A_TOKEN = 2  # Bounds the length of a prompt that was not read.
 _SALT_IGNORED = Refusal(
     503, "cannot_isolate", "Tenants are isolated, and no pod is known to take a salt on this route."
 )
@@ -147,14 +148,19 @@ class Eligibility:
         if (by_length := self._answers.get((model, subset))) is None:
             pods = _within(pool, subset)
             serving = self._serving(model)
-            if serving:  # A subset with no such pod still binds.
-                serving = pods & serving or pods
+            if serving:  # A subset with no such pod still binds, so one there has to refuse it.
+                serving = pods & serving or pods & self._serving(_UNLISTED)
             pods = {p for p in serving if address_of(p) not in cordoned and not pool[p].is_asleep}
             pods = {pod for pod in pods if not self._is_unsupported(pod)}
             by_length = self._answers[model, subset] = self._by_length(pods, model, unfit)
         if len(by_length) > 1:
             margin = _TEXT_MARGIN if parsed.source == "text" else 1
-            needed = margin * (parsed.prompt_tokens or 0) + (parsed.max_output_tokens or 1)
+            longest = max(
+                margin * (parsed.prompt_tokens or 0), _TEXT_MARGIN * parsed.demand.other_tokens
+            )
+            needed = (longest or parsed.body_bytes / _FEWEST_BYTES_A_TOKEN) + (
+                parsed.max_output_tokens or 1
+            )
             # If it is too long for all, the longest judges it.
             return next((pods for most, pods in by_length if most >= needed), by_length[-1][1])
         return by_length[0][1]

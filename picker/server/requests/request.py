@@ -126,6 +126,8 @@ class RoutedRequest:
                 result.parsed = self._reader.skim(*request)
             else:
                 result.parsed = await self._reader.read(*request)
+        if result.parsed.prompt_tokens is None:
+            result.parsed = replace(result.parsed, body_bytes=len(body))
         result.streamed = result.parsed.streamed
 
     async def _wait_for_room(

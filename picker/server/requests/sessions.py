@@ -1,6 +1,5 @@
 """Keeps a conversation on its pod when its prompt cannot be read, by the name that it gives."""
 
-from collections import OrderedDict
 from collections.abc import Collection
 
 from xxhash import xxh3_64_intdigest
@@ -10,18 +9,19 @@ from picker.extproc import first_of
 from picker.server.requests.result import RequestResult
 
 SESSION_HEADERS = ("x-session-id", "x-session-affinity", "session-id", "session_id")
-_MAX_SESSIONS = 100_000
 # One name can stand for many users. Its pod is left past twice the idlest's requests, plus these.
 _SPARE_REQUESTS = 8
 
 
 class Sessions:
-    """The pod that each session used last. A new one's is a hash, so that replicas agree on it."""
+    """The pod that each session used last. A new one's is a hash, so that replicas agree on it.
+
+    They are kept in the router's table of stored responses, which replicas and workers share.
+    """
 
     def __init__(self, router: Router, seed: int) -> None:
         self._router = router
         self._seed = seed  # Secret, so that no client can choose its pod.
-        self._pods: OrderedDict[int, str] = OrderedDict()
 
     def key_of(self, result: RequestResult) -> int | None:
         parsed = result.parsed
@@ -35,7 +35,7 @@ class Sessions:
         load = {name: pods[name].in_flight for name in eligible if pods[name].role != "prefill"}
         if not load:
             return None
-        pod = self._pods.get(key)
+        pod = self._router.pod_with_response(_name(key))
         if pod is None or pod not in load:
             pod = max(load, key=lambda name: xxh3_64_intdigest(name.encode(), key))
         limit = min(
@@ -44,7 +44,9 @@ class Sessions:
         return pod if load[pod] < limit else None
 
     def remember(self, key: int, pod: str) -> None:
-        self._pods[key] = pod
-        self._pods.move_to_end(key)
-        if len(self._pods) > _MAX_SESSIONS:
-            self._pods.popitem(last=False)
+        if self._router.pod_with_response(_name(key)) != pod:
+            self._router.response_stored(_name(key), pod)
+
+
+def _name(key: int) -> str:
+    return f"session {key:x}"

@@ -114,6 +114,40 @@ def test_a_pod_that_is_too_short_for_a_request_is_left_out(fleet, prompt_tokens,
     }
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [(PATH, {"prompt": ["q", "word " * 300]}), ("/v1/embeddings", {"input": "word " * 300})],
+    ids=["in a batch", "unread"],
+)
+def test_a_prompt_that_we_do_not_count_is_judged_by_its_size(fleet, path, fields):
+    picker, pods, _ = fleet
+
+    assert pods[0].endpoint not in servers(picker, {"model": "org/alpha"} | fields, path=path)
+
+
+def test_workers_agree_on_sessions_and_gone_models(tmp_path):
+    pods, pool = (
+        [MoodyPod(models=[name]) for name in ("alpha", "alpha", "alpha", "beta")],
+        tmp_path / "pool",
+    )
+    with in_background(*pods):
+        pool.write_text(endpoints(pods))
+        with PickerProcess(tmp_path, "--endpoints-file", pool, "--workers", 2) as picker:
+            for number in range(5):
+                session = {"x-session-id": str(number)}
+                home = routed(picker, PATH, {"model": "alpha", "prompt": [number] * 99}, session)[1]
+                assert servers(picker, {"model": "alpha"}, 4, headers=session) == {home["endpoint"]}
+
+            pool.write_text(endpoints(pods[:3]))
+            wait_until(lambda: picker.metric("picker_pods") == 3)
+            picker.signal_picking(signal.SIGKILL)
+            wait_until(lambda: picker.metric("picker_worker_restarts_total"))
+            wait_until(lambda: picker.metric("picker_workers") == 2)
+            sent = picker.metric("picker_decisions_total", reason="rejected")
+            assert {ask(picker, {"model": "beta"}).status for _ in range(30)} == {503}
+            assert picker.metric("picker_decisions_total", reason="rejected") == sent + 30
+
+
 def test_a_sleeping_pod_is_left_out_until_it_wakes(fleet):
     picker, pods, _ = fleet
     body, alpha = {"model": "org/alpha"}, {pod.endpoint for pod in pods[:3]}

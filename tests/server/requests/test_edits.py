@@ -128,6 +128,8 @@ def test_transfer_params_are_refused_unless_clients_are_trusted(body):
 
 def test_an_escape_among_the_extras_is_no_transfer():
     assert edit(rb'{"vllm_xargs": {"quote": "\u0060"}}') is None
+    schema = {"properties": {"lora_id": {"type": "string"}}}
+    assert edit({"sampling_params": {"structured_outputs": {"json": schema}}}) is None
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,8 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     block_size: int | None = None
     cache_tokens: int | None = None
     prefix_caching: bool | None = None
-    match_unit: int | None = None
-    speculates: bool | None = None
+    match_unit: int | UnsetType | None = UNSET
+    speculates: bool | UnsetType | None = UNSET
     prompt_tokens_total: int | None = None
     output_tokens_total: int | None = None
     cache_query_tokens_total: int | None = None
@@ -130,7 +130,7 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     prefill_tokens_total: int | None = None
     preemptions_total: int | None = None
     process_start_time: float | None = None
-    asleep: bool | None = None
+    asleep: bool | UnsetType | None = UNSET
 
 
 class FleetSnapshot(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ OFFLINE = {"duckdb", *(f"picker.analysis.{name}" for name in ("traces", "sim", "
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("picker.cli.serve, picker.server.service", {*OFFLINE, "rich"}),
+        ("picker.cli.serve, picker.server.service", {*OFFLINE, "rich", "grpc"}),
         ("picker.cli.analysis.savings, picker.cli.analysis.affinity", OFFLINE),
         ("picker.cli.analysis.budget", OFFLINE),
         ("picker.cli.analysis.simulator", {"duckdb", "tokenizers", "picker.analysis.report"}),

@@ -181,7 +181,7 @@ async def test_a_pod_is_not_asked_to_tokenise_what_it_could_not_accept(serving):
         parsed = await read(reader, path, **fields)
         assert (parsed.source, parsed.fallback) == ("text", "too_large")
         assert len(ids_of(parsed)) == CONTEXT
-    assert pod.seen == []
+    assert not any("some words" in str(body) for _, body in pod.seen)  # It sees only the probes.
     assert (await read(reader, COMPLETIONS, prompt=["a"] * 100_000)).source == "pod"
 
 

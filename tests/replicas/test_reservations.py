@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from picker.core import Request
+from picker.core.scoring.selector import Request
 from picker.replicas.messages import Picked
 from picker.replicas.reservations import Announcer, PeerReservations
 from tests.support.routing import router_with, tokens

@@ -8,7 +8,7 @@ from picker.server.metrics.counters import Metrics
 
 async def test_pods_come_and_go_while_the_page_is_written():
     metrics, turns = Metrics(), 0
-    page = asyncio.create_task(render_page(metrics.registry))
+    page = asyncio.create_task(render_page(metrics.registry.collect()))
     while not page.done():
         metrics.pod_added(f"pod-{turns}")
         metrics.pod_removed(f"pod-{turns - 1}")

@@ -12,7 +12,7 @@ import grpc
 import uvloop
 
 from picker.extproc import SERVICE, CertificateFiles, ProxyMessage, changed, echo, unchanged
-from picker.extproc.transports import SERVER_OPTIONS, grpc_credentials
+from picker.extproc.transports.grpcio import SERVER_OPTIONS, grpc_credentials
 
 
 async def _serve(port: str, pods: list[str]) -> None:

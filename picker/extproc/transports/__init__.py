@@ -1,5 +1,4 @@
 """The gRPC servers that carry ext-proc: our own small one, and grpcio as the reference."""
 
 from picker.extproc.transports.choice import new_transport
-from picker.extproc.transports.grpcio import SERVER_OPTIONS, grpc_credentials
 from picker.extproc.transports.transport import READINESS_NAMES, Transport

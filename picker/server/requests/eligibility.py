@@ -57,7 +57,7 @@ class Eligibility:
 
     async def narrow(self, subset: Subset, result: RequestResult) -> Subset | OwnAnswer:
         """Asks the pods what only they know, in the rare cases that need it."""
-        if result.route == "no_body":
+        if result.route == "no_body" and subset is None:  # A gateway's subset asks for a pod.
             with surviving("listing the models"):
                 pods = self._fit_pods(result.parsed, subset)
                 if models := await self._search.list_models(pods, result):

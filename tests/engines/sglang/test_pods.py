@@ -50,7 +50,10 @@ async def test_a_mixed_pool_is_read_with_no_flag_and_replayed(rig):
     assert (sglang.asked("/server_info"), sglang.asked("/kv_event_sources")) == (1, 0)
     assert rig.fleet.serving("/generate") == (sglang.name,)
     assert rig.fleet.serving("/tokenize") is rig.fleet.serving("/v1/completions") is None
-    assert [rig.fleet.checks_model_names(pod.name) for pod in (vllm, sglang)] == [True, False]
+    assert [rig.fleet.engine_of(pod.name).checks_model_names for pod in (vllm, sglang)] == [
+        True,
+        False,
+    ]
 
 
 async def test_its_metrics_name_the_engine_while_its_key_hides_its_models(rig):

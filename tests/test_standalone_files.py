@@ -5,16 +5,15 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 
 from picker.cli.serve import serve
 from picker.cli.settings import read_settings
+from tests.support.programs import tool
 
 ROOT = Path(__file__).resolve().parents[1]
 UNIT, COMPOSE = ROOT / "deploy" / "picker.service", ROOT / "deploy" / "compose.yaml"
@@ -37,12 +36,13 @@ def test_the_unit_runs_the_config_of_the_docs_and_outwaits_its_drain(tmp_path):
     assert int(unit["TimeoutStopSec"]) > settings.drain_timeout
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / UNIT.name
     unit.write_text(re.sub("/opt/picker/bin/picker|/bin/kill", sys.executable, UNIT.read_text()))
 
-    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, check=False)
+    done = subprocess.run(
+        [tool("systemd-analyze"), "verify", unit], capture_output=True, check=False
+    )
 
     assert done.returncode == 0, done.stderr
     assert UNIT.name.encode() not in done.stderr  # An unknown key is only a warning.
@@ -59,16 +59,8 @@ def test_the_compose_file_gives_the_picker_its_services_and_publishes_its_port()
 
 
 def test_compose_accepts_the_file():
-    def runs(command):
-        asked = [*command, "version"]
-        return shutil.which(command[0]) and not subprocess.run(asked, check=False).returncode
-
-    compose = next(filter(runs, (["docker-compose"], ["docker", "compose"])), None)
-    if compose is None:
-        pytest.skip("needs Docker Compose")
-
     said = subprocess.check_output(
-        [*compose, "--file", COMPOSE, "config", "--format", "json"],
+        [tool("docker-compose"), "--file", COMPOSE, "config", "--format", "json"],
         env=os.environ | {"POD_API_KEY": "key"},
     )
 

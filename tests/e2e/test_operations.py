@@ -81,4 +81,9 @@ def test_llm_ds_flags_metrics_and_test_headers(tmp_path):
             'llm_d_epp_request_running{fairness_id="default-flow",model_name="simulated"'
             in (picker.admin("/metrics")[1])
         )
-        assert picker.output().count("queue-scorer, prefix-cache-scorer, schedulingProfiles") == 1
+        assert (
+            picker.output().count(
+                "queue-scorer, prefix-cache-scorer (blockSize), schedulingProfiles"
+            )
+            == 1
+        )

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the programs that the Kubernetes tests run into .tools/, unless they are there or on PATH.
+# Puts the programs that the Kubernetes and Compose tests run into .tools/, unless they are there or on PATH.
 set -eu
 
 tools="$(cd "$(dirname "$0")/../.." && pwd)/.tools"
@@ -20,10 +20,11 @@ need kubernetes-server=1.34.3 kube-apiserver
 need kubernetes-client=1.34.3 kubectl
 need kubernetes-helm helm
 need etcd etcd
+need docker-compose docker-compose
 
 [ -n "$missing" ] || exit 0
 if ! command -v micromamba >/dev/null; then
-    echo "The Kubernetes tests need$missing. Put them on PATH, or install micromamba to have" \
+    echo "Some tests need$missing. Put them on PATH, or install micromamba to have" \
         "them taken from conda-forge." >&2
     # Outside CI those tests are skipped, and the rest still run.
     [ -z "${CI:-}" ] && exit 0 || exit 1

@@ -249,15 +249,11 @@ class Router:
                 self._pool_changed()
             return
         match fact:
-            case (
-                facts.TokensStored() | facts.BlocksRemoved()
-            ):  # By far the commonest, so they come first.
+            case facts.TokensStored() | facts.BlocksRemoved():  # By far the commonest.
                 self._kv_event(pod, fact, now_s)
             case facts.MetricsScraped():
                 self._scraped(pod, fact.metrics, now_s)
-            case (
-                facts.CacheCleared() | facts.EventsLost()
-            ):  # These can be our own inference: no sign of life.
+            case facts.CacheCleared() | facts.EventsLost():  # We may infer these: no sign of life.
                 apply_event(pod.cache, fact)
             case facts.AdaptersLoaded():
                 pod.adapter_slots.scraped(fact.names, fact.slots)

@@ -111,7 +111,7 @@ def _disturb(router: Router, names: list[str], watch: _Stopwatch) -> None:
     """Does each thing that touches the whole of a pod's cache."""
 
     def settle(kind: str) -> None:
-        while router.index.has_deferred_work:
+        while router.index.tree.has_deferred_work:
             with watch.timing(kind):
                 router.preview(Request(router.prompt(bytes(4096))), 0)
 

@@ -36,10 +36,6 @@ class PrefixIndex:
         return len(self.tree)
 
     @property
-    def has_deferred_work(self) -> bool:
-        return self.tree.has_deferred_work
-
-    @property
     def blocks_per_pod(self) -> int:
         return self._max_blocks // max(1, len(self._members))
 

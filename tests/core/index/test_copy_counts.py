@@ -118,7 +118,7 @@ def test_the_index_equals_a_plain_count_of_copies(seed):
 
     for _, cache in pods:
         cache.abandon()
-    while index.has_deferred_work:
+    while index.tree.has_deferred_work:
         index.tree.do_deferred_work()
     assert index.tree.size_bytes == 0
 

@@ -193,7 +193,7 @@ def test_a_restarted_pod_is_trusted_again():
 def test_a_distrusted_pod_that_leaves_takes_both_its_caches():
     router, _, _ = distrusting()
     router.observe(PodRemoved("a"), 0)
-    while router.index.has_deferred_work:
+    while router.index.tree.has_deferred_work:
         router.index.tree.do_deferred_work()
 
     assert router.index.tree.size_bytes == 0

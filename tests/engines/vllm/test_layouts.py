@@ -132,7 +132,7 @@ def test_a_mix_of_all_layouts_events_breaks_nothing_and_leaks_nothing(seed):
     router.observe(PodRemoved(POD), 0)
     for reservation in open_requests:
         router.finish(reservation, served=True, cached_tokens=0)
-    while router.index.has_deferred_work:
+    while router.index.tree.has_deferred_work:
         router.index.tree.do_deferred_work()
     assert (router.index.tree.size_bytes, router.index.distrusted_pods) == (0, 0)
 

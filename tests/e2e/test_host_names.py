@@ -26,8 +26,7 @@ def hosts(tmp_path, monkeypatch):
     command = shlex.join([tool("unshare"), "-rm", "sh", "-c", script, sys.executable])
     python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     python.chmod(0o755)
-    if subprocess.run([python, "-c", ""], check=False).returncode:
-        pytest.skip("needs a mount namespace, which this user may not make")
+    subprocess.run([python, "-c", ""], check=True)  # Fails if this user may not make the mounts.
     monkeypatch.setattr(sys, "executable", str(python))
     return hosts
 

@@ -8,6 +8,8 @@ from typing import Any, Final
 
 import msgspec
 
+from picker.engines.chat_fields import template_fields
+
 _ROUTE: Final = "/tokenize"
 
 
@@ -51,11 +53,8 @@ def chat_request(
         "model": model,
         "messages": [_message(each) for each in msgspec.to_builtins(messages)],
         "continue_final_message": continue_final_message,
+        **template_fields(tools, template_arguments),
     }
-    if tools is not None:
-        body["tools"] = [{"type": "function", **msgspec.to_builtins(tool)} for tool in tools]
-    if template_arguments:
-        body["chat_template_kwargs"] = template_arguments
     return _ROUTE, msgspec.json.encode(body)
 
 

@@ -10,6 +10,8 @@ from typing import Any, Final
 
 import msgspec
 
+from picker.engines.chat_fields import template_fields
+
 _TOKENIZE_ROUTE: Final = "/tokenize"
 _RENDER_ROUTES: Final = {
     "chat": "/v1/chat/completions/render",
@@ -58,12 +60,9 @@ def chat_request(
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continue_final_message,
         "add_special_tokens": add_special_tokens,
+        # /tokenize ignores `reasoning_effort` and `documents`, except as template arguments.
+        **template_fields(tools, template_arguments),
     }
-    if tools is not None:
-        body["tools"] = [{"type": "function", **msgspec.to_builtins(tool)} for tool in tools]
-    # /tokenize ignores `reasoning_effort` and `documents` unless they come as template arguments.
-    if template_arguments:
-        body["chat_template_kwargs"] = template_arguments
     return _TOKENIZE_ROUTE, msgspec.json.encode(body)
 
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from picker.cli.program import main
+from tests.support.model_configs import KINDS
 from tests.support.sample_report import write_log
 
 SAVINGS = "savings --gpu H100 --model-size 70B --rps 100 --tokens 1024 --workload agentic"
@@ -137,8 +138,28 @@ def test_peak_kv_is_measured_from_a_log(picker, tmp_path):
     write_log(tmp_path / "log")
     by_cache = answer(picker, f"budget concurrency {MEMORY} --log log")
     assert by_cache["users"] == 100_000 // 2100
+    assert by_cache["kv_bytes_per_token"] is by_cache["kv_fixed_bytes"] is None
     by_config = answer(picker, f"budget concurrency {MEMORY} --log log --config config.json")
     assert by_config["peak_kv_gb"] == 2100 * 128 * 1024 / 1e9
+
+
+@pytest.mark.parametrize("kind", ["window-full", "nemotron-h"])
+def test_peak_kv_covers_the_growing_and_the_fixed_part(picker, tmp_path, kind):
+    config, per_token, fixed = KINDS[kind]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = answer(picker, f"budget concurrency {MEMORY} --config config.json --tokens 8000")
+    assert (result["kv_bytes_per_token"], result["kv_fixed_bytes"]) == (per_token, fixed)
+    assert result["peak_kv_gb"] == (8000 * per_token + fixed) / 1e9
+    assert result["users"] == 62 * 10**9 // (8000 * per_token + fixed)
+
+
+def test_kv_compression_does_not_shrink_a_recurrent_state(picker, tmp_path):
+    config, per_token, state = KINDS["nemotron-h"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    line = f"budget kv-compress {MEMORY} --config config.json --tokens 10 --kv-factor 2"
+    result = answer(picker, line)
+    assert result["kv_compression_users"] == 62 * 10**9 // (5 * per_token + state)
+    assert result["verdict"] == "weight_quantization"
 
 
 def test_pipeline_takes_its_call_time_from_a_log(picker, tmp_path):

@@ -105,6 +105,7 @@ class Pod:
         self.config = config = _config(model, max_model_len, speculation, flags)
         self.outputs, self.batches, self.ids = {}, [], map(str, count())
         layers = {f"model.layers.{number}.attn": spec for number, spec in enumerate(layers)}
+        self.layers = layers
         executor = MagicMock()
         executor.get_kv_cache_specs = lambda: [dict(layers)]
         executor.get_supported_kv_cache_layouts = lambda: [["BLHNC"]]
@@ -122,7 +123,14 @@ class Pod:
             "vllm": __version__,
             "metrics": "".join(f"{line}\n" for line in lines if line.startswith(wanted)),
             "block_sizes": [group.kv_cache_spec.block_size for group in groups],
+            "bytes_per_token": self._bytes_per_token(groups),
         }
+
+    def _bytes_per_token(self, groups):
+        """Of the layers that keep every token. A group's own spec may stand for unlike layers."""
+        kept = [self.layers[name] for group in groups for name in group.layer_names]
+        growing = [spec for spec in kept if isinstance(spec, specs.FullAttentionSpec)]
+        return sum(spec.real_page_size_bytes / spec.block_size for spec in growing)
 
     def serve(self, requests):
         """Runs prompts with their outputs, all at once."""

@@ -1,7 +1,8 @@
 """Pure formulas: three published planning models, and what a pod's work costs.
 
 The models are in savings.py, affinity.py and budget.py, and take their constants from
-assumptions.py. The server uses this package too, so it must stay quick to import.
+assumptions.py. kv_size.py sizes a model's cache. The server uses this package too, so it must stay
+quick to import.
 """
 
 from picker.analysis.calculators.affinity import (
@@ -23,7 +24,7 @@ from picker.analysis.calculators.budget import (
     graph_speedup,
     peak_kv_from_cache,
 )
-from picker.analysis.calculators.model_config import peak_kv_gb
+from picker.analysis.calculators.kv_size import KvSize, kv_size
 from picker.analysis.calculators.numbers import (
     AT_LEAST_ONE,
     COUNT,

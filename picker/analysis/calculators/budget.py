@@ -119,12 +119,18 @@ def compare_compression(
     peak_kv_gb: float,
     kv_factor: float,
     assumptions: Assumptions = DEFAULTS,
+    state_gb: float = 0,
 ) -> KvCompression:
+    """`state_gb` is the recurrent layers' part of the peak, which KV compression leaves alone."""
     memory = _kv_memory_gb(gpu_gb, weights_gb, assumptions)
     peak = POSITIVE.check("peak KV", peak_kv_gb)
     weights_freed = exact(weights_gb) * (1 - 1 / exact(assumptions.weight_factor))
     quantised = math.floor((memory + weights_freed) / peak)
-    compressed = math.floor(memory * AT_LEAST_ONE.check("the KV factor", kv_factor) / peak)
+    state = NOT_NEGATIVE.check("the recurrent state", state_gb)
+    if state > peak:
+        raise InputError("the recurrent state is a part of peak KV, and cannot be more")
+    shrunk = state + (peak - state) / AT_LEAST_ONE.check("the KV factor", kv_factor)
+    compressed = math.floor(memory / shrunk)
     verdict: Verdict = "kv_compression" if compressed > quantised else "weight_quantization"
     if compressed == quantised:
         verdict = "tie"

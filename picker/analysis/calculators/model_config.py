@@ -1,116 +1,159 @@
-"""KV size from a model's config.json, for the architectures whose every layer keeps every token."""
+"""A model's config.json, read so that a key which changes the cache cannot go unnoticed.
+
+New architectures bring new keys. `ModelConfig` remembers which keys the sizing rules have read,
+and `refuse_unread` refuses a model if another key's name says that it bears on the cache.
+"""
 
 import json
-from typing import Any
+import re
+from collections.abc import Collection
+from typing import Any, Final
 
-from picker.analysis.calculators.numbers import COUNT, POSITIVE, exact
+from picker.analysis.calculators.numbers import COUNT, COUNT_OR_NONE
 from picker.errors import InputError
 
-_Config = dict[str, Any]
+_MAX_LAYERS: Final = 10_000
+_TEXT_SECTIONS: Final = ("thinker_config", "text_config", "llm_config", "language_config")
+_INHERITED: Final = ("model_type", "architectures", "dtype", "torch_dtype", "quantization_config")
 
-_BYTES_PER_GB = 10**9
-_DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
-# Any key that starts so, with a value, marks a cache that the formula gets wrong.
-_OTHER_CACHES = {
-    "latent attention (MLA)": ("kv_lora_rank",),
-    "state-space or linear-attention layers": (
-        *("mamba_", "ssm_", "state_size", "linear_", "hybrid_", "attn_layer_", "conv_L_cache"),
-        *("full_attention_interval", "layers_block_type", "attn_type_list", "block_types"),
-    ),
-    "cross-attention": ("is_encoder_decoder", "cross_attention_layers", "add_cross_attention"),
-    "layers that share their KV": ("num_kv_shared_layers", "use_cla"),
-    "layers of differing shapes": ("block_configs", "num_key_value_heads_per_layer", "global_head"),
+_BEARS_ON_CACHE: Final = re.compile(
+    "window|slid|swa_|chunk|(?<!q)kv|key_value|cache|head_dim|head_size|latent|index|spars|compress"
+    "|mamba|ssm|state_size|conv|linear|lightning|hybrid|recurr|retention|loop|ut_steps|use_cla$"
+    "|cross_|encoder_decoder|(layer|block|attn|attention|mixer)_(type|config|layer|pattern)"
+    "|full_att|local_|global_|per_layer|layer_group|sink(?!horn)|^ple_"
+)
+# Names that match the above, and are about something else.
+_HARMLESS: Final = re.compile(
+    "token_index|ignore_index|^use_cache$|^cache_implementation$|^max_window_layers$"
+    "|^chunk_size_feed_forward$|^decoder_sparse_step$|_per_layer_input$|^activation_|sink_bias$"
+    "|moe|mlp|mtp|expert|router|rope_(?!head)|vision|visual|audio|image|video|^mm_"
+    "|dropout|norm|multiplier"
+)
+
+# A config may leave out what its class in transformers takes by default.
+_GEMMA: Final = {
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 4096,
 }
-_WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_chunk_size", "window_size")
-_WINDOWED_LAYERS = ("sliding_attention", "chunked_attention")
+_DEFAULTS: Final[dict[str, dict[str, int]]] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": _GEMMA,
+    "gemma3": _GEMMA,
+    "gemma4": {"head_dim": 256, "global_head_dim": 512, "sliding_window": 512},
+    "llama": {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128},
+    **{name: {"head_dim": 128} for name in ("llama4", "minimax_m2", "nemotron_h", "qwen3")},
+    **{name: {"head_dim": 256} for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")},
+}
 
 
-def peak_kv_gb(config_json: bytes, tokens: float, value_bytes: float | None = None) -> float:
-    """2 × layers × KV heads × head size × bytes × tokens, in GB of 10⁹ bytes."""
-    COUNT.check("tokens", tokens)
-    config = _language_model(config_json)
-    _refuse_other_caches(config, tokens)
-    layers = _count(config, "num_hidden_layers", "n_layer", "num_layers")
-    heads = _count(config, "num_attention_heads", "n_head")
-    values = 2 * layers * _kv_heads(config, heads) * _head_size(config, heads)
-    width = POSITIVE.check("KV bytes", _dtype_bytes(config) if value_bytes is None else value_bytes)
-    return float(values * width * exact(tokens) / _BYTES_PER_GB)
+def unknown_cache(feature: str) -> InputError:
+    return InputError(
+        f"no KV size is known for a model with {feature}; "
+        "measure its peak KV and give --peak-kv, or give --log alone"
+    )
 
 
-def _language_model(config_json: bytes) -> _Config:
+class ModelConfig:
+    """The keys of a language model, or of one section within them."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        # The text part of a multimodal model has the same rules as the model by itself.
+        self.model_type = str(values.get("model_type") or "").removesuffix("_text")
+        defaults = _DEFAULTS.get(self.model_type, {})
+        self._values: dict[str, Any] = defaults | values
+        # A null turns a window off, but heads always have a size.
+        self._values["head_dim"] = values.get("head_dim") or defaults.get("head_dim")
+        self._read: set[str] = set()
+
+    def get(self, *keys: str) -> Any:
+        """The value of the first of these keys that has one. They are names for one thing."""
+        self._read.update(keys)
+        return next((self._values[k] for k in keys if self._values.get(k) is not None), None)
+
+    def optional(self, *keys: str) -> int | None:
+        """A count, where 0 also means that there is none."""
+        self._read.update(keys)
+        for key in keys:
+            if self._values.get(key):
+                return int(COUNT_OR_NONE.parse(key, str(self._values[key]))) or None
+        return None
+
+    def count(self, *keys: str) -> int:
+        if (value := self.get(*keys)) is None:
+            raise InputError(f"no {keys[0]}; is this a language model's whole config.json?")
+        return int(COUNT.parse(keys[0], str(value)))
+
+    def layer_count(self) -> int:
+        layers = self.count("num_hidden_layers", "n_layer", "num_layers")
+        if layers > _MAX_LAYERS:
+            raise InputError(f"num_hidden_layers is over {_MAX_LAYERS:,}")
+        return layers
+
+    def listed(self, *keys: str) -> list[Any]:
+        """A list, or a pattern of one letter a layer. Empty if there is none."""
+        value = self.get(*keys) or []
+        if not isinstance(value, list | str) or len(value) > _MAX_LAYERS:
+            raise InputError(f"{keys[0]} must be a list of at most {_MAX_LAYERS:,} layers")
+        return list(value)
+
+    def by_layer(self, *keys: str) -> list[Any]:
+        """A list with an entry for each layer. Entries past the last are for draft layers."""
+        entries, layers = self.listed(*keys), self.layer_count()
+        if 0 < len(entries) < layers:
+            raise InputError(f"{keys[0]} lists {len(entries)} of the {layers} layers")
+        return entries[:layers]
+
+    def section(self, *keys: str) -> "ModelConfig":
+        return as_config(keys[0], self.get(*keys) or {})
+
+    def ignore(self, *prefixes: str) -> None:
+        """Marks keys that the model's rule knows not to change the cache."""
+        self._read.update(key for key in self._values if key.startswith(prefixes))
+
+    def require_type(self, model_types: Collection[str], key: str) -> None:
+        """Refuses `key` in other models, which may use the same name for another layout."""
+        if self.model_type and self.model_type not in model_types:
+            raise unknown_cache(f"{key} and the model_type {self.model_type[:40]!r}")
+
+    def refuse_unread(self) -> None:
+        for key, value in self._values.items():
+            unread = value and key not in self._read
+            if unread and _BEARS_ON_CACHE.search(key) and not _HARMLESS.search(key):
+                raise unknown_cache(f"the key {key[:40]!r}")
+
+
+def as_config(name: str, value: object) -> ModelConfig:
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must be a JSON object")
+    return ModelConfig(value)
+
+
+def read_config(config_json: bytes, quantization_json: bytes | None = None) -> ModelConfig:
+    """The language model in a config.json. Older ModelOpt checkpoints have the second file."""
+    values = _parse(config_json)
+    for key in _TEXT_SECTIONS:
+        if isinstance(inner := values.get(key), dict):
+            values = inner | {name: inner.get(name) or values.get(name) for name in _INHERITED}
+    if quantization_json and not values.get("quantization_config"):
+        try:
+            values["quantization_config"] = _parse(quantization_json)
+        except InputError as error:
+            raise InputError(f"hf_quant_config.json: {error}") from None
+    return ModelConfig(values)
+
+
+def _parse(content: bytes) -> dict[str, Any]:
     try:
-        config = json.loads(config_json)
+        values = json.loads(content)
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}: not JSON ({error.msg})") from None
     except (ValueError, RecursionError):
         raise InputError("not JSON") from None
-    if not isinstance(config, dict):
+    if not isinstance(values, dict):
         raise InputError("not a model's config.json: expected one JSON object")
-    for key in ("text_config", "llm_config", "language_config"):
-        if isinstance(inner := config.get(key), dict):
-            return {key: config.get(key) for key in ("dtype", "torch_dtype")} | inner
-    return config
-
-
-def _refuse_other_caches(config: _Config, tokens: float) -> None:
-    for kind, markers in _OTHER_CACHES.items():
-        for key, value in config.items():
-            if value and key.startswith(markers):
-                raise _wrong_formula(f"{kind} ({key[:40]})")
-    architectures = config.get("architectures")
-    if "bert" in str(config.get("model_type")) and "Causal" not in str(architectures):
-        raise _wrong_formula("an encoder alone, which keeps no KV cache")
-    window_off = config.get("use_sliding_window") is False
-    windowed = next((key for key in _WINDOW_KEYS if config.get(key)), None)
-    if windowed and not window_off and tokens > (window := _count(config, windowed)):
-        raise _wrong_formula(f"a window of {window:,} tokens ({windowed})")
-    known = ("full_attention", *(_WINDOWED_LAYERS if windowed else ()))
-    layer_types = config.get("layer_types")
-    for layer in layer_types if isinstance(layer_types, list) else ():
-        if layer not in known:
-            raise _wrong_formula(f"layers of the type {str(layer)[:40]!r}")
-
-
-def _wrong_formula(feature: str) -> InputError:
-    return InputError(
-        f"the KV formula is wrong for this model, which has {feature}; "
-        "measure its peak KV and give --peak-kv"
-    )
-
-
-def _kv_heads(config: _Config, heads: int) -> int:
-    # Falcon's newer layout ignores its multi_query flag.
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        return 1
-    keys = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
-    return _count(config, *keys) if _has(config, *keys) else heads
-
-
-def _head_size(config: _Config, heads: int) -> int:
-    if _has(config, "head_dim", "kv_channels"):
-        size = _count(config, "head_dim", "kv_channels")
-    else:
-        size, remainder = divmod(_count(config, "hidden_size", "n_embd"), heads)
-        if remainder:
-            raise InputError("hidden_size is no multiple of the heads, and there is no head_dim")
-    if _has(config, "v_head_dim") and _count(config, "v_head_dim") != size:
-        raise _wrong_formula("keys and values of different sizes (v_head_dim)")
-    return size
-
-
-def _dtype_bytes(config: _Config) -> int:
-    dtype = str(config.get("dtype") or config.get("torch_dtype")).lower().removeprefix("torch.")
-    if dtype not in _DTYPE_BYTES:
-        raise InputError("no known dtype; give --kv-bytes: 2 for 16-bit KV, 1 for fp8")
-    return _DTYPE_BYTES[dtype]
-
-
-def _has(config: _Config, *keys: str) -> bool:
-    return any(config.get(key) is not None for key in keys)
-
-
-def _count(config: _Config, *keys: str) -> int:
-    for key in keys:
-        if config.get(key) is not None:
-            return int(COUNT.parse(key, str(config[key])))
-    raise InputError(f"no {keys[0]}; is this a language model's config.json?")
+    return values

@@ -204,12 +204,13 @@ def _memory(form: Form, log: Measured | None) -> _Page:
 
     room = form.attempt(lambda: estimate_concurrency(gpu, weights, peak_gb(), form.assumptions))
     kv_factor = form.optional("kv_factor", "KV shrinks by, ×", AT_LEAST_ONE, "measure it")
+    state_gb = form.optional("state", "Recurrent state in peak KV, GB", NOT_NEGATIVE, "0") or 0
     form.assumption("weight_factor", "Weights shrink by, ×", AT_LEAST_ONE, "weight_factor")
 
     def compare() -> KvCompression:
         if not kv_factor:
             raise InputError("to compare the two ways to fit more, enter how far KV shrinks")
-        return compare_compression(gpu, weights, peak_gb(), kv_factor, form.assumptions)
+        return compare_compression(gpu, weights, peak_gb(), kv_factor, form.assumptions, state_gb)
 
     return {"room": room, "comparison": form.attempt(compare)}
 

@@ -1,6 +1,5 @@
 """`picker budget` and its subcommands."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from picker.analysis.calculators import (
     NOT_NEGATIVE,
     POSITIVE,
     Assumptions,
+    KvSize,
     Memento,
     check_claims,
     compare_compression,
@@ -24,18 +24,17 @@ from picker.analysis.calculators import (
     graph_speedup,
     number,
     peak_kv_from_cache,
-    peak_kv_gb,
     seconds,
     times,
 )
 from picker.cli.analysis.calculator import assumed, measure, show
+from picker.cli.analysis.model_files import size_model
 from picker.cli.analysis.tables import table
 from picker.cli.options import (
     PATH,
     Shortcut,
     assumption_options,
     number_option,
-    read_file,
     stacked,
 )
 from picker.cli.output import json_option
@@ -54,9 +53,13 @@ _memory_options = stacked(
     number_option("--gpu", POSITIVE, "GB of GPU memory in one replica.", required=True),
     number_option("--weights", POSITIVE, "GB of weights.", required=True),
     number_option("--peak-kv", POSITIVE, "GB of KV that one request holds at its peak."),
-    click.option("--config", type=PATH, help="A model's config.json, to derive peak KV."),
+    click.option(
+        "--config",
+        metavar="FILE|NAME",
+        help="A model's config.json, its folder, or its name on the hub, to derive peak KV.",
+    ),
     number_option("--tokens", COUNT, "Prompt and answer of one request, with --config."),
-    number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if not the config's dtype."),
+    number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if the engine is told: 1 for fp8."),
     click.option("--log", "log_dir", type=PATH, help="A decision log, to measure peak KV."),
 )
 
@@ -69,7 +72,7 @@ def concurrency(
     gpu: float, weights: float, as_json: bool, assumptions: Assumptions, **kv: Any
 ) -> None:
     """How many requests fit in GPU memory at once."""
-    peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
+    peak_gb, size, source = _peak_kv(gpu, weights, assumptions, **kv)
     result = estimate_concurrency(gpu, weights, peak_gb, assumptions)
     rows = (
         ("GPU memory", number(gpu)),
@@ -80,7 +83,7 @@ def concurrency(
     )
     headline = f"Room for {counted(result.users, 'user')}. A user is one request in flight."
     parts = (table(("Memory", "GB"), rows), source)
-    show(result, as_json, headline, parts, assumed(assumptions, "overhead_gb"))
+    show(_with_size(result, size), as_json, headline, parts, assumed(assumptions, "overhead_gb"))
 
 
 @budget.command()
@@ -94,15 +97,17 @@ def kv_compress(
     gpu: float, weights: float, kv_factor: float, as_json: bool, assumptions: Assumptions, **kv: Any
 ) -> None:
     """Compare smaller weights with a smaller KV cache."""
-    peak_gb, source = _peak_kv(gpu, weights, assumptions, **kv)
-    result = compare_compression(gpu, weights, peak_gb, kv_factor, assumptions)
+    peak_gb, size, source = _peak_kv(gpu, weights, assumptions, **kv)
+    state_gb = size.state_gb if size else 0
+    result = compare_compression(gpu, weights, peak_gb, kv_factor, assumptions, state_gb)
     rows = (
         ("Today", number(result.baseline_users)),
         (f"Weights {times(assumptions.weight_factor)} smaller", number(result.weight_quant_users)),
         (f"KV {times(kv_factor)} smaller", number(result.kv_compression_users)),
     )
     used = assumed(assumptions, "overhead_gb", "weight_factor")
-    show(result, as_json, result.verdict_sentence, (table(("", "Users"), rows), source), used)
+    parts = (table(("", "Users"), rows), source)
+    show(_with_size(result, size), as_json, result.verdict_sentence, parts, used)
 
 
 @budget.command()
@@ -202,32 +207,49 @@ def _peak_kv(
     assumptions: Assumptions,
     *,
     peak_kv: float | None,
-    config: Path | None,
+    config: str | None,
     tokens: float | None,
     kv_bytes: float | None,
     log_dir: Path | None,
-) -> tuple[float, str | None]:
-    """GB per user, and where it came from if the user did not give it."""
+) -> tuple[float, KvSize | None, str | None]:
+    """GB per user, its parts if a config gave them, and its source if the user did not give it."""
     if peak_kv and not (config or tokens or kv_bytes or log_dir):
-        return peak_kv, None
+        return peak_kv, None, None
     derivable = bool(tokens) != bool(log_dir) if config else log_dir and not (tokens or kv_bytes)
     if peak_kv or not derivable:
         raise InputError(
             "peak KV is never guessed; give one of: --peak-kv GB, --config FILE with --tokens N, "
             "or --log DIR (with or without --config)"
         )
-    size = f"{number(tokens or 0)} tokens"
+    length = f"{number(tokens or 0)} tokens"
     cache_tokens = None
     if log_dir:
         log = measure(log_dir, assumptions)
         tokens, cache_tokens = log.peak_kv_tokens, log.cache_tokens
-        size = f"{number(tokens or 0)} tokens, the 99th percentile of the log's requests"
+        length = f"{number(tokens or 0)} tokens, the 99th percentile of the log's requests"
     if not tokens:
         raise InputError(f"the log in {log_dir} has no token counts; give --peak-kv")
     if config:
-        derive = functools.partial(peak_kv_gb, tokens=tokens, value_bytes=kv_bytes)
-        return read_file(config, derive), f"Peak KV is derived from the config, at {size}."
+        size = size_model(config, tokens, kv_bytes)
+        return size.peak_gb, size, f"Peak KV is derived from the config, at {length}: {_sum(size)}."
     if not cache_tokens:
         raise InputError(f"the log in {log_dir} has no pod's cache size; add --config FILE")
     peak_gb = peak_kv_from_cache(gpu_gb, weights_gb, tokens, cache_tokens, assumptions)
-    return peak_gb, f"Peak KV is {size}, as a share of the pods' {cache_tokens:,}-token cache."
+    source = f"Peak KV is {length}, as a share of the pods' {cache_tokens:,}-token cache."
+    return peak_gb, None, source
+
+
+def _sum(size: KvSize) -> str:
+    terms = (
+        (size.bytes_per_token, "bytes a token"),
+        (size.window_bytes / 1e9, "GB in window layers"),
+        (size.state_gb, "GB of recurrent state"),
+    )
+    return " + ".join(f"{number(amount)} {unit}" for amount, unit in terms if amount)
+
+
+def _with_size(result: msgspec.Struct, size: KvSize | None) -> dict[str, Any]:
+    return msgspec.structs.asdict(result) | {
+        "kv_bytes_per_token": size.bytes_per_token if size else None,
+        "kv_fixed_bytes": size.fixed_bytes if size else None,
+    }

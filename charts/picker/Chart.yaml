@@ -6,3 +6,5 @@ version: 0.2.1
 appVersion: 0.2.1
 # Envoy runs as a native sidecar.
 kubeVersion: ">=1.29.0-0"
+annotations:
+  artifacthub.io/license: Apache-2.0

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Puts the programs that the Kubernetes and Compose tests run into .tools/, unless they are there or on PATH.
+# Puts the programs that the Kubernetes, Compose and workflow tests run into .tools/, unless they are
+# there or on PATH.
 set -eu
 
 tools="$(cd "$(dirname "$0")/../.." && pwd)/.tools"
@@ -20,6 +21,7 @@ need kubernetes-server=1.34.3 kube-apiserver
 need kubernetes-client=1.34.3 kubectl
 need kubernetes-helm helm
 need etcd etcd
+need actionlint actionlint
 need docker-compose docker-compose
 
 [ -n "$missing" ] || exit 0

@@ -14,5 +14,5 @@ def tool(name):
     found = shutil.which(name, path=os.pathsep.join([str(_TOOLS), os.environ.get("PATH", "")]))
     if found is None:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"needs {name}: see Tests in docs/architecture.md")
+        stop(f"needs {name}: see Tests in CONTRIBUTING.md")
     return found

@@ -13,6 +13,7 @@ from picker.records.costs import (
     was_diverted,
 )
 from picker.records.fingerprint import Fingerprinter
+from picker.records.pace import SNAPSHOT_TICK_S, SnapshotPace, longest_snapshot_gap_s
 from picker.records.reader import LogReader
 from picker.records.response_ids import request_id_in, response_digest
 from picker.records.schema import (

@@ -35,7 +35,7 @@ from picker.extproc.transports import READINESS_NAMES, new_transport
 from picker.faults import counting_faults
 from picker.files import read_api_key
 from picker.prompts import PromptReader
-from picker.records import Fingerprinter, LogWriter
+from picker.records import SNAPSHOT_TICK_S, Fingerprinter, LogWriter, SnapshotPace
 from picker.replicas import PeerSettings, Replicas
 from picker.server.admin import render_page, serve_admin_routes
 from picker.server.config import LiveConfig
@@ -67,7 +67,6 @@ from picker.tasks import supervise
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.025
-_SNAPSHOT_INTERVAL_S = 15.0
 # Past this we serve without a local tokenizer, and take it up when it has loaded.
 _WARM_UP_LIMIT_S = 20.0
 
@@ -317,9 +316,11 @@ class Service:
         log_ready(self._config, len(self._router.pods), f"ext-proc on {address}")
 
     async def _take_snapshots(self) -> None:
+        pace = SnapshotPace(self._worker_number, self._settings.workers)
         while True:
-            self._snapshot()
-            await asyncio.sleep(_SNAPSHOT_INTERVAL_S)
+            if self._recorder.wants_snapshot(pace, self._router, self._membership.cordoned):
+                self._snapshot()
+            await asyncio.sleep(SNAPSHOT_TICK_S)
 
     def _snapshot(self) -> None:
         self._recorder.snapshot(self._router, time.monotonic(), self._membership.cordoned)

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from picker.records import DecisionRecord, FleetSnapshot, LogReader, request_id_in, response_digest
+from picker.records import (
+    DecisionRecord,
+    FleetSnapshot,
+    LogReader,
+    longest_snapshot_gap_s,
+    request_id_in,
+    response_digest,
+)
 
 _TIME = re.compile(rb'"time": ?([0-9]+)')
 # A line is written a little after its request ends, so lines are only nearly in that order.
@@ -82,12 +89,29 @@ def nearest_earlier(log: LogReader, record: DecisionRecord) -> EarlierPrompt | N
 
 
 def snapshot_near(log: LogReader, record: DecisionRecord) -> FleetSnapshot | None:
-    """The pool as the request's replica saw it, at the nearest moment within a minute."""
+    """The pool as the request's replica saw it at the nearest moment, or else as its host did.
+
+    Of several workers, only the first may write snapshots.
+    """
+
+    def is_early_enough(line: bytes) -> bool:
+        return _not_after(record.time + _reach_s(line.count(b'"endpoint"')))(line)
+
+    def is_late_enough(each: FleetSnapshot) -> bool:
+        return each.time > record.time - _reach_s(len(each.pods))
+
     near: list[FleetSnapshot] = []
-    for file in log.snapshots_backwards(_not_after(record.time + _SNAPSHOT_AGE_S)):
-        near += takewhile(lambda each: each.time > record.time - _SNAPSHOT_AGE_S, file)
-    own = (each for each in near if each.replica == record.replica)
+    for file in log.snapshots_backwards(is_early_enough):
+        near += takewhile(is_late_enough, file)
+    host = (record.replica or "").partition("/")[0]
+    own = [each for each in near if each.replica == record.replica]
+    own = own or [each for each in near if each.replica.startswith(f"{host}/")]
     return min(own, key=lambda each: abs(each.time - record.time), default=None)
+
+
+def _reach_s(pods: int) -> float:
+    """How far from a request a snapshot of so many pods may be."""
+    return max(_SNAPSHOT_AGE_S, longest_snapshot_gap_s(pods))
 
 
 def _not_after(time: float) -> Callable[[bytes], bool]:

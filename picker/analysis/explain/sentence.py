@@ -181,7 +181,7 @@ def _no_longer_held(
     sent = f"its prefix was sent to {name} {ago}"
     pod = next((each for each in fleet.pods if each.endpoint == name), None) if fleet else None
     was_scored = any(each.endpoint == name for each in record.candidates)
-    if fleet and pod is None and not was_scored:
+    if fleet and fleet.time > earlier.time and pod is None and not was_scored:
         return f"{sent}, and that pod had left the pool"
     if pod and earlier.time < (pod.process_start_time or 0) < record.time:
         return f"{sent}, and that pod had since restarted"

@@ -22,6 +22,7 @@ from picker.records import (
     FleetSnapshot,
     LogWriter,
     PodSnapshot,
+    SnapshotPace,
     SpillRecord,
     candidate_record,
     candidate_records,
@@ -104,6 +105,12 @@ class Recorder:
         self._metrics.ended(record, result.comparable_hit, prefiller.pod if prefiller else None)
         for listener in self.listeners:
             listener(record, result)
+
+    def wants_snapshot(self, pace: SnapshotPace, router: Router, cordoned: Collection[str]) -> bool:
+        """Asked once a tick."""
+        return self._log is not None and pace.tick(
+            {_standing(pod, address_of(pod.name) in cordoned) for pod in router.pods.values()}
+        )
 
     def snapshot(self, router: Router, now_s: float, cordoned: Collection[str] = ()) -> None:
         if self._log:
@@ -209,6 +216,12 @@ def _counted_tokens(parsed: ParsedRequest) -> int | None:
 
 def _given(value: _Value | None) -> _Value | UnsetType:
     return UNSET if value is None else value
+
+
+def _standing(pod: Pod, cordoned: bool) -> object:
+    """What changes when a pod joins, is cordoned, first gives its counters, or restarts."""
+    started = pod.metrics.process_start_time if pod.metrics else None
+    return pod.name, cordoned, pod.metrics is not None, started
 
 
 def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:

@@ -16,6 +16,8 @@ from picker.records.reader import LogReader
 from picker.records.response_ids import response_digest
 from tests.support.routing import router_with, store, tokens
 
+LARGE_POOL = ["b", *map(str, range(999))]
+
 
 def hashes(count, name="p"):
     return [f"{name}{number:06}" for number in range(count)]
@@ -148,6 +150,13 @@ ALONE = {"candidates": [candidate("a")], "pool_size": 1}
         ([snapshot(prefix_caching=False)], {}, "prefix caching is off there"),
         ([snapshot(hears_events=False)], {}, "with no KV events to go by"),
         ([snapshot(time=100), snapshot(time=2000)], {}, "the log does not say why it was gone"),
+        ([snapshot(LARGE_POOL, time=800, prefix_caching=False)], {}, "caching is off there"),
+        ([snapshot(LARGE_POOL, time=1200, prefix_caching=False)], {}, "caching is off there"),
+        ([snapshot(LARGE_POOL, time=100)], {}, "the log does not say why it was gone"),
+        # Its pod may have joined after this snapshot.
+        ([snapshot(LARGE_POOL[1:], time=650)], ALONE | {"pool_size": 5}, "or was not eligible"),
+        ([snapshot(cordoned=True) | {"replica": "r/1"}], ALONE | {"replica": "r/2"}, "cordoned"),
+        ([snapshot() | {"replica": "s/1"}], {"replica": "r/1"}, "does not say why it was gone"),
         ([snapshot(time=701)], {"time": 700.5}, "was not known to be cached there yet"),
         ([snapshot()], {"estimate": "hybrid"}, "or the state needed to resume it"),
     ],

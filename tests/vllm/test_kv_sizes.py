@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from picker.analysis.calculators import kv_size
+from picker.analysis.calculators import derive_kv_size
 from tests.support.model_configs import COMPRESSED, DENSE, KINDS, LINEAR
 from tests.support.real_parts.real_scheduler import LAYOUTS, RealPod, scheduler_host
 
@@ -60,13 +60,13 @@ def host():
 
 @pytest.mark.parametrize("kind", BUILT)
 def test_sizes_are_those_of_the_model_that_vllm_builds(built, kind):
-    size = kv_size(json.dumps(KINDS[kind][0]).encode(), 8000)
+    size = derive_kv_size(json.dumps(KINDS[kind][0]).encode(), 8000)
     assert [size.bytes_per_token, size.fixed_bytes] == built[kind]
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if "+" not in name])
 def test_bytes_a_token_are_those_of_the_real_schedulers_groups(host, layout):
     pod = RealPod(host, "a", layout, cache_tokens=24_576, max_model_len=8192)
-    size = kv_size(json.dumps(CONFIGS[layout]).encode(), 8000, value_bytes=2)
+    size = derive_kv_size(json.dumps(CONFIGS[layout]).encode(), 8000, value_bytes=2)
     index_keys = 132 / 4 if layout == "deepseek-v4" else 0  # The layout has no indexer.
     assert size.bytes_per_token - index_keys == pod.about["bytes_per_token"]

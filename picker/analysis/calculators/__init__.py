@@ -24,7 +24,7 @@ from picker.analysis.calculators.budget import (
     graph_speedup,
     peak_kv_from_cache,
 )
-from picker.analysis.calculators.kv_size import KvSize, kv_size
+from picker.analysis.calculators.kv_size import KvSize, derive_kv_size
 from picker.analysis.calculators.numbers import (
     AT_LEAST_ONE,
     COUNT,

@@ -65,7 +65,7 @@ class _Cache(Struct, frozen=True):
     state: int = 0
 
 
-def kv_size(
+def derive_kv_size(
     config_json: bytes,
     tokens: float,
     value_bytes: float | None = None,

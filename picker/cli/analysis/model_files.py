@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Final
 
-from picker.analysis.calculators import KvSize, kv_size
+from picker.analysis.calculators import KvSize, derive_kv_size
 from picker.errors import InputError
 from picker.files import read_small_file
 
@@ -20,7 +20,7 @@ def size_model(model: str, tokens: float, value_bytes: float | None) -> KvSize:
     content = read_small_file(config)
     scheme = read_small_file(quantization) if quantization else None
     try:
-        return kv_size(content, tokens, value_bytes, scheme)
+        return derive_kv_size(content, tokens, value_bytes, scheme)
     except InputError as error:
         raise InputError(f"{model}: {error}") from None
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.analysis.calculators import kv_size
+from picker.analysis.calculators import derive_kv_size
 from picker.errors import InputError
 from tests.support.model_configs import (
     COMPRESSED,
@@ -25,7 +25,7 @@ PUBLISHED = Path(__file__).resolve().parents[4] / "shared/data/models"
 
 
 def size_of(config, tokens=8000, value_bytes=None):
-    return kv_size(json.dumps(config).encode(), tokens, value_bytes)
+    return derive_kv_size(json.dumps(config).encode(), tokens, value_bytes)
 
 
 def quantised(**keys):
@@ -45,7 +45,7 @@ def test_published_configs():
     rows = list(csv.DictReader((PUBLISHED / "expected.tsv").open(), delimiter="\t"))
     assert len(rows) >= 10
     for row in rows:
-        size = kv_size((PUBLISHED / row["file"]).read_bytes(), 8000)
+        size = derive_kv_size((PUBLISHED / row["file"]).read_bytes(), 8000)
         expected = int(row["bytes_per_token"]), int(row["fixed_bytes_per_sequence"])
         assert (size.bytes_per_token, size.fixed_bytes) == expected, row["file"]
 
@@ -138,7 +138,7 @@ def test_a_kind_that_is_not_known_is_refused(config, cause):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_on_windows_is_read(encoding):
-    assert kv_size(json.dumps(DENSE).encode(encoding), 8000) == size_of(DENSE)
+    assert derive_kv_size(json.dumps(DENSE).encode(encoding), 8000) == size_of(DENSE)
 
 
 CONFIGS = [config for config, _, _ in KINDS.values()]
@@ -160,4 +160,4 @@ def damaged_configs(draw):
 @given(st.binary() | damaged_configs())
 def test_any_file_gives_a_size_or_an_input_error(content):
     with contextlib.suppress(InputError):
-        assert kv_size(content, 1000).peak_gb > 0
+        assert derive_kv_size(content, 1000).peak_gb > 0

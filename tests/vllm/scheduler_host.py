@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from base64 import b64encode
+from collections import deque
 from concurrent.futures import Future
 from itertools import count
 from pathlib import Path
@@ -129,10 +130,8 @@ class Pod:
         hits = {}
         for prompt, output in requests:
             name = next(self.ids)
-            hits[name], self.outputs[name] = None, iter(output)
-            sampling = SamplingParams(max_tokens=len(output), ignore_eos=True)
-            hasher = self.core.request_block_hasher
-            self.core.add_request(Request(name, prompt, sampling, None, block_hasher=hasher))
+            hits[name] = None
+            self._add(name, prompt, output)
         while self.core.scheduler.has_requests():
             for outputs in self.core.step()[0].values():
                 for each in outputs.outputs:
@@ -141,7 +140,47 @@ class Pod:
         batches, self.batches, self.outputs = self.batches, [], {}
         return {"cached_tokens": list(hits.values()), "batches": batches}
 
+    def play(self, arrivals, step_tokens):
+        """Adds each request before its step, and lists what the scheduler does with them."""
+        scheduler, history, started = self.core.scheduler, [], set()
+        scheduler.max_num_scheduled_tokens = step_tokens
+        coming = deque(enumerate(arrivals))
+        for step in count():
+            while coming and coming[0][1][0] == step:
+                number, (_, prompt, output) = coming.popleft()
+                self._add(str(number), prompt, output)
+            if not scheduler.has_unfinished_requests():
+                if coming:
+                    continue
+                break
+            before = list(scheduler.running)
+            answers = [each for some in self.core.step()[0].values() for each in some.outputs]
+            did = self.last_step
+            for name in [each.request_id for each in reversed(before)]:
+                if name in did.preempted_req_ids:
+                    history.append([step, int(name), "preempted"])
+            again = did.scheduled_cached_reqs
+            hits = dict(zip(again.req_ids, again.num_computed_tokens, strict=True))
+            hits |= {each.req_id: each.num_computed_tokens for each in did.scheduled_new_reqs}
+            for name in did.num_scheduled_tokens:
+                if name not in [each.request_id for each in before]:
+                    history.append([step, int(name), "admitted", hits[name]])
+            for each in answers:
+                if (name := each.request_id) not in started:
+                    started.add(name)
+                    cached = each.prefill_stats.num_cached_tokens
+                    history.append([step, int(name), "first token", cached])
+            history += [[step, int(e.request_id), "finished"] for e in answers if e.finished]
+        return history
+
+    def _add(self, name, prompt, output):
+        self.outputs[name] = iter(output)
+        sampling = SamplingParams(max_tokens=len(output), ignore_eos=True)
+        hasher = self.core.request_block_hasher
+        self.core.add_request(Request(name, prompt, sampling, None, block_hasher=hasher))
+
     def _execute(self, step, non_block):
+        self.last_step = step
         names, requests = list(step.num_scheduled_tokens), self.core.scheduler.requests
         sampled = [
             [next(self.outputs[name])]
@@ -200,6 +239,8 @@ def main():
             if "layout" in asked:
                 pods[name] = Pod(model, **asked)
                 answer = pods[name].describe()
+            elif "arrivals" in asked:
+                answer = pods[name].play(**asked)
             else:
                 answer = pods[name].serve(**asked)
             print(json.dumps(answer), file=answers, flush=True)

@@ -50,7 +50,7 @@ class Metrics:
         self._usable_blocks = usable_blocks
         self._rank = rank
         self._labels = labels = f'engine="{rank}",model_name="{_escape(settings.model)}"'
-        self.running = self.waiting = 0
+        self.running = self.waiting = self.preemptions = 0
         self.kv_usage = 0.0
         self.queried_tokens = self.hit_tokens = self.received_tokens = 0
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.finished = 0
@@ -108,7 +108,7 @@ class Metrics:
             "prompt_tokens_total": self.prompt_tokens,
             "prompt_tokens_cached_total": self.cached_tokens,
             "generation_tokens_total": self.output_tokens + sum([g.released for g in live]),
-            "num_preemptions_total": 0,
+            "num_preemptions_total": self.preemptions,
         }
         cache = (  # vLLM reserves one block, and gives the sum of all ranks' blocks
             f'block_size="{size}",enable_prefix_caching="True",engine="{self._rank}",'
@@ -145,7 +145,7 @@ class MetricsPage:
 
     def _note_adapters(self, live: list[Generation]) -> None:
         def names(queued: bool) -> str:
-            found = {g.sampling.adapter for g in live if (g.job.admitted_s is None) == queued}
+            found = {g.sampling.adapter for g in live if g.job.running != queued}
             return _escape(",".join(sorted(filter(None, found))))
 
         labels = (

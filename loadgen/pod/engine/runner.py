@@ -111,7 +111,7 @@ class Runner:
             job.tag.release(job.output_tokens)
         self._publish(events)
         metrics.running, metrics.waiting = engine.running, engine.waiting
-        metrics.kv_usage = engine.kv_usage
+        metrics.kv_usage, metrics.preemptions = engine.kv_usage, engine.preemptions
 
     def _publish(self, events: list[Event]) -> None:
         if events and self._publisher:

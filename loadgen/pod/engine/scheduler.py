@@ -58,14 +58,20 @@ class PodEngine(Engine[Generation]):
         job = super()._admit(now_s)
         if job and job.tag.sampling.adapter_id is not None:
             self._take_slot(job.tag.sampling.adapter_id)
-        if job and self.cpu and job.reads_cache and not job.prefilled_elsewhere:
-            wanted = job.keys[len(job.blocks) : (job.prompt_tokens - 1) // self.block_size]
-            self._receive(job, self.cpu.count_leading(wanted) * self.block_size)
-            self._stall_s += job.received_tokens * self.profile.transfer_token_s
+        if (
+            job
+            and self.cpu
+            and job.reads_cache
+            and (job.preemptions or not job.prefilled_elsewhere)
+        ):
+            wanted = job.keys[len(job.blocks) : (job.prefill_tokens - 1) // self.block_size]
+            tokens = self.cpu.count_leading(wanted) * self.block_size
+            self._receive(job, tokens)
+            self._stall_s += tokens * self.profile.transfer_token_s
         return job
 
-    def _end(self, job: Job[Generation]) -> None:
-        super()._end(job)
+    def _release(self, job: Job[Generation]) -> None:
+        super()._release(job)
         if (adapter := job.tag.sampling.adapter_id) is not None:
             self._in_use -= Counter([adapter])
 

@@ -7,8 +7,12 @@ The driver owns time:
     outcome = engine.finish()     # at `busy_until_s`; then start again
 
 What lies between `start` and `finish` is a run: one step with prefill in it, or any number of plain
-decode steps, summed in closed form. A job is admitted only when its whole output will fit, so
-nothing is ever pre-empted; its blocks are still taken one by one, when vLLM would take them.
+decode steps, summed in closed form.
+
+As in vLLM, a job is admitted if its prompt fits in the blocks that are free now, and it takes them
+only as it computes. When a running job finds none free, the job admitted last is pre-empted: its
+blocks are freed, though they stay cached, and it goes to the head of the queue. It later prefills
+its prompt and its output so far, less what is still cached. Its client sees only a pause.
 """
 
 from collections import deque
@@ -23,6 +27,7 @@ from picker.analysis.sim.block_pool import Block, BlockPool
 Tag = TypeVar("Tag")
 
 HANDOVER_S = 0.01  # from a prefill pod to a decode pod, before any token moves
+_KEY_MASK = (1 << 62) - 1
 
 
 class TooLargeError(ValueError):
@@ -38,17 +43,26 @@ class Job(Generic[Tag]):
     reads_cache: bool = True
     prefilled_elsewhere: bool = False  # the driver waits for `transfer_s` before submitting it
 
+    # These four describe its first admission, and a pre-emption leaves them as they are.
     cached_tokens: int = field(default=0, init=False)
     received_tokens: int = field(default=0, init=False)  # those of them from outside this cache
     admitted_s: float | None = field(default=None, init=False)
     first_token_s: float | None = field(default=None, init=False)
+
+    running: bool = field(default=False, init=False)
+    preemptions: int = field(default=0, init=False)
     ended: bool = field(default=False, init=False)
 
     # The engine's bookkeeping.
     computed: int = field(default=0, init=False)  # while decoding, as of the last milestone
     allocated: int = field(default=0, init=False)
     blocks: list[Block] = field(default_factory=list, init=False)
-    first_token_step: int = field(default=0, init=False)
+    prefill_tokens: int = field(init=False)  # the prompt, and any output from before a pre-emption
+    decoding: bool = field(default=False, init=False)
+    first_token_step: int = field(default=0, init=False)  # as if it had never been pre-empted
+
+    def __post_init__(self) -> None:
+        self.prefill_tokens = self.prompt_tokens
 
 
 class Stored(NamedTuple, Generic[Tag]):
@@ -79,10 +93,10 @@ class Engine(Generic[Tag]):
         self.pool = BlockPool(profile.cache_tokens // block_size)
         self.busy_until_s: float | None = None
         self.running = 0
+        self.preemptions = 0
 
         self._waiting: deque[Job[Tag]] = deque()
-        self._out_of_room = False  # the head of the queue need not try again until a job ends
-        self._promised = 0  # blocks that running jobs have yet to take
+        self._out_of_room = False  # the head of the queue need not try again until that changes
         self._prefilling: list[Job[Tag]] = []
         self._aborted: list[Job[Tag]] = []
         self._events: list[Stored[Tag] | Removed | Cleared] = []
@@ -112,12 +126,13 @@ class Engine(Generic[Tag]):
 
     def generated(self, job: Job[Tag]) -> int:
         """Output tokens that a job, unless aborted, had at the end of the last run."""
-        if job.first_token_s is None:
-            return 0
+        if not job.decoding:
+            return job.prefill_tokens - job.prompt_tokens
         return min(job.output_tokens, self._step - job.first_token_step + 1)
 
     def fits(self, job: Job[Tag]) -> bool:
-        return self._blocks_needed(job) <= self.pool.capacity
+        # The last output token is never fed back, so it takes no room.
+        return self._blocks_for(job.prompt_tokens + job.output_tokens - 1) <= self.pool.capacity
 
     def transfer_s(self, job: Job[Tag]) -> float:
         """How long it takes to fetch, from a prefill pod, the part of a prompt that is not here."""
@@ -140,7 +155,7 @@ class Engine(Generic[Tag]):
         """A queued job leaves at once; a running one at the end of the current step."""
         if job.ended:
             return
-        if job.admitted_s is None:
+        if not job.running:
             self._waiting.remove(job)
             job.ended = True
             self._out_of_room = False
@@ -160,22 +175,27 @@ class Engine(Generic[Tag]):
 
     def start(self, now_s: float, max_steps: int | None = None) -> float | None:
         """Begin the next run and return when it ends, or None if there is nothing to do."""
-        profile, decoding = self.profile, self._decoding
+        profile, steps, prefill_s = self.profile, 0, 0.0
+        if not (self._prefilling or self._can_admit()):
+            if not self._decoding:
+                return None
+            steps = self._milestones[0][0] - self._step
+            if self.pool.free < self._decoding and self._next_milestone_preempts():
+                steps -= 1  # that step has a smaller batch, so it is a run of its own
+            if max_steps is not None and max_steps < steps:
+                steps = max_steps
+        if not steps:
+            steps, preemptions = 1, self.preemptions
+            self._pass_milestones(self._step + 1)  # running jobs take their blocks first
+            if self.preemptions == preemptions:  # a step that pre-empts admits nothing
+                prefill_s = self._schedule_prefill(profile.step_tokens - self._decoding, now_s)
+        decoding = self._decoding
         step_s = (
             profile.step_s
             + profile.token_s * decoding
             + profile.decode_context_s * (self._decode_context + decoding)
+            + prefill_s
         )
-        steps = 1
-        if self._prefilling or self._can_admit():
-            self._pass_milestones(self._step + 1)  # running jobs take their blocks first
-            step_s += self._schedule_prefill(profile.step_tokens - decoding, now_s)
-        elif decoding:
-            steps = self._milestones[0][0] - self._step
-            if max_steps is not None and max_steps < steps:
-                steps = max_steps
-        else:
-            return None
         self._run_start_s = now_s
         self._first_step_s = step_s * self.slowdown
         self._step_growth_s = profile.decode_context_s * decoding * self.slowdown
@@ -192,10 +212,13 @@ class Engine(Generic[Tag]):
 
         first_tokens = []
         if self._prefilling:
-            first_tokens = [job for job in self._prefilling if job.computed == job.prompt_tokens]
-            del self._prefilling[: len(first_tokens)]  # only the last can be unfinished
-            for job in first_tokens:
-                self._begin_decoding(job, end_s)
+            prefilled = [job for job in self._prefilling if job.computed == job.prefill_tokens]
+            del self._prefilling[: len(prefilled)]  # only the last can be unfinished
+            for job in prefilled:
+                self._begin_decoding(job)
+                if job.first_token_s is None:
+                    job.first_token_s = end_s
+                    first_tokens.append(job)
 
         finished, self._ending = self._ending, []
         for job in finished:
@@ -207,9 +230,8 @@ class Engine(Generic[Tag]):
         events, self._events = self._events, []
         return Outcome(first_tokens, finished, events)
 
-    def _blocks_needed(self, job: Job[Tag]) -> int:
-        # The last output token is never fed back, so it takes no room.
-        return -(-(job.prompt_tokens + job.output_tokens - 1) // self.block_size)
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
     def _can_admit(self) -> bool:
         return (
@@ -223,7 +245,10 @@ class Engine(Generic[Tag]):
         cost_s = 0.0
         job = self._prefilling[0] if self._prefilling else None
         while budget > 0 and (job := job or self._admit(now_s)):
-            chunk = min(budget, job.prompt_tokens - job.computed)
+            chunk = min(budget, job.prefill_tokens - job.computed)
+            if self._blocks_for(job.computed + chunk) - job.allocated > self.pool.free:
+                self._preempt_newest()  # this job: others took the room that it was admitted to
+                break
             context = job.computed + chunk / 2
             cost_s += chunk * (profile.token_s + profile.prefill_context_s * context)
             self._grow(job, job.computed + chunk)
@@ -236,32 +261,34 @@ class Engine(Generic[Tag]):
             return None
         job = self._waiting[0]
         hits = self._match(job)
-        needed = self._blocks_needed(job) - len(hits)
-        spare = self.pool.free - self._promised - needed
+        spare = self.pool.free - (self._blocks_for(job.prefill_tokens) - len(hits))
         if spare < len(hits) and spare < sum(not block.users for block in hits):
             self._out_of_room = True
             return None
         self._waiting.popleft()
         self.pool.touch(hits)
-        self._promised += needed
         self.running += 1
         self._prefilling.append(job)
+        job.running = True
         job.blocks = hits
         job.allocated = len(hits)
-        job.cached_tokens = job.computed = len(hits) * self.block_size
-        job.admitted_s = now_s
-        if job.prefilled_elsewhere:
-            self._receive(job, job.prompt_tokens - 1 - job.computed)
+        job.computed = len(hits) * self.block_size
+        if not job.preemptions:
+            job.cached_tokens = job.computed
+            job.admitted_s = now_s
+            if job.prefilled_elsewhere:
+                self._receive(job, job.prompt_tokens - 1 - job.computed)
         return job
 
     def _match(self, job: Job[Tag]) -> list[Block]:
-        # One prompt token is always computed, so a block that ends the prompt cannot be a hit.
-        usable = (job.prompt_tokens - 1) // self.block_size if job.reads_cache else 0
+        # One token is always computed, so a block that ends the prefill cannot be a hit.
+        usable = (job.prefill_tokens - 1) // self.block_size if job.reads_cache else 0
         return self.pool.match(job.keys[:usable])
 
     def _receive(self, job: Job[Tag], tokens: int) -> None:
-        job.received_tokens = tokens
-        job.cached_tokens += tokens
+        if not job.preemptions:
+            job.received_tokens = tokens
+            job.cached_tokens += tokens
         self._grow(job, job.computed + tokens)
 
     def _grow(self, job: Job[Tag], computed: int) -> None:
@@ -269,19 +296,20 @@ class Engine(Generic[Tag]):
         missing = -(-computed // self.block_size) - job.allocated
         if missing:
             job.allocated += missing
-            self._promised -= missing
             if evicted := self.pool.allocate(missing):
                 self._events.append(Removed(evicted))
         named = len(job.blocks)
         if keys := job.keys[named : computed // self.block_size]:
             job.blocks += self.pool.store(keys)
             self._events.append(Stored(job, named, keys))
+            if self._out_of_room and self._waiting[0].keys[named : named + 1] == keys[:1]:
+                self._out_of_room = False  # the head of the queue can share these blocks
 
-    def _begin_decoding(self, job: Job[Tag], now_s: float) -> None:
-        job.first_token_s = now_s
-        job.first_token_step = self._step
+    def _begin_decoding(self, job: Job[Tag]) -> None:
+        job.decoding = True
+        job.first_token_step = self._step - (job.prefill_tokens - job.prompt_tokens)
         self._decoding += 1
-        self._decode_context += job.prompt_tokens
+        self._decode_context += job.prefill_tokens
         self._seniority += 1
         self._plan_milestone(job, self._seniority)
 
@@ -299,22 +327,62 @@ class Engine(Generic[Tag]):
     def _pass_milestones(self, until_step: int) -> None:
         milestones = self._milestones
         while milestones and milestones[0][0] <= until_step:
-            step, seniority, job = heappop(milestones)
-            self._grow(job, job.prompt_tokens + step - job.first_token_step)
+            step, seniority, job = milestones[0]
+            computed = job.prompt_tokens + step - job.first_token_step
+            if computed > job.allocated * self.block_size and not self.pool.free:
+                self._preempt_newest()
+                continue
+            heappop(milestones)
+            self._grow(job, computed)
             self._plan_milestone(job, seniority)
 
-    def _end(self, job: Job[Tag]) -> None:
-        if job.first_token_s is None:
-            self._prefilling.remove(job)
+    def _next_milestone_preempts(self) -> bool:
+        due, size = self._milestones[0][0], self.block_size
+        return self.pool.free < sum(
+            job.prompt_tokens + due - job.first_token_step > job.allocated * size
+            for step, _, job in self._milestones
+            if step == due
+        )
+
+    def _preempt_newest(self) -> None:
+        if self._prefilling:
+            job = self._prefilling[-1]
         else:
+            newest = max(self._milestones, key=lambda entry: entry[1])
+            self._milestones.remove(newest)
+            heapify(self._milestones)
+            job = newest[2]
+            job.prefill_tokens = job.prompt_tokens + self.generated(job)
+            self._store_output(job)
+        self._release(job)
+        job.decoding = False
+        job.preemptions += 1
+        self.preemptions += 1
+        self._waiting.appendleft(job)
+
+    def _store_output(self, job: Job[Tag]) -> None:
+        """Give keys to the output blocks that came with none, so that the job can hit them."""
+        computed = job.prefill_tokens - 1
+        own = hash((*job.keys[-1:], self._step, self.preemptions)) & _KEY_MASK
+        job.keys = [*job.keys, *range(own + len(job.keys), own + computed // self.block_size)]
+        self._grow(job, computed)
+
+    def _release(self, job: Job[Tag]) -> None:
+        """Take a job out of the batch, and free its blocks."""
+        if job.decoding:
             self._decoding -= 1
             self._decode_context -= job.prompt_tokens + self._step - job.first_token_step
-        self._promised -= self._blocks_needed(job) - job.allocated
+        else:
+            self._prefilling.remove(job)
         self.pool.release(job.blocks, unnamed=job.allocated - len(job.blocks))
         job.blocks = []
-        job.ended = True
+        job.running = False
         self.running -= 1
         self._out_of_room = False
+
+    def _end(self, job: Job[Tag]) -> None:
+        self._release(job)
+        job.ended = True
 
     def _drop_aborted(self) -> None:
         for job in self._aborted:

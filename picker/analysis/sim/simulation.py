@@ -81,6 +81,7 @@ class _Pod:
             prefill_s_total=self._prefill_s,
             prefill_requests_total=self._requests,
             prefill_tokens_total=self._prefill_tokens,
+            preemptions_total=engine.preemptions,
         )
 
 

@@ -1,3 +1,5 @@
+import gzip
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from picker.analysis.calculators.profiles import PROFILES
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
 from picker.analysis.traces.traffic import Request, Segment, block_keys
+from tests.support.full_cache import RECORDED_SEEDS, RECORDING, modelled_history
 
 PROFILE = PROFILES["70b-4xh100"]
 BLOCK = 4
@@ -64,10 +67,35 @@ def test_output_fills_blocks_only_when_its_keys_are_given():
 
 def test_request_waits_for_room_and_one_that_can_never_fit_is_refused():
     engine = engine_of(4)
-    serve(engine, first := job_of(1, 8, output=5), second := job_of(2, 8))
+    serve(engine, first := job_of(1, 9, output=5), second := job_of(2, 8))
     assert second.admitted_s > first.first_token_s + 4 * PROFILE.step_s
     with pytest.raises(TooLargeError):
         engine.submit(job_of(3, 16, output=2), 0.0)
+
+
+@pytest.mark.parametrize("seed", RECORDED_SEEDS)
+def test_a_full_cache_is_scheduled_as_vllm_scheduled_it(seed):
+    recorded = json.loads(gzip.decompress(RECORDING.read_bytes()))[str(seed)]
+    assert sum(event[2] == "preempted" for event in recorded["history"]) >= 10
+    assert modelled_history(seed, recorded["cache_tokens"]) == recorded["history"]
+
+
+@pytest.mark.parametrize("reply", [None, 9])
+def test_a_preempted_job_keeps_its_output_and_hits_what_is_left_of_it(reply):
+    engine = engine_of(9)
+    engine.submit(job_of(1, 4, output=14), 0.0)
+    engine.submit(newest := job_of(2, 4, output=20, reply=reply), 0.0)
+    while not engine.preemptions:
+        engine.start(0.0)
+        engine.finish()
+    assert (newest.running, engine.waiting, engine.generated(newest)) == (False, 1, 13)
+    first_token_s = newest.first_token_s
+
+    stored = [event for event in drain(engine) if isinstance(event, Stored)]
+
+    assert all(event.first_block >= 4 for event in stored)
+    assert (newest.preemptions, newest.cached_tokens, newest.ended) == (1, 0, True)
+    assert newest.first_token_s == first_token_s
 
 
 def test_reset_fails_while_busy_and_is_announced_with_the_next_step():

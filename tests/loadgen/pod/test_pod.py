@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from loadgen.pod.api.chat import write_tokenizer
 from loadgen.vocabulary import load_vocabulary
+from picker.engines.vllm.metrics import MetricsPage
 from tests.support.waiting import until
 
 LONG = "Größe 42, in ten words or more. " * 10
@@ -56,6 +57,16 @@ async def test_headers_come_before_prefill_and_gauges_after_it(start_pod, http):
     page = await (await http.get(f"{pod.url}/metrics")).text()
     assert 'vllm:num_requests_running{engine="0",model_name="simulated"} 0.0' in page
     response.close()
+
+
+async def test_preempted_requests_are_answered_in_full_and_counted(start_pod, http):
+    pod = await start_pod(cache_tokens=1024, time_scale=1000)
+    prompts = [[n] * 100 for n in (1, 2, 3)]
+    reply = await post(http, pod, "/v1/completions", prompt=prompts, max_tokens=600)
+    assert [len(choice["text"].split()) for choice in reply["choices"]] == [600] * 3
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    page = await (await http.get(f"{pod.url}/metrics")).read()
+    assert MetricsPage(page).total.preemptions_total >= 2
 
 
 @pytest.mark.parametrize("stream", [True, False])

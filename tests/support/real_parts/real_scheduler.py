@@ -36,6 +36,10 @@ class RealPod:
         answer = self._ask(requests=requests)
         return answer["cached_tokens"], [b64decode(each) for each in answer["batches"]]
 
+    def play(self, arrivals, step_tokens):
+        """What the scheduler does with requests, each given as its step, prompt and output."""
+        return self._ask(arrivals=arrivals, step_tokens=step_tokens)
+
     def _ask(self, **question):
         print(json.dumps({"pod": self._name, **question}), file=self._host.stdin, flush=True)
         if not (line := self._host.stdout.readline()):

@@ -1,4 +1,4 @@
-"""Pod profiles: what one engine step costs. The built-in ones are estimates, not measurements."""
+"""Pod profiles: what one engine step costs."""
 
 from codecs import BOM_UTF8
 from dataclasses import dataclass, fields
@@ -39,8 +39,18 @@ class Profile:
 
 DEFAULT_PROFILE = "70b-4xh100"
 PROFILES = {
+    # Estimates. They prefill 1.3 to 1.6 times slower than the BF16 profiles below.
     "70b-4xh100": Profile(16e-3, 85e-6, 1.4e-9, 30e-9),
     "8b-1xh100": Profile(7e-3, 27e-6, 1.2e-9, 48e-9, transfer_token_s=5e-6),
+    # Fitted to NVIDIA's kernel timings of vLLM 0.24.0 on H100 SXM, in ai-dynamo/aiconfigurator at
+    # 095f58a. The KV cache is BF16 in all four. Its size is assumed: FP8 weights leave more room.
+    "70b-4xh100-bf16": Profile(14.8e-3, 69e-6, 1.0e-9, 28e-9),
+    # The kernels sum to 41 µs a token; 45 matches that repository's timings of whole servers.
+    "70b-4xh100-fp8": Profile(11.2e-3, 45e-6, 1.0e-9, 28e-9, cache_tokens=650_000),
+    "8b-1xh100-bf16": Profile(6.2e-3, 22e-6, 0.8e-9, 44e-9, transfer_token_s=5e-6),
+    "8b-1xh100-fp8": Profile(
+        4.6e-3, 14e-6, 0.8e-9, 44e-9, cache_tokens=450_000, transfer_token_s=5e-6
+    ),
 }
 
 

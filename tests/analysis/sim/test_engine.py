@@ -119,6 +119,24 @@ def test_step_times_follow_the_profile():
     assert engine.start(first_s) - first_s == pytest.approx(2 * (0.016 + 85e-6 + 8001 * 30e-9))
 
 
+@pytest.mark.parametrize(
+    ("name", "prefill_tokens_per_s", "decode_step_ms"),
+    [
+        ("70b-4xh100-bf16", 12_000, 23.4),
+        ("70b-4xh100-fp8", 16_700, 19.3),
+        ("8b-1xh100-bf16", 29_300, 17.9),
+        ("8b-1xh100-fp8", 37_000, 15.7),
+    ],
+)
+def test_profile_is_near_its_kernel_timings(name, prefill_tokens_per_s, decode_step_ms):
+    """One prompt of 32,768 tokens, and a decode step of 32 requests with 8,192 each."""
+    profile = PROFILES[name]
+    serve(Engine(profile, 256), job := Job(None, 32_768, 1, []))
+    assert 32_768 / job.first_token_s == pytest.approx(prefill_tokens_per_s, rel=0.07)
+    step_s = profile.step_s + 32 * profile.decode_work_s(8192, 2)
+    assert 1000 * step_s == pytest.approx(decode_step_ms, rel=0.07)
+
+
 def play(script, max_steps):
     engine = engine_of(24, step_tokens=16, max_sequences=3)
     jobs, actions, history, held = [], [], [], Counter()

@@ -55,6 +55,9 @@ class Balancer:
     def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
         """A request has ended. `cached_tokens` is None if the pod refused it."""
 
+    def conversation_ended(self, conversation: int, now_s: float) -> None:
+        """A client says that it has had its last answer. Only some routers can be told so."""
+
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None: ...
 
     def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None: ...

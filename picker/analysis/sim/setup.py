@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Balancer, LiveRouter
-from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash
+from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash, ThunderAgent
 from picker.core import DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
 from picker.errors import InputError
 
@@ -29,6 +29,7 @@ class Setup:
     overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD
     max_prefix_tokens: int | None = None
     hashed_tokens: int | None = None  # for `prefix-hash`, in place of the server's fixed length
+    admission_wait_s: float | None = None  # the longest hold for room; None is each rule's default
     prefill_pods: int = 0  # the first so many pods only prefill
     split: Split = "auto"
     event_lag_s: float | None = 0.005  # None for pods that send no events
@@ -44,8 +45,10 @@ class Setup:
 
     def balancer(self, block_size: int) -> Balancer:
         rng = Random(f"picks {self.seed}")
-        if self.policy in OTHER_ROUTERS:
-            return OTHER_ROUTERS[self.policy](rng, block_size, self.profile.cache_tokens)
+        if rule := OTHER_ROUTERS.get(self.policy):
+            if issubclass(rule, ThunderAgent):
+                return rule(rng, block_size, self.profile.cache_tokens, self.admission_wait_s)
+            return rule(rng, block_size, self.profile.cache_tokens)
         if self.policy == "prefix-hash" and self.hashed_tokens is not None:
             return PrefixHash(rng, block_size, self.hashed_tokens, self.overload_threshold)
         return LiveRouter(

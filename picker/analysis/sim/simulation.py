@@ -1,7 +1,7 @@
 """One run: a balancer in front of modelled pods, on a virtual clock."""
 
 import gc
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
@@ -113,6 +113,8 @@ class _Simulation:
         self._turns: list[tuple[float, int, Request]] = []
         self._sender: dict[int, int] = {}
         self._numbers = count()
+        # In an open loop: each conversation's requests that have yet to end.
+        self._turns_left = Counter(request.conversation for request in workload.requests)
         # A heap of time, pod, and the request whose transfer ends then, or _RUN_END. A run that is
         # cut short leaves a stale entry.
         self._due: list[tuple[float, int, int]] = []
@@ -161,10 +163,11 @@ class _Simulation:
                 self._deliver_samples(tick * interval_s)
                 self._scrape(tick * interval_s)
 
-    def _plan_turn(self, client: int, now_s: float) -> None:
+    def _plan_turn(self, client: int, now_s: float) -> Request | None:
         assert self._clients is not None
         if request := self._clients.next_turn(client, now_s):
             heappush(self._turns, (request.arrival_s, client, request))
+        return request
 
     def _scrape(self, now_s: float) -> None:
         self._advance(now_s)
@@ -316,8 +319,15 @@ class _Simulation:
     def _end(self, number: int, cached_tokens: int | None, now_s: float) -> Request:
         """Tells the balancer and the client. `cached_tokens` is None if the pod refused it."""
         self._balancer.finish(number, cached_tokens, now_s)
+        request = self._requests.pop(number)
         if self._clients:
             # Without a pause, a client whose every request is refused would stop the clock.
             pause_s = _REFUSED_PAUSE_S if cached_tokens is None else 0.0
-            self._plan_turn(self._sender.pop(number), now_s + pause_s)
-        return self._requests.pop(number)
+            turn = self._plan_turn(self._sender.pop(number), now_s + pause_s)
+            was_last = turn is None or turn.conversation != request.conversation
+        else:
+            self._turns_left[request.conversation] -= 1
+            was_last = not self._turns_left[request.conversation]
+        if was_last and request.conversation is not None:
+            self._balancer.conversation_ended(request.conversation, now_s)
+        return request

@@ -12,7 +12,7 @@ from picker.analysis.sim.other_routers.rules import (
     Smg,
     VllmRouter,
 )
-from picker.analysis.sim.other_routers.thunderagent import ThunderAgent
+from picker.analysis.sim.other_routers.thunderagent import ThunderAgent, TunedThunderAgent
 
 OTHER_ROUTERS: dict[str, type[OtherRouter]] = {
     "sglang": Sglang,
@@ -24,6 +24,7 @@ OTHER_ROUTERS: dict[str, type[OtherRouter]] = {
     "dynamo": Dynamo,
     "dynamo-two-tier": DynamoTwoTier,
     "thunderagent": ThunderAgent,
+    "thunderagent-tuned": TunedThunderAgent,
     "lmetric": LMetric,
     "lmetric-queued": LMetricQueued,
 }

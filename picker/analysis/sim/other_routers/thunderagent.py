@@ -15,9 +15,25 @@ from collections import deque
 from dataclasses import dataclass, field
 from math import inf
 from random import Random
+from typing import NamedTuple
 
 from picker.analysis.sim.balancer import Arrival
 from picker.analysis.sim.other_routers.dynamo import Dynamo
+
+# The plugin's defaults. Its weight for idle sessions is left out: 1, the default, did best.
+_RESUME_TIMEOUT_S = 1800.0
+_SESSION_RETENTION_S = 1800.0
+_BUFFER_TOKENS = 100  # charged for each session
+_IDLE_HALF_LIFE_S = 1.0  # of an idle session's charge, in choosing a pod for a forced resume
+
+
+class _Tuning(NamedTuple):
+    """The plugin's other parameters. The first three are shares of a pod's cache."""
+
+    pause_threshold: float = 0.95
+    pause_target: float = 0.80
+    resume_hysteresis: float = 0.10
+    scheduler_interval_s: float = 5.0
 
 
 @dataclass(slots=True, eq=False)
@@ -33,22 +49,12 @@ class _Session:
 class ThunderAgent(Dynamo):
     """The plugin at its defaults. A request of no session goes by Dynamo's default cost."""
 
-    # The plugin's parameters, under its names. The first three are shares of a pod's cache.
-    PAUSE_THRESHOLD = 0.95
-    PAUSE_TARGET = 0.80
-    RESUME_HYSTERESIS = 0.10
-    RESUME_TIMEOUT_S = 1800.0
-    SESSION_RETENTION_S = 1800.0
-    SCHEDULER_INTERVAL_S = 5.0
-    ACTING_TOKEN_WEIGHT = 1.0
-    ACTING_DECAY_TAU_S = 1.0
-    BUFFER_PER_PROGRAM = 100
-
     def __init__(
         self, rng: Random, block_size: int, cache_tokens: int, longest_wait_s: float | None = None
     ) -> None:
         super().__init__(rng, block_size, cache_tokens)
-        self._longest_wait_s = self.RESUME_TIMEOUT_S if longest_wait_s is None else longest_wait_s
+        self._longest_wait_s = _RESUME_TIMEOUT_S if longest_wait_s is None else longest_wait_s
+        self._tuning = self._tuning_for(self._longest_wait_s)
         self._sessions: dict[int, _Session] = {}
         self._session_of: dict[int, _Session] = {}  # by the number of a request in flight
         self._deadlines_s: dict[_Session, float] = {}  # of those with a turn held, earliest first
@@ -59,7 +65,7 @@ class ThunderAgent(Dynamo):
         if (name := arrival.request.conversation) is None:
             return super().route(arrival, now_s)
         if self._tick_s == inf:
-            self._tick_s = now_s + self.SCHEDULER_INTERVAL_S
+            self._tick_s = now_s + self._tuning.scheduler_interval_s
         if (session := self._sessions.get(name)) is None:
             session = self._sessions[name] = _Session(pod=self._pod_for_new_session(arrival))
         session.turns.append(arrival)
@@ -78,7 +84,7 @@ class ThunderAgent(Dynamo):
             self._resume(session, used.index(min(used)), now_s)
         if ticks:
             self._pause_on_full_pods()
-            self._tick_s = now_s + self.SCHEDULER_INTERVAL_S if self._sessions else inf
+            self._tick_s = now_s + self._tuning.scheduler_interval_s if self._sessions else inf
         released, self._released = self._released, []
         self._plan_wake(now_s)
         return released
@@ -101,18 +107,18 @@ class ThunderAgent(Dynamo):
         """As if the client sent `X-Dynamo-Session-Final` at once, and at no cost."""
         del self._sessions[conversation]
 
+    def _tuning_for(self, longest_wait_s: float) -> _Tuning:
+        return _Tuning()
+
     def _plan_wake(self, now_s: float) -> None:
         deadline_s = next(iter(self._deadlines_s.values()), inf)
         self.wake_s = now_s if self._released else min(self._tick_s, deadline_s)
 
     def _charge(self, session: _Session, decayed_at_s: float | None = None) -> float:
-        if session.turns:
-            weight = 1.0
-        elif decayed_at_s is None:
-            weight = self.ACTING_TOKEN_WEIGHT
-        else:
-            weight = 0.5 ** ((decayed_at_s - session.idle_since_s) / self.ACTING_DECAY_TAU_S)
-        return weight * session.tokens + self.BUFFER_PER_PROGRAM
+        weight = 1.0
+        if decayed_at_s is not None and not session.turns:
+            weight = 0.5 ** ((decayed_at_s - session.idle_since_s) / _IDLE_HALF_LIFE_S)
+        return weight * session.tokens + _BUFFER_TOKENS
 
     def _used_tokens(self, decayed_at_s: float | None = None) -> list[float]:
         used = [0.0] * len(self._pods)
@@ -125,7 +131,7 @@ class ThunderAgent(Dynamo):
         if any(session.pod is None for session in self._sessions.values()):
             return None
         used = self._used_tokens()
-        fits = min(used) + arrival.prompt_tokens + self.BUFFER_PER_PROGRAM <= self._cache_tokens
+        fits = min(used) + arrival.prompt_tokens + _BUFFER_TOKENS <= self._cache_tokens
         return used.index(min(used)) if fits else None
 
     def _begin_turn(self, session: _Session, now_s: float) -> None:
@@ -151,18 +157,21 @@ class ThunderAgent(Dynamo):
         self._sessions = {
             name: session
             for name, session in self._sessions.items()
-            if session.turns or now_s - session.idle_since_s < self.SESSION_RETENTION_S
+            if session.turns or now_s - session.idle_since_s < _SESSION_RETENTION_S
         }
 
     def _resume_those_that_fit(self, now_s: float) -> None:
         """Chooses by the whole fleet's room, and then puts the largest where most room is."""
-        ceiling = (self.PAUSE_THRESHOLD - self.RESUME_HYSTERESIS) * self._cache_tokens
-        room = [ceiling - used for used in self._used_tokens()]
-        fleet_room = sum([tokens for tokens in room if tokens > self.BUFFER_PER_PROGRAM])
         paused = [session for session in self._sessions.values() if session.pod is None]
+        if not paused:
+            return
+        tuning = self._tuning
+        ceiling = (tuning.pause_threshold - tuning.resume_hysteresis) * self._cache_tokens
+        room = [ceiling - used for used in self._used_tokens()]
+        fleet_room = sum([tokens for tokens in room if tokens > _BUFFER_TOKENS])
         chosen = []
         for session in sorted(paused, key=_resume_order):
-            if (needed := session.tokens + self.BUFFER_PER_PROGRAM) <= fleet_room:
+            if (needed := session.tokens + _BUFFER_TOKENS) <= fleet_room:
                 fleet_room -= needed
                 chosen.append((needed, session))
         for needed, session in sorted(chosen, key=lambda pair: -pair[0]):
@@ -172,17 +181,28 @@ class ThunderAgent(Dynamo):
 
     def _pause_on_full_pods(self) -> None:
         for pod, used in enumerate(self._used_tokens()):
-            if used <= self.PAUSE_THRESHOLD * self._cache_tokens:
+            if used <= self._tuning.pause_threshold * self._cache_tokens:
                 continue
             here = [session for session in self._sessions.values() if session.pod == pod]
             for session in sorted(here, key=lambda each: (bool(each.turns), each.tokens)):
-                if used <= self.PAUSE_TARGET * self._cache_tokens:
+                if used <= self._tuning.pause_target * self._cache_tokens:
                     break
                 if session.turns:
                     session.pauses_after_turn = True  # which frees nothing yet
                 else:
                     used -= self._charge(session)
                     session.pod = None
+
+
+class TunedThunderAgent(ThunderAgent):
+    """The plugin at the best settings that we found on WEKA's sessions, for each longest wait."""
+
+    def _tuning_for(self, longest_wait_s: float) -> _Tuning:
+        # The sooner sessions are forced in, the more room it pays to keep free for them.
+        for up_to_s, hysteresis in ((200, 0.7), (450, 0.6), (1200, 0.4)):
+            if longest_wait_s <= up_to_s:
+                return _Tuning(1.0, 1.0, hysteresis, 0.2)
+        return _Tuning(1.0, 1.0, 0.2, 1.0)
 
 
 def _resume_order(session: _Session) -> tuple[int, int]:

@@ -1,3 +1,5 @@
+import gzip
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from picker.analysis.calculators.profiles import PROFILES
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
 from picker.analysis.traces.traffic import Request, Segment, block_keys
+from tests.support.full_cache import RECORDED_SEEDS, RECORDING, modelled_history
 
 PROFILE = PROFILES["70b-4xh100"]
 BLOCK = 4
@@ -64,10 +67,35 @@ def test_output_fills_blocks_only_when_its_keys_are_given():
 
 def test_request_waits_for_room_and_one_that_can_never_fit_is_refused():
     engine = engine_of(4)
-    serve(engine, first := job_of(1, 8, output=5), second := job_of(2, 8))
+    serve(engine, first := job_of(1, 9, output=5), second := job_of(2, 8))
     assert second.admitted_s > first.first_token_s + 4 * PROFILE.step_s
     with pytest.raises(TooLargeError):
         engine.submit(job_of(3, 16, output=2), 0.0)
+
+
+@pytest.mark.parametrize("seed", RECORDED_SEEDS)
+def test_a_full_cache_is_scheduled_as_vllm_scheduled_it(seed):
+    recorded = json.loads(gzip.decompress(RECORDING.read_bytes()))[str(seed)]
+    assert sum(event[2] == "preempted" for event in recorded["history"]) >= 10
+    assert modelled_history(seed, recorded["cache_tokens"]) == recorded["history"]
+
+
+@pytest.mark.parametrize("reply", [None, 9])
+def test_a_preempted_job_keeps_its_output_and_hits_what_is_left_of_it(reply):
+    engine = engine_of(9)
+    engine.submit(job_of(1, 4, output=14), 0.0)
+    engine.submit(newest := job_of(2, 4, output=20, reply=reply), 0.0)
+    while not engine.preemptions:
+        engine.start(0.0)
+        engine.finish()
+    assert (newest.running, engine.waiting, engine.generated(newest)) == (False, 1, 13)
+    first_token_s = newest.first_token_s
+
+    stored = [event for event in drain(engine) if isinstance(event, Stored)]
+
+    assert all(event.first_block >= 4 for event in stored)
+    assert (newest.preemptions, newest.cached_tokens, newest.ended) == (1, 0, True)
+    assert newest.first_token_s == first_token_s
 
 
 def test_reset_fails_while_busy_and_is_announced_with_the_next_step():
@@ -89,6 +117,24 @@ def test_step_times_follow_the_profile():
     assert first_s == pytest.approx(2 * (0.016 + 8000 * 85e-6 + 8000 * 4000 * 1.4e-9))
     engine.finish()
     assert engine.start(first_s) - first_s == pytest.approx(2 * (0.016 + 85e-6 + 8001 * 30e-9))
+
+
+@pytest.mark.parametrize(
+    ("name", "prefill_tokens_per_s", "decode_step_ms"),
+    [
+        ("70b-4xh100-bf16", 12_000, 23.4),
+        ("70b-4xh100-fp8", 16_700, 19.3),
+        ("8b-1xh100-bf16", 29_300, 17.9),
+        ("8b-1xh100-fp8", 37_000, 15.7),
+    ],
+)
+def test_profile_is_near_its_kernel_timings(name, prefill_tokens_per_s, decode_step_ms):
+    """One prompt of 32,768 tokens, and a decode step of 32 requests with 8,192 each."""
+    profile = PROFILES[name]
+    serve(Engine(profile, 256), job := Job(None, 32_768, 1, []))
+    assert 32_768 / job.first_token_s == pytest.approx(prefill_tokens_per_s, rel=0.07)
+    step_s = profile.step_s + 32 * profile.decode_work_s(8192, 2)
+    assert 1000 * step_s == pytest.approx(decode_step_ms, rel=0.07)
 
 
 def play(script, max_steps):

@@ -22,7 +22,7 @@ from picker.analysis.sim.search import (
 )
 from picker.analysis.sim.setup import OnStep, Setup
 from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces import WORKLOADS, ceilings
+from picker.analysis.traces import WORKLOADS, Workload, ceilings
 from picker.errors import InputError
 
 COMPARED_POLICIES = ("round-robin", "prefix-hash", *OTHER_ROUTERS, "cost")
@@ -46,6 +46,10 @@ def compare_policies(
     workload, target = scenario.workload, scenario.target
     if setups[0].prefill_pods >= len(workload.pods):
         raise InputError("--prefill-pods leaves no pod to decode: raise --pods")
+    if workload.closed_loop and find_goodput:
+        raise InputError("--goodput searches for a rate, which --concurrency leaves to the answers")
+    if workload.closed_loop and find_pods:
+        raise InputError("--fewest-pods needs a fixed rate: with --concurrency, use `sweep pods`")
     notes = scenario.notes + workload.delivery_notes(scenario.rate_rps)
     policies = {}
     for setup in setups:
@@ -54,10 +58,9 @@ def compare_policies(
         run = simulate(workload, setup)
         if not run.served:
             raise InputError(NOTHING_FITS)
-        figures = policies[setup.policy] = asdict(run.summary)
+        figures = policies[setup.policy] = run.figures(workload, target)
         figures["too_large"] = run.too_large
         figures["split_share"] = fmean(each.prefiller is not None for each in run.served)
-        figures["holds_target"] = target.strain(run.summary) <= 1
         figures["goodput_rps"] = figures["goodput_bounded"] = None
         figures["fewest_pods"] = fewest_pods(workload, setup, target) if find_pods else None
         if not find_goodput:
@@ -72,33 +75,41 @@ def compare_policies(
                 f"spills at {limit} requests"
             )
         notes += [f"for {setup.policy}, {n}" for n in goodput_notes(found, scenario.at_rate, setup)]
-    ceiling = ceilings(
-        workload.requests,
-        block_size=workload.block_size,
-        pooled_tokens=scenario.profile.cache_tokens * len(workload.pods),
-        scored_from_s=workload.scored_from_s,
-    )
     return {
         "simulated": True,
         "workload": workload.name,
         "requests": len(workload.requests),
         "pods": len(workload.pods),
         "rate_rps": scenario.rate_rps,
+        "concurrency": workload.closed_loop.clients if workload.closed_loop else None,
         "delivered_rps": workload.delivered_rps,
         "block_size": workload.block_size,
         "profile": asdict(scenario.profile),
         "target": asdict(target),
-        "ceiling": ceiling._asdict(),
+        "ceiling": _ceiling(workload, scenario.profile.cache_tokens),
         "policies": policies,
         "notes": notes + run.refusal_notes(),
         "prefill_pods": setups[0].prefill_pods,
     }
 
 
+def _ceiling(workload: Workload, cache_tokens: int) -> dict[str, float | None]:
+    found = ceilings(
+        workload.requests,
+        block_size=workload.block_size,
+        pooled_tokens=cache_tokens * len(workload.pods),
+        scored_from_s=0.0 if workload.closed_loop else workload.scored_from_s,
+    )
+    # In a closed loop the router sets the order of requests, on which a pooled cache depends.
+    return {"infinite": found.infinite, "pooled": None if workload.closed_loop else found.pooled}
+
+
 def compare_goodputs(
     wanted: Description, workloads: Sequence[str] | None, setups: Sequence[Setup], on_step: OnStep
 ) -> tuple[dict[str, Any], str | None]:
     """Each setup's goodput on each workload and on the trace, with a chart if there are ratios."""
+    if wanted.concurrency:
+        raise InputError("`sweep workloads` searches for rates, so it takes no --concurrency")
     described = [replace(wanted, workload=None)] if wanted.trace else []
     described += [replace(wanted, workload=n, trace=None) for n in workloads or COMPARED_WORKLOADS]
     # Building each one first reports a wrong name before the long part starts.

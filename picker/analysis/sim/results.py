@@ -1,14 +1,15 @@
 """What a simulated run gave, request by request and in sum."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from picker.analysis.calculators import Profile
+from picker.analysis.traces import Workload
 
 DEFAULT_TPOT_SLO_S = 0.06
 P99_FACTOR = 3
@@ -82,6 +83,12 @@ class Run:
         times_s = np.array([(each.arrival_s, each.ttft_s) for each in self.scored])
         return bool(self.scored) and queue_grows(*times_s.T)
 
+    def figures(self, workload: Workload, target: Target) -> dict[str, Any]:
+        """The run in sum, as `--json` prints it."""
+        times_s = [(each.arrival_s, each.ttft_s, each.duration_s) for each in self.served]
+        held = {"holds_target": target.strain(self.summary) <= 1}
+        return asdict(self.summary) | delivery(workload, times_s)._asdict() | held
+
     def refusal_notes(self) -> list[str]:
         if not self.too_large:
             return []
@@ -107,6 +114,31 @@ def summarise(served: Sequence[Served], profile: Profile, too_large: int = 0) ->
         sum([profile.prefill_work_s(each.prompt_tokens, each.cached_tokens) for each in served]),
         sum([profile.decode_work_s(each.prompt_tokens, each.output_tokens) for each in served]),
         too_large / (too_large + len(served)) if too_large else 0.0,
+    )
+
+
+class Delivery(NamedTuple):
+    """What clients got in the scored time."""
+
+    delivered_rps: float | None  # requests that finished in it, a second
+    ttft_max_s: float | None  # of the requests that were open in it, whenever they came
+    starved_clients: int | None  # of a closed loop: those that spent all of it on one turn
+
+
+def delivery(workload: Workload, times_s: Iterable[tuple[float, float, float]]) -> Delivery:
+    """`times_s` holds each request's arrival, time to first token and whole duration."""
+    from_s, until_s = workload.scored_from_s, workload.duration_s
+    finished = starved = 0
+    waits_s = []
+    for arrival_s, ttft_s, duration_s in times_s:
+        if (end_s := arrival_s + duration_s) >= from_s:
+            finished += end_s <= until_s
+            starved += arrival_s <= from_s and end_s > until_s
+            waits_s.append(ttft_s)
+    return Delivery(
+        finished / workload.scored_s if workload.scored_s > 0 else None,
+        max(waits_s, default=None),
+        starved if workload.closed_loop else None,
     )
 
 

@@ -10,6 +10,8 @@ from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, Target
 from picker.analysis.sim.search import AtRate
 from picker.analysis.traces import (
     DEFAULT_DURATION_S,
+    WARM_UP_SHARE,
+    ClosedLoop,
     LogTrace,
     ReadOptions,
     Trace,
@@ -21,13 +23,15 @@ from picker.analysis.traces import (
 )
 from picker.errors import InputError
 
+CLOSED_LOOP_S = 3600.0
+
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
     """A description made concrete: what each policy of a comparison is run on."""
 
     workload: Workload
-    rate_rps: float | None  # None for a trace whose requests all come at once
+    rate_rps: float | None  # None for a trace whose requests all come at once, and in a closed loop
     at_rate: AtRate
     profile: Profile
     target: Target
@@ -36,10 +40,10 @@ class Scenario:
     def caption(self, *, with_pods: bool = True) -> str:
         rate = f" at {self.rate_rps:.3g} a second" if self.rate_rps else ""
         pods = f"{len(self.workload.pods)} pods" if with_pods else "pods"
-        return (
-            f"{self.workload.name}, {len(self.workload.requests):,} requests{rate}, "
-            f"{pods} of {self.profile.cache_tokens:,} tokens"
-        )
+        traffic = f"{len(self.workload.requests):,} requests{rate}"
+        if loop := self.workload.closed_loop:
+            traffic = f"{loop.clients:,} conversations at once for {loop.duration_s:,g} s"
+        return f"{self.workload.name}, {traffic}, {pods} of {self.profile.cache_tokens:,} tokens"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +54,7 @@ class Description:
     trace: Path | None = None
     pods: int | None = None
     rate_rps: float | None = None
+    concurrency: int | None = None
     duration_s: float | None = None
     warm_up_share: float | None = None
     profile: str | None = None
@@ -65,6 +70,8 @@ class Description:
 def build_scenario(wanted: Description) -> Scenario:
     if (wanted.workload is None) == (wanted.trace is None):
         raise InputError("give either --workload or --trace")
+    if wanted.concurrency:
+        return _closed_loop(wanted, wanted.concurrency)
     rate_rps: float | None
     if wanted.trace is None:
         name = str(wanted.workload).lower()
@@ -82,6 +89,19 @@ def build_scenario(wanted: Description) -> Scenario:
     profile = replace(profile, cache_tokens=wanted.cache_tokens or profile.cache_tokens)
     target = Target(wanted.ttft_slo_s or workload.ttft_slo_s, wanted.tpot_slo_s)
     return Scenario(workload, rate_rps, at_rate, profile, target, trace.notes)
+
+
+def _closed_loop(wanted: Description, clients: int) -> Scenario:
+    """So many clients, which play the conversations of the whole trace or workload."""
+    if wanted.rate_rps:
+        raise InputError(
+            "give either --rate or --concurrency: in a closed loop, answers set the rate"
+        )
+    source = build_scenario(replace(wanted, concurrency=None, duration_s=None))
+    loop = ClosedLoop(clients, wanted.duration_s or CLOSED_LOOP_S, wanted.seed)
+    share = WARM_UP_SHARE if wanted.warm_up_share is None else wanted.warm_up_share
+    workload = replace(source.workload, closed_loop=loop).warmed_for(share)
+    return replace(source, workload=workload, rate_rps=None)
 
 
 def _reshaped(workload: Workload, wanted: Description) -> Workload:

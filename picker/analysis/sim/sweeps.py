@@ -127,8 +127,7 @@ def sweep_setting(
     for setup, value in product(setups, values):
         on_step(f"{setup.policy} at {value:g}", len(setups) * len(values))
         run = simulate(*sweep.apply(workload, replace(setup, profile=scenario.profile), value))
-        figures = asdict(run.summary) | {"holds_target": target.strain(run.summary) <= 1}
-        steps.append({"policy": setup.policy, "value": value, **figures})
+        steps.append({"policy": setup.policy, "value": value, **run.figures(workload, target)})
         any_served |= bool(run.served)
         refusals[value] = run.refusal_notes()
     if not any_served:

@@ -8,6 +8,7 @@ import msgspec
 from picker.analysis.traces.decision_log import read_log
 from picker.analysis.traces.mooncake import read_mooncake
 from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
+from picker.analysis.traces.weka import read_weka
 from picker.errors import InputError
 
 
@@ -22,6 +23,10 @@ def _first_keys(path: Path) -> set[str]:
         with naming_line(path, number):
             return set(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
     raise InputError(f"{path} holds no requests")
+
+
+def _is_weka(path: Path) -> bool:
+    return any(path.glob("*.json")) if path.is_dir() else "requests" in _first_keys(path)
 
 
 def _is_log(path: Path) -> bool:
@@ -42,6 +47,7 @@ def _read_openai(path: Path, options: ReadOptions) -> Trace:
 # How to recognise each format, and how to read it. The first match wins. A format that is not
 # JSON Lines goes at the top, since `_first_keys` refuses its files.
 READERS: list[tuple[Callable[[Path], bool], Callable[[Path, ReadOptions], Trace]]] = [
+    (_is_weka, read_weka),
     (_is_log, lambda path, _: read_log(path)),
     (_is_mooncake, lambda path, _: Trace(read_mooncake(path), [])),
     (lambda _: True, _read_openai),

@@ -83,13 +83,19 @@ class Workload:
         return sum(request.arrival_s >= self.scored_from_s for request in self.requests)
 
     @property
+    def duration_s(self) -> float:
+        return self.closed_loop.duration_s if self.closed_loop else self.requests[-1].arrival_s
+
+    @property
     def scored_s(self) -> float:
-        return self.requests[-1].arrival_s - self.scored_from_s
+        return self.duration_s - self.scored_from_s
 
     @property
     def delivered_rps(self) -> float | None:
         """The rate of the scored requests, which can fall short of the one asked for."""
-        return self.scored_requests / self.scored_s if self.scored_s > 0 else None
+        if self.closed_loop or self.scored_s <= 0:
+            return None
+        return self.scored_requests / self.scored_s
 
     def delivery_notes(self, asked_rps: float | None) -> list[str]:
         """A note if the scored requests come too slowly, as when chats take long to ramp up."""
@@ -107,7 +113,7 @@ class Workload:
         return replace(self, pods=plans)
 
     def warmed_for(self, share: float) -> "Workload":
-        return replace(self, scored_from_s=share * self.requests[-1].arrival_s)
+        return replace(self, scored_from_s=share * self.duration_s)
 
     def unstreamed(self) -> "Workload":
         return replace(self, requests=[r._replace(streamed=False) for r in self.requests])

@@ -13,6 +13,8 @@ from picker.errors import InputError
 DEFAULT_DURATION_S = 300.0
 WARM_UP_SHARE = 0.2
 MAX_REQUESTS = 2_000_000
+_AGENT_TURN_S = 4.5  # from one turn to the next, where they do not wait for answers
+_AGENT_THINK_S = 1.0  # from an answer to the next turn, where they do
 
 # Given a start time, a source makes the requests that belong together: one, a chat, or a burst.
 _Source = Callable[[float], list[Request]]
@@ -73,14 +75,16 @@ def _mixed_lengths(draw: _Draw, *, long_share: float, long_tokens: tuple[int, in
 
 def _agents(draw: _Draw) -> _Source:
     system_prompts = [draw.fresh(4000) for _ in range(4)]
+    conversations = count()
 
     def source(start_s: float) -> list[Request]:
         history: tuple[Segment, ...] = (draw.random.choice(system_prompts),)
-        turns = []
+        turns, conversation = [], next(conversations)
         for turn in range(draw.random.randint(5, 25)):
             history += (draw.fresh(500, 1500),)
             reply = draw.fresh(draw.output_tokens())
-            turns.append(Request(start_s + 4.5 * turn, history, reply.tokens, reply.id))
+            request = Request(start_s + _AGENT_TURN_S * turn, history, reply.tokens, reply.id)
+            turns.append(request._replace(conversation=conversation, think_s=_AGENT_THINK_S))
             history += (reply,)
         return turns
 

@@ -59,6 +59,11 @@ _scenario_options = stacked(
     ),
     click.option("--pods", type=click.IntRange(1, MAX_PODS), help="[default: the traffic's own]"),
     click.option("--rate", "rate_rps", type=POSITIVE, help="Requests a second."),
+    click.option(
+        "--concurrency",
+        type=click.IntRange(1, 100_000),
+        help="In place of a rate: so many conversations at once, each waiting for its answer.",
+    ),
     click.option("--duration", "duration_s", type=POSITIVE, help="Seconds of traffic."),
     click.option(
         "--warm-up",
@@ -107,6 +112,7 @@ _FIGURE_HEADINGS = (
     "ms/token\nP90",
     "whole, s\nP50 / P90",
 )
+_LOOP_HEADINGS = ("turns\na second", "longest\nwait, s", "starved\nclients")
 
 
 @contextmanager
@@ -138,6 +144,11 @@ def _figure_cells(summary: Mapping[str, Any]) -> list[str]:
         _three_digits(None if tpot_s is None else tpot_s * 1000),
         " / ".join(_three_digits(summary[f"e2e_p{rank}_s"]) for rank in (50, 90)),
     ]
+
+
+def _loop_cells(row: Mapping[str, Any]) -> list[str]:
+    figures = (row["delivered_rps"], row["ttft_max_s"])
+    return [*map(_three_digits, figures), str(row["starved_clients"])]
 
 
 def percent(share: float | None) -> str:
@@ -212,12 +223,14 @@ def simulate(
 
 def _print_policies(result: dict[str, Any], *, with_goodput: bool, with_pods: bool) -> None:
     with_split = bool(result["prefill_pods"])
-    headings = ["policy", *_FIGURE_HEADINGS, *["split"] * with_split]
+    closed = bool(result["concurrency"])
+    headings = ["policy", *_FIGURE_HEADINGS, *_LOOP_HEADINGS * closed, *["split"] * with_split]
     headings += ["goodput\nreq/s"] * with_goodput + ["fewest\npods"] * with_pods
     rows = [
         [
             name,
             *_figure_cells(row),
+            *_loop_cells(row) * closed,
             *[percent(row["split_share"])] * with_split,
             *[_goodput_cell(row["goodput_rps"], bounded=row["goodput_bounded"])] * with_goodput,
             *[str(row["fewest_pods"] or "none")] * with_pods,

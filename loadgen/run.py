@@ -13,6 +13,7 @@ from loadgen.client import (
     Api,
     ClientSettings,
     choose_traffic,
+    concurrency_option,
     play_and_summarise,
     summary_table,
     timing_notes,
@@ -27,6 +28,7 @@ from picker.files import read_api_key
 @click.command()
 @click.argument("url")
 @traffic_options(list(WORKLOADS))
+@concurrency_option
 @click.option(
     "--time-scale", type=options.POSITIVE, default=1.0, help="Times faster; match the pods'."
 )
@@ -55,7 +57,7 @@ def run(
     as_json: bool,
     **traffic_flags: Any,
 ) -> int:
-    """Play a workload or a trace at URL, open loop. Exits 1 if any request fails.
+    """Play a workload or a trace at URL. Exits 1 if any request fails.
 
     --pods, --cache-tokens and --block-size describe the fleet behind URL, for the ceilings.
     """

@@ -5,9 +5,17 @@ from loadgen.client.playing import (
     DEFAULT_WORKLOAD,
     EVEN_FLEETS,
     choose_traffic,
+    concurrency_option,
     play_and_summarise,
     timing_notes,
     traffic_options,
 )
-from loadgen.client.sender import ClientSettings, Result, Sender, client_session, play
-from loadgen.client.summary import Summary, summarise, summary_table, workload_ceilings
+from loadgen.client.sender import (
+    ClientSettings,
+    Result,
+    Sender,
+    client_session,
+    play,
+    play_workload,
+)
+from loadgen.client.summary import Summary, delivered, summarise, summary_table, workload_ceilings

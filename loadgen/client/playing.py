@@ -1,18 +1,30 @@
 """What `run` and `demo` share: choosing the traffic, and playing it with a progress bar."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import msgspec
 import uvloop
 from rich.progress import MofNCompleteColumn, Progress
 
 from loadgen import options
-from loadgen.client.sender import ClientSettings, play
-from loadgen.client.summary import Summary, summarise
-from picker.analysis.traces import WARM_UP_SHARE, WORKLOADS, Workload, generate, read_mooncake
+from loadgen.client.sender import ClientSettings, play_workload
+from loadgen.client.summary import Summary, delivered, summarise
+from picker.analysis.sim import RATE_OR_CONCURRENCY
+from picker.analysis.traces import (
+    MAX_CLIENTS,
+    SAMPLE_S,
+    WARM_UP_SHARE,
+    WORKLOADS,
+    ClosedLoop,
+    ReadOptions,
+    Workload,
+    generate,
+    in_closed_loop,
+    read_trace,
+)
 from picker.cli import progress_bar
 from picker.errors import InputError
 
@@ -20,10 +32,15 @@ DEFAULT_WORKLOAD = "agents"
 DEFAULT_DURATION_S = 120.0
 # The workloads whose pods are all alike, and all there from the start.
 EVEN_FLEETS = [name for name, w in WORKLOADS.items() if not (w.scales_out or w.half_slow)]
-_TRACE_PODS = 8
 _NOTICEABLY_LATE_S = 0.1
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+
+concurrency_option = click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_CLIENTS),
+    help="In place of a rate: so many conversations at once, each waiting for its answer.",
+)
 
 
 def traffic_options(workloads: list[str]) -> Callable[[_Command], _Command]:
@@ -34,13 +51,14 @@ def traffic_options(workloads: list[str]) -> Callable[[_Command], _Command]:
             type=click.Choice(workloads),
             help=f"Generated traffic.  [default: {DEFAULT_WORKLOAD}]",
         ),
-        click.option("--trace", type=click.Path(path_type=Path), help="A Mooncake trace instead."),
+        click.option("--trace", type=click.Path(path_type=Path), help="As for `picker simulate`."),
         click.option("--limit", type=options.COUNT, help="Play only the first N requests."),
         click.option("--rate", type=options.POSITIVE, help="Requests a second, before scaling."),
         click.option(
             "--duration",
             type=options.POSITIVE,
-            help=f"Seconds of generated traffic.  [default: {DEFAULT_DURATION_S:g}]",
+            help="Seconds of generated traffic, or of a closed loop.  "
+            f"[default: {DEFAULT_DURATION_S:g}]",
         ),
         click.option(
             "--warm-up",
@@ -70,16 +88,26 @@ def choose_traffic(
     warm_up: float,
     pods: int | None,
     seed: int,
+    concurrency: int | None = None,
 ) -> Workload:
-    if trace and (workload or duration):
-        raise InputError("--trace goes with neither --workload nor --duration; cut it with --limit")
+    """Tells the user, on standard error, what reading a trace had to assume."""
+    if trace and workload:
+        raise InputError("give either --workload or --trace")
+    if trace and duration and not concurrency:
+        raise InputError("--trace takes --duration only with --concurrency; cut it with --limit")
+    if rate and concurrency:
+        raise InputError(RATE_OR_CONCURRENCY)
+    duration_s = duration or DEFAULT_DURATION_S
     if trace:
-        traffic = read_mooncake(trace, pods=pods or _TRACE_PODS)
+        read = read_trace(trace, ReadOptions(None, seed, rate, bool(concurrency)))
+        for note in read.notes:
+            click.echo(f"Note: {note}.", err=True)
+        traffic = read.workload.on_pods(pods or len(read.workload.pods))
     else:
         traffic = generate(
             workload or DEFAULT_WORKLOAD,
             rate_rps=rate,
-            duration_s=duration or DEFAULT_DURATION_S,
+            duration_s=SAMPLE_S if concurrency else duration_s,
             pods=pods,
             seed=seed,
         )
@@ -87,14 +115,19 @@ def choose_traffic(
         traffic = traffic.first(limit)
     if trace and rate:
         traffic = traffic.at_rate(rate)
-    return replace(traffic, scored_from_s=warm_up * traffic.requests[-1].arrival_s)
+    if concurrency:
+        traffic = in_closed_loop(traffic, ClosedLoop(concurrency, duration_s, seed))
+    return traffic.warmed_for(warm_up)
 
 
 def play_and_summarise(url: str, traffic: Workload, client: ClientSettings, label: str) -> Summary:
     with progress_bar(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
-        bar = progress.add_task(label, total=len(traffic.requests))
-        results = uvloop.run(play(url, traffic.requests, client, lambda _: progress.advance(bar)))
-    return summarise(results, traffic.scored_from_s)
+        bar = progress.add_task(label, total=None if traffic.closed_loop else len(traffic.requests))
+        results = uvloop.run(play_workload(url, traffic, client, lambda _: progress.advance(bar)))
+    summary = summarise(results, traffic.scored_from_s)
+    if traffic.closed_loop:
+        return msgspec.structs.replace(summary, **delivered(results, traffic)._asdict())
+    return summary
 
 
 def timing_notes(time_scale: float, summaries: Iterable[Summary]) -> list[str]:

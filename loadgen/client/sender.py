@@ -1,8 +1,9 @@
-"""An open-loop client: each request leaves at its time, whether or not earlier ones are back."""
+"""The client. Requests leave at their own times, or in a closed loop after the answer before."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
@@ -12,10 +13,11 @@ from yarl import URL
 from loadgen.client.bodies import PATHS, Api, Bodies
 from loadgen.pod import POD_HEADER
 from loadgen.vocabulary import load_vocabulary
-from picker.analysis.traces import Request
+from picker.analysis.traces import Clients, ClosedLoop, Request, Workload
 from picker.errors import InputError
 
 MAX_IN_FLIGHT = 10_000
+_FAILED_PAUSE_S = 1.0  # or a client whose every request fails would spin
 _MODELS_TIMEOUT_S = 10
 _STREAM_TAIL_BYTES = 4096  # holds the usage chunk and the end marker
 _MAX_BODY_BYTES = 64 << 20
@@ -30,7 +32,7 @@ class ClientSettings:
     tokenizer: str | None = None
     seed: int = 0  # of the text: a new one finds the caches cold
     api_key: str | None = None
-    timeout_s: float = 600.0
+    timeout_s: float = 1800.0
 
 
 @dataclass(slots=True)
@@ -72,23 +74,25 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
+async def play_workload(
+    url: str,
+    workload: Workload,
+    settings: ClientSettings,
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> list[Result]:
+    if workload.closed_loop:
+        return await _play_closed_loop(url, workload, workload.closed_loop, settings, on_result)
+    return await play(url, workload.requests, settings, on_result)
+
+
 async def play(
     url: str,
     requests: list[Request],
     settings: ClientSettings,
     on_result: Callable[[Result], None] = lambda result: None,
 ) -> list[Result]:
-    """One result per request, in the same order."""
-    url = _base_url(url)
-    async with client_session(settings) as session:
-        bodies = Bodies(
-            load_vocabulary(settings.tokenizer),
-            model=settings.model or await _first_model(session, url),
-            api=settings.api,
-            streamed=settings.streamed,
-            seed=settings.seed,
-        )
-        sender = Sender(session, url + PATHS[settings.api], settings, on_result)
+    """Sends each request at its time, whether or not earlier ones are back. Results keep order."""
+    async with _connected(url, settings, on_result) as (bodies, sender):
         results = [Result(request.arrival_s) for request in requests]
         start_s = time.monotonic()
         async with asyncio.TaskGroup() as in_flight:
@@ -99,6 +103,51 @@ async def play(
                 in_flight.create_task(sender.send(body, due_s, result))
                 await asyncio.sleep(0)  # let it leave before the next body is made
     return results
+
+
+async def _play_closed_loop(
+    url: str,
+    workload: Workload,
+    loop: ClosedLoop,
+    settings: ClientSettings,
+    on_result: Callable[[Result], None],
+) -> list[Result]:
+    """No turn starts after the loop's end, and those that are open then are waited for."""
+    clients, scale = Clients(workload, loop), settings.time_scale
+    results: list[Result] = []
+    async with _connected(url, settings, on_result) as (bodies, sender):
+        start_s = time.monotonic()
+
+        async def converse(client: int) -> None:
+            now_s = 0.0
+            while request := clients.next_turn(client, now_s):
+                body, due_s = bodies.make(request), start_s + request.arrival_s / scale
+                await asyncio.sleep(due_s - time.monotonic())
+                results.append(result := Result(request.arrival_s))
+                await sender.send(body, due_s, result)
+                now_s = (time.monotonic() - start_s) * scale
+                now_s += _FAILED_PAUSE_S if result.error else 0.0
+
+        async with asyncio.TaskGroup() as conversing:
+            for client in range(loop.clients):
+                conversing.create_task(converse(client))
+    return results
+
+
+@asynccontextmanager
+async def _connected(
+    url: str, settings: ClientSettings, on_result: Callable[[Result], None]
+) -> AsyncIterator[tuple[Bodies, "Sender"]]:
+    url = _base_url(url)
+    async with client_session(settings) as session:
+        bodies = Bodies(
+            load_vocabulary(settings.tokenizer),
+            model=settings.model or await _first_model(session, url),
+            api=settings.api,
+            streamed=settings.streamed,
+            seed=settings.seed,
+        )
+        yield bodies, Sender(session, url + PATHS[settings.api], settings, on_result)
 
 
 def client_session(settings: ClientSettings) -> aiohttp.ClientSession:

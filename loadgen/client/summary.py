@@ -9,7 +9,8 @@ from rich import box
 from rich.table import Table
 
 from loadgen.client.sender import Result
-from picker.analysis.traces import Ceilings, Workload, ceilings
+from picker.analysis.sim import Delivery, delivery
+from picker.analysis.traces import Ceilings, Workload
 
 _MAX_CEILING_KEYS = 2_000_000
 
@@ -32,6 +33,10 @@ class Summary(msgspec.Struct, frozen=True):
     e2e_p90_s: float | None
     e2e_p99_s: float | None
     client_late_p99_s: float | None
+    # Of a closed loop, as in `Delivery`.
+    delivered_rps: float | None = None
+    ttft_max_s: float | None = None
+    starved_clients: int | None = None
 
 
 def summarise(results: Sequence[Result], scored_from_s: float = 0.0) -> Summary:
@@ -65,16 +70,21 @@ def summarise(results: Sequence[Result], scored_from_s: float = 0.0) -> Summary:
     )
 
 
+def delivered(results: Sequence[Result], workload: Workload) -> Delivery:
+    """Of the requests that succeeded. One that was not streamed waited until its end."""
+    times_s = [
+        (result.arrival_s, result.ttft_s or result.duration_s, result.duration_s)
+        for result in results
+        if not result.error and result.duration_s is not None
+    ]
+    return delivery(workload, times_s)
+
+
 def workload_ceilings(workload: Workload, *, cache_tokens: int, block_size: int) -> Ceilings:
     tokens = sum(request.prompt_tokens for request in workload.requests)
     while tokens // block_size > _MAX_CEILING_KEYS:  # coarser blocks bound the memory
         block_size *= 2
-    return ceilings(
-        workload.requests,
-        block_size=block_size,
-        pooled_tokens=cache_tokens * len(workload.pods),
-        scored_from_s=workload.scored_from_s,
-    )
+    return workload.ceilings(cache_tokens, block_size)
 
 
 def summary_table(title: str, columns: Mapping[str, Summary], ceiling: Ceilings) -> Table:
@@ -89,8 +99,15 @@ def summary_table(title: str, columns: Mapping[str, Summary], ceiling: Ceilings)
         table.add_row(f"  {cause}", *[f"{s.errors_by_cause.get(cause, 0):,}" for s in summaries])
     rates = ["not reported" if s.hit_rate is None else f"{s.hit_rate:.1%}" for s in summaries]
     table.add_row("Cache hit rate", *rates, style="bold")
-    table.add_row("  one pooled cache", *[f"{ceiling.pooled:.1%}"] * len(summaries))
+    if ceiling.pooled is not None:
+        table.add_row("  one pooled cache", *[f"{ceiling.pooled:.1%}"] * len(summaries))
     table.add_row("  an unlimited cache", *[f"{ceiling.infinite:.1%}"] * len(summaries))
+    if summaries[0].delivered_rps is not None:
+        table.add_row(
+            "Turns a second", *[f"{s.delivered_rps:.2f}" for s in summaries], style="bold"
+        )
+        table.add_row("  longest wait", *[f"{s.ttft_max_s or 0:.2f} s" for s in summaries])
+        table.add_row("  starved clients", *[str(s.starved_clients) for s in summaries])
     for label, times_s in {
         "Time to first token, median": [summary.ttft_p50_s for summary in summaries],
         "  P90": [summary.ttft_p90_s for summary in summaries],

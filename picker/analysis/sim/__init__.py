@@ -17,12 +17,14 @@ from picker.analysis.sim.fit import fit_profile
 from picker.analysis.sim.results import (
     DEFAULT_TPOT_SLO_S,
     P99_FACTOR,
+    Delivery,
     Served,
     Summary,
     Target,
+    delivery,
     queue_grows,
 )
-from picker.analysis.sim.scenario import Description, build_scenario
+from picker.analysis.sim.scenario import RATE_OR_CONCURRENCY, Description, Scenario, build_scenario
 from picker.analysis.sim.search import MAX_PODS
 from picker.analysis.sim.setup import POLICY_NAMES, Setup, ignored_setting_notes
 from picker.analysis.sim.simulation import simulate

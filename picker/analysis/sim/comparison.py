@@ -22,7 +22,7 @@ from picker.analysis.sim.search import (
 )
 from picker.analysis.sim.setup import OnStep, Setup
 from picker.analysis.sim.simulation import simulate
-from picker.analysis.traces import WORKLOADS, Workload, ceilings
+from picker.analysis.traces import WORKLOADS
 from picker.errors import InputError
 
 COMPARED_POLICIES = ("round-robin", "prefix-hash", *OTHER_ROUTERS, "cost")
@@ -86,22 +86,11 @@ def compare_policies(
         "block_size": workload.block_size,
         "profile": asdict(scenario.profile),
         "target": asdict(target),
-        "ceiling": _ceiling(workload, scenario.profile.cache_tokens),
+        "ceiling": workload.ceilings(scenario.profile.cache_tokens, workload.block_size)._asdict(),
         "policies": policies,
         "notes": notes + run.refusal_notes(),
         "prefill_pods": setups[0].prefill_pods,
     }
-
-
-def _ceiling(workload: Workload, cache_tokens: int) -> dict[str, float | None]:
-    found = ceilings(
-        workload.requests,
-        block_size=workload.block_size,
-        pooled_tokens=cache_tokens * len(workload.pods),
-        scored_from_s=0.0 if workload.closed_loop else workload.scored_from_s,
-    )
-    # In a closed loop the router sets the order of requests, on which a pooled cache depends.
-    return {"infinite": found.infinite, "pooled": None if workload.closed_loop else found.pooled}
 
 
 def compare_goodputs(

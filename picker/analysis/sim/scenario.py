@@ -10,6 +10,7 @@ from picker.analysis.sim.results import DEFAULT_TPOT_SLO_S, Target
 from picker.analysis.sim.search import AtRate
 from picker.analysis.traces import (
     DEFAULT_DURATION_S,
+    SAMPLE_S,
     WARM_UP_SHARE,
     ClosedLoop,
     LogTrace,
@@ -18,12 +19,14 @@ from picker.analysis.traces import (
     Workload,
     default_rate_rps,
     generate,
+    in_closed_loop,
     read_log,
     read_trace,
 )
 from picker.errors import InputError
 
 CLOSED_LOOP_S = 3600.0
+RATE_OR_CONCURRENCY = "give --rate or --concurrency, not both: clients that wait set the rate"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +73,20 @@ class Description:
 def build_scenario(wanted: Description) -> Scenario:
     if (wanted.workload is None) == (wanted.trace is None):
         raise InputError("give either --workload or --trace")
-    if wanted.concurrency:
-        return _closed_loop(wanted, wanted.concurrency)
+    if wanted.concurrency and wanted.rate_rps:
+        raise InputError(RATE_OR_CONCURRENCY)
+    if not wanted.concurrency:
+        return _open_loop(wanted)
+    loop = ClosedLoop(wanted.concurrency, wanted.duration_s or CLOSED_LOOP_S, wanted.seed)
+    # The clients draw on the whole trace, or on enough generated conversations.
+    source_s = None if wanted.trace else SAMPLE_S
+    source = _open_loop(replace(wanted, duration_s=source_s))
+    share = WARM_UP_SHARE if wanted.warm_up_share is None else wanted.warm_up_share
+    workload = in_closed_loop(source.workload, loop).warmed_for(share)
+    return replace(source, workload=workload, rate_rps=None)
+
+
+def _open_loop(wanted: Description) -> Scenario:
     rate_rps: float | None
     if wanted.trace is None:
         name = str(wanted.workload).lower()
@@ -80,8 +95,9 @@ def build_scenario(wanted: Description) -> Scenario:
         trace = Trace(at_rate(asked_rps), [])
         workload, rate_rps = trace.workload, asked_rps
     else:
+        closed = bool(wanted.concurrency)
         trace = read_trace(
-            wanted.trace, ReadOptions(wanted.tokenizer, wanted.seed, wanted.rate_rps)
+            wanted.trace, ReadOptions(wanted.tokenizer, wanted.seed, wanted.rate_rps, closed)
         )
         workload = _reshaped(trace.workload, wanted)
         at_rate, rate_rps = workload.at_rate, workload.rate_rps
@@ -89,19 +105,6 @@ def build_scenario(wanted: Description) -> Scenario:
     profile = replace(profile, cache_tokens=wanted.cache_tokens or profile.cache_tokens)
     target = Target(wanted.ttft_slo_s or workload.ttft_slo_s, wanted.tpot_slo_s)
     return Scenario(workload, rate_rps, at_rate, profile, target, trace.notes)
-
-
-def _closed_loop(wanted: Description, clients: int) -> Scenario:
-    """So many clients, which play the conversations of the whole trace or workload."""
-    if wanted.rate_rps:
-        raise InputError(
-            "give either --rate or --concurrency: in a closed loop, answers set the rate"
-        )
-    source = build_scenario(replace(wanted, concurrency=None, duration_s=None))
-    loop = ClosedLoop(clients, wanted.duration_s or CLOSED_LOOP_S, wanted.seed)
-    share = WARM_UP_SHARE if wanted.warm_up_share is None else wanted.warm_up_share
-    workload = replace(source.workload, closed_loop=loop).warmed_for(share)
-    return replace(source, workload=workload, rate_rps=None)
 
 
 def _reshaped(workload: Workload, wanted: Description) -> Workload:

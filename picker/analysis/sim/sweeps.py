@@ -102,6 +102,7 @@ SWEEPS = {
 }
 
 _AXES = {
+    "delivered_rps": Axis("Turns a second"),
     "hit_rate": Axis("Hit rate", percent),
     "ttft_p50_s": Axis("Median time to first token, s", log=True),
     "ttft_p90_s": Axis("P90 time to first token, s", log=True),
@@ -139,12 +140,13 @@ def sweep_setting(
     setting = scenario.caption(with_pods=what != "pods")
     result = {
         "setting": setting,
+        "concurrency": wanted.concurrency,
         "delivered_rps": workload.delivered_rps,
         "target": asdict(target),
         "steps": steps,
         "notes": notes,
     }
-    return result, _chart(sweep, steps, target, setting)
+    return result, _chart(sweep, steps, target, setting, closed=bool(wanted.concurrency))
 
 
 def _parse_values(text: str, sweep: Sweep) -> list[float]:
@@ -158,14 +160,16 @@ def _parse_values(text: str, sweep: Sweep) -> list[float]:
     return values
 
 
-def _chart(sweep: Sweep, steps: list[dict[str, Any]], target: Target, setting: str) -> str:
+def _chart(
+    sweep: Sweep, steps: list[dict[str, Any]], target: Target, setting: str, *, closed: bool
+) -> str:
     limits = {
         "ttft_p90_s": target.ttft_s,
         "ttft_p99_s": P99_FACTOR * target.ttft_s,
         "tpot_p90_s": target.tpot_s,
     }
     panels = []
-    for figure in sweep.figures:
+    for figure in ("delivered_rps", *sweep.figures[:2]) if closed else sweep.figures:
         series: dict[str, list[Point]] = {}
         for step in steps:
             value = step[figure]

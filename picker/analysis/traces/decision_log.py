@@ -8,7 +8,7 @@ from statistics import fmean, median_low
 
 import msgspec
 
-from picker.analysis.traces.reading import Trace, numbered_lines
+from picker.analysis.traces.reading import Trace, json_records, numbered_lines
 from picker.analysis.traces.traffic import (
     DEFAULT_OUTPUT_TOKENS,
     ENGINE_BLOCK_SIZE,
@@ -45,8 +45,8 @@ def read_log(path: Path) -> LogTrace:
         return _distinct_trace(records, snapshots, reader.skipped_lines, "")
     # One file of a log is read like any other trace, and keeps its snapshots beside it.
     records, broken = [], []
-    decode = msgspec.json.Decoder(DecisionRecord).decode
-    for number, text in numbered_lines(path):
+    decode = msgspec.json.Decoder(DecisionRecord, strict=False).decode
+    for number, text in json_records(path):
         try:
             records.append(decode(text))
         except (ValueError, RecursionError):

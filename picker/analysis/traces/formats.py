@@ -1,40 +1,53 @@
 """The table of trace formats, and the choice among them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from picker.analysis.traces.azure import read_azure
+from picker.analysis.traces.bailian import read_bailian
+from picker.analysis.traces.conversations import with_conversations
 from picker.analysis.traces.decision_log import read_log
 from picker.analysis.traces.mooncake import read_mooncake
-from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
-from picker.analysis.traces.weka import read_weka
+from picker.analysis.traces.reading import ReadOptions, Trace, records_of
+from picker.analysis.traces.weka import read_weka, session_files
 from picker.errors import InputError
+
+_Reader = Callable[[Path, ReadOptions], Trace]
 
 
 def read_trace(path: Path, options: ReadOptions) -> Trace:
-    """Reads a file, or a log folder, in whichever format it has. Raises `InputError`."""
-    return next(read for recognises, read in READERS if recognises(path))(path, options)
+    """Reads a file or a folder, in whichever format it has. Raises `InputError`."""
+    trace = _reader_for(path)(path, options)
+    if options.closed_loop and trace.workload.requests[0].conversation is None:
+        return _with_found_conversations(trace)
+    return trace
 
 
-def _first_keys(path: Path) -> set[str]:
-    """The keys of the JSON object on the first line. Raises `InputError` if it is not one."""
-    for number, text in numbered_lines(path):
-        with naming_line(path, number):
-            return set(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+def _reader_for(path: Path) -> _Reader:
+    if path.is_dir():
+        is_weka = session_files(path) and not any(path.glob("*.jsonl"))
+        return read_weka if is_weka else _read_log
+    for _, first in records_of(path, dict[str, msgspec.Raw]):
+        return next(read for keys, read in READERS if keys <= first.keys())
     raise InputError(f"{path} holds no requests")
 
 
-def _is_weka(path: Path) -> bool:
-    return any(path.glob("*.json")) if path.is_dir() else "requests" in _first_keys(path)
+def _with_found_conversations(trace: Trace) -> Trace:
+    workload = trace.workload
+    requests = with_conversations(workload.requests, workload.block_size)
+    found = len({request.conversation for request in requests})
+    how = f"{found:,} were found among its {len(requests):,} requests, from their prefixes"
+    if found == len(requests):
+        how = "no prompt continues another, so each request is one"
+    notes = [*trace.notes, f"the trace names no conversations: {how}"]
+    return replace(trace, workload=replace(workload, requests=requests), notes=notes)
 
 
-def _is_log(path: Path) -> bool:
-    return path.is_dir() or {"version", "policy"} <= _first_keys(path)
-
-
-def _is_mooncake(path: Path) -> bool:
-    return bool({"hash_ids", "input_length"} & _first_keys(path))
+def _read_log(path: Path, _: ReadOptions) -> Trace:
+    return read_log(path)
 
 
 def _read_openai(path: Path, options: ReadOptions) -> Trace:
@@ -44,11 +57,14 @@ def _read_openai(path: Path, options: ReadOptions) -> Trace:
     return read_openai(path, options)
 
 
-# How to recognise each format, and how to read it. The first match wins. A format that is not
-# JSON Lines goes at the top, since `_first_keys` refuses its files.
-READERS: list[tuple[Callable[[Path], bool], Callable[[Path, ReadOptions], Trace]]] = [
-    (_is_weka, read_weka),
-    (_is_log, lambda path, _: read_log(path)),
-    (_is_mooncake, lambda path, _: Trace(read_mooncake(path), [])),
-    (lambda _: True, _read_openai),
+# Keys that a file's first record has, and how to read the file then. The first match wins.
+READERS: list[tuple[set[str], _Reader]] = [
+    ({"version", "policy"}, _read_log),
+    ({"requests"}, read_weka),
+    ({"ContextTokens"}, lambda path, _: read_azure(path)),
+    ({"GeneratedTokens"}, lambda path, _: read_azure(path)),
+    ({"chat_id", "input_length"}, lambda path, _: read_bailian(path)),
+    ({"hash_ids"}, lambda path, _: Trace(read_mooncake(path), [])),
+    ({"input_length"}, lambda path, _: Trace(read_mooncake(path), [])),
+    (set(), _read_openai),
 ]

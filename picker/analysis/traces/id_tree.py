@@ -3,7 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
+import msgspec
+
 from picker.analysis.traces.traffic import Segment
+
+_decode_ids = msgspec.json.Decoder(list[int], strict=False).decode
 
 
 class IdTree:
@@ -19,8 +23,19 @@ class IdTree:
         # The run that branches off: by the run before it, the ids taken of that, and the next id.
         self._branches: dict[tuple[int | None, int, int], int] = {}
 
-    def segments(self, ids: list[int], block_tokens: int, tokens: int) -> tuple[Segment, ...]:
-        """A prompt of `tokens` tokens. What follows its last full block is shared with nothing."""
+    def segments(
+        self, hash_ids: msgspec.Raw, block_tokens: int, tokens: int
+    ) -> tuple[Segment, ...]:
+        """A prompt of `tokens` tokens. What follows its last full block is shared with nothing.
+
+        The ids come as JSON, since a whole trace's would take far more memory as lists.
+        """
+        ids = _decode_ids(hash_ids)
+        if abs(len(ids) * block_tokens - tokens) >= block_tokens:
+            raise ValueError(
+                f"{tokens} tokens need one of hash_ids for each {block_tokens}, "
+                f"but there are {len(ids)}"
+            )
         rest = ids[: tokens // block_tokens]
         segments = []
         name, taken = None, 0

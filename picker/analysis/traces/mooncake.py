@@ -4,12 +4,11 @@ from itertools import pairwise
 from pathlib import Path
 from random import Random
 from statistics import median
-from typing import Annotated
 
 import msgspec
 
-from picker.analysis.traces.reading import naming_line, numbered_lines
-from picker.analysis.traces.traffic import PodPlan, Request, Segment, Workload
+from picker.analysis.traces.reading import OutputTokens, PromptTokens, Time, naming_line, records_of
+from picker.analysis.traces.traffic import DEFAULT_FLEET, Request, Segment, Workload
 from picker.analysis.traces.workloads import WARM_UP_SHARE
 from picker.errors import InputError
 
@@ -19,18 +18,16 @@ _MAX_TICK_S = 5.0
 
 
 class _Line(msgspec.Struct, order=True):
-    timestamp: float  # milliseconds
+    timestamp: Time  # milliseconds
     hash_ids: list[int]
-    input_length: Annotated[int, msgspec.Meta(ge=1)]
-    output_length: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)]
+    input_length: PromptTokens
+    output_length: OutputTokens
 
 
-def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
-    decode = msgspec.json.Decoder(_Line).decode
+def read_mooncake(path: Path) -> Workload:
     lines = []
-    for number, text in numbered_lines(path):
+    for number, line in records_of(path, _Line):
         with naming_line(path, number):
-            line = decode(text)
             blocks = -(-line.input_length // BLOCK_TOKENS)
             if len(line.hash_ids) != blocks:
                 raise ValueError(
@@ -45,7 +42,7 @@ def read_mooncake(path: Path, *, pods: int = 8) -> Workload:
     return Workload(
         "mooncake",
         requests,
-        (PodPlan(),) * pods,
+        DEFAULT_FLEET,
         scored_from_s=WARM_UP_SHARE * requests[-1].arrival_s,
         block_size=BLOCK_TOKENS,
         ttft_slo_s=6.0,

@@ -3,15 +3,22 @@
 from bisect import bisect_left
 from pathlib import Path
 from random import Random
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
-from picker.analysis.traces.reading import ReadOptions, Trace, naming_line, numbered_lines
+from picker.analysis.traces.reading import (
+    OutputTokens,
+    ReadOptions,
+    Time,
+    Trace,
+    json_records,
+    naming_line,
+)
 from picker.analysis.traces.traffic import (
+    DEFAULT_FLEET,
     DEFAULT_OUTPUT_TOKENS,
     ENGINE_BLOCK_SIZE,
-    PodPlan,
     Request,
     Segment,
     Workload,
@@ -23,15 +30,14 @@ from picker.errors import InputError
 from picker.prompts import ParsedRequest, load_tokenizer, read_offline
 
 _DEFAULT_RATE_RPS = 5.0
-_PODS = 8
 
-_Limit: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] | None
+_Limit: TypeAlias = OutputTokens | None
 _ABSENT = msgspec.Raw(b"")
 _GENERATING_ROUTES = ("completions", "responses", "messages")
 
 
 class _Line(msgspec.Struct):
-    timestamp: float | None = None  # milliseconds, as in a Mooncake trace
+    timestamp: Time | None = None  # milliseconds, as in a Mooncake trace
     url: str | None = None
     body: msgspec.Raw = _ABSENT
 
@@ -66,14 +72,14 @@ def read_openai(path: Path, options: ReadOptions) -> Trace:
     tree = _PrefixTree()
     requests = []
     times_ms: list[float | None] = []
-    for number, text in numbered_lines(path):
+    for number, text in json_records(path):
         with naming_line(path, number):
-            line = msgspec.json.decode(text, type=_Line)
+            line = msgspec.json.decode(text, type=_Line, strict=False)
             if not line.generates:
                 other_routes += 1
                 continue
-            raw = bytes(line.body) or text
-            body = msgspec.json.decode(raw, type=_Body)
+            raw = bytes(line.body) or text.encode()
+            body = msgspec.json.decode(raw, type=_Body, strict=False)
         reading = read_offline(line.url or body.path, raw, tokenizer)
         if reading.source is None:
             raise InputError(f"{path}, line {number}: no prompt can be read ({reading.fallback})")
@@ -91,14 +97,14 @@ def read_openai(path: Path, options: ReadOptions) -> Trace:
     requests = [request._replace(arrival_s=time_s - origin_s) for request, time_s in pairs]
     requests.sort(key=lambda request: (request.arrival_s, request.prompt_tokens))
     block_size = coarse_block_size(ENGINE_BLOCK_SIZE, requests)
-    workload = Workload("requests", requests, (PodPlan(),) * _PODS, block_size=block_size)
+    workload = Workload("requests", requests, DEFAULT_FLEET, block_size=block_size)
     notes = []
     if other_routes:
         notes.append(f"{other_routes:,} lines for embeddings or other such routes were skipped")
     notes.append("each request is taken to use its whole output limit, or 200 tokens without one")
     if tokenizer is None:
         notes.append("text is counted at four bytes a token; --tokenizer gives exact counts")
-    if not timed and not options.rate_rps:
+    if not (timed or options.rate_rps or options.closed_loop):
         notes.append(
             f"the file has no times, so {_DEFAULT_RATE_RPS:g} a second are sent; see --rate"
         )

@@ -46,6 +46,9 @@ class PodPlan(NamedTuple):
     joins_s: float = 0.0
 
 
+DEFAULT_FLEET = (PodPlan(),) * 8  # for a trace that does not tell
+
+
 class ClosedLoop(NamedTuple):
     """So many clients play a workload's conversations, turn by turn, for so long."""
 
@@ -106,6 +109,17 @@ class Workload:
             f"the scored part of the run delivered {delivered:.3g} requests a second, "
             f"not the full {asked_rps:.3g}"
         ]
+
+    def ceilings(self, cache_tokens: int, block_size: int) -> "Ceilings":
+        """The best hit rates, where each pod caches `cache_tokens`."""
+        found = ceilings(
+            self.requests,
+            block_size=block_size,
+            pooled_tokens=cache_tokens * len(self.pods),
+            scored_from_s=0.0 if self.closed_loop else self.scored_from_s,
+        )
+        # In a closed loop the router sets the order of requests, on which a pooled cache depends.
+        return found._replace(pooled=None) if self.closed_loop else found
 
     def on_pods(self, count: int) -> "Workload":
         """The same requests on another number of pods, with the same mix of plans."""
@@ -173,7 +187,7 @@ def block_keys(request: Request, block_size: int) -> list[int]:
 
 class Ceilings(NamedTuple):
     infinite: float
-    pooled: float
+    pooled: float | None
 
 
 def ceilings(

@@ -9,32 +9,40 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from picker.analysis.traces.id_tree import IdTree
-from picker.analysis.traces.reading import ReadOptions, Trace, naming_line
-from picker.analysis.traces.traffic import PodPlan, Request, Workload, coarse_block_size
+from picker.analysis.traces.reading import (
+    OutputTokens,
+    ReadOptions,
+    Time,
+    Trace,
+    naming_line,
+    records_of,
+)
+from picker.analysis.traces.traffic import DEFAULT_FLEET, Request, Workload, coarse_block_size
 from picker.errors import InputError
 
-_Seconds = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_TTFT_SLO_S = 10.0  # about what a prompt of the median length takes with no hit
+_NO_IDS = msgspec.Raw(b"[]")
 
 
 class _Entry(msgspec.Struct):
     """A request, or a sub-agent with requests of its own."""
 
-    t: _Seconds
+    t: Time
     type: str = "s"
-    input: Annotated[int, msgspec.Meta(ge=0, le=1 << 24)] | None = msgspec.field(
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=0, le=1 << 24)] | None = msgspec.field(
         name="in", default=None
     )
-    out: Annotated[int, msgspec.Meta(ge=0, le=10_000_000)] = 0
-    hash_ids: list[int] = []
-    api_time: _Seconds | None = None
-    think_time: _Seconds | None = None
+    out: OutputTokens | None = None
+    hash_ids: msgspec.Raw = _NO_IDS
+    api_time: Time | None = None
+    think_time: Time | None = None
     requests: "list[_Entry]" = []
 
 
 class _Session(msgspec.Struct):
     requests: list[_Entry]
     id: str | int = ""
-    block_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 64
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)] = 64
     hash_id_scope: Literal["local", "global"] = "local"
 
 
@@ -44,50 +52,63 @@ class _Turn(NamedTuple):
     entry: _Entry
 
 
+def session_files(folder: Path) -> list[Path]:
+    """Without hidden files, such as those that macOS adds to an archive."""
+    files = [*folder.glob("*.json"), *folder.glob("*.json.gz")]
+    return sorted(file for file in files if not file.name.startswith("."))
+
+
 def read_weka(path: Path, options: ReadOptions) -> Trace:
-    """A folder of sessions, or one file."""
+    """A folder of sessions, or one file. A sub-agent's requests are turns of its session."""
+    files = session_files(path) if path.is_dir() else [path]
+    sessions = [(each, file, line) for file in files for line, each in records_of(file, _Session)]
+    sessions.sort(key=lambda found: str(found[0].id))
     names = count(1)
     shared = IdTree(names)
     conversations: list[list[Request]] = []
-    block_size = 1
-    for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
-        with naming_line(file, 1):
-            session = msgspec.json.decode(file.read_bytes(), type=_Session, strict=False)
-            tree = shared if session.hash_id_scope == "global" else IdTree(names)
+    for session, file, line in sessions:
+        tree = shared if session.hash_id_scope == "global" else IdTree(names)
+        with naming_line(file, line):
             if requests := _requests(session, tree, len(conversations)):
                 conversations.append(requests)
-            block_size = max(block_size, session.block_size)
     if not conversations:
         raise InputError(f"{path} holds no requests")
     requests = _overlapped(conversations, Random(f"starts {options.seed}"))
-    block_size = coarse_block_size(block_size, requests)
-    workload = Workload("weka", requests, (PodPlan(),) * 8, block_size=block_size, ttft_slo_s=10.0)
-    return Trace(workload, [])
+    block_size = coarse_block_size(min(each.block_size for each, _, _ in sessions), requests)
+    workload = Workload(
+        "weka", requests, DEFAULT_FLEET, block_size=block_size, ttft_slo_s=_TTFT_SLO_S
+    )
+    notes = []
+    if len(conversations) > 1 and not options.closed_loop:
+        notes.append(
+            "the sessions do not say how they overlapped, so each starts at random within the "
+            "longest; --concurrency plays them as agents do"
+        )
+    return Trace(workload, notes)
 
 
 def _requests(session: _Session, tree: IdTree, conversation: int) -> list[Request]:
     turns = sorted(_turns(session.requests, 0.0), key=lambda turn: turn.time_s)
-    requests = []
-    for time_s, think_s, entry in turns:
-        assert entry.input is not None
-        requests.append(
-            Request(
-                time_s - turns[0].time_s,
-                tree.segments(entry.hash_ids, session.block_size, entry.input),
-                max(1, entry.out),
-                conversation=conversation,
-                think_s=think_s,
-            )
+    return [
+        Request(
+            time_s - turns[0].time_s,
+            tree.segments(entry.hash_ids, session.block_size, entry.prompt_tokens or 1),
+            entry.out or 1,
+            conversation=conversation,
+            think_s=think_s,
         )
-    return requests
+        for time_s, think_s, entry in turns
+    ]
 
 
 def _turns(entries: list[_Entry], start_s: float) -> Iterator[_Turn]:
     answered_s = None
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: entry.t):
         if entry.type == "subagent":
             yield from _turns(entry.requests, start_s + entry.t)
             continue
+        if entry.prompt_tokens is None or entry.out is None:
+            raise ValueError(f"the request at t = {entry.t:g} needs both `in` and `out`")
         think_s = entry.think_time
         if think_s is None:
             think_s = 0.0 if answered_s is None else entry.t - answered_s

@@ -27,7 +27,7 @@ from picker.analysis.sim import (
     ignored_setting_notes,
     sweep_setting,
 )
-from picker.analysis.traces import WORKLOADS
+from picker.analysis.traces import MAX_CLIENTS, WORKLOADS
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
 from picker.core import DEFAULT_OVERLOAD_THRESHOLD, Split
@@ -55,21 +55,26 @@ _scenario_options = stacked(
     click.option(
         "--trace",
         type=click.Path(exists=True, path_type=Path),
-        help="A decision log, a Mooncake trace, or OpenAI requests as JSON Lines.",
+        help="A decision log, OpenAI requests, or a trace of Mooncake, WEKA, Bailian or Azure.",
     ),
     click.option("--pods", type=click.IntRange(1, MAX_PODS), help="[default: the traffic's own]"),
     click.option("--rate", "rate_rps", type=POSITIVE, help="Requests a second."),
     click.option(
         "--concurrency",
-        type=click.IntRange(1, 100_000),
+        type=click.IntRange(1, MAX_CLIENTS),
         help="In place of a rate: so many conversations at once, each waiting for its answer.",
     ),
-    click.option("--duration", "duration_s", type=POSITIVE, help="Seconds of traffic."),
+    click.option(
+        "--duration",
+        "duration_s",
+        type=POSITIVE,
+        help="Seconds of traffic. [default: 300, a whole trace, or 3600 with --concurrency]",
+    ),
     click.option(
         "--warm-up",
         "warm_up_share",
         type=Number(0, 0.9),
-        help="Share of the run that is not scored. [default: 0.2 of a workload, none of a trace]",
+        help="Share of the run that is not scored. [default: 0.2, but none of a trace at a rate]",
     ),
     click.option(
         "--profile",
@@ -87,7 +92,7 @@ _scenario_options = stacked(
         "ttft_slo_s",
         type=POSITIVE,
         help="Target P90 seconds to first token; P99 gets three times that. "
-        "[default: 2; burst 3; Mooncake 6]",
+        "[default: 2; burst 3; Mooncake 6; WEKA 10]",
     ),
     click.option(
         "--tpot-slo",
@@ -239,10 +244,13 @@ def _print_policies(result: dict[str, Any], *, with_goodput: bool, with_pods: bo
     ]
     print_table(headings, rows)
     ceiling, target = result["ceiling"], result["target"]
-    click.echo(
-        f"Ceilings: {percent(ceiling['pooled'])} hits with one pooled cache, "
-        f"{percent(ceiling['infinite'])} with an unlimited one."
-    )
+    if closed:
+        click.echo(f"Ceiling: {percent(ceiling['infinite'])} hits with an unlimited cache.")
+    else:
+        click.echo(
+            f"Ceilings: {percent(ceiling['pooled'])} hits with one pooled cache, "
+            f"{percent(ceiling['infinite'])} with an unlimited one."
+        )
     missed = [name for name, row in result["policies"].items() if not row["holds_target"]]
     click.echo(
         f"Target: P90 within {target['ttft_s']:g} s to first token and {target['tpot_s'] * 1000:g} "
@@ -307,11 +315,12 @@ def sweep(
 
 def _print_steps(what: str, result: dict[str, Any]) -> None:
     click.echo(f"Simulated: {result['setting']}")
-    rows = []
+    rows, closed = [], bool(result["concurrency"])
     for step in result["steps"]:
         verdict = "held" if step["holds_target"] else "missed"
-        rows.append([step["policy"], str(step["value"]), *_figure_cells(step), verdict])
-    print_table(["policy", what, *_FIGURE_HEADINGS, "target"], rows)
+        cells = _figure_cells(step) + _loop_cells(step) * closed
+        rows.append([step["policy"], str(step["value"]), *cells, verdict])
+    print_table(["policy", what, *_FIGURE_HEADINGS, *_LOOP_HEADINGS * closed, "target"], rows)
     print_notes(result["notes"])
 
 

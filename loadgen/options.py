@@ -8,7 +8,9 @@ import click
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES
 
 
-class _Positive(click.FloatRange):
+class Finite(click.FloatRange):
+    """A range that also refuses NaN and infinity."""
+
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -18,7 +20,7 @@ class _Positive(click.FloatRange):
         return number
 
 
-POSITIVE = _Positive(min=0, min_open=True)
+POSITIVE = Finite(min=0, min_open=True)
 COUNT = click.IntRange(min=1)
 POD_COUNT = click.IntRange(1, 256)
 

@@ -5,6 +5,7 @@ from loadgen.peers.network import isolate
 from loadgen.peers.routers import (
     LLM_D,
     PEER_PROGRAMS,
+    PLAIN_COST,
     Router,
     choose_routers,
     peer_options,

@@ -23,6 +23,7 @@ PEER_PROGRAMS = {
     "vllm-router": "vllm-router",
     **dict.fromkeys(SETUPS, LLM_D),
 }
+PLAIN_COST = "cost-plain"  # `cost` with no targets and no admission, so that it only places
 OURS_BY_DEFAULT = ("cost", "round-robin")
 
 _SUBCOMMANDS = {"sglang": ["launch"], "smg": ["launch"], "vllm-router": []}
@@ -46,6 +47,11 @@ class Router:
     name: str
     program: Path | None = None  # None for the picker
 
+    @property
+    def policy(self) -> str:
+        """Its rule, as `picker serve` and `picker simulate` name it."""
+        return "cost" if self.name == PLAIN_COST else self.name
+
 
 def peer_options(command: _Command) -> _Command:
     """One flag for each peer's program."""
@@ -61,7 +67,7 @@ def peer_options(command: _Command) -> _Command:
 def choose_routers(
     names: Sequence[str],
     given: Mapping[str, Path | None],
-    ours: Collection[str] = POLICIES,
+    ours: Collection[str] = (*POLICIES, PLAIN_COST),
     ours_by_default: Sequence[str] = OURS_BY_DEFAULT,
 ) -> list[Router]:
     """With no names: `ours_by_default`, and every peer whose program is at hand."""
@@ -99,10 +105,13 @@ def _is_alias(found: Path) -> bool:
 
 
 @contextmanager
-def running_router(router: Router, pods: Pods, folder: Path, time_scale: float) -> Iterator[str]:
+def running_router(
+    router: Router, pods: Pods, folder: Path, time_scale: float, picker_flags: Sequence[str]
+) -> Iterator[str]:
     """Yields the URL that clients call."""
     if router.program is None:
-        with running_picker(folder, [*pods.picker_flags, f"--policy={router.name}"]) as picker:
+        flags = [*pods.picker_flags, f"--policy={router.policy}", *picker_flags]
+        with running_picker(folder, flags) as picker:
             yield picker.url
     elif router.name in SETUPS:
         with running_llm_d(router.program, router.name, pods.endpoints, folder) as (gateway, _):

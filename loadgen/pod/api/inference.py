@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+import msgspec
 from aiohttp import web
+from xxhash import xxh3_128_digest
 
 from loadgen.pod.api.answers import (
     EXTRA_HEADERS,
@@ -39,6 +41,11 @@ SERVING_RANK_HEADER = "x-simulated-rank"
 PREFILLED_BY_HEADER = "x-simulated-prefiller"
 
 _EMBEDDING_SIZE = 8
+_MAX_RENDERED = 32
+# The latest rendered chats of all pods in this process, oldest first: each one's length, and its
+# token ids as JSON. vllm-router asks several pods to render each request, and real pods would not
+# share a core.
+_rendered: dict[object, tuple[int, msgspec.Raw]] = {}
 
 
 class Inference:
@@ -141,12 +148,19 @@ class Inference:
 
     async def _render(self, request: web.Request) -> web.Response:
         body, options = await self._read(request)
-        tokens, _ = self._chat_prompt(body)
-        sampling = sampling_for(len(tokens), options, self._settings, self._state.adapters)
+        settings = self._settings
+        key = (xxh3_128_digest(await request.read()), settings.tokenizer, settings.media_tokens)
+        if key not in _rendered:
+            tokens, _ = self._chat_prompt(body)
+            _rendered[key] = len(tokens), msgspec.Raw(msgspec.json.encode(tokens))
+            if len(_rendered) > _MAX_RENDERED:
+                del _rendered[next(iter(_rendered))]
+        length, token_ids = _rendered[key]
+        sampling = sampling_for(length, options, self._settings, self._state.adapters)
         return json_reply(
             {
                 "request_id": f"chatcmpl-{secrets.token_hex(8)}",
-                "token_ids": tokens,
+                "token_ids": token_ids,
                 "sampling_params": {"max_tokens": sampling.output_tokens},
                 "model": options.model or self._settings.model,
                 "stream": sampling.streamed,

@@ -6,7 +6,6 @@ import json
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import count
-from os.path import commonprefix
 
 import msgspec
 import pytest
@@ -248,7 +247,8 @@ def test_prompts_share_exactly_their_common_leading_ids(prompts):
         keys.append(block_keys(Request(0, segments, 1), 4))
     for (ids, _), its_keys in zip(prompts, keys, strict=True):
         for (others, _), other_keys in zip(prompts, keys, strict=True):
-            assert len(set(its_keys) & set(other_keys)) == len(commonprefix([ids, others]))
+            common = sum(ids[:n] == others[:n] for n in range(1, min(len(ids), len(others)) + 1))
+            assert len(set(its_keys) & set(other_keys)) == common
 
 
 @pytest.mark.parametrize(

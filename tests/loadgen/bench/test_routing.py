@@ -2,15 +2,20 @@ import json
 import os
 import subprocess
 import sys
+from math import inf
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from loadgen.bench.routing.affinity import judge
+from loadgen.bench.routing import rounds
+from loadgen.bench.routing.affinity import Affinity, judge
+from loadgen.bench.routing.goodput import live_goodput
+from loadgen.bench.routing.headroom import Headroom
 from loadgen.bench.routing.trial import Plan, measure
 from loadgen.client import Result
 from loadgen.peers import PEER_PROGRAMS, Router, choose_routers, proxy_command, running_llm_d
-from picker.analysis.traces.workloads import generate
+from picker.analysis.traces import ClosedLoop, generate, in_closed_loop
 from picker.errors import InputError
 
 NO_PROGRAMS = dict.fromkeys(PEER_PROGRAMS.values())
@@ -144,3 +149,78 @@ def test_dropping_slow_requests_does_not_improve_the_percentiles():
     measured = measure(results, plan, cores_used=0.5)
     assert (measured.ttft_p50_s, measured.ttft_p90_s) == (0.1, plan.give_up_s)
     assert not measured.holds_target
+
+
+def plan_of(time_scale=1, **more):
+    return Plan(generate("zipf", duration_s=10), "70b-4xh100", 400_000, time_scale, 0, **more)
+
+
+def test_only_cost_gets_the_targets_and_on_the_faster_clock():
+    plan = plan_of(time_scale=20, admission_wait_s=300)
+    flags = dict(flag.split("=") for flag in plan.picker_flags(Router("cost")))
+    times_s = {flag: float(value) for flag, value in flags.items()}
+    assert times_s == {"--ttft-slo": 0.1, "--tpot-slo": 0.003, "--admission-wait": 15}
+    assert plan.picker_flags(Router("cost-plain")) == ["--admission-wait=0"]
+    assert Router("cost-plain").policy == "cost"
+
+
+def test_agents_wait_half_an_hour_before_they_give_up():
+    agents = in_closed_loop(generate("agents"), ClosedLoop(4, 60))
+    assert Plan(agents, "70b-4xh100", 400_000, 20, 0).client.timeout_s > 1800 / 20
+
+
+@pytest.mark.parametrize(
+    ("late_s", "headroom", "kept_up"),
+    [
+        (0.01, Headroom(0.001, 0.5), True),
+        (0.5, Headroom(0.001, 0.5), False),
+        (0.01, Headroom(0.05, 0.5), False),  # half a second, on the workload's clock
+        (0.01, Headroom(0.001, 0.95), False),
+    ],
+)
+def test_late_client_late_pods_or_full_cores_mark_a_run(late_s, headroom, kept_up):
+    results = [Result(9, late_s, ttft_s=1, duration_s=2)]
+    assert measure(results, plan_of(time_scale=10), 0.5, headroom).kept_up is kept_up
+
+
+@pytest.mark.parametrize(("likely_rps", "tries"), [(3.9, 2), (4.2, 2), (3.3, 3), (6, 4)])
+def test_goodput_lies_between_a_rate_that_held_and_one_that_missed(likely_rps, tries):
+    tried = []
+
+    def strain_at(rate_rps):
+        tried.append(rate_rps)
+        return (rate_rps / 4) ** 2.5
+
+    assert live_goodput(strain_at, likely_rps) == pytest.approx(4)
+    assert len(tried) == tries
+
+
+def test_goodput_is_never_guessed_past_the_rates_tried():
+    assert live_goodput(lambda _: 0.5, 4) is live_goodput(lambda _: 2, 4) is None
+    assert 3.5 < live_goodput(lambda rate_rps: 0.5 if rate_rps < 4 else inf, 4) < 4
+
+
+def test_routers_take_turns_and_each_figure_is_a_median(monkeypatch):
+    monkeypatch.setattr(rounds, "affinity_of", lambda *_: Affinity(1, 8, 0, True))
+    order, waits_s = [], iter([9, 1, 1, 0.2, 0.5, 1])
+
+    def run(router, plan):
+        order.append(router.name)
+        measured = measure([Result(9, ttft_s=next(waits_s), duration_s=9)], plan, 0.5)
+        return replace(measured, errors=1, errors_by_cause={"HTTP 503": 1})
+
+    trials = rounds.compare([Router("cost"), Router("random")], plan_of(), 3, None, run)
+    assert order == ["cost", "random", "random", "cost", "cost", "random"]
+    measured = trials["cost"].measured
+    assert (measured.ttft_p90_s, measured.errors, measured.holds_target) == (0.5, 3, True)
+
+
+def test_closed_loop_finishes_as_many_turns_as_predicted():
+    flags = ("--workload=agents", "--pods=2", "--concurrency=6", "--duration=50", "--time-scale=8")
+    done = bench(*flags, "--routers=cost-plain", "--json")
+    assert done.returncode == 0, done.stderr
+    trial = json.loads(done.stdout)["routers"]["cost-plain"]
+    measured = trial["measured"]
+    assert (measured["errors"], measured["starved_clients"]) == (0, 0)
+    # A busy machine only slows the clients down.
+    assert 0.3 < measured["delivered_rps"] / trial["predicted"]["delivered_rps"] < 1.15

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from loadgen.client.sender import ClientSettings, play
+from loadgen.client.sender import ClientSettings, play, play_workload
 from loadgen.client.summary import summarise
 from loadgen.stack import free_ports, running_pods
-from picker.analysis.traces.traffic import Request, Segment
+from picker.analysis.traces.traffic import ClosedLoop, PodPlan, Request, Segment, Workload
 
 TURN_1 = Request(0.0, (Segment(1, 100), Segment(2, 30)), 40, reply_id=3)
 TURN_2 = Request(5.0, (*TURN_1.segments, Segment(3, 40), Segment(4, 25)), 5)
@@ -51,6 +51,16 @@ async def test_requests_leave_on_time_though_none_is_answered_and_failures_are_n
     assert summary.errors_by_cause["ClientPayloadError"] == 2
 
 
+async def test_closed_loop_waits_for_each_answer_and_starts_anew_with_new_text(start_pod):
+    pod = await start_pod(time_scale=1000)
+    turns = [turn._replace(conversation=0, think_s=1) for turn in (TURN_1, TURN_2)]
+    workload = Workload("chat", turns, (PodPlan(),), closed_loop=ClosedLoop(1, 20))
+    results = await play_workload(pod.url, workload, ClientSettings(time_scale=10))
+    assert [result.cached_tokens for result in results[:4]] == [0, 160, 0, 160]
+    assert results[1].arrival_s >= results[0].arrival_s + results[0].duration_s + 0.99
+    assert results[-1].arrival_s < 20
+
+
 def test_run_plays_a_trace_and_reports_the_hit_rate_beside_its_ceilings(tmp_path):
     lines = [
         {"timestamp": 3000 * i, "input_length": 1024, "output_length": 3, "hash_ids": [0, i + 1]}
@@ -73,6 +83,8 @@ def test_run_plays_a_trace_and_reports_the_hit_rate_beside_its_ceilings(tmp_path
         (["run", f"127.0.0.1:{free_ports(1)[0]}"], "cannot reach"),
         (["run", "ftp://127.0.0.1"], "not an HTTP address"),
         (["demo", "--trace=absent"], "cannot read absent"),
+        (["run", "127.0.0.1:1", "--concurrency=2", "--rate=2"], "--rate or --concurrency"),
+        (["bench", "routing", "--concurrency=2", "--goodput"], "searches for a rate"),
         (["demo", "--rate=nan"], "finite"),
         (["pod", "--port=0", "--events-to=nonsense"], "KV-event sockets"),
     ],

@@ -31,6 +31,7 @@ ProblemCheck: TypeAlias = Literal[
     "unresolved_name",
     "behind_on_events",
     "token_fallback",
+    "gateway_limit",
     "bad_config",
     "dropped_log_lines",
 ]

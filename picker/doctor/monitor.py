@@ -16,6 +16,7 @@ from picker.core import Router
 from picker.doctor.checks import check_pod
 from picker.doctor.facts import PickerFacts, PodFacts
 from picker.doctor.findings import SEVERITIES, Check, Finding, Severity, grouped, of_severity
+from picker.doctor.gateway import GatewayLimits
 from picker.doctor.models import ModelFacts, ModelTraffic
 from picker.doctor.pool_checks import check_picker
 from picker.doctor.survey import Survey
@@ -62,6 +63,7 @@ class Monitor(Collector):
         self._describe = describe
         self._traffic: dict[str, tuple[object, PodTraffic]] = {}
         self._fallbacks = Fallbacks()
+        self._gateway = GatewayLimits()
         self._dropped_lines = RecentRise()
         self._models = ModelTraffic()
         self._pods: list[PodFacts] = []
@@ -73,7 +75,8 @@ class Monitor(Collector):
 
     def count(self, record: DecisionRecord) -> None:
         self._models.count(record)
-        if record.status != 200:
+        self._gateway.count(record)
+        if record.status != 200 and record.completed is not None:  # Else no response is shown.
             return
         self._fallbacks.count(record)
         # The other routes report cached tokens by rules of their own.
@@ -99,6 +102,7 @@ class Monitor(Collector):
             fallback=self._fallbacks.commonest_cause(now_s),
             drops_lines=self._dropped_lines.update(picker.dropped_log_lines, now_s) > 0,
         )
+        findings += self._gateway.check(self._pods, now_s)
         self._settle({(finding.endpoint, finding.check): finding for finding in findings})
         suspects = {finding.endpoint for finding in of_severity(findings, "problem")}
         self._judged = self._subjects() - (suspects - checked_before)

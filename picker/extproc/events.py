@@ -18,6 +18,8 @@ class RequestRead(Struct, frozen=True):
     subset: tuple[str, ...] | None  # The gateway's hint: addresses, with or without a port.
     body_is_hidden: bool = False  # The proxy needs a destination before it shows us the body.
     own_route: str | None = None  # The route's name, if the proxy is our own Envoy.
+    # The gateway sends no method, path or response, and takes none of our changes but the pod.
+    destination_only: bool = False
 
     def __repr__(self) -> str:
         return f"RequestRead({len(self.body)} bytes)"
@@ -70,7 +72,7 @@ class Route(Struct, frozen=True):
     """The answer that forwards a request: its pod, and the changes to its headers and body."""
 
     endpoint: str
-    runners_up: tuple[str, ...] = ()  # Only our own Envoy is given these, to retry on.
+    runners_up: tuple[str, ...] = ()  # To fall back on. Only for a proxy that takes a list.
     headers: dict[str, str] = {}
     body: bytes | None = None  # In place of the client's; never compressed.
     # The model that the client asked for, which the answer must name, and the one that serves.

@@ -37,7 +37,8 @@ class Exchange:
     """One ext-proc stream's state: messages go in, and events and replies come out.
 
     It goes from NEW through COLLECTING and PICKING to FORWARDED, or to OVER if we answer the
-    request ourselves or the stream only carries a report.
+    request ourselves or the stream only carries a report. While COLLECTING we withhold the reply
+    to the headers, unless the client will send no body without it: see `send_headers_ahead`.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class Exchange:
         self._budget = budget
         self._reserved_bytes = 0
         self._own_route: str | None = None
+        self._destination_only = False
+        self._headers_went_ahead = False
         self._asked_for_time = False
         self._test_headers = test_headers
         self._max_body_bytes = max_body_bytes
@@ -87,6 +90,24 @@ class Exchange:
         """Envoy grants this once."""
         self._asked_for_time = True
         return replies.more_time(min(round(seconds), own_envoy.MAX_WAIT_S))
+
+    @property
+    def awaits_continue(self) -> bool:
+        """Whether the client may be keeping its body back until a pod says `100 Continue`."""
+        if self._state is not _State.COLLECTING or self._chunks or self._headers_went_ahead:
+            return False
+        expects = self._headers.get("expect", "").lower() == "100-continue"
+        return expects and self._request_mode == wire.FULL_DUPLEX_STREAMED
+
+    def request_without_body(self) -> RequestRead:
+        return RequestRead(self._headers, b"", self._subset, body_is_hidden=True)
+
+    def send_headers_ahead(self, route: Route) -> bytes:
+        """Lets the headers go to a pod. The body is still collected, and waits for `forward`."""
+        self._headers_went_ahead = True
+        # The body may yet be edited, and with it the answer.
+        remove = ("content-length", "accept-encoding")
+        return self._headers_reply(route, self._added_headers | route.headers, remove)
 
     def receive(self, raw: bytes) -> list[Event]:
         try:
@@ -139,15 +160,20 @@ class Exchange:
             return [self._routing_reply(phase, route, overwrite, remove, route.body)]
         if phase == "request_body":
             overwrite["content-length"] = str(len(body))
-            head = self._headers_reply(route, overwrite, remove)
-            return [head, *replies.echo(phase, body, ends=True)]
-        head = self._headers_reply(route, overwrite, remove)
-        chunks = replies.echo("request_body", body, ends=False) if body else []
-        return [head, *chunks, replies.unchanged(phase)]
+            rest = replies.echo(phase, body, ends=True)
+        else:
+            chunks = replies.echo("request_body", body, ends=False) if body else []
+            rest = [*chunks, replies.unchanged(phase)]
+        if self._headers_went_ahead:
+            return rest
+        return [self._headers_reply(route, overwrite, remove), *rest]
 
     def answer(self, answer: OwnAnswer) -> list[bytes]:
         self._state = _State.OVER
         self.release()
+        if self._destination_only and names.NGINX_HEADER in self._headers:
+            # NGINX takes an answer of ours for a failure, and under FailOpen serves the request.
+            return [replies.changed("request_headers", destination=names.NGINX_FAILING_UPSTREAM)]
         return [replies.own_answer(answer)]
 
     def release(self) -> None:
@@ -179,13 +205,17 @@ class Exchange:
     def _request_headers(self, message: wire.ProxyMessage) -> list[Event]:
         self._read_proxy(message)
         headers = self._headers = read_headers(message.request_headers)
-        if not headers.get(names.REQUEST_ID):
+        self._destination_only = not (
+            ":method" in headers or ":path" in headers or message.HasField("protocol_config")
+        )
+        if not (headers.get(names.REQUEST_ID) or self._destination_only):
             headers[names.REQUEST_ID] = self._added_headers[names.REQUEST_ID] = str(uuid.uuid4())
         if self._test_headers and names.TEST_SELECTION in headers:
             self._subset = addresses([headers[names.TEST_SELECTION]])
         self._read_subset(message)
         declared_bytes = integer(headers.get("content-length")) or 0
-        if declared_bytes > self._max_body_bytes:
+        # NGINX reads no reply until it has sent the body.
+        if declared_bytes > self._max_body_bytes and not self._destination_only:
             return self._too_large()
         if message.request_headers.end_of_stream:
             return self._complete("request_headers")
@@ -230,7 +260,8 @@ class Exchange:
         self._state = _State.PICKING
         self._completed_by = phase
         self._chunks = [body := b"".join(self._chunks)]
-        return [RequestRead(self._headers, body, self._subset, body_is_hidden, self._own_route)]
+        proxy = self._own_route, self._destination_only
+        return [RequestRead(self._headers, body, self._subset, body_is_hidden, *proxy)]
 
     def _too_large(self, *, for_now: bool = False) -> list[Event]:
         self._state = _State.PICKING
@@ -258,7 +289,9 @@ class Exchange:
             remove=remove,
             overwrite=overwrite,
             body=body,
-            destination=route.endpoint if route and not key else None,
+            destination=",".join([route.endpoint, *route.runners_up])
+            if route and not key
+            else None,
             for_own_envoy=own_envoy.instructions(route, path, key) if route and key else None,
         )
 

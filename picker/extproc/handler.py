@@ -17,56 +17,80 @@ from picker.extproc.events import (
     Route,
 )
 from picker.extproc.exchange import Exchange
+from picker.extproc.reports import ReportInbox, ResponseHandler
 
 # A pick that takes longer than this asks our own Envoy for more time.
 _SLOW_PICK_S = 0.1
-# A response's last report comes on another connection, and so can be read after its stream's end.
-_REPORT_GRACE_S = 0.25
-_MAX_GRACES = 100
+# Most clients that ask for `100 Continue` send their body after 1 s without it.
+CONTINUE_WAIT_S = 1.25
 
 
-class RequestHandler(Protocol):
+class RequestHandler(ResponseHandler, Protocol):
     """The routing's side of one request."""
 
     async def pick(self, request: RequestRead) -> Route | OwnAnswer: ...
+
+    def pick_before_body(self, request: RequestRead) -> Route | Refusal:
+        """Promises a pod to a request whose body has yet to come. `pick` follows when it has."""
 
     def time_needed_s(self) -> float | None:
         """How long the pick may still take. None if the proxy had better not wait."""
 
     def too_large(self, request: RequestTooLarge) -> Refusal: ...
 
-    def response_started(self, response: ResponseStarted) -> None: ...
 
-    def response_data(self, data: bytes) -> None: ...
-
-    def close(self, *, completed: bool) -> None:
-        """Called at the response's end and again at the stream's; the first call counts."""
-
-
-_awaiting_reports: dict[bytes, RequestHandler] = {}
 _Send: TypeAlias = Callable[[bytes], Awaitable[None]]
+_Receive: TypeAlias = Callable[[], Awaitable[object]]
+_reports = ReportInbox()
 
 
 async def run_exchange(
-    exchange: Exchange,
-    handler: RequestHandler,
-    receive: Callable[[], Awaitable[object]],
-    send: _Send,
+    exchange: Exchange, handler: RequestHandler, receive: _Receive, send: _Send
 ) -> None:
     """Runs until `receive` gives something other than bytes, which marks the stream's end.
 
     We never end a forwarded stream ourselves: the proxy would drop the chunks on their way to us.
     """
     try:
-        while not exchange.over and isinstance(message := await receive(), bytes):
+        while not exchange.over:
+            if exchange.awaits_continue:
+                message = await _receive_expected_body(exchange, handler, receive, send)
+            else:
+                message = await receive()
+            if exchange.over or not isinstance(message, bytes):
+                break
             await _act_on(exchange.receive(message), exchange, handler, send)
             del message  # The wait for a response is long, and must not hold the request's body.
     finally:
         exchange.release()
-        if exchange.report_key in _awaiting_reports:
-            _wait_for_last_report(exchange.report_key, _MAX_GRACES)
-        else:
+        if not _reports.await_last(exchange.report_key):
             handler.close(completed=False)
+
+
+async def _receive_expected_body(
+    exchange: Exchange, handler: RequestHandler, receive: _Receive, send: _Send
+) -> object:
+    """The next message of a request that has `Expect: 100-continue`.
+
+    Istio leaves the `100 Continue` to the pod, and no reply of ours can stand in for it. So if the
+    client keeps waiting, its headers go ahead to a pod that is picked by load.
+    """
+    sending: list[asyncio.Future[None]] = []
+
+    def go_ahead() -> None:
+        verdict = handler.pick_before_body(exchange.request_without_body())
+        if isinstance(verdict, Route):
+            reply = exchange.send_headers_ahead(verdict)
+        else:
+            (reply,) = exchange.answer(verdict)
+        sending.append(asyncio.ensure_future(send(reply)))
+
+    timer = asyncio.get_running_loop().call_later(CONTINUE_WAIT_S, go_ahead)
+    try:
+        return await receive()
+    finally:
+        timer.cancel()
+        await asyncio.gather(*sending, return_exceptions=True)  # One write at a time.
 
 
 async def _act_on(
@@ -83,7 +107,7 @@ async def _act_on(
             case ResponseEnded():
                 handler.close(completed=True)
             case Report():
-                _take_report(event)
+                _reports.take(event)
             case RequestTooLarge():
                 await _answer(handler.too_large(event), exchange, handler, send)
             case RequestRead():
@@ -115,32 +139,6 @@ async def _answer(
 ) -> None:
     replies = exchange.forward(verdict) if isinstance(verdict, Route) else exchange.answer(verdict)
     if exchange.report_key:
-        _awaiting_reports[exchange.report_key] = handler
+        _reports.expect(exchange.report_key, handler)
     for reply in replies:
         await send(reply)
-
-
-def _take_report(report: Report) -> None:
-    if handler := _awaiting_reports.get(report.key):
-        if report.started:
-            handler.response_started(report.started)
-        handler.response_data(report.excerpt)
-        if report.last:
-            del _awaiting_reports[report.key]
-            handler.close(completed=True)
-
-
-def _wait_for_last_report(key: bytes, graces: int) -> None:
-    """If none comes, the client left before the response ended."""
-    loop = asyncio.get_running_loop()
-    late_s = loop.time() + 1.5 * _REPORT_GRACE_S
-
-    def give_up() -> None:
-        if key not in _awaiting_reports:
-            return
-        if graces and loop.time() > late_s:  # We are behind, and the report may lie unread.
-            _wait_for_last_report(key, graces - 1)
-        else:
-            _awaiting_reports.pop(key).close(completed=False)
-
-    loop.call_later(_REPORT_GRACE_S, give_up)

@@ -23,6 +23,10 @@ OWN_NAMESPACE = "picker"
 ATTEMPTS = ("first", "second", "third", "fourth", "fifth")  # Under that: the pod for each try.
 # Our own Envoy puts a key's tenant and objective here, as `tenant=NAME objective=NAME`.
 CLIENT = "x-picker-client"
+# NGINX Gateway Fabric sets this header on what it sends us, and has an upstream of this name that
+# answers 500. It sends requests there itself when a FailClose pool gets no destination.
+NGINX_HEADER = "x-epp-host"
+NGINX_FAILING_UPSTREAM = "invalid-backend-ref"
 # The gateway conformance suite steers and checks a picker with these.
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"

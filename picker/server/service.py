@@ -57,6 +57,7 @@ from picker.server.requests import (
     RoutedRequest,
     Sessions,
     ShadowRequest,
+    UnwatchedRequests,
 )
 from picker.server.secrets import load_secret
 from picker.server.settings import Settings
@@ -231,6 +232,7 @@ class Service:
             ejector,
             self._recorder,
             self._lag,
+            UnwatchedRequests(router),
         )
         max_body_bytes = settings.max_body_mb << 20
         budget = BodyBudget((settings.max_buffered_mb << 20) // settings.workers)

@@ -94,6 +94,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         str,
         _about("NAME", "For ext-proc: builtin or grpcio.", choices=("builtin", "grpcio")),
     ] = "builtin"
+    fallback_list: Annotated[
+        bool, _about("[BOOL]", "Also name the next best pods, for a gateway that takes a list.")
+    ] = False
     peers: Annotated[
         str | None, _about("IP:PORT,…", "Other replicas. On Kubernetes they are found.")
     ] = None

@@ -15,3 +15,4 @@ from picker.server.requests.request import RoutedRequest
 from picker.server.requests.result import RequestResult
 from picker.server.requests.sessions import Sessions
 from picker.server.requests.shadow import EVENT_GRACE_S, ShadowRequest
+from picker.server.requests.unwatched import UnwatchedRequests

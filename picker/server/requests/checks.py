@@ -18,6 +18,13 @@ from picker.extproc import (
 )
 from picker.faults import surviving
 from picker.server.config import LiveConfig
+from picker.server.requests.destination_only import (
+    CANNOT_ISOLATE,
+    CANNOT_REWRITE,
+    CANNOT_SPLIT,
+    guess_method_and_path,
+    refuse_change,
+)
 from picker.server.requests.edits import BodyEditor, Edited, Wanted, with_field
 from picker.server.requests.result import RequestResult
 
@@ -58,6 +65,9 @@ class RequestChecker:
     def identify(self, request: RequestRead | RequestTooLarge, result: RequestResult) -> None:
         """Notes its route, tenant and objective. What its API key says wins over its headers."""
         headers, own_header = request.headers, self._config.settings.tenant_header
+        if isinstance(request, RequestRead) and request.destination_only:
+            result.destination_only = True
+            headers = headers | guess_method_and_path(request)
         result.arrived(headers, self._config.policy)
         result.tenant = first_of(headers, (own_header.lower(),) if own_header else TENANT_HEADERS)
         result.objective = first_of(headers, OBJECTIVE_HEADERS)
@@ -66,6 +76,12 @@ class RequestChecker:
             by_key = dict(part.partition("=")[::2] for part in client.split())
             result.tenant = by_key.get("tenant") or result.tenant
             result.objective = by_key.get("objective") or result.objective
+
+    def takes_runners_up(self, request: RequestRead) -> bool:
+        """Whether its proxy can fall back on other pods. Most gateways fail on a list of them."""
+        if request.own_route is not None:
+            return True
+        return self._config.settings.fallback_list and not request.destination_only
 
     def priority_of(self, objective: str | None) -> int:
         name = objective or ""
@@ -77,11 +93,15 @@ class RequestChecker:
             result.is_salted = self._needs_salt(request)
             if result.is_salted and (obstacle := _obstacle_to_salt(request, result.tenant)):
                 return obstacle
-            if not request.body:
-                return None
-            wanted = self._wanted(request.headers, result.tenant if result.is_salted else None)
-            edited = self._editor.edit(request.body, wanted)
-            if isinstance(edited, Edited) and edited.renamed:
+            edited = None
+            if request.body:
+                wanted = self._wanted(request.headers, result.tenant if result.is_salted else None)
+                edited = self._editor.edit(request.body, wanted)
+            if isinstance(edited, Refusal):
+                return edited
+            if obstacle := self._obstacle_in_gateway(request, edited):
+                return obstacle
+            if edited and edited.renamed:
                 result.requested_model = edited.renamed[0]
             return edited
         return CHECK_FAILED
@@ -101,6 +121,17 @@ class RequestChecker:
             return Refusal(503, "buffers_full", message, {"retry-after": "1"})
         message = f"The request body is over the limit of {self._config.settings.max_body_mb} MiB."
         return Refusal(413, "request_too_large", message)
+
+    def _obstacle_in_gateway(self, request: RequestRead, edited: Edited | None) -> Refusal | None:
+        """A feature that is on, and that this request's gateway would drop in silence."""
+        headers = request.headers
+        if request.destination_only:
+            must_split = request.body and self._config.settings.split == "always"
+            return CANNOT_SPLIT if must_split else refuse_change(headers, edited)
+        if request.body_is_hidden and not request.own_route and headers.get(":method") == "POST":
+            may_rewrite = self._rules().rewrites or first_of(headers, REWRITE_HEADERS)
+            return CANNOT_REWRITE if may_rewrite else None
+        return None
 
     def _needs_salt(self, request: RequestRead) -> bool:
         if not (self._config.settings.isolate_tenants and (request.body or request.body_is_hidden)):
@@ -127,6 +158,8 @@ class RequestChecker:
 
 
 def _obstacle_to_salt(request: RequestRead, tenant: str | None) -> Refusal | None:
+    if request.destination_only:
+        return CANNOT_ISOLATE
     if not tenant:
         return _NO_TENANT
     if request.body_is_hidden:

@@ -15,6 +15,7 @@ from picker.prompts import ParsedRequest
 from picker.server.requests.admission_queue import refusal
 from picker.server.requests.catalog import ModelCatalog
 from picker.server.requests.checks import CHECK_FAILED
+from picker.server.requests.destination_only import CANNOT_RANK
 from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.result import RequestResult
 
@@ -54,6 +55,7 @@ class Eligibility:
         # Worked out once for each state of the pool, so that a pick has no loop over it.
         self._state: object = None
         self._answers: dict[tuple[str | None, Subset], list[tuple[float, frozenset[str]]]] = {}
+        self._unranked: tuple[int | None, Subset] = None, None  # With its pool's version.
 
     async def narrow(self, subset: Subset, result: RequestResult) -> Subset | OwnAnswer:
         """Asks the pods what only they know, in the rare cases that need it."""
@@ -64,6 +66,11 @@ class Eligibility:
                     return models
         if self._engines and (able := self._engines.serving(result.path)):
             subset = tuple(_within(able, subset))
+        has_body = result.route != "no_body"
+        if result.destination_only and has_body and (unranked := self._without_ranks()) is not None:
+            subset = tuple(_within(unranked, subset))
+            if not self._fit_pods(result.parsed, subset):
+                return CANNOT_RANK
         if response_id := result.parsed.response_id:
             with surviving("finding a stored response"):
                 await self._search.find_stored_response(response_id, result.origin)
@@ -132,6 +139,17 @@ class Eligibility:
         """The fit pods, less those that are full unless all are."""
         pods, full = self._fit_pods(parsed, subset), self._full()
         return (pods - full or pods) if full else pods
+
+    def is_fit(self, pod: str, parsed: ParsedRequest, subset: Subset) -> bool:
+        return pod in self._fit_pods(parsed, subset)
+
+    def _without_ranks(self) -> Subset:
+        """The pods that an address alone can name. None if that is all of them."""
+        router = self._router
+        if self._unranked[0] != router.pool_version:
+            names = tuple(name for name, pod in router.pods.items() if pod.rank is None)
+            self._unranked = router.pool_version, names if len(names) < len(router.pods) else None
+        return self._unranked[1]
 
     def _fit_pods(self, parsed: ParsedRequest, subset: Subset) -> frozenset[str]:
         pool, catalog = self._router.pods, self._catalog

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from picker.core import Request, Reservation, Router, address_of, rank_name
+from picker.core import Pod, Request, Reservation, Router, address_of, rank_name
 from picker.extproc import (
     PREFILLER,
     RANK,
@@ -30,11 +30,19 @@ from picker.server.requests.eligibility import Eligibility, Subset
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.result import RequestResult
 from picker.server.requests.sessions import Sessions
+from picker.server.requests.unwatched import UnwatchedRequests
 
 _SPLIT_ROUTES = ("chat", "completions")  # llm-d's sidecar splits only these.
 # Reading a prompt and asking the pods each end sooner than this.
 _LONGEST_PICK_S = 15.0
 _SWAMPED = Refusal(503, "picker_overloaded", "The picker is out of CPU.", {"retry-after": "1"})
+_WRONG_POD = Refusal(
+    417,
+    "expectation_failed",
+    "The pod that was picked before the body came cannot serve it. Leave out the Expect header.",
+)
+# Half of the time that our own Envoy waits for a pick. The rest is for the reply to reach it.
+_SURELY_IN_TIME_S = 0.35
 
 _Answer = TypeVar("_Answer", bound=OwnAnswer)
 
@@ -56,6 +64,7 @@ class RoutedRequest:
         ejector: Ejector,
         recorder: Recorder,
         lag: LoopLag,
+        unwatched: UnwatchedRequests,
     ) -> None:
         self._checker = checker
         self._reader = reader
@@ -66,6 +75,7 @@ class RoutedRequest:
         self._ejector = ejector
         self._recorder = recorder
         self._lag = lag
+        self._unwatched = unwatched
         self._result = RequestResult()
         self._request = Request()  # What the router was asked.
         self._reservation: Reservation | None = None
@@ -75,12 +85,16 @@ class RoutedRequest:
         self._declared_bytes: int | None = None
         self._response_bytes = 0
         self._has_own_envoy = False
+        self._takes_runners_up = False
+        self._promised: Pod | None = None  # It has had the headers, ahead of the body.
+        self._asked_for_time_s: float | None = None
         self._closed = False
 
     async def pick(self, request: RequestRead) -> Route | OwnAnswer:
         result = self._result
         self._checker.identify(request, result)
         self._has_own_envoy = request.own_route is not None
+        self._takes_runners_up = self._checker.takes_runners_up(request)
         result.pick_started_s = time.monotonic()
         if self._lag.is_swamped and not self._has_own_envoy:
             return self._answer(_SWAMPED)  # Our own Envoy goes on without us, but a gateway waits.
@@ -99,7 +113,21 @@ class RoutedRequest:
         self._recorder.picked(result)
         return verdict
 
+    def pick_before_body(self, request: RequestRead) -> Route | Refusal:
+        result, eligible = self._result, None
+        self._checker.identify(request, result)
+        with surviving("picking a pod"):
+            eligible = self._eligibility.pods_for(result.parsed, request.subset)
+            self._reservation = self._router.route(Request(allowed=eligible), time.monotonic())
+        reserved = self._reservation
+        pod = reserved.pod if reserved else self._eligibility.any_pod(eligible, request.subset)
+        if pod is None:
+            return self._answer(self._eligibility.why_none(result.parsed))
+        self._promised = pod
+        return Route(address_of(pod.name), headers=_rank_header(pod))
+
     def time_needed_s(self) -> float | None:
+        self._asked_for_time_s = self._asked_for_time_s or time.monotonic()
         if self._queue.is_on:
             return _LONGEST_PICK_S + self._queue.timeout_s
         return None if self._lag.is_behind else _LONGEST_PICK_S
@@ -165,16 +193,22 @@ class RoutedRequest:
         result, eligible = self._result, None
         with surviving("picking a pod"):
             eligible = self._eligibility.pods_for(result.parsed, subset)
+            if promised := self._promised:
+                if self._reservation:  # It was made with no prompt.
+                    self._router.finish(self._reservation, served=False)
+                if not self._eligibility.is_fit(promised.name, result.parsed, subset):
+                    return _WRONG_POD
+                eligible = frozenset([promised.name])
             self._request = self._routing_request(self._by_session(eligible))
             self._reservation = self._router.route(self._request, time.monotonic())
-            if self._reservation and self._has_own_envoy:  # No gateway retries.
+            if self._reservation and self._takes_runners_up and not promised:
                 decision = self._reservation.decision
                 self._runners_up = self._eligibility.runners_up(decision, result.parsed, subset)
         reservation = self._reservation
         pod = reservation.pod if reservation else self._eligibility.any_pod(eligible, subset)
         if pod is None:
             return self._eligibility.why_none(result.parsed)
-        headers = {} if pod.rank is None else {RANK: str(pod.rank)}
+        headers = _rank_header(pod)
         if reservation:
             result.decision, result.candidate = reservation.decision, reservation.candidate
             if prefill := reservation.prefill:
@@ -208,14 +242,18 @@ class RoutedRequest:
                 exact=parsed.source != "text",
                 tail=parsed.tail,
             )
+        # A split needs a header of ours to reach the decode pod.
+        may_split = result.route in _SPLIT_ROUTES and not (
+            result.destination_only or self._promised
+        )
         return Request(
             result.prompt,
-            bool(parsed.streamed),
+            bool(parsed.streamed) and not result.destination_only,  # Else we see no first token.
             allowed,
             parsed.response_id,
             parsed.model,
             # A gateway's subset is of destinations, so it does not bind the prefill pod.
-            self._eligibility.pods_for(parsed, None) if result.route in _SPLIT_ROUTES else (),
+            self._eligibility.pods_for(parsed, None) if may_split else (),
             self._queue.budget_s,
             parsed.demand.sequences,
             parsed.demand.other_tokens,
@@ -245,7 +283,11 @@ class RoutedRequest:
     def _follow(self, served_by: str) -> None:
         """Moves the reservation, as the proxy had another pod serve."""
         result, pods = self._result, self._router.pods
-        if served_by in self._runners_up:
+        if self._runners_up and not self._has_own_envoy:
+            # A gateway also skips a pod that it has not heard of yet, so only a probe can tell.
+            if pod := pods.get(result.pod or ""):
+                self._ejector.may_be_unfit(pod, result.origin)
+        elif served_by in self._runners_up:
             skipped = self._runners_up[: self._runners_up.index(served_by)]
             for name in (result.pod, *(rank_name(each, result.rank) for each in skipped)):
                 if pod := pods.get(name or ""):
@@ -298,7 +340,9 @@ class RoutedRequest:
 
     def _finish(self, ended_s: float) -> None:
         result = self._result
-        if reservation := self._reservation:
+        if self._reservation and result.is_unwatched:
+            self._unwatched.add(self._reservation)
+        elif reservation := self._reservation:
             # A stream's headers come before its prefill; a plain response's come after.
             served = result.status == 200 and (result.completed or not result.streamed)
             if served and reservation.prompt:
@@ -309,10 +353,22 @@ class RoutedRequest:
                 self._router.finish(reservation, served=served, cached_tokens=cached_tokens)
             with surviving("judging a pod"):
                 self._judge_health(reservation)
-        # With no answer seen while we were behind, Envoy has most likely served it without us.
-        is_unknown = result.status is None and self._has_own_envoy
-        if result.headers and not (is_unknown and self._lag.was_behind_since(result.arrival_s)):
+        if result.headers and not self._may_have_gone_unpicked(ended_s):
             self._recorder.ended(result, ended_s)
+
+    def _may_have_gone_unpicked(self, ended_s: float) -> bool:
+        """Whether our own Envoy may have stopped waiting, and had the request served without us.
+
+        That ends the stream with no report, just as a client that leaves does.
+        """
+        result = self._result
+        if result.status is not None or not self._has_own_envoy:
+            return False
+        # Envoy starts to wait once we have answered the headers. With no body, it starts earlier.
+        # Our timers can be on time all the while, when a burst of messages lies unread.
+        answered_s = self._asked_for_time_s or result.picked_s or ended_s
+        was_slow = answered_s - result.arrival_s > _SURELY_IN_TIME_S
+        return was_slow or result.route == "no_body" or self._lag.was_behind_since(result.arrival_s)
 
     def _judge_health(self, reservation: Reservation) -> None:
         """An error inside a stream counts like one before it."""
@@ -334,3 +390,7 @@ class RoutedRequest:
                 ejector.may_be_unfit(pod, result.origin)
         elif status == 404:
             ejector.not_found(pod, result.parsed.model)
+
+
+def _rank_header(pod: Pod) -> dict[str, str]:
+    return {} if pod.rank is None else {RANK: str(pod.rank)}

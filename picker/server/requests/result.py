@@ -29,6 +29,7 @@ class RequestResult:
     tenant: str | None = None
     objective: str | None = None
     has_own_key: bool = False  # Our Envoy has checked its key, and hidden it from us.
+    destination_only: bool = False  # Its gateway takes only a pod from us, and shows no response.
     is_salted: bool = False
     by_session: bool = False
     priority: int | None = None
@@ -95,6 +96,11 @@ class RequestResult:
     @property
     def path(self) -> str:
         return self.headers.get(":path", "").partition("?")[0]
+
+    @property
+    def is_unwatched(self) -> bool:
+        """Whether it went to a pod, and how it ended will never be known."""
+        return self.destination_only and self.pod is not None and self.status is None
 
     @property
     def origin(self) -> Origin:

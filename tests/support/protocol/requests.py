@@ -24,6 +24,7 @@ from picker.server.requests.pod_search import PodSearch
 from picker.server.requests.recorder import Recorder
 from picker.server.requests.request import RoutedRequest
 from picker.server.requests.sessions import Sessions
+from picker.server.requests.unwatched import UnwatchedRequests
 from picker.server.settings import Settings
 from tests.support.protocol import extproc as proxy
 
@@ -107,4 +108,5 @@ def routing_for(router, log, probe=no_answer, engines=None, **settings):
         ejector=ejector,
         recorder=Recorder(config, Fingerprinter(b"secret"), Metrics(), log),
         lag=lag,
+        unwatched=UnwatchedRequests(router),
     )

@@ -158,7 +158,8 @@ class Call:
         self._wake()
 
     def _wait(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
+        if self._waiter is None or self._waiter.done():  # A read and a write can wait together.
+            self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
     def _wake(self) -> None:

@@ -18,7 +18,7 @@ listen:
   tlsSecret: ""
 
 gateway:
-  # istio, kgateway, agentgateway, envoy-ai-gateway, gke or other.
+  # istio, agentgateway, envoy-ai-gateway, nginx, gke, kgateway (up to 2.1) or other.
   provider: other
   # The Gateway that the HTTPRoute attaches to. Empty makes no route.
   name: ""

@@ -8,6 +8,9 @@ from tests.support.real_parts.control_plane import POOL_GROUP, ROOT, ControlPlan
 VENDORS = [
     bare_crd("gateway.envoyproxy.io", "v1alpha1", "ClientTrafficPolicy", "clienttrafficpolicies"),
     bare_crd("networking.istio.io", "v1", "DestinationRule", "destinationrules"),
+    bare_crd("networking.istio.io", "v1alpha3", "EnvoyFilter", "envoyfilters"),
+    bare_crd("gateway.nginx.org", "v1alpha1", "ClientSettingsPolicy", "clientsettingspolicies"),
+    bare_crd("gateway.nginx.org", "v1alpha1", "ProxySettingsPolicy", "proxysettingspolicies"),
     bare_crd("networking.gke.io", "v1", "HealthCheckPolicy", "healthcheckpolicies"),
     bare_crd("networking.gke.io", "v1", "GCPBackendPolicy", "gcpbackendpolicies"),
     bare_crd("monitoring.coreos.com", "v1", "ServiceMonitor", "servicemonitors"),

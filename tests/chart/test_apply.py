@@ -18,7 +18,7 @@ from tests.support.real_parts.control_plane import (
 )
 from tests.support.waiting import until
 
-GATEWAYS = ("istio", "kgateway", "agentgateway", "envoy-ai-gateway", "gke", "other")
+GATEWAYS = ("istio", "agentgateway", "envoy-ai-gateway", "nginx", "gke", "kgateway", "other")
 EVERY_OPTION = (
     *("autoscaling.enabled=true", "log.storage=claim", "log.storageClass=fast"),
     "existingSecret=mine",
@@ -101,7 +101,7 @@ async def test_charts_account_follows_the_objectives_and_rewrites_of_its_pool(pl
     await asyncio.wait([watching])
 
 
-@pytest.mark.parametrize("provider", GATEWAYS[:-1])
+@pytest.mark.parametrize("provider", GATEWAYS[:-2])
 def test_gateway_example_applies(plane, provider):
     example = (ROOT / "deploy" / "gateways" / f"{provider}.yaml").read_text()
     assert (

@@ -146,10 +146,15 @@ def test_sidecar_isolates_tenants_that_it_can_tell_apart(values):
     assert "isolate-tenants: true" in config_text(rendered("settings.isolate-tenants=true", values))
 
 
-def test_istio_stops_using_a_crashed_replica_at_its_first_error():
-    rule = rendered("mode=gateway", "gateway.provider=istio")["DestinationRule", "picker"]
+@pytest.mark.parametrize(
+    "values", ["replicas=2", "gateway.failureMode=FailClose", "settings.secure-serving=false"]
+)
+def test_istio_stops_using_a_crashed_replica_at_its_first_error(values):
+    rule = rendered("mode=gateway", "gateway.provider=istio", values)["DestinationRule", "picker"]
     (port,) = rule["spec"]["trafficPolicy"]["portLevelSettings"]
     assert port["outlierDetection"]["consecutive5xxErrors"] == 1
+    assert ("minHealthPercent" in port["outlierDetection"]) == ("FailClose" in values)
+    assert ("tls" in port) == ("secure-serving" not in values)
 
 
 def test_envoys_folder_needs_no_room_on_the_nodes_disk():
@@ -217,6 +222,7 @@ def test_values_kept_from_the_first_release_still_render(tmp_path):
     [
         ("istio", {"DestinationRule"}),
         ("gke", {"HealthCheckPolicy", "GCPBackendPolicy"}),
+        ("nginx", {"ClientSettingsPolicy", "ProxySettingsPolicy"}),
         ("agentgateway", set()),
     ],
 )
@@ -227,7 +233,8 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         *kinds,
     }
     (rule,) = manifests["HTTPRoute", "picker"]["spec"]["rules"]
-    assert ("timeouts" in rule) == (provider != "gke")
+    assert ("timeouts" in rule) == (provider not in ("gke", "nginx"))
+    assert ("fallback-list: true" in config_text(manifests)) == (provider == "istio")
     prefixes = tuple(match["path"]["value"] for match in rule["matches"])
     assert not any(path.startswith(prefixes) for path in ("/metrics", "/v1/load_lora_adapter"))
 
@@ -255,6 +262,11 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("mode=gateway,settings.shadow=Yes", "shadow mode"),
         ("env[0].name=PICKER_SHADOW,env[0].value=on", "shadow mode"),
         ("mode=gateway,gateway.provider=gke,settings.secure-serving=false", "with TLS"),
+        ("mode=gateway,gateway.provider=nginx,settings.isolate-tenants=true", "nginx drops"),
+        ("mode=gateway,gateway.provider=nginx,settings.debug_headers=true", "nginx drops"),
+        ("mode=gateway,gateway.provider=nginx,settings.split=always", "prefill pod"),
+        ("mode=gateway,gateway.provider=agentgateway,settings.fallback-list=true", "no list"),
+        ("mode=gateway,gateway.provider=envoy-ai-gateway,gateway.failureMode=FailOpen", "away"),
     ],
 )
 def test_mistake_in_the_values_is_named(values, cause):

@@ -14,6 +14,9 @@
 {{- if $values.gateway.tlsSecret -}}
 {{- $_ = set $config "cert-path" "/etc/picker/tls" -}}
 {{- end -}}
+{{- if eq $values.gateway.provider "istio" -}}
+{{- $_ = set $config "fallback-list" true -}}
+{{- end -}}
 {{- else -}}
 {{- if or $values.gateway.name $values.gateway.tlsSecret (ne $values.gateway.provider "other") -}}
 {{- fail "gateway values have no effect on their own: also set mode=gateway" -}}

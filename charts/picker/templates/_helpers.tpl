@@ -121,7 +121,7 @@ argocd.argoproj.io/sync-options: Prune=false,Delete=false
 
 {{/* Not empty when the gateway's pods carry Gateway API's label, in the Gateway's namespace. */}}
 {{- define "picker.knowsGatewayPods" -}}
-{{- if and .Values.gateway.name (has .Values.gateway.provider (list "istio" "kgateway" "agentgateway")) }}yes{{ end -}}
+{{- if and .Values.gateway.name (has .Values.gateway.provider (list "istio" "kgateway" "agentgateway" "nginx")) }}yes{{ end -}}
 {{- end -}}
 
 {{- define "picker.scheme" -}}

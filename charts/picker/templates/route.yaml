@@ -22,8 +22,8 @@ spec:
         {{- range list "chat/completions" "completions" "responses" "messages" "embeddings" "models" "audio" "realtime" "rerank" "score" }}
         - path: {type: PathPrefix, value: /v1/{{ . }}}
         {{- end }}
-      {{- /* GKE takes its timeout from the GCPBackendPolicy. */}}
-      {{- if ne .Values.gateway.provider "gke" }}
+      {{- /* These take their timeout from a policy in provider.yaml. */}}
+      {{- if not (has .Values.gateway.provider (list "gke" "nginx")) }}
       # Envoy's default of 15 s would cut long answers short.
       timeouts:
         request: 3600s

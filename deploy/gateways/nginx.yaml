@@ -1,9 +1,9 @@
-# Needs kgateway installed with inferenceExtension.enabled=true.
+# Needs NGINX Gateway Fabric installed with nginxGateway.gwAPIInferenceExtension.enable=true.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata:
   name: inference
 spec:
-  gatewayClassName: kgateway
+  gatewayClassName: nginx
   listeners:
     - {name: http, protocol: HTTP, port: 80}

@@ -118,6 +118,10 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
         rows["Rewrite"] = f"the client asked for {record.requested_model}"
     if isinstance(record.queued_s, float):
         rows["Queue"] = f"held for {_shown(record.queued_s)} s at priority {record.priority or 0}"
+        if record.cache_wait_s:
+            rows["Queue"] += f"; {_shown(record.cache_wait_s)} s for room in the caches"
+        if record.paced_s:
+            rows["Queue"] += f"; {_shown(record.paced_s)} s to spare its pod's streams"
     if record.error:
         rows["Error in the stream"] = record.error
     if record.refusal:

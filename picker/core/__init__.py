@@ -5,7 +5,15 @@
 this same code.
 """
 
-from picker.core.admission import FairQueue, RewriteRule, Rewrites, TrafficRules, Waiter
+from picker.core.admission import (
+    Admission,
+    Limits,
+    RewriteRule,
+    Rewrites,
+    Targets,
+    Ticket,
+    TrafficRules,
+)
 from picker.core.facts import (
     MAX_GROUPS,
     AdaptersLoaded,
@@ -54,7 +62,6 @@ from picker.core.index import (
 )
 from picker.core.router import (
     DEFAULT_INDEX_MEMORY_MB,
-    DEFAULT_OVERLOAD_THRESHOLD,
     Reservation,
     Router,
 )

@@ -5,7 +5,7 @@ A request's life is `prompt` (its keys), `route` (look-up, cost, choice and rese
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol
@@ -39,7 +39,6 @@ from picker.core.scoring import (
     weighted_tokens,
 )
 
-DEFAULT_OVERLOAD_THRESHOLD = 256
 DEFAULT_INDEX_MEMORY_MB = 2048
 
 _MAX_STORED_RESPONSES = 100_000
@@ -62,6 +61,7 @@ class Reservation:
     believed_tokens: int = 0  # The hit that the index predicted, before any distrust.
     sequences: tuple[int, int, bool] = (1, 0, False)  # As in `Request`, with the two after it.
     prefill: "Reservation | None" = None  # Its reservation on a prefill pod.
+    held: bool = False  # It has its pod, and has yet to be sent there.
     finished: bool = False
 
     @property
@@ -82,6 +82,14 @@ class ReservationListener(Protocol):
     def response_stored(self, response_id: str, pod: str) -> None: ...
 
 
+class Tracker(Protocol):
+    """Follows every request on the pods, whichever replica sent it."""
+
+    def started(self, reservation: Reservation, now_s: float, /) -> None: ...
+
+    def finished(self, reservation: Reservation, answered_s: float | None, /) -> None: ...
+
+
 class Router:
     """The pool, its prefix index, and the requests in flight on it."""
 
@@ -90,7 +98,7 @@ class Router:
         rng: Random,
         *,
         policy: Policy = cheapest,
-        overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD,
+        overload_threshold: int | None = None,
         split: Split = "auto",
         max_index_blocks: int = (DEFAULT_INDEX_MEMORY_MB << 20) // BYTES_PER_BLOCK,
         key_seed: int = 0,
@@ -107,6 +115,7 @@ class Router:
         self.index = PrefixIndex(max_index_blocks, key_seed)
         self.selector = Selector(self._pods, rng, policy, overload_threshold, split)
         self.listener: ReservationListener | None = None
+        self.trackers: Sequence[Tracker] = ()
         self.pool_version = 0  # Rises when members, or what they serve, change.
 
     # One request, from its keys to its end.
@@ -127,15 +136,25 @@ class Router:
         length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
         return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail, seed=seed)
 
-    def route(self, request: Request, now_s: float) -> Reservation | None:
-        """Picks a pod and reserves it. None when no pod is eligible."""
+    def route(self, request: Request, now_s: float, *, hold: bool = False) -> Reservation | None:
+        """Picks a pod and reserves it. None when no pod is eligible.
+
+        With `hold`, the request is not sent until `start`. A split one is never held.
+        """
         scorer = self._scorer(request, now_s)
         decision = self._decide(request, scorer)
         if decision is None:
             return None
         reservation = self._reserve(request, scorer, decision, decision.chosen)
+        if hold and not decision.prefill:
+            reservation.held = True
+            self._turn += 1
+            reservation.pod.load.hold(reservation.work, self._turn)
+        else:
+            self.start(reservation, now_s)
         if decision.prefill:
             reservation.prefill = self._reserve(request, scorer, decision, decision.prefill)
+            self.start(reservation.prefill, now_s)
         return reservation
 
     def _scorer(self, request: Request, now_s: float) -> Scorer:
@@ -167,7 +186,7 @@ class Router:
         candidate: Candidate,
         adopted: bool = False,
     ) -> Reservation:
-        """Counts the request in the pod's load, and its prompt's blocks as pending there."""
+        """Marks the prompt's blocks as pending on the pod, so that later picks count on them."""
         pod, inputs = self._pods[candidate.pod], candidate.inputs
         cache, adapter, tokens = pod.cache, scorer.adapter, scorer.request.prompt_tokens
         spared = inputs.cached_tokens - candidate.unusable_tokens + inputs.fetched_tokens
@@ -186,19 +205,30 @@ class Router:
                 judge_events(cache, None)  # Before this request evicts any of them.
         if adapter:
             pod.adapter_slots.start(adapter)
-        if not pod.in_flight:
-            pod.health.excuse_silence(scorer.now_s)  # It was idle.
-        pod.own_in_flight += not adopted
-        self._turn += 1
-        pod.load.start(work, self._turn, scorer.now_s, prefills=not reservation.split)
         # The engine will refuse a longer prompt, which would skew the averages for long.
         if tokens <= cache.capacity_tokens:
             pool = len(self._pods), self._groups.of(None).capacity_tokens
             self._table.averages.note_request(tokens, work.weighted_tokens)
             self._table.averages.note_intake(cache.slot, tokens - inputs.cached_tokens, *pool)
-        if self.listener and not adopted:
-            self.listener.started(reservation)
         return reservation
+
+    def start(self, reservation: Reservation, now_s: float) -> None:
+        """Counts a request as sent to its pod."""
+        pod, work = reservation.pod, reservation.work
+        if reservation.held:
+            reservation.held = False
+            pod.load.unhold(work)
+            if reservation.pending not in pod.cache.pending.open:  # Its event has come and gone.
+                work.end_is_seen = reservation.streamed
+        if not pod.in_flight:
+            pod.health.excuse_silence(now_s)  # It was idle.
+        pod.own_in_flight += not reservation.adopted
+        self._turn += 1
+        pod.load.start(work, self._turn, now_s, prefills=not reservation.split)
+        for tracker in self.trackers:
+            tracker.started(reservation, now_s)
+        if self.listener and not reservation.adopted:
+            self.listener.started(reservation)
 
     def first_token(self, reservation: Reservation, now_s: float) -> None:
         """Notes that the prompt is prefilled: it leaves the pod's queue, and its blocks stay."""
@@ -214,7 +244,12 @@ class Router:
             self.listener.first_token(reservation)
 
     def finish(
-        self, reservation: Reservation, *, served: bool, cached_tokens: int | None = None
+        self,
+        reservation: Reservation,
+        *,
+        served: bool,
+        cached_tokens: int | None = None,
+        now_s: float | None = None,
     ) -> None:
         """Ends a reservation; a second call does nothing. `served` means that it was prefilled."""
         if reservation.finished:
@@ -227,10 +262,16 @@ class Router:
         if reservation.pending:
             pod.cache.release(reservation.pending, prefilled=served)
             del self._work_of[reservation.pending]
-        pod.load.finish(reservation.work)
-        pod.own_in_flight -= not reservation.adopted
         if reservation.adapter:
             pod.adapter_slots.finish(reservation.adapter)
+        for tracker in self.trackers:
+            tracker.finished(reservation, now_s if served else None)
+        if reservation.held:
+            reservation.held = False
+            pod.load.unhold(reservation.work)
+            return
+        pod.load.finish(reservation.work)
+        pod.own_in_flight -= not reservation.adopted
         if not reservation.split:  # After a remote prefill, the count is the other pod's.
             _check_reported_hit(reservation, cached_tokens)
         if served and not pod.cache.is_abandoned:
@@ -361,7 +402,9 @@ class Router:
         stage = scorer.decode_stage(None) if split else None
         chosen = scorer.candidate(pod, self._groups.of(None), stage)
         decision = Decision(chosen, "load", scorer.request, [chosen], 1)
-        return self._reserve(request, scorer, decision, chosen, adopted)
+        reservation = self._reserve(request, scorer, decision, chosen, adopted)
+        self.start(reservation, scorer.now_s)
+        return reservation
 
     def prefilled_remotely(self, reservation: Reservation, now_s: float) -> None:
         """Ends a split request's reservation on its prefill pod."""
@@ -387,9 +430,11 @@ class Router:
         """What `route` would decide."""
         return self._decide(request, self._scorer(request, now_s))
 
-    def has_room(self, allowed: Collection[str], budget_s: float, now_s: float) -> bool | None:
+    def has_room(
+        self, allowed: Collection[str] | None, budget_s: float, now_s: float
+    ) -> bool | None:
         """Whether some pod's predicted wait is within the budget. None when there is no pod."""
-        group, limit = self._groups.of(allowed), self.selector.overload_threshold
+        group, limit = self._groups.of(allowed), self.selector.max_requests
         if not group.pods:
             return None
         stages = [group.decoders.pods]  # An idle prefill pod is no room: it cannot answer alone.
@@ -397,6 +442,10 @@ class Router:
             stages.append(group.prefillers.pods)
         scorer = Scorer(self.index, self._table, None, now_s)
         return all(any(scorer.wait_s(pod, limit) <= budget_s for pod in pods) for pods in stages)
+
+    def decoders(self, allowed: Collection[str] | None) -> list[Pod]:
+        """The pods among these that a request can be sent to."""
+        return self._groups.of(allowed).decoders.pods
 
     def pods_confirming(self, prompt: Prompt) -> frozenset[str]:
         """The pods whose events say that they hold the prompt's last block."""

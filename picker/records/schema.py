@@ -83,6 +83,8 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     requested_model: str | UnsetType | None = UNSET
     priority: int | UnsetType | None = UNSET
     queued_s: float | UnsetType | None = UNSET
+    cache_wait_s: float | UnsetType | None = UNSET
+    paced_s: float | UnsetType | None = UNSET
     refusal: str | UnsetType | None = UNSET
     error: str | UnsetType | None = UNSET
     samples: int | UnsetType | None = UNSET

@@ -133,7 +133,9 @@ class PeerReservations:
             pending = reservation.pending
             keyed = pending is not None and len(pending.prompt.keys(pending.block_size)) > 0
             cached_tokens = news.cached_tokens if keyed else None
-            self._router.finish(reservation, served=news.served, cached_tokens=cached_tokens)
+            self._router.finish(
+                reservation, served=news.served, cached_tokens=cached_tokens, now_s=time.monotonic()
+            )
 
     def release_all(self) -> Iterator[None]:
         """Ends the reservations, one for each step."""

@@ -208,7 +208,7 @@ class Service:
         self._ejector = ejector = Ejector(router, calls.probe, self._lag, self._fleet.scrape_now)
         self._catalog = catalog = ModelCatalog(self._replicas.gone_models)
         self._recorder.listeners.append(lambda record, _: catalog.count(record))
-        queue = AdmissionQueue(self._config)
+        queue = AdmissionQueue(self._config, router)
         self._eligibility = Eligibility(
             router,
             catalog,

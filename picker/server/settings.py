@@ -9,7 +9,7 @@ from typing import Annotated, get_args
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from picker.core import DEFAULT_INDEX_MEMORY_MB, DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
+from picker.core import DEFAULT_INDEX_MEMORY_MB, POLICIES, Split
 from picker.discovery import join_endpoint
 from picker.envoy import EnvoySettings
 from picker.errors import InputError
@@ -17,6 +17,7 @@ from picker.errors import InputError
 _PRIORITY = re.compile(r"\s*([^\s=]{1,253})\s*=\s*([+-]?[0-9]{1,9})\s*")
 _OTLP_URL = re.compile(r"https?://[^\s/@]+/?")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_MAX_ADMISSION_WAIT_S = 1800
 
 
 def _about(metavar: str, text: str, **limits: object) -> Meta:
@@ -105,8 +106,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         str, _about("NAME", f"One of: {', '.join(POLICIES)}.", choices=tuple(POLICIES))
     ] = "cost"
     overload_threshold: Annotated[
-        int, _about("N", "A pod with N requests gets no more while another has fewer.", min=1)
-    ] = DEFAULT_OVERLOAD_THRESHOLD
+        int | None,
+        _about("N", "A pod with N requests gets no more while another has fewer.", min=1),
+    ] = None
     split: Annotated[
         str, _about("WHEN", "Use prefill pods: auto, always or never.", choices=get_args(Split))
     ] = "auto"
@@ -114,8 +116,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         float | None, _about("SECONDS", "Target for P90 time to first token.", duration=True)
     ] = None
     tpot_slo: Annotated[
-        float | None, _about("SECONDS", "Target for P90 time per output token.", duration=True)
+        float | None,
+        _about("SECONDS", "Target for P90 time per token. With both, we pace.", duration=True),
     ] = None
+    admission_wait: Annotated[
+        float,
+        _about("SECONDS", "Longest hold for room in the caches; 0 is off.", duration=True),
+    ] = 0.0
     queue_budget: Annotated[
         float | None,
         _about("SECONDS", "Hold requests while every pod's wait is longer.", duration=True),
@@ -196,6 +203,12 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError("give one pool: --endpoints, --endpoints-file or one on Kubernetes")
         if not self.secure_serving and self.client_ca_file:
             raise InputError("--client-ca-file needs TLS, which --secure-serving=false turns off")
+        if 0 in (self.ttft_slo, self.tpot_slo):
+            raise InputError(
+                "--ttft-slo and --tpot-slo take a time above zero, such as 2s and 60ms"
+            )
+        if self.admission_wait > _MAX_ADMISSION_WAIT_S:
+            raise InputError("--admission-wait is at most 30m: proxies give up on a silent request")
         if self.kv_events_port is not None and self.kv_events_bind is not None:
             raise InputError("give --kv-events-port or --kv-events-bind, not both")
         if self.workers > 1 and not self.listen:

@@ -32,7 +32,9 @@ def predict(router: Router, plan: Plan, at_rate: AtRate | None) -> Prediction | 
     profile = replace(PROFILES[plan.profile], cache_tokens=plan.cache_tokens)
     target = Target(traffic.ttft_slo_s, plan.tpot_slo_s)
     scenario = Scenario(traffic, None, at_rate or traffic.at_rate, profile, target, [])
-    setup = Setup(router.policy, profile, plan.seed)
+    has_levers = router.name == "cost"
+    wait_s = plan.admission_wait_s if has_levers else None
+    setup = Setup(router.policy, profile, plan.seed, admission_wait_s=wait_s, paces=has_levers)
     result = compare_policies(
         scenario, [setup], lambda *_: None, at_rate is not None, False, tune_hash=False
     )

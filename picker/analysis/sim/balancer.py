@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from picker.analysis.traces import Request, block_keys
 from picker.core import (
+    Admission,
     BlocksRemoved,
     KeysStored,
+    Limits,
     MetricsScraped,
     PodAdded,
     PodMetrics,
@@ -16,6 +18,7 @@ from picker.core import (
     Reservation,
     Router,
     Split,
+    Ticket,
 )
 from picker.core import Request as RouterRequest
 
@@ -95,10 +98,11 @@ class LiveRouter(Balancer):
         rng: Random,
         *,
         block_size: int,
-        overload_threshold: int,
+        overload_threshold: int | None,
         max_prefix_tokens: int | None,
         prefill_pods: int = 0,
         split: Split = "auto",
+        limits: Limits | None = None,
     ) -> None:
         self._router = Router(
             rng,
@@ -107,6 +111,9 @@ class LiveRouter(Balancer):
             split=split,
             max_index_blocks=_ANY_NUMBER_OF_BLOCKS,
         )
+        self._admission = Admission(self._router, limits) if limits and limits.can_hold else None
+        self._numbers: dict[Ticket, int] = {}
+        self._released: list[tuple[int, int]] = []  # and not yet collected
         self._block_size = block_size
         self._max_prefix_tokens = max_prefix_tokens
         self._prefill_pods = prefill_pods
@@ -120,11 +127,33 @@ class LiveRouter(Balancer):
         if pod < self._prefill_pods:
             self._router.observe(PodPlaced(str(pod), "prefill"), now_s)
 
-    def route(self, arrival: Arrival, now_s: float) -> int:
+    def route(self, arrival: Arrival, now_s: float) -> int | None:
         prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)
-        reservation = self._router.route(RouterRequest(prompt, arrival.request.streamed), now_s)
+        request = RouterRequest(prompt, arrival.request.streamed)
+        if self._admission is None:
+            return self._sent(arrival.number, self._router.route(request, now_s))
+        ticket = Ticket(lambda: request, lambda: None, now_s, prompt.tokens)
+        self._numbers[ticket] = arrival.number
+        self._admission.add(ticket)
+        released = self.release(now_s)
+        if len(released) == 1 and released[0][0] == arrival.number:
+            return released[0][1]
+        if released:
+            self._released, self.wake_s = released, now_s
+        return None
+
+    def release(self, now_s: float) -> list[tuple[int, int]]:
+        assert self._admission is not None
+        released, self._released = self._released, []
+        for ticket in self._admission.advance(now_s):
+            number = self._numbers.pop(ticket)
+            released.append((number, self._sent(number, ticket.reservation)))
+        self.wake_s = self._admission.wake_s
+        return released
+
+    def _sent(self, number: int, reservation: Reservation | None) -> int:
         assert reservation is not None, "a workload starts with a pod"
-        self._reservations[arrival.number] = reservation
+        self._reservations[number] = reservation
         return int(reservation.pod.name)
 
     def prefiller(self, number: int) -> int | None:
@@ -137,7 +166,7 @@ class LiveRouter(Balancer):
     def finish(self, number: int, cached_tokens: int | None, now_s: float) -> None:
         reservation = self._reservations.pop(number)
         self._router.finish(
-            reservation, served=cached_tokens is not None, cached_tokens=cached_tokens
+            reservation, served=cached_tokens is not None, cached_tokens=cached_tokens, now_s=now_s
         )
 
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None:

@@ -25,7 +25,9 @@ from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces import WORKLOADS
 from picker.errors import InputError
 
-COMPARED_POLICIES = ("round-robin", "prefix-hash", *OTHER_ROUTERS, "cost")
+# ThunderAgent is for closed loops: on traffic with no sessions it is `dynamo`.
+_PLACING_ROUTERS = [name for name in OTHER_ROUTERS if not name.startswith("thunderagent")]
+COMPARED_POLICIES = ("round-robin", "prefix-hash", *_PLACING_ROUTERS, "cost")
 # Of the others, two reproduce a published run at one rate, and two are for split prefill.
 COMPARED_WORKLOADS = tuple(
     name for name in WORKLOADS if name not in ("aws", "short-chat", "mixed-length", "rare-long")
@@ -54,7 +56,7 @@ def compare_policies(
     policies = {}
     for setup in setups:
         on_step(setup.policy, len(setups))
-        setup = replace(setup, profile=scenario.profile)
+        setup = setup.on(scenario.profile, target)
         run = simulate(workload, setup)
         if not run.served:
             raise InputError(NOTHING_FITS)
@@ -141,15 +143,14 @@ def _mean_goodput(wanted: Description, setup: Setup, notes: list[str]) -> Goodpu
     """The mean over several seeds. The first seed tunes `prefix-hash`, and adds to `notes`."""
     scenario = build_scenario(wanted)
     name, target = scenario.workload.name, scenario.target
-    setup = replace(setup, profile=scenario.profile)
+    setup = setup.on(scenario.profile, target)
     run = simulate(scenario.workload, setup)
     first, tuning, tuned = _search(scenario, setup, run.summary, tune_hash=True)
     notes += [f"on {name}, {note}" for note in scenario.notes + run.refusal_notes()]
     caveats = goodput_notes(first, scenario.at_rate, tuned)
     notes += [f"for {setup.policy} on {name}, {note}" for note in caveats]
     found = [first]
-    # A trace is the same under every seed.
-    for seed in () if wanted.trace else range(wanted.seed + 1, wanted.seed + SEEDS):
+    for seed in range(wanted.seed + 1, wanted.seed + SEEDS):
         scenario, setup = build_scenario(replace(wanted, seed=seed)), replace(setup, seed=seed)
         if not (start_rps := found[-1].rate_rps):
             seen = simulate(scenario.workload, setup).summary

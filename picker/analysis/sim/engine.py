@@ -94,6 +94,7 @@ class Engine(Generic[Tag]):
         self.busy_until_s: float | None = None
         self.running = 0
         self.preemptions = 0
+        self.decoded_tokens = 0  # in all; a prefill yields each request's first token
 
         self._waiting: deque[Job[Tag]] = deque()
         self._out_of_room = False  # the head of the queue need not try again until that changes
@@ -207,6 +208,7 @@ class Engine(Generic[Tag]):
         assert end_s is not None, "no run has been started"
         self.busy_until_s = None
         self._step += self._run_steps
+        self.decoded_tokens += self._decoding * self._run_steps
         self._decode_context += self._decoding * self._run_steps
         self._pass_milestones(self._step)
 

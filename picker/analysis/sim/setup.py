@@ -1,14 +1,15 @@
 """Everything about a simulated run except its traffic."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import TypeAlias
 
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.sim.balancer import Balancer, LiveRouter
 from picker.analysis.sim.other_routers import OTHER_ROUTERS, PrefixHash, ThunderAgent
-from picker.core import DEFAULT_OVERLOAD_THRESHOLD, POLICIES, Split
+from picker.analysis.sim.results import Target
+from picker.core import POLICIES, Limits, Split, Targets
 from picker.errors import InputError
 
 # Told the name of each step of an experiment as it starts, and how many steps there are.
@@ -18,6 +19,7 @@ POLICY_NAMES = (*POLICIES, *OTHER_ROUTERS)
 _POLICIES_READING = {
     "overload-threshold": tuple(POLICIES),
     "max-prefix-tokens": ("cost", "prefix-hash"),
+    "admission-wait": ("cost", "thunderagent", "thunderagent-tuned"),
 }
 
 
@@ -26,10 +28,12 @@ class Setup:
     policy: str = "cost"
     profile: Profile = PROFILES[DEFAULT_PROFILE]
     seed: int = 0
-    overload_threshold: int = DEFAULT_OVERLOAD_THRESHOLD
+    overload_threshold: int | None = None
     max_prefix_tokens: int | None = None
     hashed_tokens: int | None = None  # for `prefix-hash`, in place of the server's fixed length
     admission_wait_s: float | None = None  # the longest hold for room; None is each rule's default
+    targets: Targets | None = None  # what `cost` paces for
+    paces: bool = True  # whether `on` gives it a scenario's targets
     prefill_pods: int = 0  # the first so many pods only prefill
     split: Split = "auto"
     event_lag_s: float | None = 0.005  # None for pods that send no events
@@ -43,14 +47,20 @@ class Setup:
         if self.prefill_pods and self.policy not in POLICIES:
             raise InputError(f"{self.policy} knows no prefill pods; use {', '.join(POLICIES)}")
 
+    def on(self, profile: Profile, target: Target) -> "Setup":
+        """The same policy on these pods, told the run's target as `picker serve` would be."""
+        targets = Targets(target.ttft_s, target.tpot_s) if self.paces else None
+        return replace(self, profile=profile, targets=targets)
+
     def balancer(self, block_size: int) -> Balancer:
         rng = Random(f"picks {self.seed}")
         if rule := OTHER_ROUTERS.get(self.policy):
             if issubclass(rule, ThunderAgent):
                 return rule(rng, block_size, self.profile.cache_tokens, self.admission_wait_s)
             return rule(rng, block_size, self.profile.cache_tokens)
-        if self.policy == "prefix-hash" and self.hashed_tokens is not None:
+        if self.policy == "prefix-hash" and self.hashed_tokens and self.overload_threshold:
             return PrefixHash(rng, block_size, self.hashed_tokens, self.overload_threshold)
+        limits = Limits(cache_wait_s=self.admission_wait_s or 0.0, targets=self.targets)
         return LiveRouter(
             POLICIES[self.policy],
             rng,
@@ -59,6 +69,7 @@ class Setup:
             max_prefix_tokens=self.max_prefix_tokens,
             prefill_pods=self.prefill_pods,
             split=self.split,
+            limits=limits if self.policy == "cost" else None,
         )
 
 

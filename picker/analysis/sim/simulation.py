@@ -78,6 +78,7 @@ class _Pod:
             kv_usage=engine.kv_usage,
             block_size=engine.block_size,
             cache_tokens=engine.pool.capacity * engine.block_size,
+            output_tokens_total=engine.decoded_tokens + self._requests,
             prefill_s_total=self._prefill_s,
             prefill_requests_total=self._requests,
             prefill_tokens_total=self._prefill_tokens,

@@ -127,7 +127,7 @@ def sweep_setting(
     refusals: dict[float, list[str]] = {}
     for setup, value in product(setups, values):
         on_step(f"{setup.policy} at {value:g}", len(setups) * len(values))
-        run = simulate(*sweep.apply(workload, replace(setup, profile=scenario.profile), value))
+        run = simulate(*sweep.apply(workload, setup.on(scenario.profile, target), value))
         steps.append({"policy": setup.policy, "value": value, **run.figures(workload, target)})
         any_served |= bool(run.served)
         refusals[value] = run.refusal_notes()

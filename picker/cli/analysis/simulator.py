@@ -30,7 +30,7 @@ from picker.analysis.sim import (
 from picker.analysis.traces import MAX_CLIENTS, WORKLOADS
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
-from picker.core import DEFAULT_OVERLOAD_THRESHOLD, Split
+from picker.core import Split
 from picker.errors import InputError
 
 
@@ -106,6 +106,22 @@ _scenario_options = stacked(
 )
 
 
+_lever_options = stacked(
+    click.option(
+        "--admission-wait",
+        "admission_wait_s",
+        type=Number(0, 1e6),
+        help="As for `picker serve`. It is also thunderagent's longest wait.",
+    ),
+    click.option(
+        "--pacing/--no-pacing",
+        "paces",
+        default=True,
+        help="Whether cost is given the targets, as by `picker serve --ttft-slo --tpot-slo`.",
+    ),
+)
+
+
 def _policy_names(text: str) -> list[str]:
     names = [name.strip().lower() for name in text.split(",")]
     return list(POLICY_NAMES if names == ["all"] else dict.fromkeys(names))
@@ -176,6 +192,7 @@ def _three_digits(value: float | None) -> str:
     show_default=True,
     help=f"`all`, or any of {', '.join(POLICY_NAMES)}.",
 )
+@_lever_options
 @click.option("--overload-threshold", type=COUNT, help="As for `picker serve`.")
 @click.option("--max-prefix-tokens", type=COUNT, help="As for `picker serve`.")
 @click.option(
@@ -188,6 +205,8 @@ def _three_digits(value: float | None) -> str:
 @click.option("--fewest-pods", "find_pods", is_flag=True, help="Find the smallest fleet on target.")
 def simulate(
     policies: str,
+    admission_wait_s: float | None,
+    paces: bool,
     overload_threshold: int | None,
     max_prefix_tokens: int | None,
     prefill_pods: int,
@@ -205,14 +224,20 @@ def simulate(
     with _simulation_progress() as (on_progress, on_step):
         common = Setup(
             seed=wanted.seed,
-            overload_threshold=overload_threshold or DEFAULT_OVERLOAD_THRESHOLD,
+            overload_threshold=overload_threshold,
             max_prefix_tokens=max_prefix_tokens,
+            admission_wait_s=admission_wait_s,
+            paces=paces,
             prefill_pods=prefill_pods,
             split=split or "auto",
             on_progress=on_progress,
         )
         setups = [replace(common, policy=name) for name in names]
-        given = {"overload-threshold": overload_threshold, "max-prefix-tokens": max_prefix_tokens}
+        given = {
+            "overload-threshold": overload_threshold,
+            "max-prefix-tokens": max_prefix_tokens,
+            "admission-wait": admission_wait_s,
+        }
         notes = [n for flag in given if given[flag] for n in ignored_setting_notes(flag, names)]
         scenario = build_scenario(wanted)
         scenario.notes.extend(notes)
@@ -267,11 +292,14 @@ def _print_policies(result: dict[str, Any], *, with_goodput: bool, with_pods: bo
 @click.option("--policy", "policies", metavar="A,B", help="As for `picker simulate`.")
 @click.option("--chart", type=OUTPUT_FILE, help="Write an SVG here.")
 @_scenario_options
+@_lever_options
 def sweep(
     what: str,
     values: str | None,
     policies: str | None,
     chart: Path | None,
+    admission_wait_s: float | None,
+    paces: bool,
     as_json: bool,
     **description: Any,
 ) -> None:
@@ -292,7 +320,13 @@ def sweep(
     names = _policy_names(policies) if policies else default_policies
     svg: str | None
     with _simulation_progress() as (on_progress, on_step):
-        setups = [Setup(name, seed=wanted.seed, on_progress=on_progress) for name in names]
+        common = Setup(
+            seed=wanted.seed,
+            admission_wait_s=admission_wait_s,
+            paces=paces,
+            on_progress=on_progress,
+        )
+        setups = [replace(common, policy=name) for name in names]
         if what in SWEEPS:
             result, svg = sweep_setting(what, values, wanted, setups, on_step)
         elif chart and ("cost" not in names or len(names) < 2):

@@ -1,4 +1,10 @@
-"""Who goes when: the fair queue, and the operator's priorities and model rewrites."""
+"""Who goes when: the admission queue, and the operator's priorities and model rewrites.
 
-from picker.core.admission.fair_queue import FairQueue, Waiter
+Start at `queue`. It keeps requests in a `fair_queue`, and asks `seating` whether a pod's
+`working_set` has room, and `pacing` whether its `streams` can bear a prefill.
+"""
+
+from picker.core.admission.pacing import Targets
+from picker.core.admission.queue import Admission, Limits
+from picker.core.admission.ticket import Ticket
 from picker.core.admission.traffic_rules import RewriteRule, Rewrites, TrafficRules

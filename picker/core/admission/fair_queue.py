@@ -1,8 +1,9 @@
 """A queue that serves by priority, then fairly among tenants, and sheds the lowest first."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from heapq import merge
 from itertools import count
 from typing import Generic, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ REQUEST_TOKENS = 256
 
 _Item = TypeVar("_Item")
 _Owner: TypeAlias = tuple[int, str | None]  # A priority and a tenant.
+_Place: TypeAlias = tuple[int, int, int]  # Sorts by priority, fair share and arrival.
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +53,10 @@ class FairQueue(Generic[_Item]):
     def __len__(self) -> int:
         return len(self._arrivals)
 
+    def __iter__(self) -> Iterator[Waiter[_Item]]:
+        """The requests as they arrived."""
+        return iter(self._arrivals)
+
     @property
     def oldest(self) -> Waiter[_Item] | None:
         return next(iter(self._arrivals), None)
@@ -79,33 +85,41 @@ class FairQueue(Generic[_Item]):
         if not self._arrivals:
             self._clocks.clear()
 
-    def pop(self, can_go: Callable[[_Item], bool]) -> Waiter[_Item] | None:
-        """Takes the next to serve. `can_go` is asked once for each destination."""
-        waiter = min(self._ready_heads(can_go), key=self._place, default=None)
-        if waiter:
-            # A tenant whose pods were full has fallen behind the clock, and must not bank that.
-            clock = max(self._clocks[waiter.priority], self._end(waiter))
-            self._clocks[waiter.priority] = self._accounts[waiter.owner].served_tokens = clock
-            self.remove(waiter)
-        return waiter
+    def in_order(self, can_go: Callable[[_Item], bool] = lambda _: True) -> Iterator[Waiter[_Item]]:
+        """The requests in the order to serve them. `can_go` is asked once for each destination.
 
-    def shed(self) -> Waiter[_Item]:
-        """Takes the newest request of the tenant with the most queued, at the lowest priority."""
+        Any change to the queue ends the order's use.
+        """
+        ready = [
+            line
+            for lines in self._lines.values()
+            if can_go(next(iter(next(iter(lines.values())))).item)
+            for line in lines.values()
+        ]
+        if len(ready) == 1:
+            return iter(ready[0])
+        return (waiter for _, waiter in merge(*map(self._placed, ready)))
+
+    def take(self, waiter: Waiter[_Item]) -> None:
+        """Takes a request out to serve it, and charges its tenant."""
+        account = self._accounts[waiter.owner]
+        # A tenant whose pods were full has fallen behind the clock, and must not bank that.
+        end = account.served_tokens + waiter.tokens + REQUEST_TOKENS
+        account.served_tokens = self._clocks[waiter.priority] = max(
+            self._clocks[waiter.priority], end
+        )
+        self.remove(waiter)
+
+    def least_entitled(self) -> Waiter[_Item]:
+        """The newest request of the tenant with the most queued, at the lowest priority."""
         newest = (next(reversed(line)) for lines in self._lines.values() for line in lines.values())
         accounts = self._accounts
-        waiter = max(newest, key=lambda w: (-w.priority, accounts[w.owner].held, w.number))
-        self.remove(waiter)
-        return waiter
+        return max(newest, key=lambda w: (-w.priority, accounts[w.owner].held, w.number))
 
-    def _ready_heads(self, can_go: Callable[[_Item], bool]) -> Iterator[Waiter[_Item]]:
-        for lines in self._lines.values():
-            heads = (next(iter(line)) for line in lines.values())
-            if can_go((first := next(heads)).item):
-                yield first
-                yield from heads
-
-    def _end(self, waiter: Waiter[_Item]) -> int:
-        return self._accounts[waiter.owner].served_tokens + waiter.tokens + REQUEST_TOKENS
-
-    def _place(self, waiter: Waiter[_Item]) -> tuple[int, int, int]:
-        return -waiter.priority, self._end(waiter), waiter.number
+    def _placed(self, line: Iterable[Waiter[_Item]]) -> Iterator[tuple[_Place, Waiter[_Item]]]:
+        """One tenant's requests, each with where it would end on its priority's clock."""
+        tokens = 0
+        for waiter in line:
+            tokens += waiter.tokens + REQUEST_TOKENS
+            end = self._accounts[waiter.owner].served_tokens + tokens
+            yield (-waiter.priority, end, waiter.number), waiter

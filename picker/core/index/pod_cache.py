@@ -69,6 +69,13 @@ class PodCache:
         return self.capacity_tokens // size
 
     @property
+    def reach_tokens(self) -> int:
+        """How much it can keep in all. No engine tells a tier's size, so its content stands in."""
+        hashes = self.blocks.hashes
+        offloaded = max(hashes[CPU].blocks, hashes[STORAGE].blocks)
+        return self.capacity_tokens + offloaded * self.block_size
+
+    @property
     def offloads(self) -> bool:
         return any(self.blocks.hashes[tier].blocks for tier in (CPU, STORAGE))
 

@@ -69,6 +69,9 @@ class PodLoad:
         # Each request in flight is stalled by the prefill of all that were sent after it. Sums over
         # them give the total without a loop.
         self._sent_tokens = self._sum_sent_tokens = self._sum_start_s = 0.0
+        # Requests that were picked for it and are held back. They weigh on later picks.
+        self._held = self._held_context_tokens = 0
+        self._held_tokens = 0.0
         # Requests that await prefill, in order. The pod has worked on them since `_since_s`.
         self._queue: dict[Work, None] = {}
         self._queued_tokens = 0.0
@@ -124,9 +127,9 @@ class PodLoad:
     def row(self) -> LoadRow:
         head, requests = next(iter(self._queue), None), self.in_flight
         self._row: LoadRow | None = LoadRow(
-            self._sequences,
-            self._context_tokens,
-            self._queued_tokens,
+            self._sequences + self._held,
+            self._context_tokens + self._held_context_tokens,
+            self._queued_tokens + self._held_tokens,
             0.0 if head is None else 1.0,
             self._since_s,
             math.inf if head is None or head.end_is_seen else head.weighted_tokens,
@@ -138,6 +141,19 @@ class PodLoad:
             self.last_turn,
         )
         return self._row
+
+    def hold(self, work: Work, turn: int) -> None:
+        self.last_turn = turn
+        self._count_held(work, 1)
+
+    def unhold(self, work: Work) -> None:
+        self._count_held(work, -1)
+
+    def _count_held(self, work: Work, sign: int) -> None:
+        self._changed()
+        self._held += sign
+        self._held_context_tokens += sign * work.prompt_tokens
+        self._held_tokens = self._held_tokens + sign * work.weighted_tokens if self._held else 0.0
 
     def start(self, work: Work, turn: int, now_s: float, *, prefills: bool) -> None:
         self.last_turn = turn

@@ -194,7 +194,7 @@ class Scorer:
             return self.peer_hit_tokens
         return self.lookup.matched_and_hit_tokens(pod.routed_cache)[1] if self.lookup else 0
 
-    def wait_s(self, pod: Pod, max_requests: int) -> float:
+    def wait_s(self, pod: Pod, max_requests: float) -> float:
         """How long a request would queue. Endless on a full pod: nothing tells when that ends."""
         load, now_s = pod.load, self.now_s
         if load.requests(now_s) >= max_requests:

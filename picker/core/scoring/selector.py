@@ -3,6 +3,7 @@
 The default policy is `cheapest`. The other four are baselines to measure it against.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -20,6 +21,7 @@ from picker.core.scoring.scorer import Candidate, RequestInputs, Scorer, Stage, 
 # Long enough to get past a chat template's header.
 _HASHED_TOKENS = 1024
 _HASH_STEP_TOKENS = 64
+_HASH_THRESHOLD = 256  # A hash ignores load, so without a limit one prefix could swamp its pod.
 
 Reason: TypeAlias = Literal["cache", "load", "spill", "baseline", "unreadable", "stored_response"]
 Split: TypeAlias = Literal["auto", "always", "never"]  # When a second pod prefills.
@@ -122,8 +124,15 @@ class Selector:
     pool: dict[str, Pod]
     rng: Random
     policy: Policy
-    overload_threshold: int
+    overload_threshold: int | None
     split: Split
+
+    @property
+    def max_requests(self) -> float:
+        """A pod with this many requests gets no more while another has fewer."""
+        if self.overload_threshold is not None:
+            return self.overload_threshold
+        return _HASH_THRESHOLD if self.policy is prefix_hash else math.inf
 
     def decide(
         self, request: Request, scorer: Scorer, decoders: PodGroup, prefillers: PodGroup | None
@@ -190,14 +199,14 @@ class Selector:
 
         Without this the queue would move into the pods, where priorities mean nothing.
         """
-        budget_s, limit = request.budget_s, self.overload_threshold
+        budget_s, limit = request.budget_s, self.max_requests
         if budget_s is None or scorer.wait_s(self.pool[wanted.pod], limit) <= budget_s:
             return []
         return [pod for pod in group.pods if scorer.wait_s(pod, limit) <= budget_s]
 
     def _roomier_than(self, wanted: Candidate, group: PodGroup, now_s: float) -> list[Pod]:
         """The pods below the overload threshold, if the wanted one has reached it."""
-        limit = self.overload_threshold
+        limit = self.max_requests
         if wanted.inputs.in_flight < limit:
             return []
         roomier = [pod for pod in group.pods if pod.load.requests(now_s) < limit]

@@ -1,23 +1,22 @@
-"""Holds requests back while every pod that could serve them has too long a queue of its own."""
+"""Runs the core's admission queue on the event loop, with the settings in force."""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from picker.core import FairQueue, Waiter
-from picker.extproc import DROPPED_REASON, Refusal, Route
+from picker.core import Admission, Limits, Router, Targets, Ticket
+from picker.extproc import DROPPED_REASON, Refusal
 from picker.faults import surviving
 from picker.server.config import LiveConfig
+from picker.server.settings import Settings
 
-_TICK_S = 0.005
-# With no pod at all, only discovery can end the wait.
-_EMPTY_TICK_S = 0.05
+# Bodies that wait for cache get this share of --max-buffered-mb, and so crowd out no others.
+_CACHE_WAIT_BUFFER_SHARE = 0.5
+_LONGEST_PACING = 3  # Times the target for the first token.
 
 # Our word for it: the status, llm-d's word, and the message.
 _REFUSALS = {
@@ -26,112 +25,113 @@ _REFUSALS = {
     "no_endpoints": (503, "rejected-no-endpoints", "No pod can take this request yet."),
 }
 
-# Whether some pod's wait is within this many seconds; None if there is no pod.
-_HasRoom: TypeAlias = Callable[[float], bool | None]
-
-
-@dataclass(slots=True)
-class _Held:
-    has_room: _HasRoom
-    send: Callable[[], Route | Refusal]
-    since_s: float
-    verdict: "asyncio.Future[Route | Refusal]"
-
 
 class AdmissionQueue(Collector):
-    """Gives the core's fair queue a clock, and sends or refuses each request in its turn."""
+    """Gives `Admission` a clock, and wakes each request when its turn has come."""
 
-    def __init__(self, config: LiveConfig) -> None:
+    def __init__(self, config: LiveConfig, router: Router) -> None:
         self._config = config
-        self._queue: FairQueue[_Held] = FairQueue()
+        self._settings = config.settings
+        self._limits = _limits_of(config.settings)
+        self._admission = Admission(router, self._limits)
+        self._turns: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = math.inf
         self._shed = dict.fromkeys(_REFUSALS, 0)
+        self._held_requests = {"cache": 0, "pacing": 0}
+        self._held_s = {"cache": 0.0, "pacing": 0.0}
 
     @property
-    def is_on(self) -> bool:
-        return self.budget_s is not None
+    def limits(self) -> Limits:
+        if self._settings is not self._config.settings:
+            self._settings = self._config.settings
+            self._limits = _limits_of(self._settings)
+            self._admission.set_limits(self._limits)
+        return self._limits
 
     @property
-    def budget_s(self) -> float | None:
-        return self._config.settings.queue_budget
-
-    @property
-    def timeout_s(self) -> float:
-        return self._config.settings.queue_timeout
+    def longest_wait_s(self) -> float:
+        limits = self.limits
+        unplaced_s = max(limits.cache_wait_s, 0.0 if limits.budget_s is None else limits.timeout_s)
+        return unplaced_s + (_LONGEST_PACING * limits.targets.ttft_s if limits.targets else 0.0)
 
     @property
     def size(self) -> int:
-        return len(self._queue)
+        return len(self._admission)
 
-    async def admit(
-        self,
-        has_room: _HasRoom,
-        send: Callable[[], Route | Refusal],
-        *,
-        priority: int,
-        tenant: str | None,
-        destination: Hashable,
-        tokens: int,
-    ) -> Route | Refusal:
-        """Neither function may raise.
-
-        The queue calls `send` itself, so that the next request sees this one's reservation.
-        """
-        held = _Held(has_room, send, time.monotonic(), asyncio.get_running_loop().create_future())
-        waiter = Waiter(held, priority, tenant, destination, tokens)
-        self._queue.add(waiter)
-        self._serve()
+    async def admit(self, ticket: Ticket) -> Refusal | None:
+        """Waits for the request's turn. The ticket may have a reservation even if cancelled."""
+        turn = self._turns[ticket] = asyncio.get_running_loop().create_future()
+        self._admission.add(ticket)
         try:
-            return await held.verdict
+            self._advance()
+            await turn
         finally:
-            self._queue.remove(waiter)
+            del self._turns[ticket]
+            self._admission.remove(ticket)
+        for reason, held_s in (("cache", ticket.cache_wait_s), ("pacing", ticket.paced_s)):
+            self._held_requests[reason] += held_s > 0
+            self._held_s[reason] += held_s
+        if ticket.refusal is None:
+            return None
+        self._shed[ticket.refusal] += 1
+        # Those still in line have waited this long, and a retry would join them.
+        since_s = self._admission.oldest_arrival_s or ticket.arrival_s
+        return refusal(ticket.refusal, time.monotonic() - since_s)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("picker_queue_size", "Requests held back.", self.size)
-        shed = CounterMetricFamily("picker_shed", "Requests turned away.", labels=["reason"])
-        for kind, requests in self._shed.items():
-            shed.add_metric([kind], requests)
-        yield shed
+        for name, text, counts in (
+            ("picker_shed", "Requests turned away.", self._shed),
+            ("picker_held", "Requests sent after a hold.", self._held_requests),
+            ("picker_held_seconds", "The length of those holds.", self._held_s),
+        ):
+            family = CounterMetricFamily(name, text, labels=["reason"])
+            for reason, count in counts.items():
+                family.add_metric([reason], count)
+            yield family
 
-    def _serve(self) -> None:
-        settings, queue = self._config.settings, self._queue
-        budget_s = math.inf if settings.queue_budget is None else settings.queue_budget
-        tick_s = _EMPTY_TICK_S
+    def _advance(self) -> None:
+        _ = self.limits  # Takes up a reloaded config.
+        now_s = time.monotonic()
+        with surviving("serving the queue"):
+            for ticket in self._admission.advance(now_s):
+                self._wake(ticket)
+            self._set_timer(now_s)
+            return
+        for ticket in self._turns:  # A fault must strand none. Each now picks its own pod.
+            self._admission.remove(ticket)
+            self._wake(ticket)
 
-        def can_go(held: _Held) -> bool:
-            nonlocal tick_s
-            if (has_room := held.has_room(budget_s)) is not None:
-                tick_s = _TICK_S
-            return bool(has_room)
+    def _wake(self, ticket: Ticket) -> None:
+        if not self._turns[ticket].done():  # Its client can have left a moment ago.
+            self._turns[ticket].set_result(None)
 
-        while waiter := queue.pop(can_go):
-            if not waiter.item.verdict.done():  # Its client can have left a moment ago.
-                waiter.item.verdict.set_result(waiter.item.send())
-        too_old_s = time.monotonic() - settings.queue_timeout
-        while (waiter := queue.oldest) and waiter.item.since_s <= too_old_s:
-            queue.remove(waiter)
-            self._refuse(waiter.item, "queue_timeout")
-        for _ in range(len(queue) - math.ceil(settings.queue_size / settings.workers)):
-            self._refuse(queue.shed().item, "queue_full")
-        if queue and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(tick_s, self._tick)
+    def _set_timer(self, now_s: float) -> None:
+        if (wake_s := self._admission.wake_s) < self._timer_s:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_s = wake_s
+            self._timer = asyncio.get_running_loop().call_later(wake_s - now_s, self._tick)
 
     def _tick(self) -> None:
-        self._timer = None
-        with surviving("serving the queue"):
-            self._serve()
-        if self._queue and self._timer is None:  # After a fault, or its requests would be stranded.
-            self._timer = asyncio.get_running_loop().call_later(_EMPTY_TICK_S, self._tick)
+        self._timer, self._timer_s = None, math.inf
+        self._advance()
 
-    def _refuse(self, held: _Held, kind: str) -> None:
-        if held.verdict.done():
-            return
-        kind = "no_endpoints" if held.has_room(0) is None else kind
-        self._shed[kind] += 1
-        # Those still in line have waited this long, and a retry would join them.
-        oldest = self._queue.oldest
-        since_s = oldest.item.since_s if oldest else held.since_s
-        held.verdict.set_result(refusal(kind, time.monotonic() - since_s))
+
+def _limits_of(settings: Settings) -> Limits:
+    """The baseline policies are for comparison, so they get neither lever."""
+    size = math.ceil(settings.queue_size / settings.workers)
+    limits = Limits(settings.queue_budget, settings.queue_timeout, size)
+    if settings.policy != "cost" or settings.shadow:
+        return limits
+    ttft_s, tpot_s = settings.ttft_slo, settings.tpot_slo
+    buffer_bytes = (settings.max_buffered_mb << 20) / settings.workers
+    return limits._replace(
+        cache_wait_s=settings.admission_wait,
+        cache_wait_bytes=_CACHE_WAIT_BUFFER_SHARE * buffer_bytes,
+        targets=Targets(ttft_s, tpot_s) if ttft_s and tpot_s else None,
+    )
 
 
 def refusal(kind: str, retry_after_s: float, message: str | None = None) -> Refusal:

@@ -180,6 +180,8 @@ class Recorder:
             requested_model=_given(_name(result.requested_model)),
             priority=_given(result.priority),
             queued_s=UNSET if queued_s is None else round(queued_s, 6),
+            cache_wait_s=round(result.cache_wait_s, 6) or UNSET,
+            paced_s=round(result.paced_s, 6) or UNSET,
             refusal=_given(result.refusal),
             error=result.error.kind if result.error else UNSET,
             samples=demand.samples if demand.samples > 1 else UNSET,

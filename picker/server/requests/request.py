@@ -1,13 +1,12 @@
 """One request's life, in order: check it, read it, pick a pod, watch the answer, and record it."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from picker.core import Pod, Request, Reservation, Router, address_of, rank_name
+from picker.core import Pod, Request, Reservation, Router, Ticket, address_of, rank_name
 from picker.extproc import (
     PREFILLER,
     RANK,
@@ -88,7 +87,8 @@ class RoutedRequest:
         self._takes_runners_up = False
         self._promised: Pod | None = None  # It has had the headers, ahead of the body.
         self._asked_for_time_s: float | None = None
-        self._closed = False
+        self._keyed_for: int | None = None  # The pool's version when the prompt was keyed.
+        self._is_queued = self._closed = False
 
     async def pick(self, request: RequestRead) -> Route | OwnAnswer:
         result = self._result
@@ -105,8 +105,12 @@ class RoutedRequest:
         subset = await self._eligibility.narrow(request.subset, result)
         if isinstance(subset, OwnAnswer):
             return self._answer(subset)
-        send = partial(self._pick_and_reserve, subset, request.body, edited)
-        verdict = await self._wait_for_room(subset, send) if self._queue.is_on else send()
+        if self._promised and (wrong := self._check_promise(self._promised, subset)):
+            return self._answer(wrong)
+        shed = None
+        if self._queue.limits.can_hold:
+            shed = await self._wait_in_queue(subset, len(request.body))
+        verdict = shed or self._pick_and_reserve(subset, request.body, edited)
         result.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):
             return self._answer(verdict)
@@ -128,9 +132,9 @@ class RoutedRequest:
 
     def time_needed_s(self) -> float | None:
         self._asked_for_time_s = self._asked_for_time_s or time.monotonic()
-        if self._queue.is_on:
-            return _LONGEST_PICK_S + self._queue.timeout_s
-        return None if self._lag.is_behind else _LONGEST_PICK_S
+        if self._lag.is_behind and not self._is_queued and self._queue.limits.budget_s is None:
+            return None
+        return _LONGEST_PICK_S + self._queue.longest_wait_s
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._checker.identify(request, self._result)
@@ -158,33 +162,48 @@ class RoutedRequest:
             result.parsed = replace(result.parsed, body_bytes=len(body))
         result.streamed = result.parsed.streamed
 
-    async def _wait_for_room(
-        self, subset: Subset, send: Callable[[], Route | Refusal]
-    ) -> Route | Refusal:
+    def _check_promise(self, promised: Pod, subset: Subset) -> Refusal | None:
+        with surviving("picking a pod"):
+            self._drop_reservation()  # It was made with no prompt.
+            if not self._eligibility.is_fit(promised.name, self._result.parsed, subset):
+                return _WRONG_POD
+        return None
+
+    async def _wait_in_queue(self, subset: Subset, body_bytes: int) -> Refusal | None:
+        """The queue reserves the request's pod, so that the next in line sees this one."""
         result = self._result
         result.priority = self._checker.priority_of(result.objective)
         if result.route == "no_body":
-            return send()  # It costs a pod nothing, and a health check must not wait.
-        eligible = partial(self._eligibility.pods_for, result.parsed, subset)
-
-        def has_room(budget_s: float) -> bool | None:
-            with surviving("predicting the wait"):
-                return self._router.has_room(eligible(), budget_s, time.monotonic())
-            return True
-
-        since_s = time.monotonic()
+            return None  # It costs a pod nothing, and a health check must not wait.
+        eligible = partial(self._eligible, subset)
+        ticket = Ticket(
+            lambda: self._routing_request(self._by_session(eligible())),
+            eligible,
+            time.monotonic(),
+            result.parsed.prompt_tokens or 0,
+            result.priority,
+            result.tenant,
+            # By pods and not by model, as a client can make up any number of names.
+            destination=(eligible(), subset),
+            body_bytes=body_bytes,
+        )
+        self._is_queued = True
         try:
-            return await self._queue.admit(
-                has_room,
-                send,
-                priority=result.priority,
-                tenant=result.tenant,
-                # By pods and not by model, as a client can make up any number of names.
-                destination=(eligible(), subset),
-                tokens=result.parsed.prompt_tokens or 0,
-            )
+            return await self._queue.admit(ticket)
         finally:
-            result.queued_s = time.monotonic() - since_s
+            self._reservation = ticket.reservation
+            result.queued_s = time.monotonic() - ticket.arrival_s
+            result.cache_wait_s, result.paced_s = ticket.cache_wait_s, ticket.paced_s
+
+    def _eligible(self, subset: Subset) -> frozenset[str]:
+        if self._promised:
+            return frozenset([self._promised.name])
+        return self._eligibility.pods_for(self._result.parsed, subset)
+
+    def _drop_reservation(self) -> None:
+        reservation, self._reservation = self._reservation, None
+        if reservation:
+            self._router.finish(reservation, served=False)
 
     def _pick_and_reserve(
         self, subset: Subset, sent: bytes, edited: Edited | None
@@ -192,16 +211,14 @@ class RoutedRequest:
         """With no wait between the two, so that the next request sees this one."""
         result, eligible = self._result, None
         with surviving("picking a pod"):
-            eligible = self._eligibility.pods_for(result.parsed, subset)
-            if promised := self._promised:
-                if self._reservation:  # It was made with no prompt.
-                    self._router.finish(self._reservation, served=False)
-                if not self._eligibility.is_fit(promised.name, result.parsed, subset):
-                    return _WRONG_POD
-                eligible = frozenset([promised.name])
-            self._request = self._routing_request(self._by_session(eligible))
-            self._reservation = self._router.route(self._request, time.monotonic())
-            if self._reservation and self._takes_runners_up and not promised:
+            eligible = self._eligible(subset)
+            # The queue's pick stands, unless its pod was lost or the queue failed meanwhile.
+            if (queued := self._reservation) and (queued.held or queued.pod.name not in eligible):
+                self._drop_reservation()
+            if self._reservation is None:
+                request = self._routing_request(self._by_session(eligible))
+                self._reservation = self._router.route(request, time.monotonic())
+            if self._reservation and self._takes_runners_up and not self._promised:
                 decision = self._reservation.decision
                 self._runners_up = self._eligibility.runners_up(decision, result.parsed, subset)
         reservation = self._reservation
@@ -233,7 +250,9 @@ class RoutedRequest:
 
     def _routing_request(self, allowed: frozenset[str]) -> Request:
         result, parsed = self._result, self._result.parsed
-        if parsed.source is not None:
+        # The prompt's keys hang on which adapters the pool has.
+        if parsed.source is not None and self._keyed_for != self._router.pool_version:
+            self._keyed_for = self._router.pool_version
             result.prompt = self._router.prompt(
                 parsed.content,
                 tokens=parsed.prompt_tokens,
@@ -246,7 +265,7 @@ class RoutedRequest:
         may_split = result.route in _SPLIT_ROUTES and not (
             result.destination_only or self._promised
         )
-        return Request(
+        self._request = Request(
             result.prompt,
             bool(parsed.streamed) and not result.destination_only,  # Else we see no first token.
             allowed,
@@ -254,11 +273,12 @@ class RoutedRequest:
             parsed.model,
             # A gateway's subset is of destinations, so it does not bind the prefill pod.
             self._eligibility.pods_for(parsed, None) if may_split else (),
-            self._queue.budget_s,
+            self._queue.limits.budget_s,
             parsed.demand.sequences,
             parsed.demand.other_tokens,
             parsed.demand.skips_cache,
         )
+        return self._request
 
     def response_started(self, response: ResponseStarted) -> None:
         result, headers = self._result, response.headers
@@ -350,7 +370,9 @@ class RoutedRequest:
             # Only a count of the very tokens that we read can contradict the index.
             cached_tokens = result.hit_on_tokens_read
             with surviving("releasing a request"):
-                self._router.finish(reservation, served=served, cached_tokens=cached_tokens)
+                self._router.finish(
+                    reservation, served=served, cached_tokens=cached_tokens, now_s=ended_s
+                )
             with surviving("judging a pod"):
                 self._judge_health(reservation)
         if result.headers and not self._may_have_gone_unpicked(ended_s):

@@ -36,6 +36,8 @@ class RequestResult:
     requested_model: str | None = None  # Set if another was put in its place.
     pick_started_s: float | None = None
     queued_s: float | None = None
+    cache_wait_s: float = 0.0  # These two are parts of that.
+    paced_s: float = 0.0
     picked_s: float | None = None
     parsed: ParsedRequest = field(default_factory=ParsedRequest)
     prompt: TokenPrompt | None = None

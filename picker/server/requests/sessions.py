@@ -38,9 +38,7 @@ class Sessions:
         pod = self._router.pod_with_response(_name(key))
         if pod is None or pod not in load:
             pod = max(load, key=lambda name: xxh3_64_intdigest(name.encode(), key))
-        limit = min(
-            2 * min(load.values()) + _SPARE_REQUESTS, self._router.selector.overload_threshold
-        )
+        limit = min(2 * min(load.values()) + _SPARE_REQUESTS, self._router.selector.max_requests)
         return pod if load[pod] < limit else None
 
     def remember(self, key: int, pod: str) -> None:

@@ -44,7 +44,7 @@ class UnwatchedRequests:
     def end_finished(self, now_s: float) -> None:
         for pod, held in list(self._held.items()):
             for _ in range(_count_finished(pod, held, now_s)):
-                self._router.finish(held.reservations.popleft(), served=True)
+                self._router.finish(held.reservations.popleft(), served=True, now_s=now_s)
             if not held.reservations:
                 del self._held[pod]
 

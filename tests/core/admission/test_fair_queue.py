@@ -21,8 +21,21 @@ def hold(queue, tenant, *, priority=0, destination="any", size=1000, times=1):
     return waiter
 
 
+def pop(queue, can_go):
+    if waiter := next(queue.in_order(can_go), None):
+        queue.take(waiter)
+    return waiter
+
+
+def shed_one(queue):
+    queue.remove(waiter := queue.least_entitled())
+    return waiter
+
+
 def serve(queue, times, destinations=("any",)):
-    return [queue.pop(lambda destination: destination in destinations).tenant for _ in range(times)]
+    return [
+        pop(queue, lambda destination: destination in destinations).tenant for _ in range(times)
+    ]
 
 
 def test_a_higher_priority_goes_first_however_late_it_came():
@@ -31,7 +44,7 @@ def test_a_higher_priority_goes_first_however_late_it_came():
         hold(queue, tenant, priority=priority)
 
     assert serve(queue, 3) == ["urgent", "usual", "batch"]
-    assert queue.pop(lambda _: True) is None
+    assert pop(queue, lambda _: True) is None
 
 
 def test_a_newcomer_takes_turns_with_a_flood_and_gets_no_credit_for_its_absence():
@@ -78,7 +91,7 @@ def test_a_blocked_destination_is_asked_about_once_however_many_tenants_wait():
     for tenant in range(500):
         hold(queue, str(tenant))
 
-    assert queue.pop(asked.append) is None
+    assert pop(queue, asked.append) is None
     assert len(asked) == 1
 
 
@@ -89,7 +102,7 @@ def test_the_lowest_priority_is_shed_first_and_within_it_the_largest_tenant():
     hold(queue, "modest")
     hold(queue, "urgent", priority=1, times=9)
 
-    shed = [queue.shed() for _ in range(3)]
+    shed = [shed_one(queue) for _ in range(3)]
 
     assert [waiter.tenant for waiter in shed] == ["batch", "flood", "flood"]
     assert shed[1] is newest
@@ -116,7 +129,7 @@ def test_any_history_keeps_the_order_and_leaves_nothing_behind(steps):
             ever.append(held[-1])
         elif step == "pop":
             ready = [waiter for waiter in held if waiter.destination in given_[0]]
-            served = queue.pop(given_[0].__contains__)
+            served = pop(queue, given_[0].__contains__)
             assert (served is None) == (not ready)
             if served:
                 assert served.priority == max(waiter.priority for waiter in ready)
@@ -131,7 +144,7 @@ def test_any_history_keeps_the_order_and_leaves_nothing_behind(steps):
             queue.remove(gone := ever[given_[0] % len(ever)])
             held = [waiter for waiter in held if waiter is not gone]
         elif step == "shed" and held:
-            shed = queue.shed()
+            shed = shed_one(queue)
             assert shed.priority == min(waiter.priority for waiter in held)
             held.remove(shed)
         assert (len(queue), queue.oldest) == (len(held), held[0] if held else None)
@@ -146,7 +159,7 @@ def test_waiting_tenants_are_never_more_than_one_request_apart(requests):
     for tenant, size in requests:
         hold(queue, tenant, size=size)
     left = Counter(tenant for tenant, _ in requests)
-    while waiter := queue.pop(lambda _: True):
+    while waiter := pop(queue, lambda _: True):
         served[waiter.tenant] += waiter.tokens + REQUEST_TOKENS
         left[waiter.tenant] -= 1
         behind = min((served[tenant] for tenant in +left), default=served[waiter.tenant])

@@ -1,94 +1,91 @@
 """Requests wait in the queue, and leave it served, shed or abandoned."""
 
 import asyncio
+import time
 
 import pytest
 from msgspec.structs import replace
 
-from picker.extproc.events import Route
+from picker.core.admission.ticket import Ticket
+from picker.core.scoring.selector import Request
 from picker.extproc.names import DROPPED_REASON
 from picker.server.config import LiveConfig
 from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.settings import Settings
+from tests.support.routing import router_with
 
 
 class Pool:
-    """Has `room` for so many more requests; None is a pool with no pod."""
+    """One pod that takes a request at a time, or no pod."""
 
-    def __init__(self, room, **settings):
-        self.room, self.sent = room, []
-        self.config = LiveConfig(Settings(queue_budget=0.1, **settings))
-        self.queue = AdmissionQueue(self.config)
+    def __init__(self, *pods, **settings):
+        self.router, self.tickets = router_with(*pods, overload_threshold=1), {}
+        self.config = LiveConfig(Settings(queue_budget=100, **settings))
+        self.queue = AdmissionQueue(self.config, self.router)
+        self.running = self.router.route(Request(), time.monotonic())
 
-    def _has_room(self, budget_s):
-        return None if self.room is None else self.room > 0 or budget_s > 1000
+    def make_room(self):
+        self.router.finish(self.running, served=True)
 
     async def ask(self, name, priority=0):
-        def send():
-            self.room -= 1
-            self.sent.append(name)
-            return Route(name)
-
-        admitted = self.queue.admit(
-            self._has_room, send, priority=priority, tenant=None, destination=None, tokens=1
-        )
-        task = asyncio.create_task(admitted)
+        self.tickets[name] = Ticket(Request, lambda: None, time.monotonic(), 1, priority)
+        task = asyncio.create_task(self.queue.admit(self.tickets[name]))
         await asyncio.sleep(0)
         return task
 
+    @property
+    def sent(self):
+        return [name for name, ticket in self.tickets.items() if ticket.reservation]
+
     def shed(self):
-        _, family = self.queue.collect()
+        _, family, *_ = self.queue.collect()
         return {each.labels["reason"]: each.value for each in family.samples if each.value}
 
 
 async def test_room_for_one_lets_one_through_and_it_is_the_most_urgent():
-    pool = Pool(room=1)
-    first, usual, urgent = (
-        await pool.ask("first"),
-        await pool.ask("usual"),
-        await pool.ask("urgent", 1),
-    )
-    assert first.done()
+    pool = Pool("a")
+    usual, urgent = await pool.ask("usual"), await pool.ask("urgent", 1)
 
-    pool.room = 1
+    pool.make_room()
 
-    assert await urgent == Route("urgent")
-    assert (pool.sent, pool.queue.size) == (["first", "urgent"], 1)
+    assert await urgent is None
+    assert (pool.sent, pool.queue.size) == (["urgent"], 1)
     usual.cancel()
 
 
 async def test_a_newcomer_does_not_take_the_room_that_opened_since_the_last_look():
-    pool = Pool(room=0)
+    pool = Pool("a")
     await pool.ask("waiting")
-    pool.room = 1
+    pool.make_room()
 
     (await pool.ask("newcomer")).cancel()
 
     assert pool.sent == ["waiting"]
 
 
-async def test_a_request_abandoned_just_as_room_opens_is_not_sent():
-    pool = Pool(room=0)
+async def test_an_abandoned_request_is_not_sent():
+    pool = Pool("a")
     gone, kept = await pool.ask("gone"), await pool.ask("kept")
-    pool.room = 2
-    asyncio.get_running_loop().call_soon(gone.cancel)
+    gone.cancel()
+    await asyncio.wait([gone])
+    pool.make_room()
 
-    await asyncio.gather(kept, await pool.ask("new"))
+    await kept
 
-    assert (pool.sent, pool.queue.size, pool.shed()) == (["kept", "new"], 0, {})
+    assert (pool.sent, pool.queue.size, pool.shed()) == (["kept"], 0, {})
 
 
 @pytest.mark.parametrize(
-    ("room", "settings", "status", "kind", "reason"),
+    ("pods", "settings", "status", "kind", "reason"),
     [
-        (0, {"queue_size": 0}, 429, "queue_full", "rejected-saturated"),
-        (0, {"queue_timeout": 0.01}, 429, "queue_timeout", "rejected-ttl-expired"),
-        (None, {"queue_size": 0}, 503, "no_endpoints", "rejected-no-endpoints"),
-        (None, {"queue_timeout": 0.01}, 503, "no_endpoints", "rejected-no-endpoints"),
+        ("a", {"queue_size": 0}, 429, "queue_full", "rejected-saturated"),
+        ("a", {"queue_timeout": 0.01}, 429, "queue_timeout", "rejected-ttl-expired"),
+        ("", {"queue_size": 0}, 503, "no_endpoints", "rejected-no-endpoints"),
+        ("", {"queue_timeout": 0.01}, 503, "no_endpoints", "rejected-no-endpoints"),
     ],
 )
-async def test_a_refusal_says_why_and_when_to_come_back(room, settings, status, kind, reason):
-    pool = Pool(room, **settings)
+async def test_a_refusal_says_why_and_when_to_come_back(pods, settings, status, kind, reason):
+    pool = Pool(*pods, **settings)
 
     refusal = await (await pool.ask("refused"))
 
@@ -98,10 +95,36 @@ async def test_a_refusal_says_why_and_when_to_come_back(room, settings, status, 
 
 
 async def test_a_reload_that_shrinks_the_queue_sheds_and_one_that_turns_it_off_releases():
-    pool = Pool(room=0)
+    pool = Pool("a")
     batch, usual = await pool.ask("batch", -1), await pool.ask("usual")
 
     pool.config.settings = replace(pool.config.settings, queue_size=1)
     assert (await batch).kind == "queue_full"
     pool.config.settings = replace(pool.config.settings, queue_budget=None)
-    assert await usual == Route("usual")
+    assert (await usual, pool.sent) == (None, ["usual"])
+
+
+async def test_a_fault_in_the_queue_lets_every_request_go_on(monkeypatch):
+    pool = Pool("a")
+    waiting = [await pool.ask(name) for name in "xy"]
+
+    monkeypatch.setattr(pool.router, "has_room", None)
+
+    assert (await asyncio.gather(*waiting), pool.queue.size) == ([None, None], 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "holds"),
+    [
+        ({}, False),
+        ({"ttft_slo": 2}, False),
+        ({"ttft_slo": 2, "tpot_slo": 0.06}, True),
+        ({"admission_wait": 300}, True),
+        ({"admission_wait": 300, "policy": "round-robin"}, False),
+        ({"admission_wait": 300, "shadow": True}, False),
+    ],
+)
+def test_only_the_cost_policy_holds_requests_and_only_when_asked(settings, holds):
+    queue = AdmissionQueue(LiveConfig(Settings(**settings)), router_with())
+
+    assert queue.limits.can_hold == holds

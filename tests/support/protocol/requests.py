@@ -103,7 +103,7 @@ def routing_for(router, log, probe=no_answer, engines=None, **settings):
             router, catalog, search, unfit=lambda: ejector.ejected, engines=engines
         ),
         sessions=Sessions(router, 0),
-        queue=AdmissionQueue(config),
+        queue=AdmissionQueue(config, router),
         router=router,
         ejector=ejector,
         recorder=Recorder(config, Fingerprinter(b"secret"), Metrics(), log),

@@ -1,0 +1,125 @@
+"""The cache that one pod's active conversations need between them.
+
+A conversation has a seat on the pod while a turn of it runs there, and for a short while after the
+answer. Seats are counted in chunks of prompt, so a prefix that several share counts once:
+
+    seat A   [system prompt][ turns of A ......... ]
+    seat B   [system prompt][ turns of B ]
+                                   ^ the marker of B: a prompt that has this chunk continues B
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from picker.core.index import Prompt
+
+_CHUNK_TOKENS = 1024
+# A seat is kept for 1.5 times the longest recent pause between turns, and at most this long. A
+# turn that comes later is still cached if there was room.
+_MAX_KEPT_S = 15.0
+_PAUSE_MARGIN = 1.5
+_PAUSE_DECAY = 0.98  # For each turn.
+
+
+class Chunks(NamedTuple):
+    """A prompt, as one key for each thousand tokens or so."""
+
+    keys: Sequence[int]
+    chunk_tokens: int
+    prompt_tokens: int
+
+    @classmethod
+    def of(cls, prompt: Prompt, block_size: int) -> "Chunks":
+        blocks = max(1, _CHUNK_TOKENS // block_size)
+        keys = list(prompt.keys(block_size)[blocks - 1 :: blocks])
+        return cls(keys, blocks * block_size, prompt.tokens)
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    chunks: Chunks
+    marker: int | None = None
+    answered_s: float = math.inf
+
+
+class Pauses:
+    """Learns how long conversations pause between turns, and so how long a seat is kept."""
+
+    def __init__(self) -> None:
+        self.kept_s = _MAX_KEPT_S
+        self._answered_s: OrderedDict[int, float] = OrderedDict()  # By marker, oldest first.
+
+    def answered(self, marker: int, now_s: float) -> None:
+        answered_s = self._answered_s
+        answered_s[marker] = now_s
+        answered_s.move_to_end(marker)
+        while next(iter(answered_s.values())) < now_s - _MAX_KEPT_S:
+            answered_s.popitem(last=False)
+
+    def asked(self, chunks: Chunks, now_s: float) -> None:
+        for marker in self._answered_s.keys() & chunks.keys:
+            needed_s = _PAUSE_MARGIN * (now_s - self._answered_s.pop(marker))
+            self.kept_s = min(_MAX_KEPT_S, max(needed_s, _PAUSE_DECAY * self.kept_s))
+
+
+class WorkingSet:
+    """One pod's seats."""
+
+    def __init__(self, pauses: Pauses) -> None:
+        self._pauses = pauses
+        self._tokens = 0
+        self._users: Counter[int] = Counter()  # The seats that have each chunk.
+        self._idle: OrderedDict[Seat, None] = OrderedDict()  # Those between turns, oldest first.
+        self._marked: dict[int, Seat] = {}
+
+    def tokens(self, now_s: float) -> int:
+        lapsed_s = now_s - self._pauses.kept_s
+        while self._idle and (seat := next(iter(self._idle))).answered_s < lapsed_s:
+            self.drop(seat)
+        return self._tokens
+
+    def added_tokens(self, chunks: Chunks) -> int:
+        """The part of a prompt that no seat has."""
+        return chunks.prompt_tokens - self._shared(chunks, 1) * chunks.chunk_tokens
+
+    def take_seat(self, chunks: Chunks) -> Seat:
+        self._tokens += self.added_tokens(chunks)
+        self._users.update(chunks.keys)
+        return Seat(chunks)
+
+    def answered(self, seat: Seat, now_s: float) -> None:
+        """Keeps a seat for the conversation's next turn."""
+        self.tokens(now_s)
+        seat.answered_s = now_s
+        self._idle[seat] = None
+        # The middle of its own part, since clients often rewrite the end of a conversation.
+        keys, shared = seat.chunks.keys, self._shared(seat.chunks, 2)
+        if shared < len(keys):
+            seat.marker = keys[(shared + len(keys) - 1) // 2]
+            self._marked[seat.marker] = seat
+            self._pauses.answered(seat.marker, now_s)
+
+    def drop_continued(self, chunks: Chunks, now_s: float) -> None:
+        """Drops the seat of the turn before this one, which this one takes over or gives up."""
+        self._pauses.asked(chunks, now_s)
+        for marker in self._marked.keys() & chunks.keys:
+            self.drop(self._marked[marker])
+
+    def drop(self, seat: Seat) -> None:
+        self._idle.pop(seat, None)
+        if seat.marker is not None and self._marked.get(seat.marker) is seat:
+            del self._marked[seat.marker]
+        users = self._users
+        for key in seat.chunks.keys:
+            if (left := users.pop(key) - 1) > 0:
+                users[key] = left
+        self._tokens -= self.added_tokens(seat.chunks)
+
+    def _shared(self, chunks: Chunks, seats: int) -> int:
+        """How many leading chunks at least so many seats have."""
+        users = self._users
+        return bisect_left(chunks.keys, True, key=lambda key: users.get(key, 0) < seats)

@@ -118,6 +118,24 @@ def test_bad_input_gets_one_line_that_says_what_is_allowed(picker, line, cause):
     assert cause in err
 
 
+@pytest.mark.parametrize(
+    ("flags", "dollars", "inputs"),
+    [
+        ("", None, "For dollars, give --gpu"),
+        ("--gpu L4", None, "For dollars, give --hourly"),
+        ("--hourly 2", 16 * 2 * 8760, "4 × GPU (from the model size) at $2.00 an hour (given)"),
+        ("--replica-hourly 0.125", 4 * 0.125 * 8760, "$0.125 a replica-hour (given)"),
+    ],
+)
+def test_plan_has_no_dollars_or_carbon_without_their_inputs(picker, flags, dollars, inputs):
+    line = f"savings --replicas 10 {flags}"
+    result, text = answer(picker, line), " ".join(picker(line)[1].split())
+    assert (result["annual_savings_usd"], result["co2_tonnes"]) == (dollars, None)
+    assert result["annual_gpu_hours"] == 16 * 8760
+    assert inputs in text
+    assert ("$" in text, "CO₂" in text) == (dollars is not None, False)
+
+
 def test_assumptions_are_written_out_edited_and_loaded_and_flags_win(picker, tmp_path):
     assert picker("savings --set co2_tonnes_per_gpu=1 --save-assumptions ours.yaml")[0] == 0
     saved = tmp_path / "ours.yaml"

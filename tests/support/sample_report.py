@@ -2,10 +2,14 @@
 
 import msgspec
 
+from picker.analysis.calculators import Hardware
 from picker.analysis.report import schema as m
+from picker.analysis.report.conclusions import conclude
+from picker.analysis.report.options import Options
 from picker.records.schema import DecisionRecord, FleetSnapshot, PodSnapshot
 
 START = 1_790_000_000
+PRICED = Options(hardware=Hardware(gpu="H100", model_size="70B"), workload="chat")
 
 
 def hit_rate(measured=0.84):
@@ -24,18 +28,20 @@ def spread(p50, p95, p99):
     return m.Percentiles(samples=900, p50=p50, p90=p95, p95=p95, p99=p99, max=p99)
 
 
-def full_report(name="acme"):
+def full_report(name="acme", **changes):
     """`name` goes in every place where a log's text can reach the page."""
     misses = m.Misses(
         new_content=500_000, evicted=200_000, load_tradeoff=90_000, wrong_index=10_000
     )
     stop = m.SharingStop(from_token=64, to_token=128, request_share=0.2, unshared_tokens=9000)
     waits = {"round-robin": {4: 30, 6: 4, 7: 1.8, 8: 1.1}, "cost": {3: 9, 4: 1.5, 6: 0.6, 8: 0.4}}
-    return m.Report(
+    report = m.Report(
+        model=name,
         requests=1000,
         skipped_lines=1,
         start=START,
-        end=START + 3600,
+        end=START + 86_400,
+        covered_s=86_400,
         policy="cost",
         baseline="round-robin",
         router_replicas=1,
@@ -58,10 +64,6 @@ def full_report(name="acme"):
             replicas_freed=3,
             replicas_freed_low=2,
             replicas_freed_high=4,
-            gpus_freed=12,
-            router_cost_usd=876,
-            annual_savings_usd=367_044,
-            co2_tonnes=33.6,
             replicas_removed=0,
         ),
         forecast=None,
@@ -75,6 +77,7 @@ def full_report(name="acme"):
             target_source="given",
             baseline=m.Need(policy="round-robin", pods=7, low=7, high=8, hit_rate=0.3),
             routed=m.Need(policy="cost", pods=4, low=4, high=5, hit_rate=0.78),
+            advised_pods=4,
             spare_replicas=1,
             trials=[
                 m.Trial(
@@ -104,11 +107,9 @@ def full_report(name="acme"):
                 name="savings_factor",
                 title="Savings factor",
                 unit="share",
-                assumed=0.4,
                 measured=0.45,
                 low=0.42,
                 high=0.48,
-                holds=True,
                 basis="simulated",
                 detail=name,
             ),
@@ -116,15 +117,10 @@ def full_report(name="acme"):
                 name="prefill_speedup",
                 title="Prefill speed-up",
                 unit="×",
-                assumed=4,
                 measured=None,
-                holds=None,
                 detail="No request missed.",
             ),
         ],
-        pricing=m.Pricing(
-            gpu="H100", model_size="70B", workload="chat", gpus_per_replica=4, hourly_usd=3.5
-        ),
         traffic=m.Traffic(
             prompt_tokens=5_000_000,
             output_tokens=99_000,
@@ -166,6 +162,7 @@ def full_report(name="acme"):
         ],
         notes=[f"A note on {name}."],
     )
+    return conclude(msgspec.structs.replace(report, **changes), PRICED)
 
 
 def write_log(folder, name="acme"):

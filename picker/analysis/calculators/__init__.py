@@ -37,6 +37,7 @@ from picker.analysis.calculators.numbers import (
     choose,
     counted,
     exact,
+    find,
     number,
     percent,
     plain,
@@ -49,7 +50,6 @@ from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Prof
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
 from picker.analysis.calculators.savings import (
     Savings,
-    annual_co2_tonnes,
     annual_usd,
     estimate_savings,
     replicas_needed,

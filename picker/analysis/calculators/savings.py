@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
 from picker.analysis.calculators.numbers import COUNT, POSITIVE, SHARE, choose, exact
+from picker.analysis.calculators.worth import ReplicaCost
 from picker.errors import InputError
 
 
@@ -16,17 +17,22 @@ class AnswerGain(Struct, frozen=True):
 
 
 class Savings(Struct, frozen=True, kw_only=True):
-    gpu: str
+    """A plan. GPUs, dollars and CO₂ are None until `cost` has their inputs."""
+
+    gpu: str | None
     model_size: str
     workload: str
     replicas_before: int
     replicas_after: int
-    gpus_per_replica: int
-    gpus_freed: int
-    annual_cost_before_usd: float
-    annual_cost_after_usd: float
-    annual_savings_usd: float
-    co2_tonnes: float
+    gpus_per_replica: float | None
+    gpus_freed: float | None
+    annual_gpu_hours: float | None
+    annual_cost_before_usd: float | None
+    annual_cost_after_usd: float | None
+    annual_savings_usd: float | None
+    annual_kwh: float | None
+    co2_tonnes: float | None
+    cost: ReplicaCost
     load_rps: float | None  # in requests of the reference size; None if replicas were given
     need_before: float  # replicas before rounding up
     need_after: float
@@ -39,7 +45,7 @@ class Savings(Struct, frozen=True, kw_only=True):
 
 def estimate_savings(
     *,
-    gpu: str,
+    cost: ReplicaCost,
     model_size: str,
     workload: str,
     rps: float | None = None,
@@ -47,7 +53,6 @@ def estimate_savings(
     tokens: float | None = None,
     assumptions: Assumptions = DEFAULTS,
 ) -> Savings:
-    gpu = choose("GPU", gpu, assumptions.gpu_hourly_usd)
     model_size = choose("model size", model_size, assumptions.model_sizes)
     workload = choose("workload", workload, assumptions.workloads)
     size, kind = assumptions.model_sizes[model_size], assumptions.workloads[workload]
@@ -64,9 +69,8 @@ def estimate_savings(
         raise InputError("give either a request rate (--rps) or today's replicas (--replicas)")
     need_after = need * (1 - exact(kind.factor))
     before, after = math.ceil(need), max(1, math.ceil(need_after))
-    freed = (before - after) * size.gpus_per_replica
+    freed, gpus = cost.of_year(before - after), cost.of(before - after, hours=1).gpu_hours
 
-    hourly_usd = assumptions.gpu_hourly_usd[gpu]
     prefill_left = 1 - assumptions.hit_rate + assumptions.hit_rate / kind.prefill_speedup
     prefill_s = tokens / assumptions.prefill_tokens_per_s
     gains = {
@@ -74,17 +78,20 @@ def estimate_savings(
         for length in sorted({16, 1024, assumptions.output_tokens})
     }
     return Savings(
-        gpu=gpu,
+        gpu=cost.gpu,
         model_size=model_size,
         workload=workload,
         replicas_before=before,
         replicas_after=after,
-        gpus_per_replica=size.gpus_per_replica,
-        gpus_freed=freed,
-        annual_cost_before_usd=annual_usd(before * size.gpus_per_replica, hourly_usd, assumptions),
-        annual_cost_after_usd=annual_usd(after * size.gpus_per_replica, hourly_usd, assumptions),
-        annual_savings_usd=annual_usd(freed, hourly_usd, assumptions),
-        co2_tonnes=annual_co2_tonnes(freed, assumptions),
+        gpus_per_replica=cost.gpus_per_replica,
+        gpus_freed=gpus if gpus is None or gpus % 1 else int(gpus),
+        annual_gpu_hours=freed.gpu_hours,
+        annual_cost_before_usd=cost.of_year(before).usd,
+        annual_cost_after_usd=cost.of_year(after).usd,
+        annual_savings_usd=freed.usd,
+        annual_kwh=freed.kwh,
+        co2_tonnes=freed.co2_tonnes,
+        cost=cost,
         load_rps=None if load is None else float(load),
         need_before=float(need),
         need_after=float(need_after),
@@ -92,7 +99,7 @@ def estimate_savings(
         mean_prefill_multiplier=1 / prefill_left,
         end_to_end_multiplier=gains[assumptions.output_tokens],
         end_to_end_by_output=[AnswerGain(*each) for each in gains.items()],
-        why_nothing=None if freed else _why_nothing(before, need_after, kind.factor),
+        why_nothing=None if after < before else _why_nothing(before, need_after, kind.factor),
     )
 
 
@@ -106,10 +113,6 @@ def replicas_needed(
     work = _load(rps, tokens, assumptions) * (1 - SHARE.check("factor", factor))
     capacity = POSITIVE.check("replica_rps", replica_rps)
     return max(1, math.ceil(work * exact(assumptions.headroom) / capacity))
-
-
-def annual_co2_tonnes(gpus: float, assumptions: Assumptions = DEFAULTS) -> float:
-    return float(exact(gpus) * exact(assumptions.co2_tonnes_per_gpu))
 
 
 def end_to_end_multiplier(

@@ -125,7 +125,10 @@ def replica_cost(
     if listed and not price_source:
         hourly_usd = assumptions.gpu_hourly_usd[listed]
         price_source = "given" if f"gpu_hourly_usd.{listed}" in assumptions.stated else "list price"
-    has_carbon = listed or ((label or price_source) and "co2_tonnes_per_gpu" in assumptions.stated)
+    # The default tonnage is llm-d's, for the GPUs that it lists.
+    has_carbon = listed in DEFAULTS.gpu_hourly_usd or (
+        (label or price_source) and "co2_tonnes_per_gpu" in assumptions.stated
+    )
     return ReplicaCost(
         gpu=listed or rated or label,
         gpu_source=gpu_source,

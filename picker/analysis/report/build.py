@@ -1,5 +1,6 @@
 """From log folders to a report."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,15 +11,16 @@ from typing import TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from picker.analysis.calculators import choose, estimate_concurrency, percent
-from picker.analysis.report.checks import check_assumptions
-from picker.analysis.report.findings import MIN_REQUESTS, find_causes
+from picker.analysis.calculators import percent
+from picker.analysis.report.checks import measure_assumptions
+from picker.analysis.report.conclusions import conclude
+from picker.analysis.report.findings import find_causes
+from picker.analysis.report.fleets import Fleets, ModelFleet
 from picker.analysis.report.hits import (
     FULL_COVERAGE,
     MAX_GROUPS,
     groups_by,
     hour_name,
-    share,
     tabulate_requests,
     time_series,
     whole_log,
@@ -26,10 +28,10 @@ from picker.analysis.report.hits import (
 from picker.analysis.report.options import Options
 from picker.analysis.report.overview import Overview, read_sharing, read_traffic
 from picker.analysis.report.replay import Facts, Gain, run_what_if
-from picker.analysis.report.schema import Dimension, Fleet, Group, Pricing, Report
+from picker.analysis.report.schema import MIN_REQUESTS, Dimension, Fleet, Group, Report, Savings
 from picker.analysis.report.shared_prefixes import find_forks
-from picker.analysis.report.snapshots import count_cordoned, known_median, read_pods
-from picker.analysis.report.store import open_store
+from picker.analysis.report.snapshots import known_median, read_fleet
+from picker.analysis.report.store import Store, keep_period, open_store
 from picker.analysis.traces import ENGINE_BLOCK_SIZE
 from picker.records import DecisionRecord
 
@@ -39,6 +41,7 @@ Progress: TypeAlias = Callable[[str, float], None]
 _DEFAULT_OPTIONS = Options()
 _USUAL_RUNS = 20
 _MIN_GROUP_REQUESTS = 10
+_MAX_MODELS = 20  # Each takes a replay of its own.
 
 
 def build_report(
@@ -46,89 +49,108 @@ def build_report(
 ) -> Report:
     """The report on these log folders or files. Raises `InputError`."""
     tell = progress or (lambda stage, done: None)
-    pricing = _pricing(options)
+    options.check()
+    period = options.period(time.time())
     with open_store(paths, partial(tell, "Reading the log")) as store:
-        overview = Overview(store)
-        pods = read_pods(store)
-        fleet = Fleet(
-            pods_at_start=overview.pods_at_start,
-            pods_at_end=overview.pods_at_end,
-            cache_tokens=known_median([pod.cache_tokens for pod in pods]),
-            pods=pods,
-            **count_cordoned(store),
-        )
-        find_forks(store, partial(tell, "Matching prefixes"))
-        tabulate_requests(store, known_median([p.block_size for p in pods]) or ENGINE_BLOCK_SIZE)
-        whole = whole_log(store)
-        series = time_series(store, overview.start, overview.end, whole.requests)
-        sharing = read_sharing(store)
-        facts = Facts(
-            overview, fleet, read_traffic(store, overview, series), whole.hit_rate, pricing
-        )
-
-        runs = count(1)
-        result = run_what_if(
-            store, facts, options, lambda: tell("Replaying", min(0.99, next(runs) / _USUAL_RUNS))
-        )
-        groups = groups_by(store, options.by) if options.by else []
-        if made := result.made:
-            whole = _with_whole_baseline(whole, made)
-            groups = _with_baselines(groups, options.by, made) if options.by else []
-        return Report(
-            requests=overview.requests,
-            skipped_lines=overview.skipped_lines,
-            start=overview.start,
-            end=overview.end,
-            policy=overview.policy,
-            baseline=options.baseline,
-            router_replicas=overview.router_replicas,
-            outcomes=overview.outcomes,
-            hit_rate=whole.hit_rate,
-            misses=whole.misses,
-            sharing=sharing,
-            findings=find_causes(store, whole, sharing, fleet, overview.policy, result.sizing),
-            savings=result.savings,
-            forecast=result.forecast,
-            sizing=result.sizing,
-            replay=result.replay,
-            checks=check_assumptions(store, facts, result, options),
-            pricing=pricing,
-            traffic=facts.traffic,
-            fleet=fleet,
-            by=options.by,
-            groups=groups,
-            series=series,
-            notes=[*_notes(facts, groups), *result.notes],
-        )
+        keep_period(store, *period)
+        fleets = Fleets(store, options.models)
+        if len(fleets.active) > 1:
+            report = _several_fleets(store, fleets, options, tell)
+        else:
+            report = _one_fleet(store, next(iter(fleets.active), None), options, tell)
+    return conclude(report, options)
 
 
-def _pricing(options: Options) -> Pricing:
-    """The presets that the options name. It runs first, so a bad choice fails before long work."""
-    assumptions = options.assumptions
-    if memory := options.memory:
-        estimate_concurrency(memory.gpu_gb, memory.weights_gb, memory.peak_kv_gb, assumptions)
-    gpu = choose("GPU", options.gpu, assumptions.gpu_hourly_usd)
-    model_size = choose("model size", options.model_size, assumptions.model_sizes)
-    return Pricing(
-        gpu=gpu,
-        model_size=model_size,
-        workload=choose("workload", options.workload, assumptions.workloads),
-        gpus_per_replica=assumptions.model_sizes[model_size].gpus_per_replica,
-        hourly_usd=assumptions.gpu_hourly_usd[gpu],
+def _one_fleet(store: Store, model: ModelFleet | None, options: Options, tell: Progress) -> Report:
+    overview = Overview(store)
+    fleet = read_fleet(store, overview.pods_at_start, overview.pods_at_end)
+    _match_prefixes(store, fleet, tell)
+    report, whole = _counts(store, overview, fleet, options)
+    facts, runs = Facts(overview, fleet, report.traffic, whole), count(1)
+    result = run_what_if(
+        store, facts, options, lambda: tell("Replaying", min(0.99, next(runs) / _USUAL_RUNS))
+    )
+    groups, sizing = report.groups, result.sizing
+    if result.made and options.by:
+        groups = _with_baselines(groups, options.by, result.made)
+    shares_pods_with = model.left_out[:_MAX_MODELS] if model else []
+    if sizing and shares_pods_with:
+        sizing = replace(sizing, cheapest_to_lose=[])  # The others may need those pods.
+    return replace(
+        report,
+        model=model.name if model else None,
+        shares_pods_with=shares_pods_with,
+        hit_rate=replace(whole.hit_rate, baseline=result.baseline_hit_rate),
+        findings=find_causes(store, whole, report.sharing, fleet, overview.policy, sizing),
+        savings=replace(result.savings, replicas_removed=fleet.removed),
+        forecast=result.forecast,
+        sizing=sizing,
+        replay=result.replay,
+        checks=measure_assumptions(store, facts, result, options),
+        groups=groups,
+        notes=[*report.notes, *_gpu_notes(fleet), *result.notes],
     )
 
 
-def _with_whole_baseline(whole: Group, made: Gain) -> Group:
-    # Requests from before a change of policy were not replayed, and gained nothing.
-    replayed = share(made.replays.windows.log_tokens, whole.prompt_tokens) or 0.0
-    return _with_baseline(whole, replayed * made.baseline_excess(made.replays.counted))
+def _several_fleets(store: Store, fleets: Fleets, options: Options, tell: Progress) -> Report:
+    """The whole log's counts, with a report on each fleet. `conclude` adds their savings up."""
+    models: list[Report] = []
+    sized = fleets.active[:_MAX_MODELS]
+    with fleets.one_at_a_time():
+        # Prefixes are matched within a fleet: no model can use what another has cached.
+        fleets.select_all_but(sized)
+        _match_prefixes(store, None, tell)
+        store.run("ALTER TABLE requests RENAME TO every_request")
+        for each in sized:
+            fleets.select(each)
+            models.append(_one_fleet(store, each, options, tell))
+            store.run("INSERT INTO every_request FROM requests")
+    store.run("DROP TABLE requests; ALTER TABLE every_request RENAME TO requests")
+
+    fleet = replace(read_fleet(store, None, None), cache_tokens=None)
+    report, _ = _counts(store, Overview(store), fleet, options)
+    notes = report.notes
+    if len(fleets.active) > len(sized):
+        notes = [*notes, f"Only the {len(sized)} busiest models are sized; --model picks another."]
+    series = [replace(moment, pods=None) for moment in report.series]
+    return replace(report, models=models, series=series, notes=notes)
 
 
-def _with_baseline(group: Group, excess: float) -> Group:
-    rates = group.hit_rate
-    logged = rates.predicted if rates.measured is None else rates.measured
-    baseline = None if logged is None else min(1.0, max(0.0, logged - excess))
-    return replace(group, hit_rate=replace(rates, baseline=baseline))
+def _match_prefixes(store: Store, fleet: Fleet | None, tell: Progress) -> None:
+    find_forks(store, partial(tell, "Matching prefixes"))
+    block_size = known_median([pod.block_size for pod in fleet.pods]) if fleet else None
+    tabulate_requests(store, block_size or ENGINE_BLOCK_SIZE)
+
+
+def _counts(
+    store: Store, overview: Overview, fleet: Fleet, options: Options
+) -> tuple[Report, Group]:
+    """A report of only what was measured, and the whole log as one group."""
+    whole = whole_log(store)
+    series = time_series(store, overview.start, overview.end, whole.requests)
+    groups = groups_by(store, options.by) if options.by else []
+    report = Report(
+        requests=overview.requests,
+        skipped_lines=overview.skipped_lines,
+        start=overview.start,
+        end=overview.end,
+        covered_s=overview.covered_s,
+        policy=overview.policy,
+        baseline=options.baseline,
+        router_replicas=overview.router_replicas,
+        outcomes=overview.outcomes,
+        hit_rate=whole.hit_rate,
+        misses=whole.misses,
+        sharing=read_sharing(store),
+        savings=Savings(),
+        traffic=read_traffic(store, overview, series),
+        fleet=fleet,
+        by=options.by,
+        groups=groups,
+        series=series,
+        notes=_notes(overview, fleet, whole, groups),
+    )
+    return report, whole
 
 
 def _with_baselines(groups: list[Group], by: Dimension, made: Gain) -> list[Group]:
@@ -143,8 +165,12 @@ def _with_baselines(groups: list[Group], by: Dimension, made: Gain) -> list[Grou
         among[members[group.name]] = True
         if (among & replays.scored).sum() >= _MIN_GROUP_REQUESTS:
             factor = made.factor(among & replays.scored)
-            group = _with_baseline(group, made.baseline_excess(among & replays.counted))
-            group = replace(group, factor=factor.value if factor else None)
+            baseline = group.hit_rate.less(made.baseline_excess(among & replays.counted))
+            group = replace(
+                group,
+                hit_rate=replace(group.hit_rate, baseline=baseline),
+                factor=factor.value if factor else None,
+            )
         filled.append(group)
     return filled
 
@@ -155,11 +181,17 @@ def _group_name(record: DecisionRecord, by: Dimension) -> str | None:
     return {"model": record.model, "tenant": record.tenant, "pod": record.endpoint}[by]
 
 
-def _notes(facts: Facts, groups: list[Group]) -> list[str]:
-    overview, rates = facts.overview, facts.hit_rate
-    skipped = overview.skipped_lines
+def _gpu_notes(fleet: Fleet) -> list[str]:
+    kinds = {(pod.gpu, pod.gpus) for pod in fleet.pods if pod.gpu or pod.gpus}
+    if len(kinds) > 1 and not (fleet.gpu and fleet.gpus_per_replica):
+        return ["The pods differ in their GPUs, so they give no one price for a replica."]
+    return []
+
+
+def _notes(overview: Overview, fleet: Fleet, whole: Group, groups: list[Group]) -> list[str]:
+    rates, skipped = whole.hit_rate, overview.skipped_lines
     flaw = f" The usual one {overview.usual_flaw}." if overview.usual_flaw else ""
-    resets = sum(pod.counter_resets for pod in facts.fleet.pods)
+    resets = sum(pod.counter_resets for pod in fleet.pods)
     notes = {
         f"Lines cut off or unreadable, and skipped: {skipped:,}.{flaw}": skipped,
         f"Decisions with an `id` that was already read, and counted once: {overview.copies:,}.": (

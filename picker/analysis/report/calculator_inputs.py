@@ -5,25 +5,22 @@ from picker.analysis.report.schema import Report
 
 
 class Measured:
-    """The calculators' inputs, taken from a report. Each is None where the log cannot tell."""
+    """The calculators' inputs, from one fleet's report. Each is None where the log cannot tell."""
 
     def __init__(self, report: Report) -> None:
-        traffic, forecast, hit_rate = report.traffic, report.forecast, report.hit_rate
+        traffic, forecast = report.traffic, report.forecast
         checks = {check.name: check.measured for check in report.checks}
         served, duration_s = report.outcomes.served, traffic.duration_s
-        self.pricing = report.pricing
         self.pods = report.fleet.pods_at_end
         self.peak_rps = report.sizing.peak_rps if report.sizing else traffic.peak_rps
         self.tokens = int(traffic.mean_tokens) if traffic.mean_tokens else None
         self.output_tokens = _whole(traffic.output_tokens / served) or None if served else None
-        self.factor = (forecast.savings if forecast else report.savings).factor  # Simulated.
+        self.factor = report.outlook.factor  # Simulated.
         self.replica_rps = checks.get("replica_rps")  # Simulated, at that peak.
         self.prefill_speedup = checks.get("prefill_speedup")
-        self.shared_tokens = _whole(report.sharing.mean_shared_tokens)
-        self.unique_tokens = _whole(report.sharing.mean_unique_tokens)
-        # One of the two hit rates is simulated.
-        self.hit_before = hit_rate.measured if forecast else hit_rate.baseline
-        self.hit_after = forecast.hit_rate if forecast else hit_rate.measured
+        self.shared_tokens = report.sharing.mean_shared_tokens
+        self.unique_tokens = report.sharing.mean_unique_tokens
+        self.hit_before, self.hit_after = report.hit_rates(of_forecast=forecast is not None)
         self.is_forecast = forecast is not None
         self.cache_tokens = report.fleet.cache_tokens
         self.peak_kv_tokens = _whole(traffic.kv_tokens.p99) if traffic.kv_tokens else None

@@ -1,4 +1,4 @@
-"""One row for each assumption of the calculators: what was assumed, and what the log shows."""
+"""What the log shows for each assumption of the calculators. `conclude` gives the verdicts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,13 +6,7 @@ from math import floor
 
 import numpy as np
 
-from picker.analysis.calculators import (
-    estimate_concurrency,
-    miss_cut,
-    peak_kv_from_cache,
-    percent,
-    random_return_chance,
-)
+from picker.analysis.calculators import peak_kv_from_cache, percent
 from picker.analysis.report.intervals import (
     Interval,
     chance_interval,
@@ -25,16 +19,15 @@ from picker.analysis.report.schema import Basis, Check
 from picker.analysis.report.store import Store
 from picker.records import DecisionRecord
 
-# An assumption is a round number, so it holds when the measurement comes this close.
-_TOLERANCE = 0.1
 _MIN_SAMPLES = 5
-_PUBLISHED_HIT_RATES = (0.25, 0.82)
 _KV_LEVEL = 0.99
 _NO_USAGE = "No response carried its usage; start vLLM with --enable-force-include-usage."
 _NO_SNAPSHOT = "No fleet snapshot gives the pods' cache size."
 
 
-def check_assumptions(store: Store, facts: Facts, result: WhatIf, options: Options) -> list[Check]:
+def measure_assumptions(
+    store: Store, facts: Facts, result: WhatIf, options: Options
+) -> list[Check]:
     checker = _Checker(store, facts, result, options)
     return [
         checker.savings_factor(),
@@ -49,36 +42,15 @@ def check_assumptions(store: Store, facts: Facts, result: WhatIf, options: Optio
 
 
 def _check(
-    name: str,
-    title: str,
-    unit: str,
-    assumed: float | None,
-    found: Interval | None,
-    detail: str,
-    *,
-    basis: Basis = "measured",
-    wanted: str = "at least",
+    name: str, title: str, unit: str, found: Interval | None, detail: str, basis: Basis = "measured"
 ) -> Check:
-    """One row. An assumption fails only in the direction that would spoil a plan made with it."""
-    holds = None
-    if found and assumed is not None:
-        value = found.value
-        low, high = (value if end is None else end for end in (found.low, found.high))
-        holds = {
-            "at least": value >= assumed * (1 - _TOLERANCE),
-            "at most": value <= assumed * (1 + _TOLERANCE),
-            "within": value <= assumed,
-            "about": low * (1 - _TOLERANCE) <= assumed <= high * (1 + _TOLERANCE),
-        }[wanted]
     return Check(
         name=name,
         title=title,
         unit=unit,
-        assumed=assumed,
         measured=found.value if found else None,
         low=found.low if found else None,
         high=found.high if found else None,
-        holds=holds,
         basis=basis,
         detail=detail,
     )
@@ -91,7 +63,6 @@ class _Checker:
         self._result = result
         self._options = options
         self._assumptions = options.assumptions
-        self._workload = options.assumptions.workloads[facts.pricing.workload]
         self._gain = result.promised or result.made
         self._basis: Basis = "forecast" if result.promised else "simulated"
         self._no_replay = f"Needs a replay, but {result.no_replay_because}."
@@ -99,16 +70,12 @@ class _Checker:
     def savings_factor(self) -> Check:
         gain = self._gain
         found = gain.factor(gain.replays.scored) if gain else None
-        detail = f"Of all GPU work, against the `{self._facts.pricing.workload}` preset."
-        row = ("savings_factor", "Savings factor", "share", self._workload.factor)
-        return _check(*row, found, detail if gain else self._no_replay, basis=self._basis)
+        detail = "The share of all work that routing avoids." if gain else self._no_replay
+        return _check("savings_factor", "Savings factor", "share", found, detail, self._basis)
 
     def replica_rps(self) -> Check:
         assumptions, sizing = self._assumptions, self._result.sizing
-        assumed = assumptions.model_sizes[self._facts.pricing.model_size].replica_rps
-        row = partial(
-            _check, "replica_rps", "Requests per replica", "req/s", assumed, basis="simulated"
-        )
+        row = partial(_check, "replica_rps", "Requests per replica", "req/s", basis="simulated")
         if sizing is None or sizing.baseline.pods is None:
             cause = self._result.no_sizing_because or "no fleet holds the target under the baseline"
             return row(None, f"Needs a fleet size, but {cause}.")
@@ -118,15 +85,12 @@ class _Checker:
             f"At {assumptions.reference_tokens:,} tokens each, under {sizing.baseline.policy}, "
             "at the latency target."
         )
-        if pods == 1 and load < assumed:
+        if pods == 1:
             return row(None, f"Needs more load: one replica holds the peak of {load:.3g} a second.")
-        return row(
-            Interval(load / pods, load / pods, load / (pods - 1) if pods > 1 else None), detail
-        )
+        return row(Interval(load / pods, load / pods, load / (pods - 1)), detail)
 
     def prefill_speedup(self) -> Check:
-        assumed = self._workload.prefill_speedup
-        row = partial(_check, "prefill_speedup", "Prefill speed-up on a hit", "×", assumed)
+        row = partial(_check, "prefill_speedup", "Prefill speed-up on a hit", "×")
         # The quickest quarter, as those hardly queued.
         miss, hit = (
             self._quantile("ttft_s / tokens", 0.25, f"ttft_s > 0 AND {which}")
@@ -150,14 +114,12 @@ class _Checker:
         detail = (
             "Prompt tokens that an earlier prompt had." if found else "No prompt could be read."
         )
-        row = ("shared_share", "Shared share", "share", self._options.shared_share)
-        return _check(*row, found, detail)
+        return _check("shared_share", "Shared share", "share", found, detail)
 
     def return_chance(self) -> Check:
         gain, pods = self._gain, self._facts.fleet.pods_at_end
-        assumed = random_return_chance(pods) if pods else None
         title = "Chance to return to a prefix's last pod"
-        row = partial(_check, "random_return_chance", title, "share", assumed, wanted="about")
+        row = partial(_check, "random_return_chance", title, "share")
         if gain is None:
             return row(None, self._no_replay)
         logged = [record.endpoint for record in gain.replays.records]
@@ -166,68 +128,64 @@ class _Checker:
         )
         if found is None:
             return row(None, f"Needs {_MIN_SAMPLES} requests that repeat a prefix.")
+        chance = f" Pure chance gives 1 in {pods}." if pods else ""
         if gain.is_forecast:
-            return row(found, f"Under the logged balancer, against 1 in {pods}.")
-        return row(found, f"Under {gain.before_policy}, against 1 in {pods}.", basis="simulated")
+            return row(found, f"Under the logged balancer.{chance}")
+        return row(found, f"Under {gain.before_policy}.{chance}", basis="simulated")
 
     def cuts(self) -> list[Check]:
-        published = miss_cut(*_PUBLISHED_HIT_RATES)
-        misses = partial(_check, "miss_cut", "Miss cut", "share", published, basis=self._basis)
+        misses = partial(_check, "miss_cut", "Miss cut", "share", basis=self._basis)
         latency = partial(_check, "latency_cut", "Latency cut", "share", basis=self._basis)
         if self._gain is None:
-            return [misses(None, self._no_replay), latency(None, None, self._no_replay)]
-        cut = self._gain.miss_cut()
+            return [misses(None, self._no_replay), latency(None, self._no_replay)]
+        cut = (self._result.forecast or self._result).savings.miss_cut
+        found = None if cut is None else Interval(cut)
+        if cut is not None and (margin := self._gain.miss_cut_margin()) is not None:
+            found = Interval(cut, cut - margin, min(1.0, cut + margin))
         return [
-            misses(cut, "Missed tokens that routing removes, against AWS's published run."),
-            latency(cut.value if cut else None, *_latency_cut(self._gain)),
+            misses(found, "Missed tokens that routing removes."),
+            latency(*_latency_cut(self._gain)),
         ]
 
     def memory(self) -> list[Check]:
-        assumptions, budget = self._assumptions, self._options.memory
-        cache_tokens = self._facts.fleet.cache_tokens
-        peak = self._quantile("tokens + output_tokens", _KV_LEVEL)
+        budget, cache_tokens = self._options.memory, self._facts.fleet.cache_tokens
+        spread = self._facts.traffic.kv_tokens
+        peak = Interval(round(spread.p99)) if spread else None
         about_peak = "The 99th percentile of prompt and output together."
-        if peak is None and (guessed := self._facts.traffic.kv_tokens):
-            peak = Interval(guessed.p99)
-            about_peak = "The 99th percentile of the prompts, with the pods' mean output."
+        if peak and (reported := self._quantile("tokens + output_tokens", _KV_LEVEL)):
+            ends = (peak.value, reported.low or peak.value, reported.high or peak.value)
+            peak = Interval(peak.value, min(ends), max(ends))
         cache = _check(
-            *("cache_tokens", "Cache of one pod", "tokens", assumptions.cache_tokens),
+            *("cache_tokens", "Cache of one pod", "tokens"),
             Interval(cache_tokens) if cache_tokens else None,
             "From the pods' metrics; every replay uses it." if cache_tokens else _NO_SNAPSHOT,
         )
-        peak_kv = partial(_check, "peak_kv", "Peak KV per user", wanted="at most")
+        peak_kv = partial(_check, "peak_kv", "Peak KV per user")
         users = partial(_check, "concurrency", "Users per pod", "users")
-        assumed_users = None
-        if budget:
-            sizes = (budget.gpu_gb, budget.weights_gb)
-            assumed_users = estimate_concurrency(*sizes, budget.peak_kv_gb, assumptions).users
-        elif peak:
-            assumed_users = floor(assumptions.cache_tokens / peak.value)
         if peak is None or not cache_tokens:
             missing = _NO_SNAPSHOT if peak else _NO_USAGE
-            in_tokens = peak_kv("tokens", None, peak, about_peak if peak else missing)
-            return [cache, in_tokens, users(assumed_users, None, missing)]
+            in_tokens = peak_kv("tokens", peak, about_peak if peak else missing)
+            return [cache, in_tokens, users(None, missing)]
 
         fewest, most = (end and floor(cache_tokens / end) for end in (peak.high, peak.low))
         allowed = Interval(floor(cache_tokens / peak.value), fewest, most)
-        room = users(assumed_users, allowed, "Requests of that peak that the real cache holds.")
+        room = users(allowed, "Requests of that peak that the real cache holds.")
         if budget is None:
             hint = " Give --gpu-gb, --weights and --peak-kv to check a budget."
-            return [cache, peak_kv("tokens", None, peak, about_peak + hint), room]
-        gb_per_token = (
-            peak_kv_from_cache(*sizes, peak.value, cache_tokens, assumptions) / peak.value
-        )
+            return [cache, peak_kv("tokens", peak, about_peak + hint), room]
+        sizes = (budget.gpu_gb, budget.weights_gb, peak.value, cache_tokens)
+        gb_per_token = peak_kv_from_cache(*sizes, self._assumptions) / peak.value
         in_gb = Interval(
             peak.value * gb_per_token, *(end and end * gb_per_token for end in peak[1:])
         )
-        return [cache, peak_kv("GB", budget.peak_kv_gb, in_gb, about_peak), room]
+        return [cache, peak_kv("GB", in_gb, about_peak), room]
 
     def latency_budget(self) -> Check:
         found = self._quantile("1000 * duration_s", 0.95)
-        row = ("latency_budget", "Latency budget", "ms", self._assumptions.target_ms)
-        detail = "The 95th percentile of one whole request, against a whole pipeline's target."
+        row = ("latency_budget", "Latency budget", "ms")
+        detail = "The 95th percentile of one whole request."
         missing = f"Needs {_MIN_SAMPLES} served requests."
-        return _check(*row, found, detail if found else missing, wanted="within")
+        return _check(*row, found, detail if found else missing)
 
     def _quantile(self, value: str, level: float, where: str = "true") -> Interval | None:
         rows = f"FROM requests WHERE tokens IS NOT NULL AND {where}"
@@ -243,7 +201,7 @@ def _latency_cut(gain: Gain) -> tuple[Interval | None, str]:
     if first_token is None or whole is None:
         return None, "A queue grows without end on these pods, so no ratio of latencies would hold."
     return first_token, (
-        "Median time to first token, against the miss cut. "
+        "Of the median time to first token. "
         f"End to end, the median falls by {percent(whole.value)}."
     )
 

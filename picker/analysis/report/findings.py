@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from picker.analysis.calculators import percent
 from picker.analysis.report.hits import share
-from picker.analysis.report.schema import Finding, Fleet, Group, Sharing, Sizing
+from picker.analysis.report.schema import MIN_REQUESTS, Finding, Fleet, Group, Sharing, Sizing
 from picker.analysis.report.store import Row, Store
 
 # Of prompt tokens: a smaller loss is not worth anyone's time.
@@ -13,8 +13,6 @@ _LARGE = 0.1
 _EARLY_TOKENS = 1024
 _NAMED_PODS = 3
 _QUEUEING = 0.25
-# Fewer requests are all cold misses, and no share of them means anything.
-MIN_REQUESTS = 30
 
 _SIGNS = """
 SELECT count(*) AS requests, count(*) FILTER (reason = 'spill' AND policy != 'shadow') AS spills,
@@ -32,6 +30,7 @@ FROM requests
 def find_causes(
     store: Store, whole: Group, sharing: Sharing, fleet: Fleet, policy: str, sizing: Sizing | None
 ) -> list[Finding]:
+    """The findings, the most pressing first. Each kind is one generator in the list below."""
     if whole.requests < MIN_REQUESTS:
         return list(_pods(fleet))
     signs = store.row(_SIGNS)
@@ -74,14 +73,16 @@ def _reading(signs: Row, whole: Group, sharing: Sharing) -> Iterator[Finding]:
             cause="wrong_chat_template",
             problem="The picker's chat template or tokenizer does not give the pods' tokens: "
             f"{percent(max(unproven, miscounted))} of prompt tokens {effect}.",
-            fix="Point --tokenizer at the tokenizer and chat template that vLLM runs with.",
+            fix="Point `picker serve --tokenizer` at the tokenizer and chat template that vLLM "
+            "runs with.",
         )
     if (sharing.text_share or 0) >= _LARGE:
         yield Finding(
             cause="routed_by_text",
             problem=f"{percent(sharing.text_share or 0)} of tokens were matched by text, which KV "
             f"events cannot confirm.{_usual_cause(signs['text_cause'])}",
-            fix="Give --tokenizer with the pods' chat template, or let the picker reach /tokenize.",
+            fix="Give `picker serve --tokenizer` the pods' chat template, or let the picker reach "
+            "/tokenize.",
         )
     if (sharing.blind_share or 0) >= _NOTABLE:
         yield Finding(
@@ -108,7 +109,7 @@ def _small_cache(
         cause="small_cache",
         problem=f"The caches are too small: {percent(evicted)} of prompt tokens had been seen "
         f"before, and were evicted from every pod.{size}",
-        fix=f"{route}Raise --gpu-memory-utilization{enlarge}.",
+        fix=f"{route}Raise vLLM's --gpu-memory-utilization{enlarge}.",
     )
 
 
@@ -133,7 +134,7 @@ def _overload(signs: Row, whole: Group, *, is_routed: bool, has_pods: bool) -> I
     else:
         fix = "Route by cache: in the replay, today's pods then hold the latency target."
     if spilled >= _NOTABLE:
-        fix += " If latency has room, raise --overload-threshold."
+        fix += " If latency has room, raise `picker serve --overload-threshold`."
     state = "show signs of load" if has_pods else "are overloaded"
     yield Finding(cause="overload", problem=f"The pods {state}: {'; '.join(fired)}.", fix=fix)
 
@@ -145,7 +146,7 @@ def _misrouted(signs: Row, whole: Group) -> Iterator[Finding]:
             cause="cache_blind_balancer",
             problem=f"{percent(overlooked)} of prompt tokens were cached on a pod that the "
             "balancer did not choose.",
-            fix="Let the picker route, with --policy cost.",
+            fix="Let the picker route, with `picker serve --policy cost`.",
         )
     if (wrong := _of_tokens(misses.wrong_index, whole)) >= _NOTABLE:
         yield Finding(

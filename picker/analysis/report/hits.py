@@ -15,14 +15,15 @@ FULL_COVERAGE = 0.9
 _FINE_HASHES = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
 # DuckDB's least and greatest skip a NULL, where these two must pass it on.
 _MACROS = f"""
-CREATE MACRO covered(hashes) AS CASE WHEN hashes <= {_FINE_HASHES} THEN hashes * {FINE_STEP_TOKENS}
+CREATE OR REPLACE MACRO covered(hashes) AS
+    CASE WHEN hashes <= {_FINE_HASHES} THEN hashes * {FINE_STEP_TOKENS}
     ELSE {FINE_LIMIT_TOKENS} + (hashes - {_FINE_HASHES}) * {COARSE_STEP_TOKENS} END;
-CREATE MACRO capped(part, whole) AS
+CREATE OR REPLACE MACRO capped(part, whole) AS
     CASE WHEN part > whole THEN whole WHEN part <= whole THEN part END::INTEGER
 """
 
 _REQUESTS = """
-CREATE TABLE requests AS
+CREATE OR REPLACE TABLE requests AS
 WITH scaled AS (
     SELECT lines.* EXCLUDE (prefix, filename), fork, depth,
         -- Text is matched in units of four bytes, and the pod may since have given the true length.

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass
 
-from picker.analysis.calculators import DEFAULTS, Assumptions, Profile, shared_share
+from picker.analysis.calculators import (
+    DEFAULTS,
+    Assumptions,
+    Hardware,
+    Profile,
+    choose,
+    estimate_concurrency,
+    replica_cost,
+)
+from picker.analysis.report.period import When
 from picker.analysis.report.schema import Dimension
+from picker.errors import InputError
 
 BASELINES = ("round-robin", "random", "least-requests", "prefix-hash")
+_NOTHING_SAID = Hardware()
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +28,11 @@ class MemoryBudget:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
+    # Which part of the log.
+    since: When | None = None
+    until: When | None = None
+    models: tuple[str, ...] = ()  # Empty for all.
+
     baseline: str = "round-robin"
     by: Dimension | None = None
     replay_requests: int = 4000  # The most that one replay takes. With 0, nothing is simulated.
@@ -24,11 +40,26 @@ class Options:
     ttft_slo_s: float | None = None
     tpot_slo_s: float | None = None
 
-    # What the calculators were told, to check against the log.
-    assumptions: Assumptions = DEFAULTS
-    gpu: str = "H100"
-    model_size: str = "70B"
-    workload: str = "chat"
-    shared_share: float = shared_share(3000, 50)
-    memory: MemoryBudget | None = None
+    hardware: Hardware = _NOTHING_SAID
     router_hourly_usd: float = 0.10  # Two cores, for a picker and its Envoy.
+
+    # What the user assumes, to check against the log.
+    assumptions: Assumptions = DEFAULTS
+    workload: str | None = None
+    shared_share: float | None = None
+    memory: MemoryBudget | None = None
+
+    def check(self) -> None:
+        """Raises `InputError` for a bad choice, so that it fails before the long work."""
+        replica_cost(self.hardware, self.assumptions)
+        if self.workload is not None:
+            choose("workload", self.workload, self.assumptions.workloads)
+        if memory := self.memory:
+            sizes = (memory.gpu_gb, memory.weights_gb, memory.peak_kv_gb)
+            estimate_concurrency(*sizes, self.assumptions)
+
+    def period(self, now: float) -> tuple[float | None, float | None]:
+        since, until = (when.at(now) if when else None for when in (self.since, self.until))
+        if since is not None and until is not None and since >= until:
+            raise InputError("--since must be earlier than --until")
+        return since, until

@@ -1,5 +1,6 @@
 """The plain facts of a log: its span, outcomes, lengths, latencies and where sharing ends."""
 
+from picker.analysis.calculators import DAY_S
 from picker.analysis.report.hits import share
 from picker.analysis.report.schema import (
     Moment,
@@ -10,9 +11,8 @@ from picker.analysis.report.schema import (
     Traffic,
 )
 from picker.analysis.report.snapshots import mean_output_tokens
-from picker.analysis.report.store import Store
+from picker.analysis.report.store import EmptyLogError, Store
 from picker.core import tokens_covered
-from picker.errors import InputError
 
 _STOPS = 8
 # A change of policy or secret counts once this many requests, or this share, came after it.
@@ -58,10 +58,16 @@ _LATEST_POLICY = """
 SELECT policy, min(time) AS since, max(time) AS until FROM lines WHERE outcome != 'skipped'
 GROUP BY policy, key_id ORDER BY count(*) >= $enough DESC, max(time) DESC, policy LIMIT 1
 """
+# A snapshot shows that an hour without requests was quiet, and not just missing from the log.
+_HOURS_OF_THE_DAY = f"""
+SELECT count(DISTINCT floor((time - $since) % {DAY_S} / 3600))
+FROM (SELECT time {_DECISIONS} UNION ALL SELECT time FROM snapshot_lines WHERE whole)
+WHERE time BETWEEN $since AND $until
+"""
 
 
 class Overview:
-    """A log's size, span, outcomes and policies. Raises `InputError` if it has no decision."""
+    """A log's size, span, outcomes and policies. Raises `EmptyLogError` if it has no decision."""
 
     def __init__(self, store: Store) -> None:
         rows = store.rows("SELECT outcome, count(*) AS lines FROM lines GROUP BY outcome")
@@ -70,7 +76,7 @@ class Overview:
         # The commonest fault of the skipped decision lines; it goes on from "the line".
         self.usual_flaw: str | None = store.value("SELECT mode(flaw) FROM lines")
         if not counts:
-            raise InputError(_why_empty(skipped, self.usual_flaw, store.bodiless))
+            raise EmptyLogError(_why_empty(skipped, self.usual_flaw, store.bodiless))
         self.requests = sum(counts.values())
         self.skipped_lines = skipped + store.value(
             "SELECT count(*) FROM snapshot_lines WHERE NOT whole"
@@ -89,6 +95,8 @@ class Overview:
         periods = store.rows(_LATEST_PERIOD, enough=enough) if is_mixed else []
         period = periods[0] if periods else store.row(_LATEST_POLICY, enough=enough)
         self.policy, self.policy_since, self.policy_until = period.values()
+        hours = store.value(_HOURS_OF_THE_DAY, since=self.policy_since, until=self.policy_until)
+        self.covered_s: float = min(self.policy_until - self.policy_since, 3600.0 * hours)
 
 
 def _why_empty(skipped: int, flaw: str | None, bodiless: int) -> str:

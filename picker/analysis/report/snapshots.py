@@ -1,19 +1,23 @@
 """What the fleet snapshots say: each pod's shape, and how far its counters rose."""
 
 from statistics import median_low
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from picker.analysis.report.schema import Pod
+from picker.analysis.report.schema import Fleet, Pod
 from picker.analysis.report.store import Store
 from picker.records import FORMAT_VERSION, FleetSnapshot, PodSnapshot
 
+_Value = TypeVar("_Value")
+
 _MAX_PODS = 2000
+_EDGE_S = 20  # Every replica that runs writes a snapshot within this time.
 
 # Replicas scrape the same pods, so their readings are merged by when each was taken. A fall
 # between two replicas' readings can then be mere lag: it is kept, and cancels in any sum.
 _COUNTERS = """
-CREATE TABLE counters AS
+CREATE OR REPLACE TABLE counters AS
 WITH readings AS (
     SELECT *, time - coalesce(metrics_age_s, 0) AS read_at,
         cache_query_tokens_total AS queried, cache_hit_tokens_total AS hit
@@ -30,7 +34,7 @@ WITH readings AS (
     FROM readings WINDOW pod AS (PARTITION BY endpoint ORDER BY read_at, queried)
 )
 SELECT time, replica, endpoint, hears_events, prefix_caching, waiting, block_size, cache_tokens,
-    reset,
+    gpu, gpus, reset,
     CASE WHEN hit IS NOT NULL THEN queried - if(reset, 0, old_queried) END AS queried_tokens,
     CASE WHEN queried IS NOT NULL THEN hit - if(reset, 0, old_hit) END AS hit_tokens,
     output_tokens_total - if(reset, 0, old_output) AS output_tokens,
@@ -45,7 +49,9 @@ SELECT endpoint,
     arg_max(block_size, time) FILTER (block_size > 0) AS block_size,
     avg(hears_events::INT) FILTER (hears_events OR queried_tokens > 0) >= 0.5 AS hears_events,
     arg_max(prefix_caching, time) AS prefix_caching,
-    count(*) FILTER (reset) AS counter_resets
+    count(*) FILTER (reset) AS counter_resets,
+    arg_max(gpu, time) FILTER (gpu != '') AS gpu,
+    arg_max(gpus, time) FILTER (gpus BETWEEN 1e-6 AND 1e6) AS gpus
 FROM counters GROUP BY endpoint ORDER BY max(time) DESC, endpoint LIMIT {_MAX_PODS}
 """
 
@@ -59,21 +65,45 @@ SELECT count(*) > 0 AS separate FROM pools a JOIN pools b
     ON a.replica < b.replica AND a.first < b.last AND b.first < a.last
 WHERE NOT list_has_any(a.pods, b.pods)
 """
+_CORDONED = """
+SELECT coalesce(arg_min(cordoned, time), 0) AS cordoned_at_start,
+    coalesce(arg_max(cordoned, time), 0) AS cordoned_at_end, max(time) AS last_snapshot
+FROM (SELECT time, len([pod FOR pod IN pods IF pod.cordoned]) AS cordoned
+    FROM snapshot_lines WHERE whole AND len(pods) > 0)
+"""
+# The pods in the first snapshots of the replicas that ran at the start, and likewise at the end.
+_RUNNING = f"""
+WITH edges AS (
+    SELECT endpoint, min(time) OVER () AS first, max(time) OVER () AS last,
+        time = min(time) OVER (PARTITION BY replica) AND time <= first + {_EDGE_S} AS at_start,
+        time = max(time) OVER (PARTITION BY replica) AND time >= last - {_EDGE_S} AS at_end
+    FROM counters
+)
+SELECT nullif(count(DISTINCT endpoint) FILTER (at_start), 0) AS running_at_start,
+    nullif(count(DISTINCT endpoint) FILTER (at_end), 0) AS running_at_end
+FROM edges WHERE last > first
+"""
 
 
-def read_pods(store: Store) -> list[Pod]:
-    """Each pod's shape. Also adds the table `counters`."""
+def read_fleet(store: Store, pods_at_start: int | None, pods_at_end: int | None) -> Fleet:
+    """The pool, whose sizes as requests saw them are given. Also adds the table `counters`."""
     store.run(_COUNTERS)
-    return sorted((Pod(**row) for row in store.rows(_PODS)), key=lambda pod: pod.endpoint)
-
-
-def count_cordoned(store: Store) -> dict[str, int]:
-    return store.row(
-        """SELECT coalesce(arg_min(cordoned, time), 0) AS cordoned_at_start,
-        coalesce(arg_max(cordoned, time), 0) AS cordoned_at_end
-        FROM (SELECT time, len([pod FOR pod IN pods IF pod.cordoned]) AS cordoned
-            FROM snapshot_lines WHERE whole AND len(pods) > 0)"""
+    pods = sorted((Pod(**row) for row in store.rows(_PODS)), key=lambda pod: pod.endpoint)
+    return Fleet(
+        pods_at_start=pods_at_start,
+        pods_at_end=pods_at_end,
+        cache_tokens=known_median([pod.cache_tokens for pod in pods]),
+        pods=pods,
+        gpu=_agreed([pod.gpu for pod in pods]),
+        gpus_per_replica=_agreed([pod.gpus for pod in pods]),
+        **store.row(_CORDONED),
+        **store.row(_RUNNING),
     )
+
+
+def _agreed(values: list[_Value | None]) -> _Value | None:
+    known = {value for value in values if value is not None}
+    return known.pop() if len(known) == 1 else None
 
 
 def known_median(values: list[int | None]) -> int | None:

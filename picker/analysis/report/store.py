@@ -1,6 +1,7 @@
 """Log files as DuckDB tables, which spill to a temporary folder once they outgrow their memory."""
 
 import glob
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from picker.analysis.report.period import iso_time
 from picker.errors import InputError
 from picker.records import DECISION_SUFFIX, FORMAT_VERSION, SNAPSHOT_SUFFIX
 
@@ -41,7 +43,7 @@ _DECISION_FIELDS = {
 _POD_FIELDS = """endpoint VARCHAR, hears_events BOOLEAN, prefix_caching BOOLEAN, waiting INTEGER,
     block_size INTEGER, cache_tokens BIGINT, metrics_age_s DOUBLE, process_start_time DOUBLE,
     cache_query_tokens_total BIGINT, cache_hit_tokens_total BIGINT, output_tokens_total BIGINT,
-    prefill_requests_total BIGINT, cordoned BOOLEAN"""
+    prefill_requests_total BIGINT, cordoned BOOLEAN, models VARCHAR[], gpu VARCHAR, gpus DOUBLE"""
 _SNAPSHOT_FIELDS = {
     "version": "INTEGER",
     "time": "DOUBLE",
@@ -108,6 +110,10 @@ DELETE FROM {table} WHERE rowid IN (
 """
 
 
+class EmptyLogError(InputError):
+    """There is nothing to report on. A log that is still being written may yet have some."""
+
+
 class Store:
     """Holds the tables `lines` and `snapshot_lines`; other modules add theirs."""
 
@@ -141,7 +147,7 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
         raise InputError(
             'reading a log needs DuckDB: in the source folder, run pip install ".[report]"'
         ) from None
-    decisions, snapshots = _find_files(paths)
+    decisions, snapshots = find_files(paths)
     with TemporaryDirectory(prefix="picker-report-") as spill_folder:
         settings: dict[str, Any] = {
             "memory_limit": _MEMORY_LIMIT,
@@ -165,7 +171,26 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
                 raise InputError("the log is too large for the temporary folder's disk") from None
 
 
-def _find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def keep_period(store: Store, since: float | None, until: float | None) -> None:
+    """Deletes what came before `since`, and from `until` on."""
+    if since is None and until is None:
+        return
+    span = "SELECT min(time) AS first, max(time) AS last FROM lines WHERE flaw IS NULL"
+    first, last = store.row(span).values()
+    for table, sound in (("lines", "flaw IS NULL"), ("snapshot_lines", "whole")):
+        store.run(
+            f"DELETE FROM {table} WHERE {sound} AND (time < $since OR time >= $until)",
+            since=-math.inf if since is None else since,
+            until=math.inf if until is None else until,
+        )
+    if first is not None and store.row(span)["first"] is None:
+        raise EmptyLogError(
+            f"no request falls in that period; the log runs from {iso_time(first)} to "
+            f"{iso_time(last)}"
+        )
+
+
+def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """The decision files and the snapshot files under these paths, each once."""
     decisions: set[Path] = set()
     snapshots: set[Path] = set()
@@ -176,7 +201,7 @@ def _find_files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
         beside = (path.rglob if path.is_dir() else path.parent.glob)(f"*{SNAPSHOT_SUFFIX}")
         files = {each.resolve() for each in found if each.is_file()}
         if not files:
-            raise InputError(f"{path} holds no decision log (*{DECISION_SUFFIX})")
+            raise EmptyLogError(f"{path} holds no decision log (*{DECISION_SUFFIX})")
         decisions |= files
         snapshots |= {each.resolve() for each in beside if each.is_file()}
     return sorted(decisions), sorted(snapshots)

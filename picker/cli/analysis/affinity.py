@@ -6,7 +6,6 @@ import click
 
 from picker.analysis.calculators import (
     COUNT,
-    DEFAULTS,
     NOT_NEGATIVE,
     PUBLISHED_RUN,
     SHARE,
@@ -41,6 +40,7 @@ _USED = (
 @number_option("--hit-before", SHARE, "Hit rate without affinity, from 0 to 1.")
 @number_option("--hit-after", SHARE, "Hit rate with it.")
 @click.option("--log", "log_dir", type=PATH, help="A decision log, for whatever is not given.")
+@click.option("--model", help="Which of the log's models.  [default: the busiest]")
 @json_option
 @assumption_options(
     Shortcut("--cache-tokens", "cache_tokens", "Prefix cache of one pod."),
@@ -54,6 +54,7 @@ def affinity(
     hit_before: float | None,
     hit_after: float | None,
     log_dir: Path | None,
+    model: str | None,
     as_json: bool,
     assumptions: Assumptions,
 ) -> None:
@@ -61,7 +62,7 @@ def affinity(
     source = "given" if hit_before is not None else "modelled"
     measured: dict[str, str] = {}
     if log_dir:
-        log = measure(log_dir, assumptions, replay=hit_before is None)
+        log = measure(log_dir, assumptions, replay=hit_before is None, model=model)
         pods = pods or log.pods
         shared_tokens = log.shared_tokens if shared_tokens is None else shared_tokens
         unique_tokens = log.unique_tokens if unique_tokens is None else unique_tokens
@@ -70,7 +71,7 @@ def affinity(
             source = "measured → forecast" if log.is_forecast else "simulated → measured"
         # The log replaces defaults, and never a value that the user set.
         for name in ("cache_tokens", "output_tokens"):
-            if getattr(log, name) and getattr(assumptions, name) == getattr(DEFAULTS, name):
+            if getattr(log, name) and name not in assumptions.stated:
                 measured[name] = str(getattr(log, name))
         assumptions = edited(assumptions, measured)
     result = estimate_affinity(

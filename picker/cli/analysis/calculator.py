@@ -1,6 +1,7 @@
 """What the three calculator commands share: reading a log, and printing a result."""
 
 from collections.abc import Container, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,14 +17,22 @@ if TYPE_CHECKING:
     from picker.analysis.report import Measured
 
 
-def measure(log_dir: Path, assumptions: Assumptions, *, replay: bool = False) -> "Measured":
-    """What the log given to --log says of the calculators' inputs."""
+def measure(
+    log_dir: Path, assumptions: Assumptions, *, replay: bool = False, model: str | None = None
+) -> "Measured":
+    """What the log given to --log says of the calculators' inputs, for one model's fleet."""
     # Imported on use, so that a plain sum does not wait for the simulator to load.
     from picker.analysis.report import Measured, Options
     from picker.cli.analysis.report import read_report
 
-    options = Options(assumptions=assumptions) if replay else Options(replay_requests=0)
-    return Measured(read_report([log_dir], options))
+    options = Options(assumptions=assumptions, models=() if model is None else (model,))
+    report = read_report([log_dir], options if replay else replace(options, replay_requests=0))
+    if report.models:
+        report = report.models[0]
+        click.echo(
+            f"The log has several models. This is for the busiest, {report.model!r}.", err=True
+        )
+    return Measured(report)
 
 
 def assumed(assumptions: Assumptions, *keys: str) -> dict[str, float]:

@@ -8,17 +8,15 @@ from typing import Any
 import click
 from aiohttp import web
 
-from picker.analysis.pages import build_app
-from picker.analysis.report import Options
-from picker.cli.analysis.report import read_report, report
-from picker.cli.options import PATH, assumption_options
+from picker.analysis.pages import LiveReport, build_app
+from picker.cli.analysis.report import options_from, read_report, report_options
+from picker.cli.options import PATH
 from picker.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
-_REPORT_FLAGS = ("baseline", "by", "ttft_slo_s", "tpot_slo_s", "gpu", "model_size", "workload")
 
 
-@click.command(params=[each for each in report.params if each.name in _REPORT_FLAGS])
+@click.command()
 @click.argument("log_dir", type=PATH, required=False)
 @click.option(
     "--port",
@@ -27,12 +25,12 @@ _REPORT_FLAGS = ("baseline", "by", "ttft_slo_s", "tpot_slo_s", "gpu", "model_siz
     show_default=True,
     help="On loopback. With 0, any free port.",
 )
-@assumption_options()
+@report_options
 def ui(log_dir: Path | None, port: int, **flags: Any) -> None:
     """Serve the calculator and report pages on loopback.
 
-    With LOG_DIR, the log is read once at the start, and its values stand beside the assumed ones.
-    The flags that `picker report` has too apply to that log.
+    With LOG_DIR, the pages follow the log as it grows, and its values stand beside the assumed
+    ones. The flags of `picker report` apply to that log.
     """
     try:
         listener = socket.create_server((_LOOPBACK, port))
@@ -40,8 +38,8 @@ def ui(log_dir: Path | None, port: int, **flags: Any) -> None:
         cause = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port} ({cause}); choose another --port") from None
     with listener:
-        options = Options(**flags)
-        result = read_report([log_dir], options) if log_dir else None
+        options = options_from(**flags)
+        log = LiveReport(log_dir, options, first_read=read_report) if log_dir else None
         greeting = f"Open http://{_LOOPBACK}:{listener.getsockname()[1]}/ (Ctrl-C stops it)"
-        app = build_app(options.assumptions, result)
+        app = build_app(options, log)
         web.run_app(app, sock=listener, access_log=None, print=lambda _: click.echo(greeting))

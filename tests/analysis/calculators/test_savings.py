@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from picker.analysis.calculators.assumptions import DEFAULTS, edited
 from picker.analysis.calculators.savings import estimate_savings
+from picker.analysis.calculators.worth import Hardware, replica_cost
 from picker.errors import InputError
 
 fleets = st.fixed_dictionaries(
@@ -19,8 +20,9 @@ fleets = st.fixed_dictionaries(
 )
 
 
-def estimate(**changes):
-    return estimate_savings(**{"gpu": "H100", "model_size": "70B", "workload": "agentic"} | changes)
+def estimate(gpu="H100", model_size="70B", workload="agentic", **fleet):
+    cost = replica_cost(Hardware(gpu=gpu, model_size=model_size))
+    return estimate_savings(cost=cost, model_size=model_size, workload=workload, **fleet)
 
 
 def test_published_example_frees_88_gpus():
@@ -68,7 +70,7 @@ def test_fleet_is_sized_by_rate_or_by_replicas_but_not_both(size):
 
 @given(fleets)
 def test_each_fleet_is_the_smallest_that_carries_its_load(fleet):
-    result = estimate_savings(**fleet)
+    result = estimate(**fleet)
     load = Fraction(str(fleet["rps"])) * fleet["tokens"] / 1024 * Fraction(13, 10)
     left = load * (1 - Fraction(str(DEFAULTS.workloads[fleet["workload"]].factor)))
     rate = DEFAULTS.model_sizes[fleet["model_size"]].replica_rps
@@ -78,7 +80,7 @@ def test_each_fleet_is_the_smallest_that_carries_its_load(fleet):
 
 @given(fleets)
 def test_the_bill_adds_up(fleet):
-    result = estimate_savings(**fleet)
+    result = estimate(**fleet)
     saved = result.annual_cost_before_usd - result.annual_cost_after_usd
     assert result.annual_savings_usd == pytest.approx(saved)
     assert (result.why_nothing is None) == (result.gpus_freed > 0)

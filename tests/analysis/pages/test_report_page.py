@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from picker.analysis.pages.drawing import Series, fleet_tiles, line_chart
 from picker.analysis.pages.report_page import render_report
+from picker.analysis.report.conclusions import conclude
 from picker.analysis.report.schema import Forecast, Savings
-from tests.support.sample_report import full_report
+from tests.support.sample_report import PRICED, full_report
 
 
 def words(report, **settings):
@@ -17,23 +18,36 @@ def words(report, **settings):
     return " ".join(re.sub("<[^>]+>", " ", body).split())
 
 
+def test_page_opens_with_three_sentences_and_ends_with_the_method():
+    text = words(full_report())
+    assert text.partition("1,000 requests ")[2].startswith(
+        "In 24 hours, the fleet served 990 of 1,000 requests, and 84% of prompt tokens came from "
+        "the cache, against a simulated 31% under round-robin. By simulation, routing avoided 45% "
+        "of the work, which saves 3 replicas, or $367,044 a year at $14.00 a replica-hour, after "
+        "the router’s own cost. Go from 8 replicas to 4: cordon acme, one at a time, and remove "
+        "each if latency holds."
+    )
+    assert text.index("Method and notes") > text.index("Traffic over time")
+
+
 def test_work_avoided_replicas_that_could_go_and_replicas_removed_stay_apart():
     text = words(full_report())
-    assert "GPU work avoided simulated 45%" in text
-    assert "Replicas that could go simulated 3 Between 2 and 4." in text
-    assert "Replicas actually removed measured 0" in text
+    assert re.search("Work avoided simulated [^:]+ 45% Replicas that could go simulated", text)
+    assert re.search(r"Between 2 and 4\. [^.]+\. 3 ", text)
+    assert re.search(r"Replicas removed measured \D+ 0 ", text)
     assert "4 to keep 3 freed by routing 1 spare" in text
 
 
 def test_replicas_that_need_not_be_added_are_told_from_those_that_can_go():
     report = full_report()
-    sizing, savings = replace(report.sizing, pods=6), replace(report.savings, replicas_not_bought=1)
-    text = words(replace(report, sizing=sizing, savings=savings))
-    assert "2 replicas could go from today’s fleet, and you did not have to buy 1 more" in text
-    assert "Replicas that could go simulated 2 From today’s fleet." in text
+    fleet, savings = (
+        replace(report.fleet, pods_at_end=6),
+        replace(report.savings, replicas_not_bought=1),
+    )
+    text = words(full_report(fleet=fleet, savings=savings))
+    assert "saves 3 replicas (1 of them never bought)" in text
+    assert "Replicas that could go simulated From today’s fleet. 2" in text
     assert "4 to keep 2 freed by routing" in text
-    text = words(replace(report, savings=replace(savings, replicas_not_bought=3)))
-    assert "no replica could go from today’s fleet, but you did not have to buy 3 more" in text
 
 
 def test_backticks_become_code_and_markup_inside_them_stays_text():
@@ -44,15 +58,14 @@ def test_backticks_become_code_and_markup_inside_them_stays_text():
 def test_forecast_is_not_shown_as_money_saved():
     made = full_report()
     forecast = Forecast(hit_rate=0.9, pods=4, hit_rate_on_fewest=0.8, savings=made.savings)
-    text = words(replace(made, policy="round-robin", savings=Savings(), forecast=forecast))
-    assert "this traffic would need 3 fewer replicas" in text
+    text = words(full_report(policy="round-robin", savings=Savings(), forecast=forecast))
+    assert "routing would avoid 45% of the work" in text
     assert "Nothing here has been saved yet" in text
 
 
 def test_router_that_frees_nothing_shows_as_a_cost():
-    savings = Savings(replicas_freed=0, gpus_freed=0, router_cost_usd=876, annual_savings_usd=-876)
-    text = words(replace(full_report(), savings=savings))
-    assert "Routing frees no replica" in text
+    text = words(full_report(savings=Savings(factor=0.01, replicas_freed=0)))
+    assert "frees no whole replica" in text
     assert "−$876" in text
 
 
@@ -75,7 +88,7 @@ def blanked(record, blank):
 
 @given(st.randoms(use_true_random=False), st.floats(0, 1))
 def test_whatever_the_log_cannot_tell_the_page_still_renders(draw, share):
-    text = words(blanked(full_report(), lambda: draw.random() < share))
+    text = words(conclude(blanked(full_report(), lambda: draw.random() < share), PRICED))
     assert "Routing report" in text
     assert "None" not in text
 

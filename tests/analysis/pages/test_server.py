@@ -3,18 +3,18 @@ from aiohttp.test_utils import TestClient, TestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picker.analysis.calculators.assumptions import DEFAULTS
 from picker.analysis.calculators.saved import parse_assumptions
-from picker.analysis.pages.calculator_pages import affinity_page, budget_page, savings_page
+from picker.analysis.pages.calculator_pages import affinity_page, budget_page
 from picker.analysis.pages.rendering import render
+from picker.analysis.pages.savings_page import savings_page
 from picker.analysis.pages.server import build_app
-from picker.analysis.report.calculator_inputs import Measured
+from picker.analysis.report.options import Options
 from tests.support.sample_report import full_report
 
 
 @pytest.fixture
 async def client():
-    async with TestClient(TestServer(build_app(DEFAULTS, full_report()))) as started:
+    async with TestClient(TestServer(build_app(Options(), None))) as started:
         yield started
 
 
@@ -46,19 +46,25 @@ async def test_typed_assumptions_download_as_a_file_that_the_commands_load(clien
     assert (saved.gpu_hourly_usd["A100"], saved.workloads["rag"].factor) == (1.1, 0.125)
 
 
-def test_each_preset_gives_a_result():
-    log = Measured(full_report())
-    for page in (savings_page, affinity_page):
-        for preset in page({}, DEFAULTS, log)["presets"]:
-            typed = {name: str(value) for name, value in preset.values.items()}
-            assert not isinstance(page(typed, DEFAULTS, log)["result"], str)
+@pytest.mark.parametrize("page", [savings_page, affinity_page])
+def test_each_preset_gives_a_result(page):
+    for preset in page({}, Options(), full_report())["presets"]:
+        assert not isinstance(page(preset.typed, Options(), full_report())["result"], str | None)
 
 
-def test_log_preset_comes_back_to_the_replicas_that_the_log_needed():
-    needed_by_seven = 5.337 * 1.3 * 5100 / 1024 / 7
-    log = Measured(full_report())
-    log.peak_rps, log.replica_rps = 5.337, needed_by_seven
-    assert savings_page({}, DEFAULTS, log)["result"].replicas_before == 7
+def test_formula_never_sizes_the_logged_traffic_and_plans_other_traffic_from_the_log():
+    assert savings_page({}, Options(), full_report())["result"] is None
+    plan = savings_page({"replicas": "20"}, Options(), full_report())["result"]
+    assert (plan.replicas_after, plan.gpus_freed, plan.annual_savings_usd) == (11, None, None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "users"),
+    [({}, 50), ({"gpu": "142"}, 100), ({"weights": "47"}, 25), ({"logged_gpu": "49"}, 100)],
+)
+def test_budget_with_a_log_follows_the_memory_that_is_typed(typed, users):
+    start = budget_page({}, Options(), full_report())["form"].typed
+    assert budget_page(start | typed, Options(), full_report())["room"].users == users
 
 
 typing = st.sampled_from(["", "0", "1", "100", "1e12", "1e-9", "-1", "nan", "<kbd>"]) | st.text()
@@ -70,8 +76,10 @@ typing = st.sampled_from(["", "0", "1", "100", "1e12", "1e-9", "-1", "nan", "<kb
 )
 @given(data=st.data())
 def test_whatever_is_typed_the_page_renders_and_keeps_it_as_text(tab, page, data):
-    start = page({}, DEFAULTS, None)["form"]
+    report = data.draw(st.sampled_from([None, full_report()]))
+    start = page({}, Options(), report)["form"]
     typed = data.draw(st.dictionaries(st.sampled_from(list(start.fields)), typing, max_size=3))
-    html = render(f"{tab}.html", tab=tab, report=None, **page(start.typed | typed, DEFAULTS, None))
+    values = page(start.typed | typed, Options(), report)
+    html = render(f"{tab}.html", tab=tab, report=report, live=None, **values)
     assert "<h1>" in html
     assert "<kbd>" not in html

@@ -64,6 +64,42 @@ def later(log, shift_s):
     )
 
 
+def over_a_day(log):
+    """The log, and then one of its requests again every hour."""
+    last, snapshot = log.decisions[-1], log.snapshots[-1]
+    times = [last.time + 3590 * hour for hour in range(1, 25)]
+    return VirtualLog(
+        log.decisions + [replace(last, id=f"{time}", time=time) for time in times],
+        log.snapshots + [replace(snapshot, time=time) for time in times],
+    )
+
+
+def of_model(log, name, **pod_fields):
+    """The log as that of a model with pods of its own."""
+
+    def moved(endpoint):
+        return endpoint.replace("127.0.0.1", name)
+
+    return changed(
+        log,
+        lambda each: {
+            "id": f"{name}{each.id}",
+            "model": name,
+            "endpoint": moved(each.endpoint),
+            "candidates": [replace(c, endpoint=moved(c.endpoint)) for c in each.candidates],
+        },
+        lambda pod, _: {"endpoint": moved(pod.endpoint), "models": (name,), **pod_fields},
+    )
+
+
+def pooled(first, second):
+    """Two models' logs as one picker writes them, with both models' pods in its snapshots."""
+    others = {each.time: each.pods for each in second.snapshots}
+    snapshots = [replace(s, pods=s.pods + others.pop(s.time, [])) for s in first.snapshots]
+    snapshots += [each for each in second.snapshots if each.time in others]
+    return VirtualLog(sorted(first.decisions + second.decisions, key=lambda d: d.time), snapshots)
+
+
 def report_on(log, folder, **options):
     return build_report([log.write(folder)], Options(**options))
 

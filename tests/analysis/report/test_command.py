@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from picker.analysis.report.csv_export import as_text
-from picker.cli.analysis.report import show_report
+from picker.cli.analysis.report_text import show_report
 from picker.cli.program import main
 from tests.analysis.report.logs import changed, logged
 from tests.support.sample_report import full_report
@@ -28,7 +28,9 @@ def picker_report(monkeypatch, capsys):
 
 
 def test_json_has_the_promised_keys(picker_report, tmp_path):
-    status, output, _ = picker_report(logged().write(tmp_path), "--json", "--baseline", "Random")
+    status, output, _ = picker_report(
+        logged().write(tmp_path), "--json", "--baseline", "Random", "--model-size", "8b"
+    )
     answer = json.loads(output)
     assert (status, answer["requests"], answer["skipped_lines"]) == (0, 400, 0)
     assert all(answer["hit_rate"][k] > 0 for k in ("measured", "predicted", "baseline", "ceiling"))
@@ -54,10 +56,10 @@ def test_hostile_names_stay_text_in_the_terminal_the_page_and_the_csv(picker_rep
 
 
 def test_replicas_that_can_go_are_shown_apart_from_those_never_bought(capsys):
-    report = full_report()
-    show_report(replace(report, savings=replace(report.savings, replicas_not_bought=2)))
+    show_report(full_report(savings=replace(full_report().savings, replicas_not_bought=2)))
     text = " ".join(capsys.readouterr().out.split())
-    assert "Could go from today's fleet 1 Did not have to buy 2 Replicas saved in all 3" in text
+    for line in ("Replicas that could go 1", "Did not have to buy 2", "Replicas saved in all 3"):
+        assert line in text
 
 
 @given(st.text("=+-@;\"' \t\r\na＝"))
@@ -73,6 +75,10 @@ def test_no_part_of_a_name_can_start_a_formula(name):
         (["missing"], "does not exist"),
         (["--baseline", "cost"], "round-robin"),
         (["--gpu", "TPU"], "H100"),
+        (["--since", "last week"], "24h"),
+        (["--since", "1h", "--until", "2h"], "earlier than --until"),
+        (["--until", "2020-01-01"], "the log runs from 2026-05-28T20:26:40Z"),
+        (["--model", "llama"], "the log has 'simulated'"),
         (["--ttft-slo", "nan"], "above 0"),
         (["--weights", "16"], "--gpu-gb"),
         (["--profile", "fast"], "70b-4xh100"),

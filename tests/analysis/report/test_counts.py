@@ -214,11 +214,13 @@ def test_absurd_values_in_some_records_do_not_stop_a_report(tmp_path, field):
     assert min(astuple(report.misses)) >= 0
 
 
-def test_cordoned_pod_does_not_count_as_removed(tmp_path):
+@pytest.mark.parametrize(("still_running", "removed"), [(3, 1), (4, 0)])
+def test_pod_that_is_cordoned_or_takes_no_request_was_not_removed(tmp_path, still_running, removed):
     half_time = logged().decisions[200].time
     log = changed(
         logged(),
         lambda each: {"pool_size": 4 if each.time < half_time else 2},
         lambda pod, number: {"cordoned": number > 3 and pod.endpoint.endswith("8000")},
     )
-    assert counts_of(log, tmp_path).savings.replicas_removed == 1
+    log.snapshots[4:] = [replace(s, pods=s.pods[:still_running]) for s in log.snapshots[4:]]
+    assert counts_of(log, tmp_path).savings.replicas_removed == removed

@@ -6,6 +6,7 @@ import pytest
 
 from loadgen.bench.report import VirtualLog, virtual_log
 from picker.analysis.calculators.assumptions import DEFAULTS, edited
+from picker.analysis.calculators.worth import Hardware
 from picker.analysis.report.options import MemoryBudget
 from picker.analysis.sim.results import Target
 from picker.analysis.sim.setup import Setup
@@ -27,7 +28,17 @@ BUSY = {"pods": 6, "rps": 9, "requests": 600}
 @pytest.fixture(scope="module")
 def routed(tmp_path_factory):
     memory = MemoryBudget(gpu_gb=80, weights_gb=16, peak_kv_gb=1)
-    return report_on(logged(**BUSY), tmp_path_factory.mktemp("log"), memory=memory, by="pod")
+    stated = {"cache_tokens": "400000", "target_ms": "2000", "model_sizes.70B.replica_rps": "3"}
+    return report_on(
+        logged(**BUSY),
+        tmp_path_factory.mktemp("log"),
+        by="pod",
+        hardware=Hardware(gpu="H100", model_size="70B"),
+        assumptions=edited(DEFAULTS, stated),
+        workload="chat",
+        shared_share=0.98,
+        memory=memory,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +48,7 @@ def unrouted(tmp_path_factory):
 
 def assert_saves_nothing(savings):
     assert savings.factor < 0.02
-    assert (savings.replicas_freed, savings.gpus_freed, savings.co2_tonnes) == (0, 0, 0)
-    assert savings.annual_savings_usd == -savings.router_cost_usd
+    assert (savings.replicas_freed, savings.gpus_freed) == (0, 0)
 
 
 def test_baseline_is_what_round_robin_gets_on_the_same_requests(routed):
@@ -56,7 +66,7 @@ def test_dollars_follow_from_replicas_that_could_go_less_the_routers_cost(routed
     assert savings.replicas_freed == sizing.baseline.pods - sizing.routed.pods > 0
     assert savings.replicas_freed_low <= savings.replicas_freed <= savings.replicas_freed_high
     assert savings.gpus_freed == 4 * savings.replicas_freed
-    assert savings.annual_savings_usd == savings.gpus_freed * 3.5 * 8760 - 876
+    assert savings.hourly_savings_usd == savings.gpus_freed * 3.5 - 0.1
     assert savings.replicas_removed == 0
     assert len(sizing.cheapest_to_lose) == sizing.pods - sizing.routed.pods
 
@@ -148,7 +158,7 @@ def test_todays_hit_rate_does_not_carry_over_to_a_fleet_too_small_for_the_prefix
 
 
 def test_only_prefill_is_discounted_on_decode_bound_traffic(tmp_path):
-    report = report_on(logged(output=1500, rps=0.3, requests=300), tmp_path)
+    report = report_on(logged(output=1500, rps=0.3, requests=300), tmp_path, workload="chat")
     assert report.savings.prefill_factor > 0.6
     assert report.savings.factor < report.savings.prefill_factor / 2
     assert check(report, "savings_factor").holds is (report.savings.factor >= 0.36)
@@ -167,9 +177,10 @@ def test_measured_capacity_overrides_the_assumed_one(routed):
 def test_each_assumption_has_a_measurement_inside_its_interval(routed):
     assert len(routed.checks) == 11
     for each in routed.checks:
-        assert each.holds is not None, each
+        is_no_ones = each.name in ("random_return_chance", "miss_cut", "latency_cut")
+        assert (each.holds is None) is is_no_ones, each
         assert (each.low or 0) <= each.measured <= (each.high or each.measured), each
-    assert check(routed, "random_return_chance").holds
+    assert check(routed, "random_return_chance").measured == pytest.approx(1 / 6, abs=0.04)
     assert check(routed, "prefill_speedup").measured > 4
 
 
@@ -249,7 +260,7 @@ def test_fleet_is_not_sized_on_a_fit_that_misses_much_of_the_load(tmp_path, ever
 
     report = report_on(changed(log, watched), tmp_path)
     assert (report.sizing is not None) is is_sized
-    assert (report.forecast.savings.annual_savings_usd is not None) is is_sized
+    assert (report.forecast.savings.replicas_freed is not None) is is_sized
     assert ("no known pod" in " ".join(report.notes)) is not is_sized
 
 

@@ -9,13 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from picker.analysis.calculators import miss_cut
 from picker.analysis.report.intervals import Interval, ratio_interval
 from picker.analysis.report.replay.replays import Floats, Mask, Replayed, Replays
 from picker.analysis.sim import queue_grows
 
-# Under this share of GPU work, a difference is noise and never becomes a replica.
-NOISE_FACTOR = 0.02
 _SHRINKING_GAP = 0.02
 _FAR_SHORT = 0.05
 
@@ -85,14 +82,18 @@ class Gain:
         seconds = (before.prefill_s - after.prefill_s)[among].sum()
         return max(0.0, float(seconds / tokens)) if tokens else 0.0
 
-    def miss_cut(self) -> Interval | None:
+    def miss_cut_margin(self) -> float | None:
+        """Half the width of the miss cut's interval."""
         among, before = self.replays.scored, self.before.hit_tokens
         gained = self.credit(among) * (self.after.hit_tokens - before)
         spread = ratio_interval(gained[among], (self.replays.tokens - before)[among])
-        if spread is None:
-            return None
-        rate = self._rates(among)[0]
-        return spread._replace(value=miss_cut(rate, min(1.0, rate + self.hit_gain(among))))
+        return None if spread is None or spread.low is None else spread.value - spread.low
+
+    def baseline_work_s(self) -> float:
+        """The first policy's work on all that the windows were chosen from."""
+        replays = self.replays
+        work_s = self.before.prefill_s + self.before.decode_s
+        return replays.rate(work_s, replays.counted) * replays.windows.log_tokens
 
     def latency_cut(self, field: str) -> Interval | None:
         """How far a median latency falls. None where either side is overloaded."""

@@ -33,6 +33,7 @@ class PodModel:
     pricing: Profile  # Turns tokens into work.
     source: str
     doubt: str | None  # Why it cannot size a fleet.
+    is_borrowed: bool = False  # `pricing` is another pod's: its ratios serve, its seconds do not.
 
 
 def pod_model(
@@ -54,12 +55,13 @@ def pod_model(
         fit = fit_profile(_with_logged_hits(log_trace(fitted, snapshots)))
     except InputError:
         too_few = "too few timed requests to fit the pods' speed to"
-        return PodModel(base, base, fallback, unplaced or too_few)
+        return PodModel(base, base, fallback, unplaced or too_few, is_borrowed=True)
     if unplaced:
-        return PodModel(fit.profile, base, fallback, unplaced)
+        return PodModel(fit.profile, base, fallback, unplaced, is_borrowed=True)
     if fit.typical_error > _MAX_FIT_ERROR or not fit.profile.prefill_work_s(1000, 0):
         # The fit still keeps about as many requests in flight as the log had.
-        return PodModel(fit.profile, base, fallback, "the logged latencies fit no pod model")
+        no_fit = "the logged latencies fit no pod model"
+        return PodModel(fit.profile, base, fallback, no_fit, is_borrowed=True)
     profile = _with_sound_split(fit.profile, fitted)
     source = (
         f"fitted to {fit.requests:,} requests, typically {fit.typical_error:.0%} off in latency"

@@ -9,9 +9,8 @@ import numpy as np
 
 from picker.analysis.calculators import Profile
 from picker.analysis.report.options import Options
-from picker.analysis.report.replay.gain import NOISE_FACTOR
 from picker.analysis.report.replay.windows import UNKNOWN_POD, Peak, logged_hit_tokens
-from picker.analysis.report.schema import Need, Retiree, Trial
+from picker.analysis.report.schema import NOISE_FACTOR, Need, Retiree, Trial
 from picker.analysis.sim import DEFAULT_TPOT_SLO_S, MAX_PODS, Setup, Summary, Target, simulate
 from picker.analysis.traces import Workload
 from picker.records import DecisionRecord
@@ -79,14 +78,15 @@ class Sizer:
         self._peak = peak
         self._warm_up = min(window.lead_requests, len(peak.requests) - 1)
         self._profile = profile
-        self._pace = headroom * window.boost
+        self._headroom = headroom
+        self._boost = window.boost
         self._on_run = on_run
         self._runs: dict[tuple[str, float, int], tuple[bool, Summary]] = {}
         self._needs: dict[str, list[int | None]] = {}
         scored = peak.requests[self._warm_up :]
         self.start_s = scored[0].arrival_s
         self._scored = len(scored)
-        self._span_s = (scored[-1].arrival_s - self.start_s) / self._pace
+        self._span_s = (scored[-1].arrival_s - self.start_s) / headroom / window.boost
         self.peak_rps = len(scored) / self._span_s / headroom if self._span_s > 0 else 0.0
 
     @property
@@ -171,10 +171,18 @@ class Sizer:
 
     def _at(self, load: float) -> Workload:
         """The peak at this load. Half its warm-up comes at half pace, as real fleets are warm."""
-        pace, slow_until_s = load * self._pace, self._peak.requests[self._warm_up // 2].arrival_s
+        pace, slow_until_s = (
+            load * self._headroom,
+            self._peak.requests[self._warm_up // 2].arrival_s,
+        )
+
+        def replayed_s(time_s: float) -> float:
+            # A boost makes up for a true peak that lies in the warm-up, which needs none itself.
+            warm_s = min(time_s, self.start_s)
+            return (warm_s + min(time_s, slow_until_s) + (time_s - warm_s) / self._boost) / pace
+
         requests = [
-            each._replace(arrival_s=(each.arrival_s + min(each.arrival_s, slow_until_s)) / pace)
-            for each in self._peak.requests
+            each._replace(arrival_s=replayed_s(each.arrival_s)) for each in self._peak.requests
         ]
         return replace(
             self._peak, requests=requests, scored_from_s=requests[self._warm_up].arrival_s

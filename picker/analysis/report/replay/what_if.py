@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from picker.analysis.calculators import annual_co2_tonnes, annual_usd, counted
+from picker.analysis.calculators import counted
+from picker.analysis.report.hits import share
 from picker.analysis.report.options import Options
 from picker.analysis.report.overview import Overview
-from picker.analysis.report.replay.gain import NOISE_FACTOR, Gain
+from picker.analysis.report.replay.gain import Gain
 from picker.analysis.report.replay.replays import Replays, pod_model
 from picker.analysis.report.replay.sizing import Freed, Sizer, cheapest_to_lose
 from picker.analysis.report.replay.windows import NoReplayError, Windows
 from picker.analysis.report.schema import (
+    MIN_REQUESTS,
+    NOISE_FACTOR,
     Fleet,
     Forecast,
+    Group,
     HitRate,
     Need,
-    Pricing,
     Replay,
     Savings,
     Sizing,
@@ -33,6 +36,7 @@ _ROUTED = "cost"
 _STRAY_SHARE = 0.05  # Of a window, under another secret or policy.
 _MIN_CREDIT = 0.8
 _FAILED_SHARE = 0.01
+_MIN_REPLAYED = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +46,13 @@ class Facts:
     overview: Overview
     fleet: Fleet
     traffic: Traffic
-    hit_rate: HitRate
-    pricing: Pricing
+    whole: Group
 
 
 @dataclass(slots=True)
 class WhatIf:
     savings: Savings
+    baseline_hit_rate: float | None = None
     made: Gain | None = None  # Of the log's policy over the baseline.
     promised: Gain | None = None  # Of `cost` over the log's policy.
     forecast: Forecast | None = None
@@ -64,7 +68,7 @@ def run_what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[
     try:
         return _Analysis(store, facts, options, on_run).run()
     except NoReplayError as error:
-        savings, cause = Savings(replicas_removed=_removed(facts.fleet)), str(error)
+        savings, cause = Savings(caveat=str(error)), str(error)
         note = f"No baseline, savings or fleet size: {cause}."
         return WhatIf(savings, no_replay_because=cause, no_sizing_because=cause, notes=[note])
 
@@ -72,7 +76,9 @@ def run_what_if(store: Store, facts: Facts, options: Options, on_run: Callable[[
 def _windows(store: Store, facts: Facts, options: Options) -> Windows:
     """The windows to replay. Raises `NoReplayError`."""
     if not options.replay_requests:
-        raise NoReplayError("the replay is switched off")
+        raise NoReplayError("the replay is switched off; raise --replay-requests")
+    if facts.whole.requests < _MIN_REPLAYED:
+        raise NoReplayError("the log has too few served requests")
     if has_separate_pools(store):
         raise NoReplayError("the logs are of separate pools; report on each by itself")
     fleet, duration_s = facts.fleet, facts.traffic.duration_s
@@ -85,7 +91,8 @@ def _windows(store: Store, facts: Facts, options: Options) -> Windows:
         secrets = Counter(record.key_id for record in records)
         if max(secrets.values()) < (1 - _STRAY_SHARE) * len(records):
             raise NoReplayError(
-                "replicas hashed prompts with different secrets; give all one --secret-file"
+                "replicas hashed prompts with different secrets; give all one "
+                "`picker serve --secret-file`"
             )
         if sum(r.policy != facts.overview.policy for r in records) > _STRAY_SHARE * len(records):
             raise NoReplayError("the log mixes policies, and has no long stretch of one")
@@ -96,13 +103,6 @@ def _hit_scale(hit_rate: HitRate) -> float:
     if hit_rate.source == "snapshots" and hit_rate.predicted and hit_rate.measured is not None:
         return hit_rate.measured / hit_rate.predicted
     return 1.0
-
-
-def _removed(fleet: Fleet) -> int | None:
-    if fleet.pods_at_start is None or fleet.pods_at_end is None:
-        return None
-    at_start = fleet.pods_at_start + fleet.cordoned_at_start
-    return max(0, at_start - fleet.pods_at_end - fleet.cordoned_at_end)
 
 
 class _Analysis:
@@ -117,13 +117,14 @@ class _Analysis:
             raise NoReplayError("the pods' caches are too small to model")
         self._facts = facts
         self._options = options
-        self._replays = Replays(windows, traces, model, _hit_scale(facts.hit_rate), on_run)
+        self._replays = Replays(windows, traces, model, _hit_scale(facts.whole.hit_rate), on_run)
         peak = log_trace(windows.peak.records, snapshots).workload
         self._sizer = Sizer(peak, windows.peak, model.timing, options, on_run)
         # In shadow mode the user's balancer chose, and the baseline is our picture of it.
         policy = facts.overview.policy
         self._policy = policy if policy in POLICIES else options.baseline
         unread = windows.unread
+        self._caveats: dict[Gain, str] = {}
         self._notes = [f"The replay is incomplete, as {unread}."] if unread else []
 
     def run(self) -> WhatIf:
@@ -138,24 +139,28 @@ class _Analysis:
         if not replays.windows.whole_log and not main.is_settled:
             raise NoReplayError(self._too_short("the baseline's caches to fill"))
 
-        obstacle = self._sizing_obstacle()
-        savings = self._savings(made, None if obstacle else self._freed(made))
-        result = WhatIf(replace(savings, replicas_removed=_removed(facts.fleet)), made, promised)
-        freed = None if obstacle else self._freed(main)
+        obstacle, whole = self._sizing_obstacle(), facts.whole
+        # Requests from before a change of policy were not replayed, and gained nothing.
+        replayed = share(replays.windows.log_tokens, whole.prompt_tokens) or 0.0
+        baseline = whole.hit_rate.less(replayed * made.baseline_excess(replays.counted))
+        savings = self._savings(made, self._freed(made, obstacle))
+        result = WhatIf(savings.between(baseline, whole.hit_rate.logged), baseline, made, promised)
+        freed = self._freed(main, obstacle)
         if obstacle:
             result.no_sizing_because = obstacle
             self._notes.append(f"No fleet size: {obstacle}.")
         else:
             result.sizing = self._sizing(main, freed)
         if promised:
-            pods = self._fleet_after(result.sizing, freed)
+            pods = result.sizing.advised_pods if result.sizing else None
             if freed and result.sizing:
                 freed = freed.among_running(self._running, result.sizing.routed)
+            hit_rate = promised.forecast_hit_rate()
             result.forecast = Forecast(
-                hit_rate=promised.forecast_hit_rate(),
+                hit_rate=hit_rate,
                 pods=pods,
                 hit_rate_on_fewest=promised.forecast_hit_rate(pods) if pods else None,
-                savings=self._savings(promised, freed),
+                savings=self._savings(promised, freed).between(whole.hit_rate.logged, hit_rate),
             )
         result.replay = self._replay()
         result.notes = list(dict.fromkeys(self._notes))
@@ -164,11 +169,13 @@ class _Analysis:
     def _too_short(self, purpose: str) -> str:
         windows = self._replays.windows
         if windows.whole_log:
-            return f"the log is too short for {purpose}"
+            return f"the log is too short for {purpose}; log more traffic"
         wanted = max(windows.wanted_requests, 2 * self._options.replay_requests)
         return f"the replay is too short for {purpose}; try --replay-requests {wanted}"
 
     def _sizing_obstacle(self) -> str | None:
+        if self._facts.whole.requests < MIN_REQUESTS:
+            return "the log has too few served requests"
         if doubt := self._replays.model.doubt:
             return f"{doubt}; --profile can give the pod's constants"
         return None if self._sizer.is_long_enough else self._too_short("queues to settle")
@@ -178,64 +185,73 @@ class _Analysis:
         work_s = float((replayed.prefill_s + replayed.decode_s)[scored].mean())
         return self._sizer.needs(policy, work_s)
 
-    def _freed(self, gain: Gain) -> Freed | None:
+    def _freed(self, gain: Gain, obstacle: str | None) -> Freed | None:
+        """None where the log cannot tell. `obstacle` is why it cannot size a fleet."""
+        if obstacle:
+            if self._is_surely_noise(gain):
+                return Freed(0, 0, 0)
+            self._caveats[gain] = obstacle
+            return None
         if not self._beats_noise(gain):
             return Freed(0, 0, 0)
         self._needs(gain.before_policy)
         self._needs(gain.after_policy)
         freed = self._sizer.freed(gain.before_policy, gain.after_policy)
         if freed is None:
-            self._notes.append(
-                "No fleet that was tried holds the latency target under both policies."
+            self._caveats[gain] = (
+                "no fleet that was tried holds the latency target under both policies; "
+                "check --ttft-slo and --tpot-slo"
             )
+            self._notes.append(f"No replica is put down to routing: {self._caveats[gain]}.")
             return None
         if gain.credit(self._replays.scored) < _MIN_CREDIT:
-            cause = "the logged hits do not bear out the replay"
+            self._caveats[gain] = "the logged hits do not bear out the replay"
         elif not gain.is_settled:
-            cause = self._too_short("the baseline's caches to fill")
+            self._caveats[gain] = self._too_short("the baseline's caches to fill")
         else:
             return freed
-        self._notes.append(f"No replica is put down to routing: {cause}.")
+        self._notes.append(f"No replica is put down to routing: {self._caveats[gain]}.")
         return Freed(0, 0, freed.high)
 
     def _beats_noise(self, gain: Gain) -> bool:
         factor = None if gain.is_trivial else gain.factor(self._replays.scored)
         return factor is not None and factor.value >= NOISE_FACTOR and (factor.low or 0) > 0
 
+    def _is_surely_noise(self, gain: Gain) -> bool:
+        """Whether the gain is known to be too small, and not merely too uncertain to count."""
+        factor = gain.factor(self._replays.scored)
+        if self._facts.whole.requests < MIN_REQUESTS or factor is None or factor.high is None:
+            return gain.is_trivial and self._facts.whole.requests >= MIN_REQUESTS
+        return factor.high < NOISE_FACTOR
+
     def _savings(self, gain: Gain, freed: Freed | None) -> Savings:
-        replays, pricing = self._replays, self._facts.pricing
-        assumptions = self._options.assumptions
+        replays = self._replays
         factor, prefill = gain.factor(replays.scored), gain.prefill_factor(replays.scored)
-        cuts = (gain.miss_cut(), gain.latency_cut("ttft_s"), gain.latency_cut("duration_s"))
-        miss_cut, ttft_cut, duration_cut = (cut.value if cut else None for cut in cuts)
+        cuts = (gain.latency_cut("ttft_s"), gain.latency_cut("duration_s"))
+        ttft_cut, duration_cut = (cut.value if cut else None for cut in cuts)
         avoided_tokens = round(gain.hit_gain(replays.counted) * replays.windows.log_tokens)
-        routers = self._facts.overview.router_replicas
-        router_cost_usd = annual_usd(routers, self._options.router_hourly_usd, assumptions)
+        avoided_s = avoided_tokens * gain.prefill_s_per_avoided_token()
+        is_timed = not replays.model.is_borrowed
         savings = Savings(
             factor=factor.value if factor else None,
             factor_low=factor.low if factor else None,
             factor_high=factor.high if factor else None,
             prefill_factor=prefill.value if prefill else None,
-            miss_cut=miss_cut,
             ttft_cut=ttft_cut,
             duration_cut=duration_cut,
             prefill_tokens_avoided=avoided_tokens,
-            prefill_s_avoided=avoided_tokens * gain.prefill_s_per_avoided_token(),
-            router_cost_usd=router_cost_usd,
+            prefill_s_avoided=avoided_s if is_timed or not avoided_tokens else None,
+            baseline_work_s=gain.baseline_work_s() if is_timed else None,
+            caveat=self._caveats.get(gain),
         )
-        if freed is None and self._beats_noise(gain):
+        if freed is None:
             return savings
-        freed = freed or Freed(0, 0, 0)
-        gpus = freed.replicas * pricing.gpus_per_replica
         return replace(
             savings,
             replicas_freed=freed.replicas,
             replicas_freed_low=freed.low,
             replicas_freed_high=freed.high,
             replicas_not_bought=self._not_bought(gain, freed),
-            gpus_freed=gpus,
-            annual_savings_usd=annual_usd(gpus, pricing.hourly_usd, assumptions) - router_cost_usd,
-            co2_tonnes=annual_co2_tonnes(gpus, assumptions),
         )
 
     def _not_bought(self, gain: Gain, freed: Freed) -> int:
@@ -261,6 +277,7 @@ class _Analysis:
             target_source=sizer.target_source,
             baseline=baseline,
             routed=routed,
+            advised_pods=self._fleet_after(baseline, routed, freed),
             spare_replicas=max(0, sizer.pods - baseline.pods) if baseline.pods else None,
             trials=sizer.trials(),
             cheapest_to_lose=[],
@@ -277,7 +294,7 @@ class _Analysis:
                 f"Under {baseline.policy} the target takes {baseline.pods} pods, and {now} run. "
                 f"{unbought} the pods that need not be bought."
             )
-        surplus = now - (self._fleet_after(sizing, freed) or now)
+        surplus = now - (sizing.advised_pods or now)
         return replace(sizing, cheapest_to_lose=cheapest_to_lose(windows.latest, surplus))
 
     def _need(self, policy: str) -> Need:
@@ -288,13 +305,11 @@ class _Analysis:
         return Need(policy=policy, pods=pods, low=low, high=high, hit_rate=hit_rate)
 
     @staticmethod
-    def _fleet_after(sizing: Sizing | None, freed: Freed | None) -> int | None:
+    def _fleet_after(baseline: Need, routed: Need, freed: Freed | None) -> int | None:
         """The fleet size to advise: smaller only by replicas that we would put down to routing."""
-        if sizing is None or sizing.routed.pods is None:
-            return None
-        if sizing.baseline.pods is None or freed is None:
-            return sizing.routed.pods
-        return max(sizing.routed.pods, sizing.baseline.pods - freed.replicas)
+        if routed.pods is None or baseline.pods is None or freed is None:
+            return routed.pods
+        return max(routed.pods, baseline.pods - freed.replicas)
 
     def _replay(self) -> Replay:
         replays, windows = self._replays, self._replays.windows

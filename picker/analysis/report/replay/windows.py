@@ -114,7 +114,7 @@ def _find_peak(
 ) -> tuple[int, int, float]:
     """The peak's first request, length and boost. A short spike wins if it is more than chance."""
     rates, spike_rates = (_token_rates(times, tokens, n) for n in (length, spike))
-    if spike_rates.max() > _SPIKE_FACTOR * rates.max():
+    if spike_rates.max() > _SPIKE_FACTOR * rates[earliest:].max():
         rates, length = spike_rates, spike
     start = earliest + int(np.argmax(rates[earliest:]))
     return start, length, float(rates.max() / rates[start])

@@ -52,7 +52,9 @@ def estimate_savings(
     replicas: float | None = None,
     tokens: float | None = None,
     assumptions: Assumptions = DEFAULTS,
+    least_kept: Fraction = Fraction(0),
 ) -> Savings:
+    """`least_kept` is the share of replicas that a replay of like traffic has shown must stay."""
     model_size = choose("model size", model_size, assumptions.model_sizes)
     workload = choose("workload", workload, assumptions.workloads)
     size, kind = assumptions.model_sizes[model_size], assumptions.workloads[workload]
@@ -67,7 +69,7 @@ def estimate_savings(
         load, need = None, COUNT.check("replicas", replicas)
     else:
         raise InputError("give either a request rate (--rps) or today's replicas (--replicas)")
-    need_after = need * (1 - exact(kind.factor))
+    need_after = need * max(1 - exact(kind.factor), least_kept)
     before, after = math.ceil(need), max(1, math.ceil(need_after))
     freed, gpus = cost.of_year(before - after), cost.of(before - after, hours=1).gpu_hours
 

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from picker.analysis.calculators import counted, number, percent, price, seconds, times, usd
 from picker.analysis.pages.drawing import LineChart, Series, fleet_tiles, line_chart
-from picker.analysis.report import Report, statement, what_is_missing
+from picker.analysis.report import Report, statement
 
 UNKNOWN = "not known"
 
@@ -89,6 +89,6 @@ def _environment() -> jinja2.Environment:
     )
     for write in (number, percent, price, usd, times, seconds, counted, in_unit, utc, with_code):
         environment.filters[write.__name__] = _or_unknown(write)
-    for helper in (fleet_tiles, time_charts, statement, what_is_missing):
+    for helper in (fleet_tiles, time_charts, statement):
         environment.globals[helper.__name__] = helper
     return environment

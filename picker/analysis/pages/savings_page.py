@@ -1,11 +1,12 @@
 """The Savings tab: the report's own figures where there is a log, and a plan for typed traffic.
 
-The plan is a formula, which knows nothing of caches or latency. So it never sizes the logged
-traffic, for which it could advise a fleet that the report has seen miss its target.
+The plan is a formula, which knows nothing of caches or latency. So it leaves the logged traffic to
+the report, and frees no larger share of a fleet than the report found could go.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from picker.analysis.calculators import (
@@ -74,6 +75,8 @@ def savings_page(typed: _Typed, options: Options, report: Report | None) -> dict
     replicas = form.optional("replicas", "Or replicas today", COUNT)
     rps = form.optional("rps", "Peak requests a second", POSITIVE)
 
+    least_kept = log.least_kept if log else Fraction(0)
+
     def estimate() -> Savings | None:
         if not (rps or replicas):
             return None
@@ -85,9 +88,10 @@ def savings_page(typed: _Typed, options: Options, report: Report | None) -> dict
             replicas=replicas,
             tokens=tokens,
             assumptions=form.assumptions,
+            least_kept=least_kept,
         )
 
-    values = {"form": form, "presets": _EXAMPLES, "fleet": fleet}
+    values = {"form": form, "presets": _EXAMPLES, "fleet": fleet, "least_kept": float(least_kept)}
     return values | {"result": form.attempt(estimate), "rps": rps, "tokens": tokens}
 
 

@@ -1,5 +1,7 @@
 """What a report measured, in the terms that the calculators take."""
 
+from fractions import Fraction
+
 from picker.analysis.calculators import Span
 from picker.analysis.report.schema import Report
 
@@ -17,6 +19,10 @@ class Measured:
         self.output_tokens = _whole(traffic.output_tokens / served) or None if served else None
         self.factor = report.outlook.factor  # Simulated.
         self.replica_rps = checks.get("replica_rps")  # Simulated, at that peak.
+        # The share of the baseline's replicas that routing still needs, for its caches and queues.
+        self.least_kept = Fraction(0)
+        if (sizing := report.sizing) and sizing.advised_pods and sizing.baseline.pods:
+            self.least_kept = min(Fraction(1), Fraction(sizing.advised_pods, sizing.baseline.pods))
         self.prefill_speedup = checks.get("prefill_speedup")
         self.shared_tokens = report.sharing.mean_shared_tokens
         self.unique_tokens = report.sharing.mean_unique_tokens

@@ -182,7 +182,7 @@ class _Checker:
 
     def latency_budget(self) -> Check:
         found = self._quantile("1000 * duration_s", 0.95)
-        row = ("latency_budget", "Latency budget", "ms")
+        row = ("latency_budget", "Latency of a request", "ms")
         detail = "The 95th percentile of one whole request."
         missing = f"Needs {_MIN_SAMPLES} served requests."
         return _check(*row, found, detail if found else missing)

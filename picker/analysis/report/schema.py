@@ -317,6 +317,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """The report on one model's fleet, or the totals over the several in `models`."""
 
     summary: Summary | None = None
+    missing: list[str] = []  # Why a figure of the savings is unknown, and how to get it.
     model: str | None = None
     shares_pods_with: list[str] = []  # Models that --model left out, and that these pods serve.
     requests: int

@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec.structs import asdict, astuple
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 from picker.analysis.calculators import counted, number, percent, seconds
-from picker.analysis.report import Check, Need, Report, Sizing, statement, what_is_missing
+from picker.analysis.report import Check, Need, Report, Sizing, statement
 from picker.cli.analysis.tables import table
 
 _MAX_GROUP_ROWS = 50
@@ -26,7 +27,7 @@ def show_report(report: Report) -> None:
     _show(console, report)
     for model in report.models:
         console.print()
-        console.rule(characters="═")
+        console.rule(Text(f"The fleet of {_text(model.model or '')}"), align="left")
         _show(console, model)
 
 
@@ -114,7 +115,7 @@ def _savings(report: Report, *, of_forecast: bool) -> Iterator[RenderableType]:
     if rows:
         yield table(("", "", ""), rows, figures=False)
     if of_forecast == (report.forecast is not None):
-        yield from map(_text, what_is_missing(report))
+        yield from map(_text, report.missing)
 
 
 def _forecast(report: Report) -> Iterator[RenderableType]:

@@ -23,9 +23,9 @@ def test_page_opens_with_three_sentences_and_ends_with_the_method():
     assert text.partition("1,000 requests ")[2].startswith(
         "In 24 hours, the fleet served 990 of 1,000 requests, and 84% of prompt tokens came from "
         "the cache, against a simulated 31% under round-robin. By simulation, routing avoided 45% "
-        "of the work, which saves 3 replicas, or $367,044 a year at $14.00 a replica-hour, after "
-        "the router’s own cost. Go from 8 replicas to 4: cordon acme, one at a time, and remove "
-        "each if latency holds."
+        "of the work, which frees 3 replicas, worth $367,044 a year at $14.00 a replica-hour, "
+        "after the router’s own cost. Go from 8 replicas to 4 (1 is spare even without routing): "
+        "cordon acme, one at a time, and remove each if latency holds."
     )
     assert text.index("Method and notes") > text.index("Traffic over time")
 
@@ -45,7 +45,7 @@ def test_replicas_that_need_not_be_added_are_told_from_those_that_can_go():
         replace(report.savings, replicas_not_bought=1),
     )
     text = words(full_report(fleet=fleet, savings=savings))
-    assert "saves 3 replicas (1 of them never bought)" in text
+    assert "frees 3 replicas (1 of them never bought)" in text
     assert "Replicas that could go simulated From today’s fleet. 2" in text
     assert "4 to keep 2 freed by routing" in text
 

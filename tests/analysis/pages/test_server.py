@@ -55,7 +55,14 @@ def test_each_preset_gives_a_result(page):
 def test_formula_never_sizes_the_logged_traffic_and_plans_other_traffic_from_the_log():
     assert savings_page({}, Options(), full_report())["result"] is None
     plan = savings_page({"replicas": "20"}, Options(), full_report())["result"]
-    assert (plan.replicas_after, plan.gpus_freed, plan.annual_savings_usd) == (11, None, None)
+    assert (plan.replicas_after, plan.gpus_freed, plan.annual_savings_usd) == (12, None, None)
+
+
+@pytest.mark.parametrize("typed", [{"replicas": "7"}, {"replicas": "7", "factor": "90"}])
+def test_plan_advises_no_fleet_that_the_report_saw_miss_its_target(typed):
+    report = full_report()
+    plan = savings_page(typed, Options(), report)["result"]
+    assert plan.replicas_after == report.sizing.advised_pods == 4
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_advised_fleet_held_the_target_and_miss_cut_follows_from_the_hit_rates(d
     tried = [t for t in sizing.trials if t.policy == "cost" and t.pods >= sizing.advised_pods]
     assert tried
     assert all(trial.holds for trial in tried)
-    assert day.summary.next_step.startswith(f"Go from 6 replicas to {sizing.advised_pods}: cordon")
+    assert day.summary.next_step.startswith(f"Go from 6 replicas to {sizing.advised_pods} ")
     assert day.savings.miss_cut == pytest.approx(1 - (1 - rates.measured) / (1 - rates.baseline))
 
 

@@ -6,8 +6,11 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from loadgen.bench.report import VirtualLog
+from picker.analysis.calculators.worth import Hardware
 from picker.analysis.pages.report_page import render_report
+from picker.analysis.report.conclusions import conclude
 from picker.analysis.report.csv_export import render_csv
+from picker.analysis.report.options import Options
 from tests.analysis.report.logs import (
     changed,
     counts_of,
@@ -61,6 +64,19 @@ def test_totals_add_the_models_up_and_name_what_they_leave_out(both):
         ("fleet", "large", "H100"),
         ("fleet", "small", ""),
     ]
+
+
+def test_total_in_dollars_needs_every_models_price_and_pays_for_the_router_once(both):
+    first = both.models[0]
+    unpriced = replace(first, model="twin", fleet=replace(first.fleet, gpu=None))
+    twins = replace(both, models=[first, unpriced])
+    total = conclude(twins, Options()).savings
+    assert (total.replicas_freed, total.annual_savings_usd) == (
+        2 * first.savings.replicas_freed,
+        None,
+    )
+    priced = conclude(twins, Options(hardware=Hardware(gpu="H100"))).savings
+    assert priced.annual_savings_usd == 2 * first.savings.annual_savings_usd + 876
 
 
 @pytest.mark.parametrize("has_snapshots", [True, False])

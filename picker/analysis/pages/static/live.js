@@ -16,7 +16,10 @@ async function refresh({ following = false } = {}) {
     // `keepalive` lets the last keystroke reach the server, though the user moves on at once.
     const response = await fetch(query, { signal: request.signal, headers, keepalive: true });
     if (!response.ok) throw new Error(response.statusText);
-    show(new DOMParser().parseFromString(await response.text(), "text/html"));
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    // The log has brought another model, or its first request, and with it other fields.
+    if (shapeOf(page) !== shapeOf(document)) return location.replace(query);
+    show(page);
   } catch {
     if (!request.signal.aborted) setStale(true);
     return;
@@ -31,8 +34,6 @@ async function refresh({ following = false } = {}) {
 }
 
 function show(page) {
-  // The log has brought another model, or its first request, and with it other fields.
-  if (shapeOf(page) !== shapeOf(document)) return location.reload();
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
     // Leaving equal parts alone keeps a screen reader from repeating them.

@@ -5,4 +5,4 @@ typed. The terminal and the pages both print statement.py's lines, and so cannot
 """
 
 from picker.analysis.report.conclusions.conclude import conclude
-from picker.analysis.report.conclusions.statement import statement, what_is_missing
+from picker.analysis.report.conclusions.statement import statement

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from picker.analysis.report.conclusions.money import pricing_for, with_money
+from picker.analysis.report.conclusions.statement import what_is_missing
 from picker.analysis.report.conclusions.summary import summarise
 from picker.analysis.report.conclusions.totals import with_totals
 from picker.analysis.report.conclusions.verdicts import judge
@@ -17,4 +18,4 @@ def conclude(report: Report, options: Options) -> Report:
         report = with_totals(replace(report, models=models))
     report = replace(report, pricing=pricing_for(report, options), checks=judge(report, options))
     report = with_money(report)
-    return replace(report, summary=summarise(report))
+    return replace(report, summary=summarise(report), missing=what_is_missing(report))

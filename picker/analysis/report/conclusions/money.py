@@ -1,9 +1,11 @@
 """Replicas freed, as GPU-hours, dollars, energy and CO₂. A figure needs all of its inputs."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import asdict, replace
 
-from picker.analysis.calculators import Hardware, covers_a_day, find, replica_cost
-from picker.analysis.report.conclusions.totals import known_sum
+from picker.analysis.calculators import Hardware, Worth, covers_a_day, find, replica_cost
+from picker.analysis.report.conclusions.totals import whole_sum
 from picker.analysis.report.options import Options
 from picker.analysis.report.schema import Pricing, Report, Savings
 
@@ -41,29 +43,41 @@ def with_money(report: Report) -> Report:
 def _priced(report: Report, savings: Savings, shares: list[tuple[Report, Savings]]) -> Savings:
     """Each fleet's share is priced by itself, and the router is paid for once."""
     freed = [(fleet, s.replicas_freed) for fleet, s in shares if s.replicas_freed is not None]
-    hour = [fleet.pricing.of(replicas, hours=1) for fleet, replicas in freed]
-    year = [fleet.pricing.of_year(n) for fleet, n in freed if covers_a_day(fleet.covered_s)]
+    hour = [(n, fleet.pricing.of(n, hours=1)) for fleet, n in freed]
+    year = [
+        (n, fleet.pricing.of_year(n) if covers_a_day(fleet.covered_s) else None)
+        for fleet, n in freed
+    ]
     work = [
-        fleet.pricing.of_work(each.prefill_s_avoided)
+        (
+            each.prefill_tokens_avoided or 0,
+            None
+            if each.prefill_s_avoided is None
+            else fleet.pricing.of_work(each.prefill_s_avoided),
+        )
         for fleet, each in shares
-        if each.prefill_s_avoided is not None
     ]
     router = replica_cost(Hardware(replica_hourly_usd=report.pricing.router_hourly_usd))
     router_hour, router_year = (
         router.of(report.router_replicas, hours).usd or 0
         for hours in (1, report.pricing.hours_per_year)
     )
-    hour_usd, year_usd = (known_sum(each.usd for each in span) for span in (hour, year))
-    gpus = 0 if savings.replicas_freed == 0 else known_sum(each.gpu_hours for each in hour)
+    hour_usd, year_usd = _total(hour, "usd"), _total(year, "usd")
+    gpus = 0 if savings.replicas_freed == 0 else _total(hour, "gpu_hours")
     return replace(
         savings,
-        gpu_hours_avoided=known_sum(each.gpu_hours for each in work),
+        gpu_hours_avoided=_total(work, "gpu_hours"),
         gpus_freed=gpus if gpus is None or gpus % 1 else int(gpus),
         hourly_savings_usd=None if hour_usd is None else round(hour_usd - router_hour, _PLACES),
-        annual_replica_hours=known_sum(each.replica_hours for each in year),
-        annual_gpu_hours=known_sum(each.gpu_hours for each in year),
+        annual_replica_hours=_total(year, "replica_hours"),
+        annual_gpu_hours=_total(year, "gpu_hours"),
         router_cost_usd=None if year_usd is None else router_year,
         annual_savings_usd=None if year_usd is None else round(year_usd - router_year, _PLACES),
-        annual_kwh=known_sum(each.kwh for each in year),
-        co2_tonnes=known_sum(each.co2_tonnes for each in year),
+        annual_kwh=_total(year, "kwh"),
+        co2_tonnes=_total(year, "co2_tonnes"),
     )
+
+
+def _total(parts: Sequence[tuple[int, Worth | None]], unit: str) -> float | None:
+    """The sum over fleets, each given as what it saved and that saving's worth."""
+    return whole_sum((saved, getattr(worth, unit) if worth else None) for saved, worth in parts)

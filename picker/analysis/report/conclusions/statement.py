@@ -64,12 +64,14 @@ def _gap_in_total(model: Report, *, is_running: bool) -> str | None:
         return "has left the pool, and is in no count of replicas here"
     if model.outlook.replicas_freed is None:
         return "could not be sized, and is in no count of replicas here"
+    if not model.outlook.replicas_freed:
+        return None
     lacks = {
         "no price": model.pricing.missing,
         "under a day of log": not covers_a_day(model.covered_s),
     }
     named = " and ".join(lack for lack, applies in lacks.items() if applies)
-    return f"has {named}; its own section says what to do" if named else None
+    return f"has {named}, so some totals are not known; see its own section" if named else None
 
 
 class _Statement:

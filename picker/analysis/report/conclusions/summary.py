@@ -70,35 +70,28 @@ def _worth(report: Report) -> str:
         return f"{text}, but no replica is put down to it, because {_cause(savings.caveat)}."
     if not savings.replicas_freed:
         return f"{text}, which frees no whole replica."
-    saved = f"{text}, which saves {counted(savings.replicas_freed, 'replica')}"
+    verb = "would free" if is_forecast else "frees"
+    saved = f"{text}, which {verb} {counted(savings.replicas_freed, 'replica')}"
     if savings.replicas_not_bought:
         saved += f" ({savings.replicas_not_bought:,} of them never bought)"
     return f"{saved}{_in_money_or_hours(report, savings)}."
 
 
 def _in_money_or_hours(report: Report, savings: Savings) -> str:
-    """The largest unit whose inputs are known for every replica that was counted."""
-    shares = report.shares(of_forecast=report.forecast is not None)
-    parts = [each for _, each in shares if each.replicas_freed]
-
-    def total(name: str) -> float | None:
-        is_whole = all(getattr(each, name) is not None for each in parts)
-        return getattr(savings, name) if is_whole else None
-
+    """The freed replicas in the most telling unit whose inputs are known."""
     hourly_usd = report.pricing.replica_hourly_usd
     inputs = f"at {price(hourly_usd)} a replica-hour" if hourly_usd else "at the prices below"
-    if (amount := total("annual_savings_usd")) is not None:
-        return f", or {usd(amount)} a year {inputs}, after the router’s own cost"
-    if (amount := total("hourly_savings_usd")) is not None:
-        return (
-            f" at this log’s peak, or {price(amount)} an hour {inputs}, after the router’s own cost"
-        )
-    if amount := total("annual_gpu_hours"):
-        return f", or {number(amount)} GPU-hours a year"
-    if amount := total("annual_replica_hours"):
-        return f", or {number(amount)} replica-hours a year"
-    if amount := total("gpus_freed"):
-        return f" at this log’s peak, or {counted(amount, 'GPU-hour')} every hour"
+    inputs += ", after the router’s own cost"
+    if savings.annual_savings_usd is not None:
+        return f", worth {usd(savings.annual_savings_usd)} a year {inputs}"
+    if savings.hourly_savings_usd is not None:
+        return f" at this log’s peak, worth {price(savings.hourly_savings_usd)} an hour {inputs}"
+    if savings.annual_gpu_hours:
+        return f", or {number(savings.annual_gpu_hours)} GPU-hours a year"
+    if savings.annual_replica_hours:
+        return f", or {number(savings.annual_replica_hours)} replica-hours a year"
+    if savings.gpus_freed:
+        return f" at this log’s peak, or {counted(savings.gpus_freed, 'GPU-hour')} every hour"
     return " at this log’s peak"
 
 
@@ -168,11 +161,15 @@ def _resize(report: Report) -> str | None:
         )
     pods = [each.endpoint for each in sizing.cheapest_to_lose]
     named = (
-        ", ".join(pods) if 0 < len(pods) <= _NAMED_PODS else f"the {now - advised:,} listed below"
+        ", ".join(pods)
+        if 0 < len(pods) <= _NAMED_PODS
+        else f"the {now - advised:,} that are cheapest to lose"
     )
+    spare = now - advised - (report.savings.replicas_freed or 0)
+    aside = f" ({spare:,} {'is' if spare == 1 else 'are'} spare even without routing)"
     return (
-        f"Go from {now:,} replicas to {advised:,}: cordon {named}, one at a time, and remove each "
-        "if latency holds."
+        f"Go from {now:,} replicas to {advised:,}{aside if spare > 0 else ''}: cordon {named}, one "
+        "at a time, and remove each if latency holds."
     )
 
 

@@ -10,8 +10,8 @@ from picker.analysis.report.schema import Forecast, Group, HitRate, Report, Savi
 
 _Number = TypeVar("_Number", int, float)
 _ADDED = (
-    *("prefill_tokens_avoided", "prefill_s_avoided", "baseline_work_s"),
-    *("replicas_freed", "replicas_freed_low", "replicas_freed_high", "replicas_not_bought"),
+    *("prefill_tokens_avoided", "replicas_not_bought"),
+    *("replicas_freed", "replicas_freed_low", "replicas_freed_high"),
 )
 
 
@@ -19,6 +19,14 @@ def known_sum(values: Iterable[_Number | None]) -> _Number | None:
     """The sum of those that are known; None if none is."""
     known = [value for value in values if value is not None]
     return sum(known) if known else None
+
+
+def whole_sum(parts: Iterable[tuple[int | None, float | None]]) -> float | None:
+    """The sum of each pair's second. None if a fleet saved something, the first, and lacks it."""
+    pairs = list(parts)
+    if any(saved and value is None for saved, value in pairs):
+        return None
+    return known_sum(value for _, value in pairs)
 
 
 def with_totals(report: Report) -> Report:
@@ -50,12 +58,12 @@ def with_totals(report: Report) -> Report:
 def _added(shares: list[tuple[Report, Savings]]) -> Savings:
     parts = [savings for _, savings in shares]
     sums = {name: known_sum(getattr(each, name) for each in parts) for name in _ADDED}
+    prefill_s = whole_sum((each.prefill_tokens_avoided, each.prefill_s_avoided) for each in parts)
     # The models' factors are weighed by their work, which takes knowing each one's speed.
-    work_s = sums["baseline_work_s"]
-    if not work_s or any(each.factor and not each.baseline_work_s for each in parts):
-        return Savings(**sums)
+    work_s = whole_sum((each.prefill_tokens_avoided, each.baseline_work_s) for each in parts)
     avoided_s = sum((each.factor or 0) * (each.baseline_work_s or 0) for each in parts)
-    return Savings(**sums, factor=avoided_s / work_s)
+    factor = avoided_s / work_s if work_s else None
+    return Savings(**sums, prefill_s_avoided=prefill_s, baseline_work_s=work_s, factor=factor)
 
 
 def _forecast(report: Report) -> Forecast | None:

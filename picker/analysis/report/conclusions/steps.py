@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from picker.analysis.report.conclusions.lines import what_is_missing
 from picker.analysis.report.conclusions.money import pricing_for, with_money
-from picker.analysis.report.conclusions.statement import what_is_missing
 from picker.analysis.report.conclusions.summary import summarise
 from picker.analysis.report.conclusions.totals import with_totals
 from picker.analysis.report.conclusions.verdicts import judge

@@ -1,8 +1,8 @@
 """Pure formulas: three published planning models, and what a pod's work costs.
 
 The models are in savings.py, affinity.py and budget.py, and take their constants from
-assumptions.py. kv_size.py sizes a model's cache. The server uses this package too, so it must stay
-quick to import.
+assumptions.py. worth.py turns replicas into GPU-hours, dollars and CO₂ for every caller.
+kv_size.py sizes a model's cache. The server uses this package too, so it must stay quick to import.
 """
 
 from picker.analysis.calculators.affinity import (
@@ -37,9 +37,11 @@ from picker.analysis.calculators.numbers import (
     choose,
     counted,
     exact,
+    find,
     number,
     percent,
     plain,
+    price,
     seconds,
     times,
     usd,
@@ -48,8 +50,16 @@ from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Prof
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
 from picker.analysis.calculators.savings import (
     Savings,
-    annual_co2_tonnes,
     annual_usd,
     estimate_savings,
     replicas_needed,
+)
+from picker.analysis.calculators.worth import (
+    DAY_S,
+    Hardware,
+    ReplicaCost,
+    Worth,
+    busy_replicas,
+    covers_a_day,
+    replica_cost,
 )

@@ -131,6 +131,10 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     preemptions_total: int | None = None
     process_start_time: float | None = None
     asleep: bool | UnsetType | None = UNSET
+    # Left out unless Kubernetes says. Ranks and ports that share a pod each have their share of its
+    # GPUs, so a snapshot's `gpus` add up to the fleet's.
+    gpu: str | UnsetType | None = UNSET  # The short name of its type, such as H100.
+    gpus: Annotated[float, Meta(gt=0)] | UnsetType | None = UNSET
 
 
 class FleetSnapshot(Struct, frozen=True, kw_only=True):

@@ -23,6 +23,7 @@ RELOADED = frozenset(
     {
         *("policy", "overload_threshold", "split", "isolate_tenants", "endpoints"),
         *("priorities", "queue_budget", "queue_size", "queue_timeout"),
+        *("ttft_slo", "tpot_slo"),
     }
 )
 _POLL_S = 0.5

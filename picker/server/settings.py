@@ -107,6 +107,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     split: Annotated[
         str, _about("WHEN", "Use prefill pods: auto, always or never.", choices=get_args(Split))
     ] = "auto"
+    ttft_slo: Annotated[
+        float | None, _about("SECONDS", "Target for P90 time to first token.", duration=True)
+    ] = None
+    tpot_slo: Annotated[
+        float | None, _about("SECONDS", "Target for P90 time per output token.", duration=True)
+    ] = None
     queue_budget: Annotated[
         float | None,
         _about("SECONDS", "Hold requests while every pod's wait is longer.", duration=True),

@@ -1,5 +1,6 @@
 """What stands in front of the simulated pods, and the live router in that role."""
 
+from math import inf
 from random import Random
 from typing import NamedTuple
 
@@ -33,10 +34,16 @@ class Balancer:
 
     scrape_interval_s: float | None = None
     reads_events = False
+    wake_s = inf  # When `release` is to be called next. Any method may change it.
 
     def add_pod(self, now_s: float) -> None: ...
 
-    def route(self, arrival: Arrival, now_s: float) -> int:
+    def route(self, arrival: Arrival, now_s: float) -> int | None:
+        """The request's pod, or None to hold it until `release` gives it one."""
+        raise NotImplementedError
+
+    def release(self, now_s: float) -> list[tuple[int, int]]:
+        """The number and the pod of each held request that goes now. It moves `wake_s` on."""
         raise NotImplementedError
 
     def prefiller(self, number: int) -> int | None:

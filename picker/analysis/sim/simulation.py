@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
+from itertools import count
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
 from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
 from picker.analysis.sim.setup import Setup
-from picker.analysis.traces import Workload, block_keys
+from picker.analysis.traces import Clients, ClosedLoop, Request, Workload, block_keys
 from picker.core import PodMetrics
 from picker.errors import InputError
 
@@ -20,6 +21,7 @@ _Events: TypeAlias = list[Stored[int] | Removed | Cleared]
 
 _PROGRESS_REQUESTS = 1024
 _RUN_END = -1
+_REFUSED_PAUSE_S = 1.0
 # A run is abandoned at twice the late requests that a target allows. One that misses by less goes
 # on to its end, as a search learns from the size of the miss.
 _HOPELESS_SHARE = 0.2
@@ -102,6 +104,14 @@ class _Simulation:
         self._event_lag_s = setup.event_lag_s if balancer.reads_events else None
         self._joining = deque(sorted(workload.pods, key=lambda plan: plan.joins_s))
         self._pods: list[_Pod] = []
+        self._requests: dict[int, Request] = {}  # Those that have arrived and not ended.
+        self._held: dict[int, Job[int]] = {}
+        self._samples: deque[tuple[float, list[PodMetrics]]] = deque()
+        # In a closed loop: the clients, a heap of their coming turns, and who sent each request.
+        self._clients: Clients | None = None
+        self._turns: list[tuple[float, int, Request]] = []
+        self._sender: dict[int, int] = {}
+        self._numbers = count()
         # A heap of time, pod, and the request whose transfer ends then, or _RUN_END. A run that is
         # cut short leaves a stale entry.
         self._due: list[tuple[float, int, int]] = []
@@ -112,38 +122,60 @@ class _Simulation:
         self._slow_starts = self._very_slow_starts = self._slow_streams = 0
 
     def run(self) -> Run:
-        workload, interval_s = self._workload, self._balancer.scrape_interval_s
-        scored, progress = workload.scored_requests, self._setup.on_progress
-        scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
-        next_scrape_s = next(scrapes, inf)
-        samples: deque[tuple[float, list[PodMetrics]]] = deque()
-        abandoned = False
-        for number, request in enumerate(workload.requests):
-            now_s = request.arrival_s
-            while next_scrape_s <= now_s:
-                self._advance(next_scrape_s)
-                seen_s = next_scrape_s + self._setup.metrics_lag_s
-                samples.append((seen_s, [pod.metrics() for pod in self._pods]))
-                next_scrape_s = next(scrapes, inf)
-            while samples and samples[0][0] <= now_s:
-                seen_s, sample = samples.popleft()
-                self._advance(seen_s)
-                for pod, metrics in enumerate(sample):
-                    self._balancer.scraped(pod, metrics, seen_s)
-            self._advance(now_s)
-            while self._joining and (self._joining[0].joins_s <= now_s or not self._pods):
-                self._join(now_s)
-            self._send(number, now_s)
-            if abandoned := self._hopeless(scored):
-                break
-            if progress and number % _PROGRESS_REQUESTS == _PROGRESS_REQUESTS - 1:
-                progress(_PROGRESS_REQUESTS)
+        workload, abandoned = self._workload, False
+        if workload.closed_loop:
+            self._play_closed_loop(workload.closed_loop)
         else:
+            abandoned = self._play_arrivals()
+        if not abandoned:
             self._advance(inf)
         self._served.sort()
         counted = [each for each in self._served if each.arrival_s >= workload.scored_from_s]
         summary = summarise(counted, self._setup.profile, self._scored_too_large)
         return Run(self._served, counted, self._too_large, summary, abandoned)
+
+    def _play_arrivals(self) -> bool:
+        """Sends each request at its own time. True if the run is given up as hopeless."""
+        interval_s, scored = self._balancer.scrape_interval_s, self._workload.scored_requests
+        scrapes = self._scrape_times_s(interval_s) if interval_s else iter(())
+        next_scrape_s = next(scrapes, inf)
+        for request in self._workload.requests:
+            while next_scrape_s <= request.arrival_s:
+                self._scrape(next_scrape_s)
+                next_scrape_s = next(scrapes, inf)
+            self._deliver_samples(request.arrival_s)
+            self._advance(request.arrival_s)
+            self._arrive(next(self._numbers), request)
+            if self._hopeless(scored):
+                return True
+        return False
+
+    def _play_closed_loop(self, loop: ClosedLoop) -> None:
+        """Starts the clients and keeps the scrapes going. `_advance` sends each turn."""
+        self._clients = Clients(self._workload, loop)
+        for client in range(loop.clients):
+            self._plan_turn(client, 0.0)
+        if interval_s := self._balancer.scrape_interval_s:
+            for tick in range(1, int(loop.duration_s / interval_s)):
+                self._deliver_samples(tick * interval_s)
+                self._scrape(tick * interval_s)
+
+    def _plan_turn(self, client: int, now_s: float) -> None:
+        assert self._clients is not None
+        if request := self._clients.next_turn(client, now_s):
+            heappush(self._turns, (request.arrival_s, client, request))
+
+    def _scrape(self, now_s: float) -> None:
+        self._advance(now_s)
+        seen_s = now_s + self._setup.metrics_lag_s
+        self._samples.append((seen_s, [pod.metrics() for pod in self._pods]))
+
+    def _deliver_samples(self, until_s: float) -> None:
+        while self._samples and self._samples[0][0] <= until_s:
+            seen_s, sample = self._samples.popleft()
+            self._advance(seen_s)
+            for pod, metrics in enumerate(sample):
+                self._balancer.scraped(pod, metrics, seen_s)
 
     def _scrape_times_s(self, interval_s: float) -> Iterator[float]:
         """Only the scrapes that some pick will see as the latest."""
@@ -167,23 +199,37 @@ class _Simulation:
         self._balancer.add_pod(now_s)
         self._balancer.scraped(len(self._pods) - 1, pod.metrics(), now_s)
 
-    def _send(self, number: int, now_s: float) -> None:
-        request, block_size = self._workload.requests[number], self._workload.block_size
+    def _arrive(self, number: int, request: Request) -> None:
+        now_s, block_size = request.arrival_s, self._workload.block_size
+        while self._joining and (self._joining[0].joins_s <= now_s or not self._pods):
+            self._join(now_s)
         tokens = request.prompt_tokens
         keys = block_keys(request, block_size)
         prompt_keys = keys if request.reply_id is None else keys[: tokens // block_size]
-        pod = self._balancer.route(Arrival(number, request, tokens, prompt_keys), now_s)
+        self._requests[number] = request
         job = Job(number, tokens, request.output_tokens, keys)
+        pod = self._balancer.route(Arrival(number, request, tokens, prompt_keys), now_s)
+        if pod is None:
+            self._held[number] = job
+        else:
+            self._send(job, pod, now_s)
+        progress = self._setup.on_progress
+        if progress and number % _PROGRESS_REQUESTS == _PROGRESS_REQUESTS - 1:
+            progress(_PROGRESS_REQUESTS)
+
+    def _send(self, job: Job[int], pod: int, now_s: float) -> None:
+        number = job.tag
         if not self._pods[pod].engine.fits(job):
             self._too_large += 1
-            self._scored_too_large += now_s >= self._workload.scored_from_s
-            self._balancer.finish(number, None, now_s)
+            arrival_s = self._end(number, None, now_s).arrival_s
+            self._scored_too_large += arrival_s >= self._workload.scored_from_s
         elif (prefiller := self._balancer.prefiller(number)) is None:
             self._submit(pod, job, now_s)
         else:
             job.prefilled_elsewhere = True
-            split = self._splits[number] = _Split(prefiller, Job(number, tokens, 1, keys), pod, job)
-            self._submit(prefiller, split.first_half, now_s)
+            first_half = Job(number, job.prompt_tokens, 1, job.keys)
+            self._splits[number] = _Split(prefiller, first_half, pod, job)
+            self._submit(prefiller, first_half, now_s)
 
     def _submit(self, pod: int, job: Job[int], now_s: float) -> None:
         engine = self._pods[pod].engine
@@ -194,30 +240,45 @@ class _Simulation:
             heappush(self._due, (end_s, pod, _RUN_END))
 
     def _advance(self, until_s: float) -> None:
-        due, events = self._due, self._events
-        while due and due[0][0] <= until_s:
-            now_s, pod, transferred = heappop(due)
-            if transferred != _RUN_END:
-                self._submit(pod, self._splits[transferred].second_half, now_s)
-                continue
-            engine = self._pods[pod].engine
-            if engine.busy_until_s != now_s:
-                continue
-            if events and events[0][0] <= now_s:
+        """Lets all happen that is due by then, in order: on pods, to held requests, at clients."""
+        due, turns, balancer = self._due, self._turns, self._balancer
+        while True:
+            pod_s, turn_s = due[0][0] if due else inf, turns[0][0] if turns else inf
+            now_s = min(pod_s, balancer.wake_s, turn_s)
+            if now_s > until_s or now_s == inf:
+                break
+            if self._events and self._events[0][0] <= now_s:
                 self._deliver_events(now_s)
-            first_tokens, finished, new_events = engine.finish()
-            for job in first_tokens:
-                reaches_client = job.prefilled_elsewhere or job.tag not in self._splits
-                if reaches_client and self._workload.requests[job.tag].streamed:
-                    self._balancer.first_token(job.tag, now_s)
-            for job in finished:
-                self._finish(pod, job, now_s)
-            if new_events and self._event_lag_s is not None:
-                events.append((now_s + self._event_lag_s, pod, new_events))
-            if (end_s := engine.start(now_s)) is not None:
-                heappush(due, (end_s, pod, _RUN_END))
-        if events and events[0][0] <= until_s:
+            if now_s == pod_s:
+                self._pod_is_due(*heappop(due))
+            elif now_s == turn_s:
+                _, client, request = heappop(turns)
+                self._sender[number := next(self._numbers)] = client
+                self._arrive(number, request)
+            else:
+                for number, pod in balancer.release(now_s):
+                    self._send(self._held.pop(number), pod, now_s)
+        if self._events and self._events[0][0] <= until_s:
             self._deliver_events(until_s)
+
+    def _pod_is_due(self, now_s: float, pod: int, transferred: int) -> None:
+        if transferred != _RUN_END:
+            self._submit(pod, self._splits[transferred].second_half, now_s)
+            return
+        engine = self._pods[pod].engine
+        if engine.busy_until_s != now_s:
+            return
+        first_tokens, finished, new_events = engine.finish()
+        for job in first_tokens:
+            reaches_client = job.prefilled_elsewhere or job.tag not in self._splits
+            if reaches_client and self._requests[job.tag].streamed:
+                self._balancer.first_token(job.tag, now_s)
+        for job in finished:
+            self._finish(pod, job, now_s)
+        if new_events and self._event_lag_s is not None:
+            self._events.append((now_s + self._event_lag_s, pod, new_events))
+        if (end_s := engine.start(now_s)) is not None:
+            heappush(self._due, (end_s, pod, _RUN_END))
 
     def _deliver_events(self, until_s: float) -> None:
         while self._events and self._events[0][0] <= until_s:
@@ -240,8 +301,7 @@ class _Simulation:
                 return
             del self._splits[job.tag]
             prefiller, cached_tokens = split.prefiller, split.first_half.cached_tokens
-        self._balancer.finish(job.tag, cached_tokens, now_s)
-        arrival_s = self._workload.requests[job.tag].arrival_s
+        arrival_s = self._end(job.tag, cached_tokens, now_s).arrival_s
         ttft_s = job.first_token_s - arrival_s + self._setup.profile.overhead_s
         decode_s = now_s - job.first_token_s
         tokens = (job.prompt_tokens, cached_tokens, job.output_tokens)
@@ -251,3 +311,12 @@ class _Simulation:
             self._slow_starts += ttft_s > target.ttft_s
             self._very_slow_starts += ttft_s > P99_FACTOR * target.ttft_s
             self._slow_streams += decode_s > target.tpot_s * (job.output_tokens - 1)
+
+    def _end(self, number: int, cached_tokens: int | None, now_s: float) -> Request:
+        """Tells the balancer and the client. `cached_tokens` is None if the pod refused it."""
+        self._balancer.finish(number, cached_tokens, now_s)
+        if self._clients:
+            # Without a pause, a client whose every request is refused would stop the clock.
+            pause_s = _REFUSED_PAUSE_S if cached_tokens is None else 0.0
+            self._plan_turn(self._sender.pop(number), now_s + pause_s)
+        return self._requests.pop(number)

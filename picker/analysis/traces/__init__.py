@@ -5,6 +5,7 @@ format, write a module that reads a file into a `Trace`, and give it a row in `R
 formats.py.
 """
 
+from picker.analysis.traces.closed_loop import Clients
 from picker.analysis.traces.decision_log import LogTrace, log_trace, read_log
 from picker.analysis.traces.formats import read_trace
 from picker.analysis.traces.mooncake import read_mooncake
@@ -12,6 +13,7 @@ from picker.analysis.traces.reading import ReadOptions, Trace
 from picker.analysis.traces.traffic import (
     ENGINE_BLOCK_SIZE,
     Ceilings,
+    ClosedLoop,
     PodPlan,
     Request,
     Segment,

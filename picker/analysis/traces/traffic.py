@@ -1,7 +1,8 @@
 """Traffic without text, to be turned into block keys for the simulator or into real prompts.
 
 A prompt is a sequence of segments, and two prompts share a prefix for as long as their segments
-have the same ids. Arrivals are open-loop: no request waits for an earlier answer.
+have the same ids. Requests come at their own times, unless a `ClosedLoop` has each wait for the
+answer before it.
 """
 
 from collections import OrderedDict
@@ -32,6 +33,8 @@ class Request(NamedTuple):
     output_tokens: int
     reply_id: int | None = None  # the output's content, where a later prompt quotes it
     streamed: bool = True
+    conversation: int | None = None  # the session that it is a turn of, where the trace says
+    think_s: float = 0.0  # from the end of its conversation's last answer, for a closed loop
 
     @property
     def prompt_tokens(self) -> int:
@@ -41,6 +44,14 @@ class Request(NamedTuple):
 class PodPlan(NamedTuple):
     slowdown: float = 1.0
     joins_s: float = 0.0
+
+
+class ClosedLoop(NamedTuple):
+    """So many clients play a workload's conversations, turn by turn, for so long."""
+
+    clients: int
+    duration_s: float
+    seed: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +64,7 @@ class Workload:
     scored_from_s: float = 0.0  # earlier requests only warm the caches
     block_size: int = 250  # for a simulation; a live pod has its own
     ttft_slo_s: float = 2.0
+    closed_loop: ClosedLoop | None = None
 
     def first(self, count: int) -> "Workload":
         requests = self.requests[:count]

@@ -1,7 +1,8 @@
 """Pure formulas: three published planning models, and what a pod's work costs.
 
 The models are in savings.py, affinity.py and budget.py, and take their constants from
-assumptions.py. The server uses this package too, so it must stay quick to import.
+assumptions.py. worth.py turns replicas into GPU-hours, dollars and CO₂ for every caller.
+The server uses this package too, so it must stay quick to import.
 """
 
 from picker.analysis.calculators.affinity import (
@@ -39,6 +40,7 @@ from picker.analysis.calculators.numbers import (
     number,
     percent,
     plain,
+    price,
     seconds,
     times,
     usd,
@@ -51,4 +53,13 @@ from picker.analysis.calculators.savings import (
     annual_usd,
     estimate_savings,
     replicas_needed,
+)
+from picker.analysis.calculators.worth import (
+    DAY_S,
+    Hardware,
+    ReplicaCost,
+    Worth,
+    busy_replicas,
+    covers_a_day,
+    replica_cost,
 )

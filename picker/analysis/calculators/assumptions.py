@@ -57,6 +57,22 @@ _GPU_HOURLY_USD = {
     "L40S": 1.67,
     "A10G": 1.25,
 }
+# The makers' rated power. A bare name is the module that data centres usually have.
+_GPU_WATTS: dict[str, float] = {
+    "B200": 1000,
+    "H200": 700,
+    "H200 NVL": 600,
+    "H100": 700,
+    "H100 NVL": 400,
+    "H100 PCIe": 350,
+    "MI300X": 750,
+    "A100": 400,
+    "A100 PCIe": 300,
+    "L40S": 350,
+    "A10G": 300,
+    "L4": 72,
+    "T4": 70,
+}
 _MODEL_SIZES = {
     "7B": ModelSize(1, 18),
     "8B": ModelSize(1, 16),
@@ -88,6 +104,9 @@ class Assumptions(Struct, frozen=True, kw_only=True):
     gpu_hourly_usd: Annotated[
         dict[str, Annotated[float, POSITIVE]], Note("Dollars for one GPU for an hour")
     ] = field(default_factory=_GPU_HOURLY_USD.copy)
+    gpu_watts: Annotated[dict[str, Annotated[float, POSITIVE]], Note("Rated power of one GPU")] = (
+        field(default_factory=_GPU_WATTS.copy)
+    )
     model_sizes: Annotated[
         dict[str, ModelSize], Note("What one replica takes, and the requests a second it serves")
     ] = field(default_factory=_MODEL_SIZES.copy)
@@ -116,16 +135,18 @@ class Assumptions(Struct, frozen=True, kw_only=True):
     interactive_target_ms: Annotated[float, POSITIVE, Note("Target for interactive use")] = 100
     real_time_target_ms: Annotated[float, POSITIVE, Note("Target for real-time use")] = 30
 
+    # The keys that the user set. Only those are theirs, to price with and to check against a log.
+    stated: frozenset[str] = frozenset()
+
 
 DEFAULTS = Assumptions()
 
 
 def edited(assumptions: Assumptions, edits: Mapping[str, str]) -> Assumptions:
     """A copy with these values changed. A new row of a table needs all of its columns."""
-    values = msgspec.to_builtins(assumptions)
-    for key, text in edits.items():
-        _assign(values, Assumptions, key, key, text)
-    result = _convert(values)
+    values = nested(assumptions)
+    stated = {_assign(values, Assumptions, key, key, text) for key, text in edits.items()}
+    result = msgspec.structs.replace(_convert(values), stated=assumptions.stated | stated)
     for name, value in msgspec.structs.asdict(result).items():
         if isinstance(value, Span) and value.low > value.high:
             raise InputError(f"{name}.low must not be above {name}.high")
@@ -134,7 +155,14 @@ def edited(assumptions: Assumptions, edits: Mapping[str, str]) -> Assumptions:
 
 def flattened(assumptions: Assumptions) -> dict[str, float]:
     """Every value, under the key that edits it."""
-    return dict(_leaves(msgspec.to_builtins(assumptions)))
+    return dict(_leaves(nested(assumptions)))
+
+
+def nested(assumptions: Assumptions) -> dict[str, Any]:
+    """Every value, laid out as in a saved file."""
+    values: dict[str, Any] = msgspec.to_builtins(assumptions)
+    del values["stated"]
+    return values
 
 
 def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -155,7 +183,8 @@ def _convert(values: dict[str, Any]) -> Assumptions:
     return msgspec.convert(values, Assumptions)
 
 
-def _assign(values: dict[str, Any], shape: Any, path: str, key: str, text: str) -> None:
+def _assign(values: dict[str, Any], shape: Any, path: str, key: str, text: str) -> str:
+    """Sets the value at this path. Returns the path as `flattened` spells it."""
     if get_origin(shape) is dict:
         hint = get_args(shape)[1]
         # A row's name may hold a dot itself, as 1.5B does.
@@ -164,6 +193,7 @@ def _assign(values: dict[str, Any], shape: Any, path: str, key: str, text: str) 
         name = find(name, values) or _new_name(name, key)
     else:
         hints = get_type_hints(shape, include_extras=True)
+        hints.pop("stated", None)
         name, _, rest = path.partition(".")
         name = choose("assumption", name.replace("-", "_"), hints)
         hint = hints[name]
@@ -171,12 +201,12 @@ def _assign(values: dict[str, Any], shape: Any, path: str, key: str, text: str) 
         if rest:
             raise InputError(f"{name} is one number, so there is no {key[:80]!r}")
         values[name] = allowed.parse(key, text)
-    elif rest:
-        inner = getattr(hint, "__origin__", hint)
-        _assign(values.setdefault(name, {}), inner, rest, key, text)
-    else:
+        return name
+    if not rest:
         parts = ", ".join(values.get(name, ())) or "its columns"
         raise InputError(f"{key[:80]} is not one number; name one of {parts}")
+    inner = getattr(hint, "__origin__", hint)
+    return f"{name}.{_assign(values.setdefault(name, {}), inner, rest, key, text)}"
 
 
 def _allowed(hint: Any) -> Allowed | None:

@@ -86,6 +86,12 @@ def usd(dollars: float) -> str:
     return f"{'−' if round(dollars) < 0 else ''}${abs(dollars):,.0f}"
 
 
+def price(dollars: float) -> str:
+    """Dollars with cents, and with as many more digits as a rate needs to be multiplied out."""
+    whole, _, decimals = f"{abs(dollars):,.4f}".rstrip("0").partition(".")
+    return f"{'−' if round(dollars, 4) < 0 else ''}${whole}.{decimals:0<2}"
+
+
 def times(multiplier: float) -> str:
     return f"{number(multiplier)}×"
 

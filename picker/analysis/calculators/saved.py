@@ -7,12 +7,21 @@ from typing import get_type_hints
 import msgspec
 import yaml
 
-from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions, Note, edited
+from picker.analysis.calculators.assumptions import (
+    DEFAULTS,
+    Assumptions,
+    Note,
+    edited,
+    flattened,
+    nested,
+)
 from picker.errors import InputError
 
 VERSION = 1
 _MAX_DEPTH = 3
 _MAX_VALUES = 2000
+# Nobody types this many defaults by hand. A whole table of them has been copied.
+_COPIED_DEFAULTS = 5
 
 
 def dump_assumptions(assumptions: Assumptions) -> str:
@@ -22,7 +31,7 @@ def dump_assumptions(assumptions: Assumptions) -> str:
         f"version: {VERSION}",
     ]
     hints = get_type_hints(Assumptions, include_extras=True)
-    for name, value in msgspec.to_builtins(assumptions).items():
+    for name, value in nested(assumptions).items():
         note = next(each for each in hints[name].__metadata__ if isinstance(each, Note))
         entry = yaml.safe_dump({name: value}, sort_keys=False, allow_unicode=True)
         lines += ["", f"# {note.text}", entry.rstrip("\n")]
@@ -42,7 +51,16 @@ def parse_assumptions(content: bytes) -> Assumptions:
     version = edits.pop("version", str(VERSION))
     if version not in (str(VERSION), f"{VERSION}.0"):
         raise InputError(f"version {version[:20]!r} is not known; this release reads {VERSION}")
-    return edited(DEFAULTS, edits)
+    return _without_copied_defaults(edited(DEFAULTS, edits))
+
+
+def _without_copied_defaults(loaded: Assumptions) -> Assumptions:
+    """A file that was written out lists every default, and the user chose none of those."""
+    defaults, values = flattened(DEFAULTS), flattened(loaded)
+    unchanged = {key for key in loaded.stated if values[key] == defaults.get(key)}
+    if len(unchanged) < _COPIED_DEFAULTS:
+        return loaded
+    return msgspec.structs.replace(loaded, stated=loaded.stated - unchanged)
 
 
 def _document(content: bytes) -> yaml.MappingNode:

@@ -104,7 +104,8 @@ names = st.text(min_size=1, max_size=30).filter(lambda name: name.strip() and na
 @given(st.dictionaries(names, st.floats(1e-9, 1e12), max_size=4))
 def test_saved_file_loads_as_it_was_saved(prices):
     assumptions = edited(DEFAULTS, {f"gpu_hourly_usd.{k}": str(v) for k, v in prices.items()})
-    assert parse_assumptions(dump_assumptions(assumptions).encode()) == assumptions
+    loaded = parse_assumptions(dump_assumptions(assumptions).encode())
+    assert flattened(loaded) == flattened(assumptions)
 
 
 @given(st.binary() | st.text().map(lambda text: (VERSION_1 + text).encode()))

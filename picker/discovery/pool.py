@@ -20,3 +20,5 @@ class PoolMember(Struct, frozen=True):
     cordoned: bool = False  # Still watched, but sent no new traffic.
     rank: int = 0  # Its place among the pod's target ports.
     role: Role = "both"
+    gpu: str | None = None  # The type, as Kubernetes labels it.
+    gpus: float | None = None  # This endpoint's share of those of its pod.

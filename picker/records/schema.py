@@ -133,7 +133,7 @@ class PodSnapshot(Struct, frozen=True, kw_only=True):
     asleep: bool | UnsetType | None = UNSET
     # Left out unless Kubernetes says. Ranks and ports that share a pod each have their share of its
     # GPUs, so a snapshot's `gpus` add up to the fleet's.
-    gpu: str | UnsetType | None = UNSET  # The short name of its type, such as H100.
+    gpu: str | UnsetType | None = UNSET  # Its type as labelled, such as NVIDIA-H200.
     gpus: Annotated[float, Meta(gt=0)] | UnsetType | None = UNSET
 
 

@@ -2,18 +2,24 @@
 
 import ipaddress
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from picker.core import Role
 from picker.discovery.endpoints import join_endpoint
+from picker.discovery.kubernetes.gpus import PodSpec, gpus_of
 from picker.discovery.pool import ROLES, PoolMember
 from picker.errors import InputError
 
 CORDON_ANNOTATION = "picker/cordoned"
 # llm-d's name, which wins, and its former one.
 _ACTIVE_PORTS_ANNOTATIONS = ("llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports")
+_ROLE_LABEL = "llm-d.ai/role"
+# A LeaderWorkerSet spreads one replica over a group of pods, of which only some may serve.
+_GROUP_LABEL = "leaderworkerset.sigs.k8s.io/group-key"
+_GROUP_SIZE_ANNOTATION = "leaderworkerset.sigs.k8s.io/size"
 
 _NAME = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
 _KEY = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_NAME}"
@@ -25,10 +31,6 @@ _REQUIREMENT = re.compile(
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*\))")
 
 
-class _Labels(Struct, frozen=True, rename={"role": "llm-d.ai/role"}):
-    role: str = ""
-
-
 class Metadata(Struct, frozen=True, rename="camel"):
     name: str = ""
     uid: str = ""
@@ -36,7 +38,7 @@ class Metadata(Struct, frozen=True, rename="camel"):
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     annotations: dict[str, str] | None = None
-    labels: _Labels | None = None
+    labels: dict[str, str] | None = None
 
 
 class Resource(Struct, frozen=True):
@@ -55,6 +57,7 @@ class _PodStatus(Struct, frozen=True, rename={"pod_ip": "podIP"}):
 
 
 class Pod(Resource, frozen=True):
+    spec: PodSpec = PodSpec()
     status: _PodStatus = _PodStatus()
 
 
@@ -85,6 +88,9 @@ class ServingPod(Struct, frozen=True):
     cordoned: bool
     active_ports: frozenset[int] | None  # None: all of them.
     role: Role
+    gpu: str | None
+    gpus: int | None  # Of its whole group.
+    group: str  # Its own uid, unless it is in a LeaderWorkerSet.
 
 
 def check_selector(selector: str) -> str:
@@ -111,7 +117,8 @@ def selection_of(pool: InferencePool) -> Selection | None:
 
 def serving_pod(pod: Pod) -> ServingPod | None:
     metadata, status = pod.metadata, pod.status
-    role = metadata.labels.role.lower() if metadata.labels else ""
+    labels = metadata.labels or {}
+    role = labels.get(_ROLE_LABEL, "").lower()
     if (
         metadata.deletion_timestamp is not None
         or role == "encode"  # It runs only a model's image or audio encoder.
@@ -124,6 +131,10 @@ def serving_pod(pod: Pod) -> ServingPod | None:
     except ValueError:
         return None
     annotations = metadata.annotations or {}
+    gpu, gpus = gpus_of(pod.spec, labels)
+    size = annotations.get(_GROUP_SIZE_ANNOTATION, "")
+    if gpus and _GROUP_LABEL in labels and size.isdecimal() and len(size) < 5:
+        gpus *= max(1, int(size))
     return ServingPod(
         uid=metadata.uid,
         created=metadata.creation_timestamp or "",
@@ -131,6 +142,9 @@ def serving_pod(pod: Pod) -> ServingPod | None:
         cordoned=annotations.get(CORDON_ANNOTATION, "").strip().lower() == "true",
         active_ports=_active_ports(annotations),
         role=ROLES.get(role, "both"),
+        gpu=gpu,
+        gpus=gpus,
+        group=labels.get(_GROUP_LABEL, metadata.uid),
     )
 
 
@@ -144,9 +158,21 @@ def _active_ports(annotations: dict[str, str]) -> frozenset[int] | None:
 
 def members_of(pods: Iterable[ServingPod], ports: tuple[int, ...]) -> dict[str, PoolMember]:
     # A dead node's pods stay Ready for a while, so of two on one address the newer is the real one.
-    return {
-        join_endpoint(pod.host, port): PoolMember(pod.uid, pod.cordoned, rank, pod.role)
+    endpoints = {
+        join_endpoint(pod.host, port): (pod, rank)
         for pod in sorted(pods, key=lambda pod: (pod.created, pod.uid))
         for rank, port in enumerate(ports)
         if pod.active_ports is None or port in pod.active_ports
+    }
+    sharing = Counter(pod.group for pod, _ in endpoints.values())
+    return {
+        endpoint: PoolMember(
+            pod.uid,
+            pod.cordoned,
+            rank,
+            pod.role,
+            pod.gpu,
+            pod.gpus and pod.gpus / sharing[pod.group],
+        )
+        for endpoint, (pod, rank) in endpoints.items()
     }

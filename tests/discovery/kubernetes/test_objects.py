@@ -17,6 +17,7 @@ from picker.discovery.kubernetes.objects import (
 )
 from picker.discovery.pool import PoolMember
 from picker.errors import InputError
+from picker.server.gpus import gpus_by_rank
 
 READY = [{"type": "Initialized", "status": "True"}, {"type": "Ready", "status": "True"}]
 
@@ -178,3 +179,64 @@ async def test_bad_kubeconfig_is_named_and_never_quoted(tmp_path, content):
 def test_role_comes_from_llm_d_s_label(label, roles):
     pods = filter(None, [pod(labels={"app": "vllm", "llm-d.ai/role": label})])
     assert [member.role for member in members_of(pods, (8000,)).values()] == roles
+
+
+def gpu_pod(limits=(), address="10.0.0.1", spec=(), **metadata):
+    containers = [{"name": "sidecar"}, *({"resources": {"limits": each}} for each in limits)]
+    document = {
+        "metadata": {"uid": address, **metadata},
+        "spec": {"containers": containers, **dict(spec)},
+        "status": {"podIP": address, "conditions": READY},
+    }
+    return serving_pod(msgspec.json.decode(json.dumps(document), type=Pod))
+
+
+def affinity(*terms, operator="In"):
+    key = "karpenter.k8s.aws/instance-gpu-name"
+    listed = [
+        {"matchExpressions": [{"key": key, "operator": operator, "values": t}]} for t in terms
+    ]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": listed}}
+    return {"affinity": {"nodeAffinity": required}}
+
+
+TWO = {"nvidia.com/gpu": "2", "memory": "64Gi"}
+H100 = {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}}
+
+
+@pytest.mark.parametrize(
+    ("limits", "spec", "labels", "expected"),
+    [
+        ([{"cpu": "4"}], {}, {}, (None, None)),
+        ([{"nvidia.com/gpu": "0"}], {}, {}, (None, None)),
+        ([TWO], {}, {}, (None, 2)),
+        ([TWO, {"nvidia.com/gpu": "1"}], H100, {}, ("NVIDIA-H100-80GB-HBM3", 3)),
+        ([{"amd.com/gpu": "8"}], {}, {"picker/gpu": "MI300X"}, ("MI300X", 8)),
+        ([TWO], H100, {"picker/gpu": "A100"}, ("NVIDIA-H100-80GB-HBM3", 2)),
+        ([TWO], affinity(["a10g"], ["a10g"]), {}, ("a10g", 2)),
+        ([TWO], affinity(["a10g", "l4"]), {}, (None, 2)),
+        ([TWO], affinity(["a10g"], ["l4"]), {}, (None, 2)),
+        ([TWO], affinity(["t4"], operator="NotIn"), {}, (None, 2)),
+        ([{"nvidia.com/mig-1g.10gb": "1"}], H100, {}, (None, None)),
+        ([TWO], {}, {"nvidia.com/gpu.product": "Tesla-T4-SHARED"}, (None, None)),
+    ],
+)
+def test_gpus_are_known_only_where_the_pod_says_so(limits, spec, labels, expected):
+    (member,) = members_of([gpu_pod(limits, spec=spec, labels=labels)], (8000,)).values()
+    assert (member.gpu, member.gpus) == expected
+
+
+def test_ports_and_ranks_share_their_pods_gpus():
+    members = members_of([gpu_pod([{"nvidia.com/gpu": "8"}])], (8000, 8001))
+    ranks = ["10.0.0.1:8000", "10.0.0.1:8000#1", "10.0.0.1:8001", "10.0.0.2:8000"]
+    assert [count for _, count in gpus_by_rank(ranks, members).values()] == [2, 2, 4]
+
+
+@pytest.mark.parametrize(("serving", "each"), [(1, 8), (4, 2)])
+def test_a_leader_worker_set_counts_every_pod_of_its_group_once(serving, each):
+    group = {
+        "labels": {"leaderworkerset.sigs.k8s.io/group-key": "g"},
+        "annotations": {"leaderworkerset.sigs.k8s.io/size": "4"},
+    }
+    pods = [gpu_pod([TWO], f"10.0.0.{number}", **group) for number in range(serving)]
+    assert [member.gpus for member in members_of(pods, (8000,)).values()] == [each] * serving

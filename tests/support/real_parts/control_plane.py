@@ -183,10 +183,13 @@ class Namespace:
         plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         plane.call("POST", f"{self.path}/serviceaccounts", {"metadata": {"name": "default"}})
 
-    def add_pod(self, name, address, *, ready=True, labels=None, annotations=None):
+    def add_pod(self, name, address, *, ready=True, labels=None, annotations=None, gpus=0):
         """Returns its uid. It is on a node, so that deleting it leaves it terminating."""
         metadata = {"name": name, "labels": labels or {"app": "vllm"}, "annotations": annotations}
         spec = {"nodeName": "node", "containers": [{"name": "vllm", "image": "vllm"}]}
+        if gpus:
+            spec["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": gpus}}
+            spec["nodeSelector"] = {"nvidia.com/gpu.product": "NVIDIA-H200"}
         pod = self.plane.call("POST", f"{self.path}/pods", {"metadata": metadata, "spec": spec})
         self.set_status(name, phase="Running", podIP=address, conditions=_conditions(ready))
         return pod["metadata"]["uid"]

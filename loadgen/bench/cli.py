@@ -11,6 +11,7 @@ from loadgen.bench.priorities import priorities
 from loadgen.bench.replicas import replicas
 from loadgen.bench.report import report
 from loadgen.bench.routing import routing
+from loadgen.bench.scaling import scaling
 from loadgen.bench.soak import soak
 from loadgen.bench.throttle import throttle
 from loadgen.bench.workers import workers
@@ -27,6 +28,7 @@ from loadgen.bench.workers import workers
         workers,
         report,
         forecast,
+        scaling,
         chaos,
         throttle,
         soak,

@@ -21,6 +21,7 @@ from picker.analysis.sim.results import (
     Summary,
     Target,
     queue_grows,
+    summarise,
 )
 from picker.analysis.sim.scenario import Description, build_scenario
 from picker.analysis.sim.search import MAX_PODS

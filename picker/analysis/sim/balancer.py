@@ -12,6 +12,7 @@ from picker.core import (
     PodAdded,
     PodMetrics,
     PodPlaced,
+    PodRemoved,
     Policy,
     Reservation,
     Router,
@@ -37,6 +38,9 @@ class Balancer:
     wake_s = inf  # When `release` is to be called next. Any method may change it.
 
     def add_pod(self, now_s: float) -> None: ...
+
+    def remove_pod(self, pod: int, now_s: float) -> None:
+        raise NotImplementedError
 
     def route(self, arrival: Arrival, now_s: float) -> int | None:
         """The request's pod, or None to hold it until `release` gives it one."""
@@ -116,6 +120,9 @@ class LiveRouter(Balancer):
         self._router.observe(PodAdded(str(pod)), now_s)
         if pod < self._prefill_pods:
             self._router.observe(PodPlaced(str(pod), "prefill"), now_s)
+
+    def remove_pod(self, pod: int, now_s: float) -> None:
+        self._router.observe(PodRemoved(self._names[pod]), now_s)
 
     def route(self, arrival: Arrival, now_s: float) -> int:
         prompt = _Prompt(arrival, self._block_size, self._max_prefix_tokens)

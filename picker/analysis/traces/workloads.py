@@ -1,7 +1,7 @@
 """The generated workloads. The same seed gives the same requests, in order, at any rate."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, count
 from math import sqrt
@@ -150,9 +150,10 @@ def generate(
     duration_s: float = DEFAULT_DURATION_S,
     pods: int | None = None,
     seed: int = 0,
+    ramps: bool = True,
 ) -> Workload:
     """A named workload, with Poisson arrivals. `rate_rps` is reached after any ramp."""
-    shape = _shape(name)
+    shape = _shape(name) if ramps else replace(_shape(name), ramps=False)
     if pods is None:
         pods = shape.pods
     if rate_rps is None:

@@ -17,6 +17,7 @@ from tests.support.waiting import wait_until
 ROOT = Path(__file__).resolve().parents[3]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yaml"
 DASHBOARDS = ROOT / "deploy" / "grafana" / "dashboards"
+SCALED_OBJECT = ROOT / "deploy" / "autoscaling" / "scaledobject.yaml"
 
 
 def promtool(*arguments, stdin=None):
@@ -35,12 +36,13 @@ def dashboards():
     return {path.stem: json.loads(path.read_text()) for path in sorted(DASHBOARDS.glob("*.json"))}
 
 
-def dashboard_queries(namespace, job, window="1m"):
-    """By panel title and legend. A variable that is not known here is an error."""
+def dashboard_queries(namespace, job, window="1m", *, priced=False):
+    """By panel title and legend. Only a `priced` pool has data for the cost dashboard."""
     variables = {"namespace": namespace, "job": job, "__rate_interval": window}
     targets = [
         ((panel["title"], target["legendFormat"]), Template(target["expr"]).substitute(variables))
-        for dashboard in dashboards().values()
+        for name, dashboard in dashboards().items()
+        if priced or name != "picker-cost"
         for panel in dashboard["panels"]
         for target in panel["targets"]
     ]

@@ -1,0 +1,58 @@
+"""From the router's pods to the gauge."""
+
+from picker.core import MetricsScraped, ModelsListed, PodMetrics, PodPlaced, ServedModel
+from picker.discovery import PoolMember
+from picker.server.config import LiveConfig
+from picker.server.scaling import TICK_S, DesiredReplicas
+from picker.server.settings import Settings
+from tests.support.routing import router_with
+
+
+def scrape(now_s, running):
+    """A pod whose step takes 10 ms, and 1 ms more for each running request."""
+    tokens = round(now_s * running / (0.01 + 0.001 * running))
+    return PodMetrics(
+        running=running,
+        waiting=0,
+        prompt_tokens_total=0,
+        output_tokens_total=tokens,
+        prefill_requests_total=tokens // 200,
+    )
+
+
+def desired(pods, members=(), prefillers=(), **flags):
+    """`pods` gives each one's model and running requests."""
+    router = router_with(*pods)
+    for pod, (model, _) in pods.items():
+        router.observe(ModelsListed(pod, (ServedModel(model), ServedModel("lora", None, model))), 0)
+    for pod in prefillers:
+        router.observe(PodPlaced(pod, "prefill"), 0)
+    gauge = DesiredReplicas(router, LiveConfig(Settings(**flags)), lambda: dict(members))
+    for tick in range(15):
+        for pod, (_, running) in pods.items():
+            gauge.scraped(MetricsScraped(pod, scrape(tick * TICK_S, running)), tick * TICK_S)
+        gauge.tick()
+    (family,) = gauge.collect()
+    return {sample.labels["model"]: sample.value for sample in family.samples}
+
+
+# Together they work for 2.79 seconds in each.
+BUSY = {f"10.0.0.{n}:80": ("busy", running) for n, running in enumerate((10, 20, 40, 45))}
+
+
+def test_each_model_is_sized_alone_for_the_targets_in_force():
+    pods = BUSY | {"10.0.1.1:80": ("idle", 0), "10.0.1.2:80": ("idle", 0)}
+
+    assert desired(pods) == {"busy": 4, "idle": 1}  # A pod may work 5/6 of its time,
+    assert desired(pods, tpot_slo=0.02) == {"busy": 6, "idle": 1}  # or half of it.
+
+
+def test_ranks_and_ports_of_one_pod_count_as_one_replica():
+    ranks = dict(zip(("a:80", "a:80#1", "b:80", "b:81"), BUSY.values(), strict=True))
+    members = {"a:80": PoolMember("a"), "b:80": PoolMember("b"), "b:81": PoolMember("b", rank=1)}
+
+    assert desired(ranks, members, tpot_slo=0.02) == {"busy": 3}
+
+
+def test_a_model_with_prefill_pods_has_no_one_size():
+    assert desired(BUSY, prefillers=["10.0.0.0:80"]) == {}

@@ -79,12 +79,16 @@ groups:
           action: Add pods, or raise --overload-threshold if the pods have no queue.
 
       - alert: PickerProblem
-        # The picker's own checks, less those that another rule covers.
+        # The picker's own checks, less those that another rule covers. A large pool has no counters
+        # for each pod, and so no other rule finds one silent pod in it.
         expr: |
           max by (namespace, job, check) (
             picker_findings{
               severity="problem", check!~"no_events|silent_events|token_fallback|stale_pool"
             }
+            or
+            picker_findings{check="silent_events"}
+            and on (namespace, job, instance) picker_kv_event_batches_total{endpoint="other"}
           ) > 0
         for: 10m
         labels:

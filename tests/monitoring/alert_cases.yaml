@@ -182,3 +182,23 @@ tests:
               summary: The picker finds no_cached_tokens (2 standing).
               action: Open /status on the picker's metrics port, which names the pods and the fix.
       - {alertname: PickerProblem, eval_time: 16m, exp_alerts: []}
+
+  - name: in a large pool, one pod's events are down and another's are silent
+    interval: 1m
+    input_series:
+      - {series: 'picker_decisions_total{job="a", instance="1"}', values: 0+6000x30}
+      - {series: 'picker_kv_events_connected{job="a", instance="1", endpoint="p"}', values: 0x30}
+      - {series: 'picker_kv_events_connected{job="a", instance="1", endpoint="other"}', values: 1x30}
+      - {series: 'picker_kv_event_batches_total{job="a", instance="1", endpoint="other"}', values: 0+6000x30}
+      - {series: 'picker_findings{job="a", instance="1", check="silent_events", severity="problem"}', values: 1x30}
+      # An ordinary pool has the other alert for this.
+      - {series: 'picker_findings{job="b", instance="1", check="silent_events", severity="problem"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: PickerBlindToKvEvents, eval_time: 15m, exp_alerts: *no_events}
+      - alertname: PickerProblem
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: a, check: silent_events, severity: warning}
+            exp_annotations:
+              summary: The picker finds silent_events (1 standing).
+              action: Open /status on the picker's metrics port, which names the pods and the fix.

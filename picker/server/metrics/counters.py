@@ -1,5 +1,6 @@
 """The picker's Prometheus metrics. Every label is a pool member or one of a fixed set of words."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from picker.engines import Fleet
 from picker.prompts import PromptReader
 from picker.records import DecisionRecord, LogWriter
 from picker.server.membership import Membership
+from picker.server.metrics.by_pod import ByPod, FoldingCollector
 
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 40, 80, 160, 320)
 _OVERHEAD_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -65,7 +67,11 @@ _FLEET_COUNTERS = {
 
 
 class Metrics:
-    def __init__(self) -> None:
+    """The registry, and what requests count. A pool of over `max_pods` has its series folded."""
+
+    def __init__(self, max_pods: float = math.inf) -> None:
+        self._max_pods = max_pods
+        self._members: set[str] = set()
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="picker", registry=self.registry)
@@ -90,11 +96,10 @@ class Metrics:
         self.pick = self._histogram("pick", "Whole body to pick.", _OVERHEAD_BUCKETS_S)
         self.loop_lag = self._histogram("event_loop_lag", "Timer lateness.", _OVERHEAD_BUCKETS_S)
         self._by_endpoint = [self._requests, self._spills, self._spilled, *self._tokens.values()]
-        self._members: set[str] = set()
 
     def add(self, *collectors: Collector) -> None:
         for collector in collectors:
-            self.registry.register(collector)
+            self.registry.register(FoldingCollector(collector, self._is_large))
 
     def pod_added(self, pod: str) -> None:
         self._members.add(pod)
@@ -139,12 +144,15 @@ class Metrics:
             )
             self._predictions[outcome] += 1
 
+    def _is_large(self) -> bool:
+        return len(self._members) > self._max_pods
+
     def _counter(self, name: str, text: str) -> Counter:
         return Counter(f"picker_{name}", text, registry=self.registry)
 
     def _tally(self, name: str, text: str, label: str) -> dict[str, int]:
         tally = _Tally(f"picker_{name}", text, label)
-        self.registry.register(tally)
+        self.add(tally)
         return tally.counts
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
@@ -205,6 +213,8 @@ class StateCollector(Collector):
             yield _counter(name, text, {pod: getattr(state, field) for pod, state in statuses})
         connected: dict[str, float | None] = {pod: s.events_connected for pod, s in statuses}
         yield _gauge("kv_events_connected", "1 while the event stream is up.", connected)
+        down = sum(not status.events_connected for _, status in statuses)
+        yield GaugeMetricFamily("picker_pods_without_kv_events", "Their stream is down.", down)
         sources = list(self._reader.sources().values())
         models = GaugeMetricFamily("picker_models", "Models, by token source.", labels=["source"])
         for source in ("local", "pod", "text"):
@@ -216,20 +226,11 @@ class StateCollector(Collector):
 
 
 def _gauge(name: str, text: str, values: dict[str, float | None]) -> Metric:
-    return _filled(GaugeMetricFamily(f"picker_{name}", text, labels=["endpoint"]), values)
+    return ByPod(f"picker_{name}", text, "gauge", values)
 
 
 def _counter(name: str, text: str, values: dict[str, float | None]) -> Metric:
-    return _filled(CounterMetricFamily(f"picker_{name}", text, labels=["endpoint"]), values)
-
-
-def _filled(
-    family: GaugeMetricFamily | CounterMetricFamily, values: dict[str, float | None]
-) -> Metric:
-    for pod, value in values.items():
-        if value is not None:
-            family.add_metric([pod], value)
-    return family
+    return ByPod(f"picker_{name}", text, "counter", values)
 
 
 class _Tally(Collector):
@@ -242,10 +243,10 @@ class _Tally(Collector):
         self._name, self._text, self._label = name, text, label
         self.counts: defaultdict[str, int] = defaultdict(int)
 
-    def describe(self) -> Iterator[Metric]:
-        return self.collect()
-
     def collect(self) -> Iterator[Metric]:
+        if self._label == "endpoint":
+            yield ByPod(self._name, self._text, "counter", self.counts)
+            return
         family = CounterMetricFamily(self._name, self._text, labels=[self._label])
         for value, count in self.counts.items():
             family.add_metric([value], count)

@@ -6,6 +6,7 @@ from deploy.grafana.queries import (
     by_traffic,
     growth_without_restarts,
     increase,
+    per_model,
     per_pod,
     quantile,
     rate,
@@ -22,6 +23,7 @@ class Panel:
     unit: str
     queries: dict[str, str]  # By legend.
     stacked: bool = False
+    when_empty: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,7 @@ class Board:
 _SHARE = "percentunit"
 _PROBLEMS = 'severity="problem"'
 _POD, _REPLICA = "{{endpoint}}", "{{instance}}"
+_MODEL_AND_KIND = "{{model}}, {{kind}}"
 _MEASURED = 'kind="measured"'
 
 
@@ -79,10 +82,10 @@ _SAVINGS = Board(
             by_traffic(series("savings_factor", _MEASURED)),
         ),
         _one(
-            "Savings a year (illustrative)",
-            "The calculator's result for the current traffic, in whole model replicas.",
-            "currencyUSD",
-            total(series("savings_estimate_usd_per_year", _MEASURED)),
+            "Pods' worth of prefill avoided",
+            "Estimated seconds of prefill saved each second: 1 is the whole time of one pod.",
+            "short",
+            growth_without_restarts("prefill_seconds_avoided"),
         ),
     ),
     (
@@ -91,28 +94,29 @@ _SAVINGS = Board(
             "Measured by the pods, predicted by the picker, and the round-robin baseline. "
             "Only the gap between measured and baseline is a saving.",
             _SHARE,
-            by_traffic(series("hit_rate"), "kind"),
-            "{{kind}}",
+            by_traffic(series("model_hit_rate"), "model, kind"),
+            _MODEL_AND_KIND,
         ),
         _one(
-            "Compute saved, measured against assumed",
-            "Assumed is the calculator's figure for --workload; measured follows from the hits.",
+            "Compute saved by model",
+            "Measured follows from the hits. Assumed is there only if --workload was given.",
             _SHARE,
-            by_traffic(series("savings_factor"), "kind"),
-            "{{kind}}",
-        ),
-        _one(
-            "Savings a year, measured against assumed (illustrative)",
-            "From --gpu and --model-size. Each picker replica rounds its own share.",
-            "currencyUSD",
-            total(series("savings_estimate_usd_per_year"), "kind"),
-            "{{kind}}",
+            by_traffic(series("model_savings_factor"), "model, kind"),
+            _MODEL_AND_KIND,
         ),
         _one(
             "Prefill avoided",
             "Estimated seconds of prefill saved each second: 1 is the whole time of one pod.",
             "short",
-            growth_without_restarts("prefill_seconds_avoided"),
+            growth_without_restarts("model_prefill_seconds_avoided", "model"),
+            "{{model}}",
+        ),
+        _one(
+            "Pods running and needed",
+            "Needed holds the latency targets at the present load, and is absent while unknown.",
+            "none",
+            f"{per_model('model_pods', 'running')} or {per_model('desired_replicas', 'needed')}",
+            _MODEL_AND_KIND,
         ),
         Panel(
             "Hits on offer, and taken",
@@ -135,6 +139,33 @@ _SAVINGS = Board(
             "High: the pod held less than predicted. Low: it held more.",
             "predictions_total",
             "outcome",
+        ),
+    ),
+)
+
+# Apart from the rest, so that a pool with no price has no panel of dollars.
+_COST = Board(
+    "cost",
+    "GPU-hours and dollars",
+    (),
+    (
+        Panel(
+            "GPUs' worth of prefill avoided",
+            "GPU-hours saved each hour, over round robin.",
+            "short",
+            {"{{model}}": growth_without_restarts("model_gpu_seconds_avoided", "model")},
+            when_empty="The GPUs are not known: give picker serve --gpus-per-replica",
+        ),
+        Panel(
+            "Worth of the prefill avoided, an hour",
+            "At the price in the legend. It is saved only once the pool shrinks. For the whole "
+            "replicas that can go, and for a year, run picker report on a day's log.",
+            "currencyUSD",
+            {
+                "{{model}} at {{inputs}}": "3600 * "
+                + growth_without_restarts("model_usd_avoided", "model, inputs")
+            },
+            when_empty="No price is known: give picker serve --gpu or --replica-hourly",
         ),
     ),
 )
@@ -186,9 +217,9 @@ _PODS = Board(
         ),
         _one(
             "Without KV events",
-            "Pods whose event stream is down for at least one picker replica.",
+            "Pods whose event stream is down, on the picker replica that misses the most.",
             "none",
-            total(f"1 - {per_pod(series('kv_events_connected'), 'min')}"),
+            f"max({series('pods_without_kv_events')})",
         ),
         _one(
             "Pool cache, in tokens",
@@ -383,4 +414,4 @@ _HEALTH = Board(
     ),
 )
 
-BOARDS = (_SAVINGS, _LATENCY, _PODS, _HEALTH)
+BOARDS = (_SAVINGS, _COST, _LATENCY, _PODS, _HEALTH)

@@ -50,7 +50,12 @@ def quantile(share: float, histogram: str, by: str | None = None) -> str:
     return f"histogram_quantile({share}, {buckets})"
 
 
-def growth_without_restarts(gauge: str) -> str:
+def growth_without_restarts(gauge: str, by: str | None = None) -> str:
     """For a running total that may fall, which `rate` would take for a reset."""
     restarted = f"changes({series('process_start_time_seconds')}[{WINDOW}]) > 0"
-    return total(f"deriv({series(gauge)}[{WINDOW}]) unless on (instance) {restarted}")
+    return total(f"deriv({series(gauge)}[{WINDOW}]) unless on (instance) {restarted}", by)
+
+
+def per_model(name: str, kind: str) -> str:
+    """A fact that every replica tells of each model, with a `kind` to name it by."""
+    return f'label_replace(max by (model) ({series(name)}), "kind", "{kind}", "", "")'

@@ -92,6 +92,8 @@ def _chart(panel: Panel) -> timeseries.Panel:
 
 def _filled(builder: _Builder, panel: Panel, *, instant: bool) -> _Builder:
     builder.title(panel.title).description(panel.description).unit(panel.unit).datasource(_SOURCE)
+    if panel.when_empty:
+        builder.no_value(panel.when_empty)
     for letter, (legend, query) in zip(ascii_uppercase, panel.queries.items(), strict=False):
         target = prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend)
         builder.with_target(target.instant() if instant else target.range())

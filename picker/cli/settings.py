@@ -13,6 +13,7 @@ import msgspec
 import yaml
 from click.core import ParameterSource
 
+from picker.analysis.calculators import POSITIVE
 from picker.cli.llm_d import llm_d_options, without_llm_d
 from picker.errors import InputError
 from picker.files import read_small_file
@@ -78,6 +79,8 @@ def _click_type(kind: type, limits: dict[str, Any]) -> Any:
         return click.Choice(limits["choices"], case_sensitive=False)
     if "duration" in limits:
         return _seconds
+    if "price" in limits:
+        return _dollars
     if kind is int:
         return click.IntRange(**limits)
     return _path if kind is Path else kind
@@ -85,6 +88,10 @@ def _click_type(kind: type, limits: dict[str, Any]) -> Any:
 
 def _path(value: str) -> Path:
     return Path(os.path.expanduser(value))
+
+
+def _dollars(value: object) -> float:
+    return POSITIVE.parse("a price", str(value))
 
 
 def _seconds(value: object) -> float:

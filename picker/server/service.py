@@ -18,6 +18,7 @@ from picker.core import (
     BYTES_PER_BLOCK,
     POLICIES,
     Fact,
+    MetricsScraped,
     ModelsListed,
     PodAdded,
     PodRemoved,
@@ -41,7 +42,6 @@ from picker.server.admin import render_page, serve_admin_routes
 from picker.server.config import LiveConfig
 from picker.server.drain import ServingPicker, drain
 from picker.server.health import Ejector, LoopLag, PodCalls
-from picker.server.live_savings import LiveSavings
 from picker.server.membership import Membership
 from picker.server.metrics import LlmdCollector, Metrics, StateCollector
 from picker.server.pod_client import pod_session
@@ -58,6 +58,8 @@ from picker.server.requests import (
     Sessions,
     ShadowRequest,
 )
+from picker.server.savings import LiveSavings
+from picker.server.scaling import DesiredReplicas
 from picker.server.secrets import load_secret
 from picker.server.settings import Settings
 from picker.server.tracing import Tracer
@@ -114,7 +116,7 @@ class Service:
         self._supplying: asyncio.TimerHandle | None = None
         self._stop_requests = 0
         self._stopping = asyncio.Event()
-        self._metrics = Metrics()
+        self._metrics = Metrics(settings.metrics_max_pods)
         cleanup.enter_context(counting_faults(self._metrics.faults.inc))
         self._membership = Membership(settings)
         self._envoy_folder = self._claim_ports_and_folder()
@@ -190,10 +192,13 @@ class Service:
     def _build_records(self, assumptions: Assumptions, secret: bytes) -> None:
         """What hears of each request that has ended: the log, the metrics and the status page."""
         router, log = self._router, self._decision_log
-        savings = LiveSavings(router, self._config, assumptions)
+        savings = LiveSavings(router, self._config, assumptions, lambda: self._pool)
         self._monitor = Monitor(router, self._fleet, self._reader, self._describe)
         self._recorder = Recorder(self._config, Fingerprinter(secret), self._metrics, log)
         self._recorder.listeners += [lambda record, _: self._monitor.count(record), savings.count]
+        self._scaling = DesiredReplicas(router, self._config, lambda: self._pool)
+        self._recorder.listeners.append(self._scaling.count)
+        self._metrics.add(self._scaling)
         if self._settings.otlp_endpoint:
             tracer = Tracer(self._settings.otlp_endpoint)
             self._cleanup.callback(tracer.close)
@@ -267,6 +272,7 @@ class Service:
             await self._transport.listen_locally(folder.socket(self._worker_number))
             self._cleanup.callback(supervise(partial(folder.follow, self._for_envoy)).cancel)
         loops = [self._take_snapshots, self._lag.run, self._monitor.run, self._config.watch]
+        loops.append(self._scaling.run)
         for work in loops if settings.shadow else [*loops, self._ejector.run]:
             self._cleanup.callback(supervise(work).cancel)
         # What was loaded so far is permanent, so the collector need not walk it again.
@@ -322,7 +328,7 @@ class Service:
             await asyncio.sleep(_SNAPSHOT_INTERVAL_S)
 
     def _snapshot(self) -> None:
-        self._recorder.snapshot(self._router, time.monotonic(), self._membership.cordoned)
+        self._recorder.snapshot(self._router, time.monotonic(), self._pool)
 
     def _ask_to_stop(self) -> None:
         self._stop_requests += 1
@@ -341,6 +347,8 @@ class Service:
             case TokensStored(adapter=str(adapter), tier=None):
                 # Scrapes miss short requests that others sent.
                 self._router.adapter_used(fact.pod, adapter)
+            case MetricsScraped():
+                self._scaling.scraped(fact, time.monotonic())
             case PodAdded():
                 self._metrics.pod_added(fact.pod)
             case PodRemoved():

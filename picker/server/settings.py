@@ -175,12 +175,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         float, _about("SECONDS", "How long open requests get after SIGTERM.", duration=True)
     ] = 3600.0
-    gpu: Annotated[str, _about("NAME", "For the savings gauges, as in `picker savings`.")] = "H100"
-    model_size: Annotated[str, _about("NAME", "For the savings gauges.")] = "70B"
-    workload: Annotated[str, _about("NAME", "For the savings gauges.")] = "chat"
+    gpu: Annotated[str | None, _about("NAME", "Prices the savings gauges at its list price.")] = (
+        None
+    )
+    hourly: Annotated[float | None, _about("USD", "For one GPU for an hour.", price=True)] = None
+    gpus_per_replica: Annotated[int | None, _about("N", "GPUs in one replica.", min=1)] = None
+    model_size: Annotated[str | None, _about("NAME", "Has a usual number of GPUs.")] = None
+    replica_hourly: Annotated[
+        float | None, _about("USD", "For a whole replica for an hour.", price=True)
+    ] = None
+    workload: Annotated[str | None, _about("NAME", "Gives the gauges an assumed saving.")] = None
     assumptions: Annotated[
         Path | None, _about("FILE", "Saved assumptions, for the savings gauges.")
     ] = None
+    metrics_max_pods: Annotated[
+        int, _about("N", "In a larger pool, metrics name only the pods that stand out.", min=0)
+    ] = 128
     llm_d_metrics: Annotated[
         bool, _about("[BOOL]", "Also export what autoscalers read, under llm-d's names.")
     ] = False

@@ -16,7 +16,7 @@ def shows(tmp_path):
     """Checks a panel after ten minutes. Each series is a name, a replica, labels and samples."""
 
     def check(title, series, expected):
-        queries = dashboard_queries("prod", "chat", window="4m")
+        queries = dashboard_queries("prod", "chat", window="4m", priced=True)
         (query,) = (query for (name, _), query in queries.items() if name == title)
         pool = 'namespace="prod", job="chat"'
         case = {
@@ -60,7 +60,7 @@ def test_panels_tile_the_grid():
 
 
 def test_every_series_is_held_to_the_chosen_pool():
-    for query in dashboard_queries("$namespace", "$job").values():
+    for query in dashboard_queries("$namespace", "$job", priced=True).values():
         assert len(re.findall(r"picker_\w+", query)) == query.count("{" + POOL) > 0, query
 
 
@@ -107,4 +107,17 @@ def test_a_restarted_replica_is_no_negative_saving(shows):
         ("prefill_seconds_avoided", 2, "", "9000+30x8 0 30"),
         ("process_start_time_seconds", 2, "", "1x8 540 540"),
     ]
-    shows("Prefill avoided", series, {"{}": 0.5})
+    shows("Pods' worth of prefill avoided", series, {"{}": 0.5})
+
+
+def test_dollars_add_up_over_replicas_beside_their_inputs(shows):
+    labels = 'inputs="$9.00 a replica-hour", model="m"'
+    series = [("model_usd_avoided", replica, labels, "0+0.1x10") for replica in (1, 2)]
+    shows("Worth of the prefill avoided, an hour", series, {f"{{{labels}}}": 12})
+
+
+def test_only_the_cost_dashboard_has_money_and_none_has_a_year():
+    texts = {path.stem: path.read_text().lower() for path in DASHBOARDS.iterdir()}
+
+    assert [name for name, text in texts.items() if "usd" in text] == ["picker-cost"]
+    assert not any("per_year" in text for text in texts.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import math
 import re
 import time
@@ -10,6 +11,7 @@ from string import Template
 from types import SimpleNamespace
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.pod import write_tokenizer
@@ -20,6 +22,7 @@ from tests.support.picker_process import PickerProcess, free_ports
 from tests.support.real_parts.control_plane import ControlPlane
 from tests.support.real_parts.prometheus import (
     ROOT,
+    SCALED_OBJECT,
     Prometheus,
     alert_rules,
     dashboard_queries,
@@ -44,7 +47,7 @@ def run(tmp_path_factory):
     with in_background(*pods), ControlPlane(folder("plane")) as plane:
         namespace = plane.namespace()
         for number, each in enumerate(pods):
-            namespace.add_pod(f"vllm-{number}", each.settings.host)
+            namespace.add_pod(f"vllm-{number}", each.settings.host, gpus=2)
         flags = [
             *("--kubeconfig", plane.kubeconfig, "--pool-namespace", namespace.name),
             *("--endpoint-selector", "app=vllm", "--endpoint-target-ports", port),
@@ -65,6 +68,7 @@ def run(tmp_path_factory):
                 list(threads.map(stack.enter_context, [*pickers, prometheus]))
             wait_until(lambda: prometheus.values("count(picker_kv_events_connected == 1)") == [8])
             healthy_traffic(pickers, prometheus)
+            until_the_pods_are_known(pickers)
             alerts = evaluated_alerts(prometheus)
             yield SimpleNamespace(
                 pods=pods, pickers=pickers, prometheus=prometheus, first_alerts=alerts
@@ -94,6 +98,20 @@ def healthy_traffic(pickers, prometheus):
     wait_until(one_round, timeout_s=120)
 
 
+def until_the_pods_are_known(pickers):
+    """Keeps long answers running until each picker can say how many pods they need."""
+    with contextlib.ExitStack() as streams:
+        for number, picker in enumerate(pickers):
+            body = chat(words(f"long {number}", 100), max_tokens=100_000) | STREAMED
+            streams.enter_context(send(picker.port, CHAT, body))
+        for picker in pickers:
+            for _ in range(120):
+                if picker.metric("picker_desired_replicas"):
+                    break
+                time.sleep(1)
+    wait_until(lambda: not any(each.metric("picker_requests_in_flight") for each in pickers))
+
+
 def evaluated_alerts(prometheus):
     """Those pending or firing, once the rules have run on what has been scraped so far."""
 
@@ -120,7 +138,7 @@ def panel(run, pool, title):
 
 @pytest.mark.parametrize("pool", [("prod", "chat"), ("", "bare")], ids=["replicas", "no namespace"])
 def test_every_dashboard_query_returns_data(run, pool):
-    queries = dashboard_queries(*pool, window="5m")
+    queries = dashboard_queries(*pool, window="5m", priced=True)
     results = dict.fromkeys(queries)
     # On a busy machine a scrape can time out, which blanks its gauges until the next.
     for _ in range(10):
@@ -159,12 +177,34 @@ def test_a_pod_counts_once_however_many_replicas_and_pools_see_it(run, pool, rep
 
 
 def test_the_hit_rate_shown_is_the_one_in_the_log(run):
-    records = [each for picker in run.pickers for each in picker.decisions() if each["prefix"]]
+    records = [
+        r for each in run.pickers for r in each.decisions() if r["prefix"] and r["completed"]
+    ]
     cached, prompt = (sum(r[key] for r in records) for key in ("cached_tokens", "prompt_tokens"))
     (shown,) = wait_until(lambda: panel(run, ("prod", "chat"), "Hit rate"))
 
     assert shown == pytest.approx(cached / prompt, abs=0.05)
     assert shown > 0.6
+
+
+def test_the_scalers_query_gives_one_number_for_two_replicas_or_none(run):
+    (trigger,) = yaml.safe_load(SCALED_OBJECT.read_text())["spec"]["triggers"]
+    query = (
+        trigger["metadata"]["query"].replace('"default"', '"prod"').replace('"picker"', '"chat"')
+    )
+
+    assert wait_until(lambda: run.prometheus.values(query.replace("MODEL", "simulated"))) == [1]
+    assert run.prometheus.values("count(picker_desired_replicas{namespace='prod'})") == [2]
+    assert run.prometheus.values(query) == []
+
+
+def test_the_pods_own_gpus_reach_the_snapshots_and_the_price(run):
+    (path, *_) = run.pickers[0].log_dir.glob("*.fleet")
+    snapshot = json.loads(path.read_text().splitlines()[0])
+    (priced, *_) = wait_until(lambda: run.prometheus.query("picker_model_usd_avoided"))
+
+    assert [(each["gpu"], each["gpus"]) for each in snapshot["pods"]] == [("NVIDIA-H200", 2)] * 2
+    assert "2 × H200 (from the pods)" in priced[0]["inputs"]
 
 
 def test_promtool_accepts_the_page(run):
@@ -187,7 +227,8 @@ def test_the_docs_list_exactly_what_is_exported(run):
         for family in families(run.pickers[0])
     ]
 
-    assert sorted(documented) == sorted(exported)
+    after_a_day = "picker_savings_estimate_usd_per_year", "gauge", {"kind", "model", "inputs"}
+    assert sorted(documented) == sorted([*exported, after_a_day])
 
 
 def test_the_alerts_read_only_metrics_that_exist(run):

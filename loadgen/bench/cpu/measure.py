@@ -131,7 +131,7 @@ def _gauges_cpu_s(shared_tokens: int, new_tokens: int, requests: int, pods: list
     router = Router(Random(0))
     for pod in pods:
         router.observe(PodAdded(pod), 0)
-    savings = LiveSavings(router, LiveConfig(Settings()), DEFAULTS)
+    savings = LiveSavings(router, LiveConfig(Settings()), DEFAULTS, dict)
     record = DecisionRecord(
         version=FORMAT_VERSION,
         id="",
@@ -150,7 +150,7 @@ def _gauges_cpu_s(shared_tokens: int, new_tokens: int, requests: int, pods: list
         new = shake_128(str(number).encode()).digest(new_tokens * TOKEN_BYTES)
         prompt = router.prompt(shared + new)
         started_s = time.thread_time()
-        savings.add(record, prompt, shared_tokens, time.monotonic())
+        savings.add(record, prompt, shared_tokens)
         if number == requests - 1:
             list(savings.collect())
         spent_s += time.thread_time() - started_s

@@ -177,7 +177,7 @@ class _Server(Balancer):
             metrics = replace(gauges, **self._totals[name])
             self._router.observe(MetricsScraped(name, metrics), now_s)
         self._lines.now_s = now_s
-        self._recorder.snapshot(self._router, now_s)
+        self._recorder.snapshot(self._router, now_s, {})
         self._next_snapshot_s = now_s + _SNAPSHOT_INTERVAL_S
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec import UNSET, UnsetType
@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from picker import __version__
 from picker.core import TOKEN_BYTES, Pod, Router, address_of
+from picker.discovery import PoolMember
 from picker.extproc import DEBUG_HEADERS, REQUEST_ID
 from picker.faults import surviving
 from picker.prompts import ParsedRequest
@@ -30,6 +31,7 @@ from picker.records import (
     rule_record,
 )
 from picker.server.config import LiveConfig
+from picker.server.gpus import gpus_by_rank
 from picker.server.metrics import Metrics
 from picker.server.requests.result import RequestResult
 
@@ -105,12 +107,14 @@ class Recorder:
         for listener in self.listeners:
             listener(record, result)
 
-    def snapshot(self, router: Router, now_s: float, cordoned: Collection[str] = ()) -> None:
+    def snapshot(self, router: Router, now_s: float, members: Mapping[str, PoolMember]) -> None:
         if self._log:
             settings = self._config.settings
+            cordoned = {name for name, member in members.items() if member.cordoned}
+            gpus = gpus_by_rank(router.pods, members)
             pods = [
-                _pod_snapshot(pod, address_of(pod.name) in cordoned, now_s)
-                for pod in router.pods.values()
+                _pod_snapshot(pod, address_of(name) in cordoned, now_s, *gpus.get(name, ()))
+                for name, pod in router.pods.items()
             ]
             snapshot = FleetSnapshot(
                 version=FORMAT_VERSION,
@@ -211,7 +215,9 @@ def _given(value: _Value | None) -> _Value | UnsetType:
     return UNSET if value is None else value
 
 
-def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
+def _pod_snapshot(
+    pod: Pod, cordoned: bool, now_s: float, gpu: str | None = None, gpus: float | None = None
+) -> PodSnapshot:
     age_s = pod.load.metrics_age_s(now_s)
     return PodSnapshot(
         endpoint=pod.name,
@@ -222,5 +228,7 @@ def _pod_snapshot(pod: Pod, cordoned: bool, now_s: float) -> PodSnapshot:
         hears_events=pod.cache.hears_events,
         s_per_token=pod.s_per_token,
         metrics_age_s=None if age_s is None else round(age_s, 3),
+        gpu=_given(gpu),
+        gpus=_given(gpus),
         **(asdict(pod.metrics) if pod.metrics else {}),
     )

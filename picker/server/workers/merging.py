@@ -28,7 +28,10 @@ _GAUGES: dict[str, _Combine] = {
     "picker_buffered_bytes": sum,
     "picker_queue_size": sum,
     "picker_prefill_seconds_avoided": sum,
-    "picker_savings_estimate_usd_per_year": fmean,
+    "picker_model_prefill_seconds_avoided": sum,
+    "picker_model_gpu_seconds_avoided": sum,
+    "picker_model_usd_avoided": sum,
+    "picker_savings_estimate_usd_per_year": sum,
     "picker_process_resident_memory_bytes": sum,
     "picker_process_virtual_memory_bytes": sum,
     "llm_d_epp_inflight_requests": sum,
@@ -36,6 +39,8 @@ _GAUGES: dict[str, _Combine] = {
     "llm_d_epp_flow_control_queue_size": sum,
     "picker_hit_rate": fmean,
     "picker_savings_factor": fmean,
+    "picker_model_hit_rate": fmean,
+    "picker_model_savings_factor": fmean,
     "picker_prediction_error_ratio": fmean,
     "picker_pod_trust_ratio": min,
     "picker_kv_events_connected": min,
@@ -55,6 +60,7 @@ class MergedMetrics:
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
         self._latest: dict[int, dict[str, _Values]] = {}
+        self._endpoints: dict[int, set[str]] = {}  # Those on each live worker's own page.
         self._lives: dict[int, Hashable] = {}
         # What the dead processes of each place had counted, when last asked.
         self._inherited: dict[int, dict[str, _Values]] = {}
@@ -65,24 +71,28 @@ class MergedMetrics:
             self.silent(place)
             self._lives[place], self._inherited[place] = life, self._latest[place]
         latest = self._latest[place] = {}
+        self._endpoints.pop(place, None)
         for family in families:
             self._families[family.name] = Metric(family.name, family.documentation, family.type)
             values = latest[family.name] = dict(self._inherited.get(place, {}).get(family.name, {}))
+            if family.name == "picker_pod_cordoned":  # Only a worker's page has it.
+                self._endpoints.setdefault(place, set())
             for sample in family.samples:
+                if endpoint := sample.labels.get("endpoint"):
+                    self._endpoints.setdefault(place, set()).add(endpoint)
                 series = sample.name, tuple(sample.labels.items())
                 values[series] = values.get(series, 0) + sample.value
 
     def silent(self, place: int) -> None:
         """Its counters stand, and its gauges are no longer known."""
+        self._endpoints.pop(place, None)
         latest = self._latest.get(place, {}).items()
         kept = {name: values for name, values in latest if self._families[name].type != "gauge"}
         self._latest[place] = kept
 
     def collect(self) -> Iterator[Metric]:
         # A pod that has left has no series, even if a dead worker once counted for it.
-        gauges = [each.get("picker_pod_cordoned") for each in self._latest.values()]
-        pods = {dict(labels)["endpoint"] for values in gauges for _, labels in values or ()}
-        knows_pods = any(values is not None for values in gauges)
+        pods, knows_pods = set().union(*self._endpoints.values()), bool(self._endpoints)
         for name, empty in list(self._families.items()):  # Another scrape can add one meanwhile.
             found: dict[_Series, list[float]] = {}
             for latest in self._latest.values():

@@ -1,0 +1,158 @@
+"""The hits of one model's fleet, against those that round robin would have had."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from picker.analysis.calculators import DAY_S, DEFAULT_PROFILE, PROFILES, covers_a_day
+from picker.core import Pod, RoundRobinEstimate, TokenPrompt
+from picker.records import DecisionRecord
+
+_WINDOW_S = 300.0
+_MARK_EVERY_S = 600.0
+# Only the ratios between its constants matter here. Each pod's learned speed gives the scale.
+_PROFILE = PROFILES[DEFAULT_PROFILE]
+
+
+class Sums(defaultdict[str, float]):
+    """Counts that fade over `_WINDOW_S`. Those of several fleets add up to the pool's."""
+
+    def __init__(self, *parts: "Sums") -> None:
+        super().__init__(float)
+        for part in parts:
+            for name, value in part.items():
+                self[name] += value
+
+    def ratio(self, part: str, whole: str) -> float | None:
+        # Long after the last request, what is left of it says nothing about now.
+        return self[part] / self[whole] if self[whole] > 1e-6 else None
+
+    def hit_rates(self, *, is_baseline: bool) -> dict[str, float | None]:
+        """Measured from responses where most carry usage, and from the pods' counters otherwise."""
+        if 2 * self["reported_of"] >= self["looked_up"] > 0:
+            measured = self.ratio("reported", "reported_of")
+        else:
+            measured = self.ratio("pod_hits", "pod_queries")
+        baseline = self.ratio("baseline", "looked_up")
+        return {
+            "measured": measured,
+            "predicted": self.ratio("predicted", "looked_up"),
+            "baseline": measured if is_baseline and measured is not None else baseline,
+        }
+
+
+class Work(NamedTuple):
+    """Seconds of one replica, within a span of time."""
+
+    span_s: float
+    avoided_s: float
+    baseline_s: float  # All that round robin would have done.
+
+
+class FleetSavings:
+    """One model's pods, and what has come of the requests that they served."""
+
+    def __init__(self, now_s: float) -> None:
+        self.sums = Sums()
+        self.pods: Mapping[str, Pod] = {}
+        self.avoided_s = 0.0  # Since the start.
+        self._baseline_s = 0.0
+        self._round_robin = RoundRobinEstimate()
+        self._pod_totals: dict[str, Counter[str]] = {}
+        self._refreshed_s = now_s
+        self._marks: deque[tuple[float, float, float]] = deque()  # A day of times and both totals.
+
+    def add(
+        self,
+        record: DecisionRecord,
+        prompt: TokenPrompt,
+        comparable_hit: int | None,
+        *,
+        is_baseline: bool,
+    ) -> None:
+        if record.skips_cache:
+            return  # No router can save it anything, and the engine counts no look-up for it.
+        sums, (engine_tokens, reported) = self.sums, record.tokens_and_hit
+        predicted = record.predicted_cached_tokens
+        hit = predicted if comparable_hit is None else comparable_hit
+        if hit is None:
+            return
+        if not self._marks:  # A day counts from the first request, as it does in a log.
+            self._marks.append((self._refreshed_s, 0.0, 0.0))
+        tokens = prompt.tokens
+        hit = min(hit, tokens)
+        output_tokens = record.output_tokens or self._typical_output_tokens()
+        baseline_hit = hit
+        if not is_baseline:
+            baseline_hit = self._round_robin.cached_tokens(
+                prompt.checkpoints(), tokens, output_tokens or 0, hit
+            )
+        sums["tokens"] += tokens
+        sums["predicted"] += predicted or 0
+        sums["baseline"] += baseline_hit
+        if record.engine_prompt_tokens and reported is not None:
+            # Later sequences hit the first one's blocks under any router.
+            sums["later_tokens"] += max(0, record.engine_prompt_tokens - tokens)
+            sums["predicted"] += max(0, reported - hit)
+            sums["baseline"] += max(0, reported - hit)
+        sums["looked_up"] = sums["tokens"] + sums["later_tokens"]
+        if reported is not None and engine_tokens:
+            sums["reported_of"] += engine_tokens
+            sums["reported"] += reported
+        if comparable_hit is not None and predicted is not None:
+            sums["error_of"] += tokens
+            sums["error"] += abs(predicted - comparable_hit)
+
+        pod = self.pods.get(record.pod or "")
+        scale = pod.s_per_token / _PROFILE.token_s if pod else 0.0
+        baseline_s = scale * _PROFILE.prefill_work_s(tokens, baseline_hit)
+        avoided_s = baseline_s - scale * _PROFILE.prefill_work_s(tokens, hit)
+        if output_tokens:
+            baseline_s += scale * _PROFILE.decode_work_s(tokens, output_tokens)
+            sums["work_avoided"] += avoided_s
+            sums["baseline_work"] += baseline_s
+        self.avoided_s += avoided_s
+        self._baseline_s += baseline_s
+
+    def refresh(self, pods: Mapping[str, Pod], now_s: float) -> None:
+        decay = math.exp((self._refreshed_s - now_s) / _WINDOW_S)
+        self._refreshed_s, self.pods = now_s, pods
+        for name in self.sums:
+            self.sums[name] *= decay
+        self._round_robin.set_pods({name: pod.cache.capacity_tokens for name, pod in pods.items()})
+        totals = {
+            name: Counter(
+                pod_queries=scraped.cache_query_tokens_total or 0,
+                pod_hits=scraped.cache_hit_tokens_total or 0,
+                pod_output=scraped.output_tokens_total or 0,
+                pod_requests=scraped.prefill_requests_total or 0,
+            )
+            for name, pod in pods.items()
+            if (scraped := pod.metrics)
+        }
+        for pod, now in totals.items():
+            # A restart makes the totals fall, and that step is left out.
+            if (before := self._pod_totals.get(pod)) is not None and now >= before:
+                for name, growth in (now - before).items():
+                    self.sums[name] += growth
+        self._pod_totals = totals
+
+        marks = self._marks
+        if marks and now_s - marks[-1][0] >= _MARK_EVERY_S:
+            marks.append((now_s, self.avoided_s, self._baseline_s))
+        while len(marks) > 1 and now_s - marks[1][0] >= DAY_S:
+            marks.popleft()
+
+    def last_day(self) -> Work | None:
+        """None until it has seen a whole daily cycle."""
+        if not self._marks:
+            return None
+        since_s, avoided_s, baseline_s = self._marks[0]
+        span_s = self._refreshed_s - since_s
+        work = Work(span_s, self.avoided_s - avoided_s, self._baseline_s - baseline_s)
+        return work if covers_a_day(span_s) else None
+
+    def _typical_output_tokens(self) -> int | None:
+        mean = self.sums.ratio("pod_output", "pod_requests")
+        return None if mean is None else round(mean)

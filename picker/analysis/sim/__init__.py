@@ -23,6 +23,7 @@ from picker.analysis.sim.results import (
     Target,
     delivery,
     queue_grows,
+    summarise,
 )
 from picker.analysis.sim.scenario import RATE_OR_CONCURRENCY, Description, Scenario, build_scenario
 from picker.analysis.sim.search import MAX_PODS

@@ -30,3 +30,8 @@ spec:
           typed_config:
             "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
             preserve_external_request_id: true
+            # Or Envoy would change one digit of a UUID, in the requests that it traces.
+            request_id_extension:
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.request_id.uuid.v3.UuidRequestIdConfig
+                pack_trace_reason: false

@@ -347,14 +347,22 @@ class RoutedRequest:
             served = result.status == 200 and (result.completed or not result.streamed)
             if served and reservation.prompt:
                 self._ejector.progressed(reservation.pod, ended_s)
-            # Only a count of the very tokens that we read can contradict the index.
-            cached_tokens = result.hit_on_tokens_read
+            cached_tokens = self._hit_to_check(reservation)
             with surviving("releasing a request"):
                 self._router.finish(reservation, served=served, cached_tokens=cached_tokens)
             with surviving("judging a pod"):
                 self._judge_health(reservation)
         if result.headers and not self._may_have_gone_unpicked(ended_s):
             self._recorder.ended(result, ended_s)
+
+    def _hit_to_check(self, reservation: Reservation) -> int | None:
+        """Only a count of the very tokens that we read can contradict the index."""
+        hit, at_pick = self._result.hit_on_tokens_read, self._result.candidate
+        if hit is None or at_pick is reservation.candidate:
+            return hit
+        # We learned of its pod from the response, when events may have announced this very prompt.
+        predicted = at_pick.inputs.cached_tokens if at_pick else 0
+        return hit if reservation.believed_tokens <= max(hit, predicted) else None
 
     def _may_have_gone_unpicked(self, ended_s: float) -> bool:
         """Whether our own Envoy may have stopped waiting, and had the request served without us.

@@ -34,6 +34,9 @@ SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.http2.max_ping_strikes", 0),
+    # A fixed window. gRPC would widen it for a fast pod, and hold all that no client has read yet.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
 )
 
 

@@ -45,7 +45,8 @@ async def test_twelve_new_streams_spread_and_count_until_they_end(stack):
 
     wait_until(lambda: not any(in_flight()))
     async with open_streams(nginx.url, "spread", 12):
-        wait_until(lambda: picker.metric("picker_pod_requests_running") == 12)
+        gauges = "picker_pod_requests_running", "picker_pod_requests_waiting"
+        wait_until(lambda: sum(map(picker.metric, gauges)) == 12)
         await asyncio.sleep(1)  # Two more scrapes.
         counts = in_flight()
     await asyncio.to_thread(wait_until, lambda: not any(in_flight()))

@@ -2,6 +2,7 @@
 
 import json
 
+import aiohttp
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -69,6 +70,15 @@ def test_each_body_mode_routes_by_header_and_by_metadata(picker, pods, config, m
     assert {each.headers["x-pod"] for each in answers} == {record["endpoint"]}
     assert (record["reason"], record["tenant"], record["completed"]) == ("cache", "blue", True)
     assert not any("x-prefiller-host-port" in seen for pod in pods for seen in pod.requests)
+
+
+async def test_a_client_that_waits_for_the_pods_100_continue_is_served(config):
+    connection_manager(config)["proxy_100_continue"] = True  # As Istio sets it.
+    with running_envoy(config) as port:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)) as client:
+            url = f"http://127.0.0.1:{port}{PATH}"
+            async with client.post(url, json=PROMPT, expect100=True) as response:
+                assert await response.read() == json.dumps(PROMPT).encode()
 
 
 def test_the_gateways_subset_is_binding(pods, config):

@@ -101,6 +101,11 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
         return self.engine_prompt_tokens, None if hit is UNSET else hit
 
     @property
+    def is_unwatched(self) -> bool:
+        """Whether it went to a pod through a gateway that shows no response, as NGINX does."""
+        return self.endpoint is not None and self.status is None and self.completed is None
+
+    @property
     def pod(self) -> str | None:
         """The endpoint and its rank, as candidates and snapshots name it."""
         return self.endpoint and rank_name(self.endpoint, self.rank or None)

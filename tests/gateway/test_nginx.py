@@ -1,6 +1,8 @@
 """A running picker and simulated pods, behind a proxy that sends what NGINX does."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -35,6 +37,8 @@ async def test_chats_hit_and_none_is_logged_as_cancelled(stack):
     assert {(r["route"], r["completed"], r["duration_s"]) for r in records} == {
         ("chat", None, None)
     }
+    command = [sys.executable, "-m", "picker", "explain", picker.log_dir, records[-1]["id"]]
+    assert "client left" not in subprocess.check_output(command, text=True)
 
 
 async def test_twelve_new_streams_spread_and_count_until_they_end(stack):

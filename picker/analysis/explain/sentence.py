@@ -63,9 +63,9 @@ def _without_a_hit_or_miss(record: DecisionRecord) -> str | None:
         return f"reached no pod: the picker answered {record.status}{kind}"
     if record.reason == "cancelled":
         return "reached no pod: the client left before one was picked"
-    if record.status is None:
+    if record.status is None and not record.is_unwatched:
         return f"got no answer{_on(record)}: the client left first"
-    if record.status != 200:
+    if record.status not in (None, 200):
         return f"ended with status {record.status}{kind}{_on(record)}"
     if record.error and record.cached_tokens is None:
         return f"failed{_on(record)}, with the error {record.error} inside its stream"

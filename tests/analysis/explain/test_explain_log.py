@@ -218,7 +218,7 @@ def test_several_causes_are_each_counted(sentence):
     [
         ({"reason": "rejected", "status": 429, "refusal": "shed"}, "answered 429 (shed)"),
         ({"reason": "cancelled", "status": None}, "the client left before one was picked"),
-        ({"status": None}, "the client left first"),
+        ({"status": None, "completed": False}, "the client left first"),
         ({"status": 400}, "ended with status 400 on a"),
         ({"error": "oom", "cached_tokens": None}, "with the error oom inside its stream"),
         ({"route": "no_body"}, "had no prompt, and was answered on a"),

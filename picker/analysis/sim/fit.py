@@ -12,6 +12,7 @@ from statistics import fmean, median
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace as replace_fields
 from numpy.typing import NDArray
 
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
@@ -44,7 +45,8 @@ class Fit(NamedTuple):
 
 def fit_profile(trace: LogTrace) -> Fit:
     """One set of constants for all pods. Raises `InputError` if the log cannot give them."""
-    records = trace.records[:_MAX_REQUESTS]
+    trace = _as_sent(trace)
+    records = trace.records
     unplaced_share = sum(_only_pod(record) is None for record in records) / len(records)
     if unplaced_share > _MAX_UNPLACED_SHARE:
         raise InputError(
@@ -78,6 +80,21 @@ def fit_profile(trace: LogTrace) -> Fit:
             best = fmean(errors), Fit(profile, count, median(errors))
     assert best is not None
     return best[1]
+
+
+def _as_sent(trace: LogTrace) -> LogTrace:
+    """The log's first requests as the pods saw them: each from when it left our queue."""
+    sent, requests = [], trace.workload.requests
+    for record, request in zip(trace.records[:_MAX_REQUESTS], requests, strict=False):
+        held_s = record.queued_s if record.queued_s and _is_timing(record.queued_s) else 0.0
+        ttft_s, duration_s = (each and each - held_s for each in (record.ttft_s, record.duration_s))
+        record = replace_fields(
+            record, time=record.time + held_s, ttft_s=ttft_s, duration_s=duration_s
+        )
+        sent.append((record, request._replace(arrival_s=request.arrival_s + held_s)))
+    sent.sort(key=lambda pair: pair[1].arrival_s)
+    workload = replace(trace.workload, requests=[request for _, request in sent])
+    return replace(trace, workload=workload, records=[record for record, _ in sent])
 
 
 class _Timeline:

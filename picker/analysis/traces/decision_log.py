@@ -99,7 +99,10 @@ def log_trace(records: list[DecisionRecord], snapshots: list[FleetSnapshot]) -> 
     requests = [sharing.request(each, usable[0].time, usual_output) for each in usable]
     pods = [pod for snapshot in snapshots for pod in snapshot.pods]
     block_size = _median([pod.block_size for pod in pods], _MAX_TOKENS) or ENGINE_BLOCK_SIZE
-    pool_sizes = Counter(record.pool_size for record in usable if record.pool_size)
+    # A request that waited for room in the caches was offered only the pods that had some.
+    pool_sizes = Counter(
+        record.pool_size for record in usable if record.pool_size and not record.cache_wait_s
+    )
     pool_size = max(pool_sizes, key=pool_sizes.__getitem__, default=None)
     named = {each.pod for each in usable if each.pod} or {pod.endpoint for pod in pods}
     plans = (PodPlan(),) * min(pool_size or len(named) or 1, 10_000)

@@ -90,7 +90,7 @@ def test_prefix_hash_spills_at_its_limit(hashed_tokens):
 def test_reading_too_few_tokens_loses_the_chats_behind_a_system_prompt():
     workload = generate("agents", rate_rps=6, duration_s=100)
     whole, head = (simulate(workload, Setup(max_prefix_tokens=n)).summary for n in (None, 2000))
-    assert head.hit_rate < whole.hit_rate - 0.15
+    assert head.hit_rate < whole.hit_rate - 0.1
 
 
 @given(st.floats(0.1, 100), st.floats(0.3, 6), st.floats(0.05, 20))

@@ -154,6 +154,32 @@ def test_fit_finds_the_limits_and_speed_of_cpu_pods():
     assert forecast.ttft_p50_s == pytest.approx(actual.ttft_p50_s, rel=0.2)
 
 
+def test_fit_does_not_blame_the_pods_for_time_in_the_pickers_queue():
+    records, snapshots = logged(generate("zipf", rate_rps=5, duration_s=60), Setup("random"))
+    held = [
+        msgspec.structs.replace(
+            each,
+            time=each.time - n % 7,
+            queued_s=float(n % 7),
+            ttft_s=each.ttft_s + n % 7,
+            duration_s=each.duration_s + n % 7,
+        )
+        for n, each in enumerate(records)
+    ]
+    fit = fit_profile(log_trace(held, snapshots))
+    assert fit.profile.token_s == pytest.approx(GPU.token_s, rel=0.15)
+    assert fit.profile.overhead_s < 0.05
+    assert fit.typical_error < 0.1
+
+
+def test_requests_that_waited_for_room_do_not_shrink_the_logs_fleet():
+    known = {"version": 1, "time": 5, "policy": "cost", "reason": "load", "prompt_tokens": 90}
+    known["endpoint"] = "p"
+    held = [DecisionRecord(id=name, pool_size=1, cache_wait_s=9.0, **known) for name in "ab"]
+    trace = log_trace([*held, DecisionRecord(id="c", pool_size=8, **known)], [])
+    assert len(trace.workload.pods) == 8
+
+
 def test_fit_needs_no_first_token_times():
     workload = generate("zipf", rate_rps=5, duration_s=150).unstreamed()
     profile = fit_profile(log_trace(*logged(workload, Setup("random")))).profile

@@ -87,7 +87,7 @@ class Tracker(Protocol):
 
     def started(self, reservation: Reservation, now_s: float, /) -> None: ...
 
-    def finished(self, reservation: Reservation, answered_s: float | None, /) -> None: ...
+    def finished(self, reservation: Reservation, served: bool, now_s: float | None, /) -> None: ...
 
 
 class Router:
@@ -265,7 +265,7 @@ class Router:
         if reservation.adapter:
             pod.adapter_slots.finish(reservation.adapter)
         for tracker in self.trackers:
-            tracker.finished(reservation, now_s if served else None)
+            tracker.finished(reservation, served, now_s)
         if reservation.held:
             reservation.held = False
             pod.load.unhold(reservation.work)

@@ -213,7 +213,7 @@ class Service:
         self._ejector = ejector = Ejector(router, calls.probe, self._lag, self._fleet.scrape_now)
         self._catalog = catalog = ModelCatalog(self._replicas.gone_models)
         self._recorder.listeners.append(lambda record, _: catalog.count(record))
-        queue = AdmissionQueue(self._config, router)
+        self._queue = queue = AdmissionQueue(self._config, router)
         self._eligibility = Eligibility(
             router,
             catalog,
@@ -291,6 +291,7 @@ class Service:
         return drained
 
     async def _drain(self) -> bool:
+        self._queue.drain()
         folder = self._envoy_folder
         serving = ServingPicker(self._transport, EnvoyAdmin(folder.path) if folder else None)
         return await drain(serving, self._settings.drain_timeout, lambda: self._stop_requests > 1)

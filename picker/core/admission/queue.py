@@ -21,7 +21,7 @@ from picker.core.admission.ticket import Refused, Ticket
 from picker.core.router import Router, Tracker
 from picker.core.scoring import Request
 
-# How often each check is made again while it holds a request. Pacing's is once a token.
+# How often each check is made again while it holds a request. The pacer has its own.
 _BUDGET_TICK_S = 0.005
 _NO_POD_TICK_S = 0.05
 _SEATING_TICKS = 300  # In the longest wait.
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
     timeout_s: float = math.inf  # For the budget.
     size: float = math.inf
     cache_wait_s: float = 0.0
-    cache_wait_bytes: float = math.inf  # For the bodies that wait for room in the caches.
+    held_bytes: float = math.inf  # For the bodies that seating and pacing hold.
     targets: Targets | None = None
 
     @property
@@ -111,14 +111,16 @@ class Admission:
         yield from self._shed(now_s)
         if not self._seating:
             self._seating_s = math.inf
-        elif seating_is_due or self._seating_s == math.inf:
-            self._seating_s = now_s + max(_MIN_TICK_S, self._limits.cache_wait_s / _SEATING_TICKS)
+        else:
+            next_s = now_s + max(_MIN_TICK_S, self._limits.cache_wait_s / _SEATING_TICKS)
+            self._seating_s = next_s if seating_is_due else min(self._seating_s, next_s)
         if self._pacer and self._pacing_s == math.inf:
-            self._pacing_s = now_s + max(_MIN_TICK_S, self._pacer.targets.tpot_s)
+            self._pacing_s = now_s + max(_MIN_TICK_S, self._pacer.tick_s)
 
     def _next(
         self, looked_at: set[Ticket], seating_is_due: bool, now_s: float
     ) -> tuple[Ticket, Request] | None:
+        """The first request that may be given a pod, and what to ask the router for."""
         seating = self._seating
         for waiter in self._queue.in_order(lambda ticket: self._within_budget(ticket, now_s)):
             ticket = waiter.item
@@ -129,7 +131,7 @@ class Admission:
             looked_at.add(ticket)
             if request := seating.narrowed(ticket, now_s):
                 return ticket, request
-            if seating.held_bytes > self._limits.cache_wait_bytes:
+            if self._held_bytes() > self._limits.held_bytes:
                 return ticket, ticket.request()
         return None
 
@@ -148,11 +150,13 @@ class Admission:
 
     def _place(self, ticket: Ticket, request: Request, now_s: float) -> Iterator[Ticket]:
         """Picks the request's pod, and gives the requests that can be sent."""
-        pacer = self._pacer if self._limits.targets and len(self) <= self._limits.size else None
+        limits, has_place = self._limits, len(self) <= self._limits.size
         if self._waits_for_cache(ticket):
             ticket.cache_wait_s = now_s - ticket.arrival_s
         self._queue.take(self._waiters[ticket])
         self.remove(ticket)
+        has_place = has_place and self._held_bytes() + ticket.body_bytes <= limits.held_bytes
+        pacer = self._pacer if limits.targets and has_place else None
         reservation = self._router.route(request, now_s, hold=pacer is not None)
         ticket.reservation = reservation
         if pacer is None or reservation is None or not reservation.held:
@@ -183,6 +187,9 @@ class Admission:
             ticket.refusal = "no_endpoints" if self._has_room(ticket, now_s) is None else why
             self.remove(ticket)
             yield ticket
+
+    def _held_bytes(self) -> int:
+        return sum(check.held_bytes for check in (self._seating, self._pacer) if check is not None)
 
     def _waits_for_cache(self, ticket: Ticket) -> bool:
         return self._seating is not None and self._seating.holds(ticket)

@@ -5,10 +5,13 @@ every turn is computed from the start. It is quicker to serve those that fit whi
 
 A turn is warm on a pod that caches most of it, and cold elsewhere. Either kind needs room in the
 pod's working set. A warm turn that finds none gives up its seat, so a full pod makes room.
+
+A held request books its size on one pod. Lower priorities find that room taken, so it comes free.
 """
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -40,6 +43,7 @@ class _Claim:
     warm_pods: list[Pod] = field(default_factory=list)
     least_tokens: int = 0  # The least that it would add to any pod.
     booked: Pod | None = None  # Where lower priorities give way to it.
+    booked_tokens: int = 0
 
     def chunks_on(self, pod: Pod) -> Chunks:
         size = pod.cache.block_size_for(self.prompt)
@@ -53,10 +57,10 @@ class _Room:
 
     def __init__(self, pauses: Pauses) -> None:
         self.seats = WorkingSet(pauses)
-        self.bookings: dict[_Claim, int] = {}
+        self.bookings: Counter[int] = Counter()  # By priority.
 
     def taken_tokens(self, above_priority: int, now_s: float) -> int:
-        booked = [n for claim, n in self.bookings.items() if claim.priority > above_priority]
+        booked = [n for priority, n in self.bookings.items() if priority > above_priority]
         return self.seats.tokens(now_s) + sum(booked)
 
 
@@ -69,7 +73,10 @@ class Seating:
         self._rooms: WeakKeyDictionary[Pod, _Room] = WeakKeyDictionary()
         self._seats: dict[Reservation, Seat] = {}
         self._claims: dict[Ticket, _Claim] = {}  # Of the requests that are held.
-        self._most_room: tuple[float | None, float] = None, 0.0  # When it was found; the tokens.
+        # The most room for a cold prompt on any one pod, by the pods allowed and the priority. It
+        # holds only at `_most_room_s`, and until a seat or a booking changes.
+        self._most_room: dict[tuple[frozenset[str] | None, int], float] = {}
+        self._most_room_s = 0.0
         self.held_bytes = 0
 
     def __len__(self) -> int:
@@ -84,14 +91,15 @@ class Seating:
             seats = self._room(reservation.pod).seats
             seats.drop_continued(chunks, now_s)
             self._seats[reservation] = seats.take_seat(chunks)
+            self._most_room.clear()
 
-    def finished(self, reservation: Reservation, answered_s: float | None) -> None:
+    def finished(self, reservation: Reservation, served: bool, now_s: float | None) -> None:
         if seat := self._seats.pop(reservation, None):
             seats = self._room(reservation.pod).seats
-            if answered_s is None:
-                seats.drop(seat)
+            if served and now_s is not None:
+                seats.answered(seat, now_s)
             else:
-                seats.answered(seat, answered_s)
+                seats.drop(seat)
 
     def narrowed(self, ticket: Ticket, now_s: float) -> Request | None:
         """The request, to be sent to a pod with room for it. None if it is to be held."""
@@ -108,9 +116,11 @@ class Seating:
         best = self._router.pods[decision.chosen.pod]
         if self._added_tokens(claim, best) <= _SHORT_SHARE * best.cache.reach_tokens:
             return request
+        if self._is_too_long(request.prompt, best, request.allowed):
+            return request
         claim.warm_pods = self._warm_pods(claim, decision)
         # Room for a cold prompt goes first to those that wait already.
-        is_behind = is_new and any(each.priority >= ticket.priority for each in self._claims)
+        is_behind = is_new and self._others_wait(request.allowed, ticket.priority)
         if (best in claim.warm_pods or not is_behind) and self._fits(claim, best, now_s):
             return request
         pods = self._router.decoders(request.allowed)
@@ -121,8 +131,10 @@ class Seating:
         if is_new:
             self._claims[ticket] = claim
             self.held_bytes += ticket.body_bytes
+        if claim.booked is None or claim.booked.has_left:
             claim.booked = self._emptiest(pods, claim.priority - 1, now_s)
-            self._room(claim.booked).bookings[claim] = self._added_tokens(claim, claim.booked)
+            claim.booked_tokens = self._added_tokens(claim, claim.booked)
+            self._room(claim.booked).bookings[claim.priority] += claim.booked_tokens
         return None
 
     def forced(self, ticket: Ticket, now_s: float) -> Request:
@@ -138,22 +150,40 @@ class Seating:
         if claim := self._claims.pop(ticket, None):
             self.held_bytes -= ticket.body_bytes
             if claim.booked:
-                del self._room(claim.booked).bookings[claim]
+                self._room(claim.booked).bookings -= Counter({claim.priority: claim.booked_tokens})
+                self._most_room.clear()
+
+    def _is_too_long(self, prompt: Prompt, best: Pod, allowed: Collection[str] | None) -> bool:
+        """Whether no pod's cache could hold it. The engine will refuse it, which needs no wait."""
+        return prompt.tokens > best.cache.capacity_tokens and all(
+            prompt.tokens > pod.cache.capacity_tokens for pod in self._router.decoders(allowed)
+        )
+
+    def _others_wait(self, allowed: Collection[str] | None, priority: int) -> bool:
+        """Whether a request of this priority or a higher one is held for any of these pods."""
+        return any(
+            claim.priority >= priority
+            and (allowed is None or (claim.booked is not None and claim.booked.name in allowed))
+            for claim in self._claims.values()
+        )
 
     def _may_fit(self, ticket: Ticket, claim: _Claim, now_s: float) -> bool:
         """Whether a held request is worth a new look-up. This is asked often, and is quick."""
-        if self._most_room[0] != now_s:
-            rooms = (self._cold_room(pod, now_s) for pod in self._router.pods.values())
-            self._most_room = now_s, max(rooms, default=0.0)
-        pods = self._router.decoders(ticket.allowed())
-        if not pods:
-            return True  # There is nothing to wait for.
-        if claim.least_tokens > self._most_room[1]:
+        allowed = ticket.allowed()
+        pods = self._router.decoders(allowed)
+        if not pods or (claim.booked and claim.booked.has_left):
+            return True  # It has nothing to wait for, or has to book again.
+        if self._most_room_s != now_s:
+            self._most_room_s, self._most_room = now_s, {}
+        key = None if allowed is None else frozenset(allowed), claim.priority
+        if key not in self._most_room:
+            self._most_room[key] = max(self._cold_room(pod, claim.priority, now_s) for pod in pods)
+        if claim.least_tokens > self._most_room[key]:
             pods = claim.warm_pods
         return any(self._fits(claim, pod, now_s) for pod in pods)
 
-    def _cold_room(self, pod: Pod, now_s: float) -> float:
-        taken, size = self._room(pod).seats.tokens(now_s), pod.cache.reach_tokens
+    def _cold_room(self, pod: Pod, priority: int, now_s: float) -> float:
+        taken, size = self._room(pod).taken_tokens(priority, now_s), pod.cache.reach_tokens
         return math.inf if _is_all_but_empty(taken, size) else _COLD_FILL * size - taken
 
     def _fits(self, claim: _Claim, pod: Pod, now_s: float) -> bool:
@@ -179,6 +209,7 @@ class Seating:
         return warm
 
     def _give_up_seat(self, claim: _Claim, decision: Decision, now_s: float) -> None:
+        """Frees the seat of the conversation's last turn. The new turn has to win one again."""
         for candidate in decision.candidates:
             if candidate.held_tokens:
                 pod = self._router.pods[candidate.pod]

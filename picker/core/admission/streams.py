@@ -38,14 +38,15 @@ class Streams:
         self._summed_progress = 0.0  # Over all streams.
         # Progress is counted up to this time. It is in the future while prefill is queued.
         self._clock_s = 0.0
-        self._starts: dict[Reservation, tuple[float, float]] = {}  # Progress and time.
+        # For each stream, the progress and the time at which its prefill is predicted to end.
+        self._starts: dict[Reservation, tuple[float, float]] = {}
         self._metrics: PodMetrics | None = None
         self._scrape: _Scrape | None = None
         self._recent_tokens = self._recent_progress = 0.0
         self._tokens_per_progress: float | None = None
 
     def free_s(self, now_s: float) -> float:
-        """When the pod will have done the prefill that was sent to it."""
+        """When the pod will have done the prefill that was sent to it. It updates the progress."""
         if now_s > self._clock_s:
             progress = (now_s - self._clock_s) / self._step_tokens
             self._progress += progress
@@ -61,16 +62,22 @@ class Streams:
         self._starts[reservation] = self._progress, self._clock_s
         self._step_tokens += reservation.work.prompt_tokens + _REQUEST_TOKENS
 
-    def finish(self, reservation: Reservation, answered_s: float | None) -> float | None:
-        """Ends a stream, and gives its time per token if it was answered and that is known."""
+    def finish(self, reservation: Reservation, served: bool, now_s: float | None) -> float | None:
+        """Ends a stream, and gives its time per token if it was served and that is known."""
         if reservation not in self._starts:
             return None
-        if answered_s is not None:
-            self.free_s(answered_s)
+        if now_s is not None:
+            self.free_s(now_s)
         progress, first_token_s = self._starts.pop(reservation)
         self._step_tokens -= reservation.work.prompt_tokens + _REQUEST_TOKENS
+        if now_s is None:
+            return None
+        if not served:
+            if first_token_s > now_s:
+                self._skip(min(prefill_s(reservation), first_token_s - now_s), first_token_s)
+            return None
         tokens = (self._progress - progress) * (self._tokens_per_progress or 0.0)
-        return None if answered_s is None or tokens < 1 else (answered_s - first_token_s) / tokens
+        return None if tokens < 1 else (now_s - first_token_s) / tokens
 
     def least_lead_s(self, pace_s: float, lost_s: float, now_s: float) -> float:
         """How far the slowest stream is ahead of one token each `pace_s`, once the pod is free.
@@ -83,6 +90,13 @@ class Streams:
         common_s = earned_s * self._progress - free_s
         leads_s = [common_s + since_s - earned_s * at for at, since_s in self._starts.values()]
         return min([lead_s for lead_s in leads_s if lead_s >= -lost_s], default=math.inf)
+
+    def _skip(self, undone_s: float, due_s: float) -> None:
+        """Takes back a prefill that the pod will never do. Those queued behind it move up."""
+        self._clock_s -= undone_s
+        for reservation, (progress, first_token_s) in self._starts.items():
+            if first_token_s > due_s:
+                self._starts[reservation] = progress, first_token_s - undone_s
 
     def _learn(self, metrics: PodMetrics | None, now_s: float) -> None:
         if metrics is self._metrics or metrics is None or metrics.output_tokens_total is None:

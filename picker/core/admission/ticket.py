@@ -14,7 +14,8 @@ Refused: TypeAlias = Literal["queue_full", "queue_timeout", "no_endpoints"]
 class Ticket:
     """What the queue knows of a request. It comes back with a reservation, a refusal, or neither.
 
-    With neither, the queue had no pod for it.
+    With neither, the queue had no pod for it. A reservation that is still `held` is on a pod that
+    left meanwhile: the caller ends it and picks again.
     """
 
     # These two are asked each time, as the pods that may serve it can change while it waits.

@@ -96,7 +96,8 @@ class WorkingSet:
         self.tokens(now_s)
         seat.answered_s = now_s
         self._idle[seat] = None
-        # The middle of its own part, since clients often rewrite the end of a conversation.
+        # The marker is the middle of the chunks that no other seat has. The last chunk would not
+        # do, since clients often rewrite the end of a conversation.
         keys, shared = seat.chunks.keys, self._shared(seat.chunks, 2)
         if shared < len(keys):
             seat.marker = keys[(shared + len(keys) - 1) // 2]

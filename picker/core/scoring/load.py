@@ -97,8 +97,8 @@ class PodLoad:
         return None if self._scraped_s is None else now_s - self._scraped_s
 
     def requests(self, now_s: float) -> int:
-        """The requests in flight, with those that we did not send."""
-        return self._sequences + (self._others if now_s <= self._others_until_s else 0)
+        """The requests in flight or held for it, with those that we did not send."""
+        return self._sequences + self._held + (self._others if now_s <= self._others_until_s else 0)
 
     def next_prefill_s(self) -> float:
         """How long the prefill in hand should take."""

@@ -38,6 +38,11 @@ class Pod:
         return self.load.metrics
 
     @property
+    def has_left(self) -> bool:
+        """A pod that joins again under the same name is a new `Pod`."""
+        return self.cache.is_abandoned
+
+    @property
     def is_asleep(self) -> bool:
         return bool(self.metrics and self.metrics.asleep)
 

@@ -14,9 +14,13 @@ from picker.faults import surviving
 from picker.server.config import LiveConfig
 from picker.server.settings import Settings
 
-# Bodies that wait for cache get this share of --max-buffered-mb, and so crowd out no others.
-_CACHE_WAIT_BUFFER_SHARE = 0.5
+# Bodies that are held for cache or for pacing get this share of --max-buffered-mb, and so crowd out
+# no others.
+_HELD_BUFFER_SHARE = 0.5
 _LONGEST_PACING = 3  # Times the target for the first token.
+# The queue ends a wait at its next look, which can be this much later.
+_LATE_SHARE, _LATE_S = 0.01, 1.0
+_DRAIN_WAIT_SHARE = 0.25  # Of --drain-timeout. The rest is for the answer.
 
 # Our word for it: the status, llm-d's word, and the message.
 _REFUSALS = {
@@ -32,7 +36,8 @@ class AdmissionQueue(Collector):
     def __init__(self, config: LiveConfig, router: Router) -> None:
         self._config = config
         self._settings = config.settings
-        self._limits = _limits_of(config.settings)
+        self._is_draining = False
+        self._limits = _limits_of(config.settings, is_draining=False)
         self._admission = Admission(router, self._limits)
         self._turns: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -44,16 +49,15 @@ class AdmissionQueue(Collector):
     @property
     def limits(self) -> Limits:
         if self._settings is not self._config.settings:
-            self._settings = self._config.settings
-            self._limits = _limits_of(self._settings)
-            self._admission.set_limits(self._limits)
+            self._renew_limits()
         return self._limits
 
     @property
     def longest_wait_s(self) -> float:
         limits = self.limits
         unplaced_s = max(limits.cache_wait_s, 0.0 if limits.budget_s is None else limits.timeout_s)
-        return unplaced_s + (_LONGEST_PACING * limits.targets.ttft_s if limits.targets else 0.0)
+        paced_s = _LONGEST_PACING * limits.targets.ttft_s if limits.targets else 0.0
+        return (unplaced_s + paced_s) * (1 + _LATE_SHARE) + _LATE_S
 
     @property
     def size(self) -> int:
@@ -65,7 +69,9 @@ class AdmissionQueue(Collector):
         self._admission.add(ticket)
         try:
             self._advance()
-            await turn
+            if not turn.done():
+                # The proxy waits only as long as it was told to, whatever a reload allows later.
+                await asyncio.wait([turn], timeout=self.longest_wait_s)
         finally:
             del self._turns[ticket]
             self._admission.remove(ticket)
@@ -79,6 +85,12 @@ class AdmissionQueue(Collector):
         since_s = self._admission.oldest_arrival_s or ticket.arrival_s
         return refusal(ticket.refusal, time.monotonic() - since_s)
 
+    def drain(self) -> None:
+        """Shortens the wait for cache, so that stopping cuts off no request that was held."""
+        self._is_draining = True
+        self._renew_limits()
+        self._advance()
+
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("picker_queue_size", "Requests held back.", self.size)
         for name, text, counts in (
@@ -90,6 +102,11 @@ class AdmissionQueue(Collector):
             for reason, count in counts.items():
                 family.add_metric([reason], count)
             yield family
+
+    def _renew_limits(self) -> None:
+        self._settings = self._config.settings
+        self._limits = _limits_of(self._settings, is_draining=self._is_draining)
+        self._admission.set_limits(self._limits)
 
     def _advance(self) -> None:
         _ = self.limits  # Takes up a reloaded config.
@@ -104,7 +121,7 @@ class AdmissionQueue(Collector):
             self._wake(ticket)
 
     def _wake(self, ticket: Ticket) -> None:
-        if not self._turns[ticket].done():  # Its client can have left a moment ago.
+        if not self._turns[ticket].done():  # A fault can come after it was woken.
             self._turns[ticket].set_result(None)
 
     def _set_timer(self, now_s: float) -> None:
@@ -119,7 +136,7 @@ class AdmissionQueue(Collector):
         self._advance()
 
 
-def _limits_of(settings: Settings) -> Limits:
+def _limits_of(settings: Settings, *, is_draining: bool) -> Limits:
     """The baseline policies are for comparison, so they get neither lever."""
     size = math.ceil(settings.queue_size / settings.workers)
     limits = Limits(settings.queue_budget, settings.queue_timeout, size)
@@ -127,9 +144,10 @@ def _limits_of(settings: Settings) -> Limits:
         return limits
     ttft_s, tpot_s = settings.ttft_slo, settings.tpot_slo
     buffer_bytes = (settings.max_buffered_mb << 20) / settings.workers
+    drain_s = _DRAIN_WAIT_SHARE * settings.drain_timeout if is_draining else math.inf
     return limits._replace(
-        cache_wait_s=settings.admission_wait,
-        cache_wait_bytes=_CACHE_WAIT_BUFFER_SHARE * buffer_bytes,
+        cache_wait_s=min(settings.admission_wait, drain_s),
+        held_bytes=_HELD_BUFFER_SHARE * buffer_bytes,
         targets=Targets(ttft_s, tpot_s) if ttft_s and tpot_s else None,
     )
 

@@ -89,9 +89,11 @@ class Eligibility:
         """The addresses to retry on: the next cheapest, then any fit pod, even a full one."""
         pods = self._router.pods
         chosen = pods[decision.chosen.pod]
-        cheapest = (each.pod for each in sorted(decision.candidates, key=cost_order))
+        fit = self._fit_pods(parsed, subset)  # The decision is older, if the request was held.
+        scored = sorted(decision.candidates, key=cost_order)
+        cheapest = (each.pod for each in scored if each.pod in fit)
         others: dict[str, None] = {}
-        for name in chain(cheapest, self._fit_pods(parsed, subset)):
+        for name in chain(cheapest, fit):
             pod = pods[name]
             # A retry repeats the headers, so only a pod with the same rank will do.
             if pod is not chosen and pod.rank == chosen.rank and pod.role != "prefill":

@@ -88,6 +88,7 @@ class RoutedRequest:
         self._promised: Pod | None = None  # It has had the headers, ahead of the body.
         self._asked_for_time_s: float | None = None
         self._keyed_for: int | None = None  # The pool's version when the prompt was keyed.
+        self._is_hurried = False  # Our Envoy was not asked for more time, so it will not wait.
         self._is_queued = self._closed = False
 
     async def pick(self, request: RequestRead) -> Route | OwnAnswer:
@@ -108,7 +109,7 @@ class RoutedRequest:
         if self._promised and (wrong := self._check_promise(self._promised, subset)):
             return self._answer(wrong)
         shed = None
-        if self._queue.limits.can_hold:
+        if self._queue.limits.can_hold and not self._is_hurried:
             shed = await self._wait_in_queue(subset, len(request.body))
         verdict = shed or self._pick_and_reserve(subset, request.body, edited)
         result.picked_s = time.monotonic()
@@ -132,9 +133,9 @@ class RoutedRequest:
 
     def time_needed_s(self) -> float | None:
         self._asked_for_time_s = self._asked_for_time_s or time.monotonic()
-        if self._lag.is_behind and not self._is_queued and self._queue.limits.budget_s is None:
-            return None
-        return _LONGEST_PICK_S + self._queue.longest_wait_s
+        must_wait = self._is_queued or self._queue.limits.budget_s is not None
+        self._is_hurried = self._lag.is_behind and not must_wait
+        return None if self._is_hurried else _LONGEST_PICK_S + self._queue.longest_wait_s
 
     def too_large(self, request: RequestTooLarge) -> Refusal:
         self._checker.identify(request, self._result)
@@ -185,7 +186,8 @@ class RoutedRequest:
             result.tenant,
             # By pods and not by model, as a client can make up any number of names.
             destination=(eligible(), subset),
-            body_bytes=body_bytes,
+            # A compressed body can be far smaller than the prompt that is kept beside it.
+            body_bytes=max(body_bytes, len(result.parsed.content)),
         )
         self._is_queued = True
         try:
@@ -213,7 +215,8 @@ class RoutedRequest:
         with surviving("picking a pod"):
             eligible = self._eligible(subset)
             # The queue's pick stands, unless its pod was lost or the queue failed meanwhile.
-            if (queued := self._reservation) and (queued.held or queued.pod.name not in eligible):
+            queued = self._reservation
+            if queued and (queued.held or queued.pod.has_left or queued.pod.name not in eligible):
                 self._drop_reservation()
             if self._reservation is None:
                 request = self._routing_request(self._by_session(eligible))

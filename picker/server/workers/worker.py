@@ -146,7 +146,7 @@ class Worker(Service):
             "status": self._status,
             "pods": self._count_pods,
             "activity": self._serving.activity,
-            "turn_unready": self._serving.turn_unready,
+            "turn_unready": self._turn_unready,
             "close_port": self._close_port,
             "stop": self._dismiss,
         }
@@ -167,6 +167,10 @@ class Worker(Service):
 
     async def _count_pods(self) -> int:
         return len(self._router.pods)
+
+    async def _turn_unready(self) -> None:
+        self._queue.drain()
+        await self._serving.turn_unready()
 
     async def _close_port(self) -> None:
         self._serving.close_port(self._settings.drain_timeout)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from picker.core.admission.pacing import Targets
 from picker.core.admission.queue import Limits
+from picker.core.facts import PodAdded, PodRemoved
 from tests.support.admission import Queued
 from tests.support.routing import tokens
 
@@ -104,6 +105,56 @@ def test_turning_it_off_sends_new_requests_at_once_and_strands_none():
     assert queued.ask(tokens(20_000, "new")) in queued.sent
     queued.wait(3 * TARGETS.ttft_s)
     assert held in queued.sent
+
+
+def test_a_tight_target_for_the_first_token_is_not_missed_between_two_looks():
+    queued = strained()
+    queued.admission.set_limits(Limits(targets=Targets(ttft_s=0.2, tpot_s=0.06)))
+    for number in range(4):  # These use up the stream's lead.
+        queued.router.adopt("a", queued.router.prompt(tokens(1500, number)), True, queued.now_s)
+    queued.wait(0.62)
+
+    held = queued.ask(tokens(500, "held"))
+
+    assert held not in queued.sent
+    assert queued.admission.wake_s - queued.now_s < 0.1 * 0.2
+
+
+def test_a_request_is_not_held_for_a_pod_that_has_left():
+    queued = strained()
+    held = queued.ask(tokens(20_000, "held"))
+    queued.router.observe(PodRemoved("a"), queued.now_s)
+
+    queued.wait(0.1)
+
+    assert held in queued.sent
+
+
+def test_a_prefill_that_was_refused_or_cancelled_delays_no_other():
+    queued = strained()
+    refused = queued.router.adopt("a", queued.router.prompt(tokens(15_000)), True, queued.now_s)
+    queued.router.finish(refused, served=False, now_s=queued.now_s)
+
+    assert queued.ask(tokens(1000, "short")) in queued.sent
+
+
+def test_past_the_bound_on_held_bodies_a_request_is_sent():
+    queued = strained(held_bytes=150)
+
+    first, second = (queued.ask(tokens(20_000, n), body_bytes=100) for n in "xy")
+
+    assert (first in queued.sent, second in queued.sent) == (False, True)
+
+
+def test_held_requests_count_towards_the_overload_threshold():
+    queued, document = strained(), tokens(20_000, "document")
+    queued.ask(document)
+    queued.router.selector.overload_threshold = 2
+    queued.router.observe(PodAdded("b"), queued.now_s)
+    busy = queued.router.prompt(tokens(50_000, "busy"))
+    queued.router.adopt("b", busy, True, queued.now_s)
+
+    assert queued.ask(document).reservation.pod.name == "b"
 
 
 _ASK = st.tuples(st.integers(0, 3), st.integers(1, 60_000), st.integers(-1, 1))

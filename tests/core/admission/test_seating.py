@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from picker.core.admission.queue import Limits
 from picker.core.admission.working_set import Chunks, Pauses, WorkingSet
 from picker.core.facts import BlocksOffloaded, PodAdded, PodRemoved
 from tests.support.admission import Queued
@@ -149,7 +150,7 @@ def test_a_stored_response_goes_to_its_pod_however_full():
 
 
 def test_past_its_bounds_the_queue_sends_and_refuses_nothing():
-    for limits in ({"size": 1}, {"cache_wait_bytes": 150}):
+    for limits in ({"size": 1}, {"held_bytes": 150}):
         queued, _ = nearly_full(**limits)
         first, second = (queued.ask(tokens(20_000, n), body_bytes=100) for n in "xy")
 
@@ -170,6 +171,61 @@ def test_another_replicas_conversations_take_room_too():
     queued.router.adopt("a", queued.router.prompt(tokens(85_000, "theirs")), True, 0)
 
     assert queued.ask(tokens(20_000, "cold")) not in queued.sent
+
+
+def test_a_request_does_not_wait_behind_those_for_other_pods():
+    queued = pool("a", "b")
+    queued.ask(tokens(85_000, "a"), allowed=("a",))
+    queued.ask(tokens(20_000, "held"), allowed=("a",))
+
+    assert queued.ask(tokens(20_000, "another model"), allowed=("b",)) in queued.sent
+
+
+def test_a_prompt_that_no_pod_could_hold_goes_at_once_to_be_refused():
+    queued, _ = nearly_full()
+
+    assert queued.ask(tokens(150_000, "too long")) in queued.sent
+
+
+def test_a_higher_priority_books_another_pod_when_its_own_leaves():
+    queued = pool("a", "b")
+    queued.ask(tokens(70_000, "a"), allowed=("a",))
+    usual = queued.ask(tokens(80_000, "b"), allowed=("b",))
+    urgent = queued.ask(tokens(60_000, "urgent"), priority=1)
+    queued.router.observe(PodRemoved("a"), 0)
+    queued.wait(1)
+    queued.answer(usual)
+
+    turn = queued.ask(tokens(81_000, "b"))
+    queued.wait(1)
+
+    assert (urgent in queued.sent, turn in queued.sent) == (True, False)
+
+
+def test_a_shorter_wait_from_a_reload_holds_from_the_next_request_on():
+    queued, _ = nearly_full(cache_wait_s=1800)
+    queued.ask(tokens(20_000, "first"))
+    queued.admission.set_limits(Limits(cache_wait_s=1))
+    cold = queued.ask(tokens(20_000, "cold"))
+
+    queued.wait(1.1)
+
+    assert cold in queued.sent
+
+
+def test_a_look_at_the_queue_does_not_try_each_request_on_each_pod(monkeypatch):
+    full = tuple(f"pod-{n}" for n in range(40))
+    queued, looks = pool(*full, "another model's"), []
+    running = [queued.ask(tokens(85_000, pod), allowed=(pod,)) for pod in full]
+    held = [queued.ask(tokens(50_000, n), allowed=full) for n in range(40)]
+    queued.leave(running[0])
+    size = WorkingSet.tokens
+    monkeypatch.setattr(WorkingSet, "tokens", lambda *args: looks.append(1) or size(*args))
+
+    queued.wait(1)
+
+    assert [each for each in held if each in queued.sent] == held[:1]
+    assert len(looks) < 5 * (len(full) + len(held))
 
 
 def test_seats_lapse_sooner_where_conversations_pause_less():

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ import yaml
 from click.core import ParameterSource
 
 from picker.analysis.calculators import POSITIVE
+from picker.cli.durations import seconds
 from picker.cli.llm_d import llm_d_options, without_llm_d
 from picker.errors import InputError
 from picker.files import read_small_file
@@ -23,11 +23,9 @@ _Command = TypeVar("_Command", bound=Callable[..., object])
 
 CONFIG_PATH = "picker.config"
 
-_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|$)"
 _LISTS = ("endpoints", "endpoint_target_ports", "peers", "priorities")
 _POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
 _PRECEDENCE = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
-_UNIT_S = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
@@ -78,7 +76,7 @@ def _click_type(kind: type, limits: dict[str, Any]) -> Any:
     if "choices" in limits:
         return click.Choice(limits["choices"], case_sensitive=False)
     if "duration" in limits:
-        return _seconds
+        return seconds
     if "price" in limits:
         return _dollars
     if kind is int:
@@ -92,13 +90,6 @@ def _path(value: str) -> Path:
 
 def _dollars(value: object) -> float:
     return POSITIVE.parse("a price", str(value))
-
-
-def _seconds(value: object) -> float:
-    text = str(value).strip()
-    if not re.fullmatch(f"(?:{_DURATION_PART}){{1,4}}", text):
-        raise ValueError(f"{value!r} is not a time such as 30, 30s or 2m")
-    return sum(float(count) * _UNIT_S[unit] for count, unit in re.findall(_DURATION_PART, text))
 
 
 def _use_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:

@@ -40,6 +40,12 @@ def test_json_holds_the_promised_keys_and_follows_the_seed(picker):
     assert text == picker(command) != picker(f"{command} --seed 1")
 
 
+def test_times_take_units_as_they_do_for_serve(picker):
+    command = f"simulate {SHORT} --policy cost --json --admission-wait 5m"
+    target = json.loads(picker(f"{command} --ttft-slo 1.5s --tpot-slo 50ms"))["target"]
+    assert (target["ttft_s"], target["tpot_s"]) == (1.5, 0.05)
+
+
 def test_table_says_that_it_is_simulated_and_lists_every_policy(picker):
     text = picker(f"simulate {SHORT} --policy all")
     assert text.startswith("Simulated: long-prefix")

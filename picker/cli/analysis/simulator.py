@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -28,6 +28,7 @@ from picker.analysis.sim import (
     sweep_setting,
 )
 from picker.analysis.traces import MAX_CLIENTS, WORKLOADS
+from picker.cli.durations import seconds
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
 from picker.core import Split
@@ -44,6 +45,17 @@ class Number(click.FloatRange):
         if math.isnan(number):
             self.fail("nan is not a number.", param, ctx)
         return number
+
+
+class Seconds(Number):
+    """A time, which may have a unit as it may for `picker serve`."""
+
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with suppress(ValueError):
+            value = seconds(value)
+        return super().convert(value, param, ctx)
 
 
 POSITIVE = Number(1e-6, 1e9)
@@ -90,14 +102,14 @@ _scenario_options = stacked(
     click.option(
         "--ttft-slo",
         "ttft_slo_s",
-        type=POSITIVE,
+        type=Seconds(1e-6, 1e9),
         help="Target P90 seconds to first token; P99 gets three times that. "
         "[default: 2; burst 3; Mooncake 6; WEKA 10]",
     ),
     click.option(
         "--tpot-slo",
         "tpot_slo_s",
-        type=POSITIVE,
+        type=Seconds(1e-6, 1e9),
         default=DEFAULT_TPOT_SLO_S,
         show_default=True,
         help="Target P90 seconds per output token.",
@@ -110,7 +122,7 @@ _lever_options = stacked(
     click.option(
         "--admission-wait",
         "admission_wait_s",
-        type=Number(0, 1e6),
+        type=Seconds(0, 1e6),
         help="As for `picker serve`. It is also thunderagent's longest wait.",
     ),
     click.option(
@@ -277,9 +289,10 @@ def _print_policies(result: dict[str, Any], *, with_goodput: bool, with_pods: bo
             f"{percent(ceiling['infinite'])} with an unlimited one."
         )
     missed = [name for name, row in result["policies"].items() if not row["holds_target"]]
+    load = "concurrency" if closed else "rate"
     click.echo(
         f"Target: P90 within {target['ttft_s']:g} s to first token and {target['tpot_s'] * 1000:g} "
-        f"ms a token. " + (f"Missed at this rate by {', '.join(missed)}." if missed else "Held.")
+        f"ms a token. " + (f"Missed at this {load} by {', '.join(missed)}." if missed else "Held.")
     )
     print_notes(result["notes"])
 

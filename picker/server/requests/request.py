@@ -110,7 +110,8 @@ class RoutedRequest:
             return self._answer(wrong)
         shed = None
         if self._queue.limits.can_hold and not self._is_hurried:
-            shed = await self._wait_in_queue(subset, len(request.body))
+            with surviving("queueing a request"):
+                shed = await self._wait_in_queue(subset, len(request.body))
         verdict = shed or self._pick_and_reserve(subset, request.body, edited)
         result.picked_s = time.monotonic()
         if isinstance(verdict, Refusal):

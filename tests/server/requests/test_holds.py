@@ -115,3 +115,13 @@ async def test_a_drain_sends_held_requests_in_time_for_their_answers():
     routing.queue.drain()
 
     assert (await asyncio.wait_for(picking, 10)).endpoint == PODS[0]
+
+
+@pytest.mark.parametrize(("part", "method"), [("router", "route"), ("eligibility", "pods_for")])
+async def test_a_fault_on_the_way_through_the_queue_costs_no_request(paced, part, method):
+    routing, _ = paced
+    setattr(getattr(routing, part), method, None)
+
+    _, picking = await start(routing)
+
+    assert (await picking).endpoint in PODS

@@ -43,16 +43,19 @@ class DesiredReplicas(Collector):
         self._members = members
         self._planners: dict[str, Planner] = {}
         self._pods: dict[str, list[Pod]] = {}  # By model, as of the last tick.
+        self._by_name: dict[str | None, Planner] = {}  # With other names and adapters.
+        self.queue_size: Callable[[], int] = lambda: 0
 
     def scraped(self, fact: MetricsScraped, now_s: float) -> None:
         if planner := self._planner_of(fact.pod):
             planner.scraped(fact.pod, fact.metrics, now_s)
 
     def count(self, record: DecisionRecord, result: RequestResult) -> None:
-        planner = self._planner_of(record.pod) or self._planners.get(record.model or "")
+        planner = self._planner_of(record.pod) or self._by_name.get(record.model)
         if planner is None:
             return
-        if record.status == _SHED_STATUS and record.refusal:
+        waited_in_vain = record.pod is None and record.status is None and result.queued_s
+        if waited_in_vain or (record.status == _SHED_STATUS and record.refusal):
             planner.shed()
         elif record.status == 200 and (prompt := result.prompt):
             checkpoints = prompt.checkpoints()
@@ -77,8 +80,16 @@ class DesiredReplicas(Collector):
         whole = (m for m, pods in by_model.items() if all(pod.role != "prefill" for pod in pods))
         self._pods = {model: by_model[model] for model in islice(whole, _MAX_MODELS)}
         self._planners = {model: self._planners.get(model) or Planner() for model in self._pods}
+        self._by_name = {
+            name: self._planners[model]
+            for model, pods in self._pods.items()
+            for pod in pods
+            for name in (*pod.models, *pod.adapters)
+        }
+        # The queue does not say whose requests it holds. With several, a hold counts once it ends.
+        queued = self.queue_size() if len(by_model) == 1 else 0
         for model, pods in self._pods.items():
-            self._planners[model].tick([pod.name for pod in pods])
+            self._planners[model].tick([pod.name for pod in pods], queued)
 
     def collect(self) -> Iterator[Metric]:
         settings, usual = self._config.settings, Targets()

@@ -41,22 +41,26 @@ _MAX_UNSERVED = 3.0  # Times the served load. Beyond that, the next pods will sh
 _USABLE_CACHE = 0.85
 _MAX_UNSETTLED_GROWTH = 4  # The smaller batches that follow will settle what a step costs.
 _NEARLY_IDLE = 0.25
+_LATE_SHARE = 0.1  # The targets are P90s.
+_MIN_LATE = 3  # Fewer can be chance, in one replica's part of the traffic.
+_LEAST_GROWTH = 0.1  # An HPA ignores any rise up to this.
 
 
 class _Tick(NamedTuple):
     """The fields that follow a pool's `Activity` in a row of the history."""
 
     pods: float
-    served: float  # This and the next two are of this replica's own requests.
+    served: float  # This and the rest are of this replica's own requests.
     shed: float
-    held_s: float
+    held_s: float  # The time that the served ones spent in our queue.
+    queued: float  # Those that are in it now.
 
 
 _ACTIVITY = len(Activity._fields)
 _BUSY, _STEPS, _RUNNING, _WAITING = map(
     Activity._fields.index, ("busy", "steps", "running", "waiting")
 )
-_PODS = _ACTIVITY + _Tick._fields.index("pods")
+_PODS, _QUEUED = (_ACTIVITY + _Tick._fields.index(name) for name in ("pods", "queued"))
 
 
 class Planner:
@@ -74,6 +78,8 @@ class Planner:
         self._prefills: deque[int] = deque(maxlen=_SAMPLED_REQUESTS)
         self._served = self._shed = 0
         self._held_s = 0.0
+        self._ticks = 0
+        self._holds: deque[tuple[int, float]] = deque(maxlen=_SAMPLED_REQUESTS)  # Tick and length.
         self._cache_tokens = 0.0  # Of a mean pod.
         self._sequence_limit = inf
         self._missed_ticks = 0
@@ -94,14 +100,17 @@ class Planner:
         """A request that has ended, with a key for each `KEY_TOKENS` and its time in our queue."""
         self._served += 1
         self._held_s += held_s
+        self._holds.append((self._ticks, held_s))
         self._prefills.append(max(1, prompt_tokens - cached_tokens))
         self._reuse.add(keys, prompt_tokens, output_tokens)
 
     def shed(self) -> None:
-        """A request that was turned away for lack of room."""
+        """A request that was turned away for lack of room, or whose client gave up waiting."""
         self._shed += 1
 
-    def tick(self, members: Collection[str]) -> None:
+    def tick(self, members: Collection[str], queued: int = 0) -> None:
+        """`queued` is the number of requests that our queue holds for these pods."""
+        self._ticks += 1
         self._pods = {name: self._pods[name] for name in members if name in self._pods}
         pods = self._pods.values()
         heard = [activity for pod in pods if (activity := pod.take())]
@@ -121,7 +130,7 @@ class Planner:
             self._sequence_limit = inf
         # A pod that did not answer is taken to be as busy as the others.
         pool = np.sum(heard, axis=0) * len(pods) / len(heard)
-        own = _Tick(len(members), self._served, self._shed, self._held_s)
+        own = _Tick(len(members), self._served, self._shed, self._held_s, queued)
         self._history = np.vstack((self._history[1 - _HISTORY :], np.concatenate((pool, own))))
         self._served, self._shed, self._held_s = 0, 0, 0.0
 
@@ -144,7 +153,28 @@ class Planner:
         needed = fewest_pods(self._load(cost, targets), cost, targets)
         if not cost.is_settled:
             needed = min(needed, _MAX_UNSETTLED_GROWTH * pods)
-        return max(needed, pods + 1) if _is_overloaded(recent, cost, targets) else needed
+        late_share = self._late_share(targets)
+        if late_share or _is_overloaded(recent, cost, targets):
+            return max(needed, pods + 1 + int(pods * max(late_share, _LEAST_GROWTH)))
+        return needed
+
+    def _late_share(self, targets: Targets) -> float:
+        """The share of requests that our own queue makes late, or 0 while the target allows them.
+
+        The pods look calm meanwhile: a client that waits for one answer sends no more.
+        """
+        holds_s = [held_s for tick, held_s in self._holds if tick >= self._ticks - _RECENT]
+        _, own = _mean(self._history[-_RECENT:])
+        # Holds that have not ended. By Little's law, a queue of this length is too long a wait.
+        standing = float(self._history[-_LEAST:, _QUEUED].min())
+        if standing <= targets.ttft_s * own.served / TICK_S:
+            standing = 0.0
+        shares = (
+            (sum(held_s > targets.ttft_s for held_s in holds_s), len(holds_s)),
+            (standing, standing + own.served * _RECENT),
+        )
+        ended, waiting = (late / of if late >= _MIN_LATE else 0.0 for late, of in shares)
+        return max(ended if ended > _LATE_SHARE else 0.0, waiting)
 
     def _load(self, cost: StepCost, targets: Targets) -> Load:
         history = self._history
@@ -234,7 +264,8 @@ def _unserved(recent: _Array) -> float:
         growth, more_running = np.maximum(recent[-1] - recent[0], 0)[[_WAITING, _RUNNING]] / span_s
         started = pool.requests + more_running  # Pods count a request only once it has ended.
         queued = float((growth + standing / _CATCH_UP_S) / max(started, 1e-3))
-    ours = (own.shed + own.held_s / _CATCH_UP_S) / own.served if own.served else 0.0
+    # A replica that has served nothing lately is taken to have served one request.
+    ours = (own.shed + own.held_s / _CATCH_UP_S) / max(own.served, 1 / len(recent))
     return min(queued + ours, _MAX_UNSERVED)
 
 

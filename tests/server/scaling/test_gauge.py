@@ -1,26 +1,20 @@
 """From the router's pods to the gauge."""
 
-from picker.core import MetricsScraped, ModelsListed, PodMetrics, PodPlaced, ServedModel
+from types import SimpleNamespace
+
+import pytest
+
+from picker.core import MetricsScraped, ModelsListed, PodPlaced, ServedModel
 from picker.discovery import PoolMember
+from picker.records import DecisionRecord
 from picker.server.config import LiveConfig
 from picker.server.scaling import TICK_S, DesiredReplicas
 from picker.server.settings import Settings
 from tests.support.routing import router_with
+from tests.support.scrapes import scrape
 
 
-def scrape(now_s, running):
-    """A pod whose step takes 10 ms, and 1 ms more for each running request."""
-    tokens = round(now_s * running / (0.01 + 0.001 * running))
-    return PodMetrics(
-        running=running,
-        waiting=0,
-        prompt_tokens_total=0,
-        output_tokens_total=tokens,
-        prefill_requests_total=tokens // 200,
-    )
-
-
-def desired(pods, members=(), prefillers=(), **flags):
+def desired(pods, members=(), prefillers=(), ended=None, queued=0, **flags):
     """`pods` gives each one's model and running requests."""
     router = router_with(*pods)
     for pod, (model, _) in pods.items():
@@ -28,7 +22,10 @@ def desired(pods, members=(), prefillers=(), **flags):
     for pod in prefillers:
         router.observe(PodPlaced(pod, "prefill"), 0)
     gauge = DesiredReplicas(router, LiveConfig(Settings(**flags)), lambda: dict(members))
+    gauge.queue_size = lambda: queued
     for tick in range(15):
+        if ended:
+            gauge.count(*ended)
         for pod, (_, running) in pods.items():
             gauge.scraped(MetricsScraped(pod, scrape(tick * TICK_S, running)), tick * TICK_S)
         gauge.tick()
@@ -56,3 +53,21 @@ def test_ranks_and_ports_of_one_pod_count_as_one_replica():
 
 def test_a_model_with_prefill_pods_has_no_one_size():
     assert desired(BUSY, prefillers=["10.0.0.0:80"]) == {}
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [{"status": 429, "refusal": "queue_full"}, {"status": None}],
+    ids=["turned away", "the client gave up"],
+)
+def test_an_adapters_requests_that_never_left_the_queue_are_demand(outcome):
+    record = DecisionRecord(version=1, id="", time=0, policy="", reason="", model="lora", **outcome)
+
+    assert desired(BUSY, ended=(record, SimpleNamespace(queued_s=9)))["busy"] > 4
+
+
+def test_a_rise_for_an_overload_is_more_than_an_hpa_ignores():
+    pods = {f"10.0.0.{n}:80": ("m", 1 + n % 3) for n in range(30)}
+
+    assert desired(pods)["m"] < 30
+    assert desired(pods, queued=5)["m"] > 33

@@ -14,6 +14,7 @@ from picker.analysis.traces import block_keys, generate
 from picker.core import PodMetrics
 from picker.server.scaling import KEY_TOKENS, TICK_S, Planner, Targets
 from picker.server.scaling.reuse import ReuseDistances
+from tests.support.scrapes import scrape
 
 USUAL = Setup().profile
 
@@ -154,6 +155,30 @@ def test_requests_that_the_picker_turns_away_are_demand_too():
         planner.tick(["0", "1", "2", "3"])
 
     assert shedding.desired_pods(Targets()) >= 1.5 * calm.desired_pods(Targets())
+
+
+@pytest.mark.parametrize(
+    ("late_every", "held_s", "queued", "least", "most"),
+    [
+        (1, 0.5, 2, 1, 3),
+        (50, 20, 0, 1, 3),
+        (3, 5, 0, 5, 8),
+        (1, 0, 30, 5, 8),
+    ],
+    ids=["paced within the target", "a rare long hold", "many late", "held, and none has ended"],
+)
+def test_calm_pods_are_too_few_while_the_picker_holds_requests_past_the_target(
+    late_every, held_s, queued, least, most
+):
+    planner, pods = Planner(), "abcd"
+    for tick in range(15):
+        for number, pod in enumerate(pods):
+            planner.scraped(pod, scrape(tick * TICK_S, 1 + number), tick * TICK_S)
+        for number in range(10 * tick, 10 * tick + 10):
+            planner.served([], 100, 0, 200, 0 if number % late_every else held_s)
+        planner.tick(pods, queued)
+
+    assert least <= planner.desired_pods(Targets()) <= most
 
 
 @pytest.mark.parametrize("pool_tokens", [1e6, 1e7], ids=["every key", "sampled keys"])

@@ -69,7 +69,10 @@ class Outcome(Struct):
 
 
 def make_day(workload: str, peak_rps: float, hours: float, setup: Setup) -> Day:
-    """The named workload at a steady rate, on a clock that runs faster towards the peak."""
+    """The named workload at a steady rate, on a clock that runs faster towards the peak.
+
+    Only a conversation's start follows that clock: a peak has more of them, and not quicker ones.
+    """
     day_s, lead_s = 60 * round(60 * hours), 60 * _LEAD_MINUTES
     times_s = np.arange(lead_s + day_s + 120.0)
     rates = (SWING + 1) / 2 - (SWING - 1) / 2 * np.cos(2 * pi * (times_s - lead_s) / day_s)
@@ -79,7 +82,13 @@ def make_day(workload: str, peak_rps: float, hours: float, setup: Setup) -> Day:
         workload, rate_rps=rate_rps, duration_s=steady_s[-1], seed=setup.seed, ramps=False
     )
     arrivals_s = np.interp([each.arrival_s for each in steady.requests], steady_s, times_s).tolist()
-    requests = [r._replace(arrival_s=at) for r, at in zip(steady.requests, arrivals_s, strict=True)]
+    requests, shifts_s = [], dict[object, float]()
+    for request, at_s in zip(steady.requests, arrivals_s, strict=True):
+        if request.conversation is not None:
+            shift_s = shifts_s.setdefault(request.conversation, at_s - request.arrival_s)
+            at_s = request.arrival_s + shift_s
+        requests.append(request._replace(arrival_s=at_s))
+    requests.sort(key=lambda each: each.arrival_s)
     minutes = range(_LEAD_MINUTES, _LEAD_MINUTES + day_s // 60)
     return Day(requests, minutes, setup, Target(steady.ttft_slo_s))
 

@@ -1,7 +1,7 @@
 import yaml
 
 from loadgen.bench.scaling import day
-from picker.analysis.sim import DEFAULT_TPOT_SLO_S
+from picker.analysis.sim import DEFAULT_TPOT_SLO_S, Setup
 from picker.analysis.traces import WORKLOADS
 from picker.server.scaling import Targets
 from tests.loadgen.bench.running import bench
@@ -15,6 +15,16 @@ def test_a_short_day_grows_and_shrinks_the_pool():
     assert found["held_share"] > 0.85
     assert found["fewest_pods"] < found["most_pods"]
     assert 0 < found["hindsight_replica_hours"] < found["replica_hours"]
+
+
+def test_a_peak_has_more_conversations_and_not_quicker_ones():
+    last_s, gaps_s = {}, set()
+    for request in day.make_day("agents", 1, 0.5, Setup()).requests:
+        if request.conversation in last_s:
+            gaps_s.add(round(request.arrival_s - last_s[request.conversation], 3))
+        last_s[request.conversation] = request.arrival_s
+
+    assert len(gaps_s) == 1
 
 
 def test_it_scales_as_the_shipped_example_does():

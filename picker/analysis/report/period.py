@@ -17,6 +17,8 @@ _PART = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+) ?")
 # Months and years have no fixed length, so there is no M before the T.
 _ISO_DURATION = re.compile(r"p((?:[\d.]+[wd])*)(?:t((?:[\d.]+[hms])+))?")
 _UNIX_SECONDS = re.compile(r"\d{10}(\.\d+)?")
+_UNIX_MILLISECONDS = re.compile(r"\d{13}")  # As in Grafana's addresses.
+_CAPITAL_M = re.compile(r"[^Pp]*\d ?M\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +36,13 @@ def parse_when(flag: str, text: str) -> When:
     """A time with no zone is UTC, as are all that a report prints."""
     typed = " ".join(text.split()).lower()
     if (age_s := _age_s(typed)) is not None:
+        if _CAPITAL_M.match(text):
+            raise InputError(f"{flag}: M could be minutes or months; write 30m, or days as in 30d")
         return When(age_s, is_age=True)
     if _UNIX_SECONDS.fullmatch(typed):
         return When(float(typed))
+    if _UNIX_MILLISECONDS.fullmatch(typed):
+        return When(int(typed) / 1000)
     try:
         time = datetime.datetime.fromisoformat(re.sub(r" ?(utc|gmt)$", "", typed).upper())
         return When(time.replace(tzinfo=time.tzinfo or datetime.UTC).timestamp())

@@ -16,7 +16,7 @@ from picker.analysis.calculators import (
     percent,
     times,
 )
-from picker.cli.analysis.calculator import assumed, measure, show
+from picker.cli.analysis.calculator import assumed, check_model, measure, show
 from picker.cli.analysis.tables import table
 from picker.cli.options import (
     PATH,
@@ -61,6 +61,7 @@ def affinity(
     """Estimate what sending each prefix back to its pod is worth."""
     source = "given" if hit_before is not None else "modelled"
     measured: dict[str, str] = {}
+    check_model(model, log_dir)
     if log_dir:
         log = measure(log_dir, assumptions, replay=hit_before is None, model=model)
         pods = pods or log.pods

@@ -27,7 +27,7 @@ from picker.analysis.calculators import (
     seconds,
     times,
 )
-from picker.cli.analysis.calculator import assumed, measure, show
+from picker.cli.analysis.calculator import assumed, check_model, measure, show
 from picker.cli.analysis.model_files import size_model
 from picker.cli.analysis.tables import table
 from picker.cli.options import (
@@ -49,6 +49,7 @@ def budget() -> None:
     """Budget KV memory and latency."""
 
 
+_model_option = click.option("--model", help="Which of the log's models.  [default: the busiest]")
 _memory_options = stacked(
     number_option("--gpu", POSITIVE, "GB of GPU memory in one replica.", required=True),
     number_option("--weights", POSITIVE, "GB of weights.", required=True),
@@ -61,6 +62,7 @@ _memory_options = stacked(
     number_option("--tokens", COUNT, "Prompt and answer of one request, with --config."),
     number_option("--kv-bytes", POSITIVE, "Bytes per KV value, if the engine is told: 1 for fp8."),
     click.option("--log", "log_dir", type=PATH, help="A decision log, to measure peak KV."),
+    _model_option,
 )
 
 
@@ -167,13 +169,17 @@ def latency(as_json: bool, assumptions: Assumptions) -> None:
 @number_option("--graph-ops", COUNT_OR_NONE, "Graph operations.", required=True)
 @number_option("--parallel", AT_LEAST_ONE, "Steps that run side by side.", default="1")
 @click.option("--log", "log_dir", type=PATH, help="A decision log, to measure a call's time.")
+@_model_option
 @json_option
 @assumption_options(Shortcut("--target-ms", "target_ms", "Target for the whole pipeline."))
-def pipeline(log_dir: Path | None, as_json: bool, assumptions: Assumptions, **steps: Any) -> None:
+def pipeline(
+    log_dir: Path | None, model: str | None, as_json: bool, assumptions: Assumptions, **steps: Any
+) -> None:
     """Check a chain of calls against its latency target."""
     source = None
+    check_model(model, log_dir)
     if log_dir:
-        call_ms = measure(log_dir, assumptions).call_ms
+        call_ms = measure(log_dir, assumptions, model=model).call_ms
         if call_ms is None:
             raise InputError(f"the log in {log_dir} holds no served request to time")
         assumptions = msgspec.structs.replace(assumptions, slm_call_ms=call_ms)
@@ -211,8 +217,10 @@ def _peak_kv(
     tokens: float | None,
     kv_bytes: float | None,
     log_dir: Path | None,
+    model: str | None,
 ) -> tuple[float, KvSize | None, str | None]:
     """GB per user, its parts if a config gave them, and its source if the user did not give it."""
+    check_model(model, log_dir)
     if peak_kv and not (config or tokens or kv_bytes or log_dir):
         return peak_kv, None, None
     derivable = bool(tokens) != bool(log_dir) if config else log_dir and not (tokens or kv_bytes)
@@ -224,7 +232,7 @@ def _peak_kv(
     length = f"{number(tokens or 0)} tokens"
     cache_tokens = None
     if log_dir:
-        log = measure(log_dir, assumptions)
+        log = measure(log_dir, assumptions, model=model)
         tokens, cache_tokens = log.peak_kv_tokens, log.cache_tokens
         length = f"{number(tokens or 0)} tokens, the 99th percentile of the log's requests"
     if not tokens:

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from picker.analysis.calculators import DEFAULTS, Assumptions, flattened, plain
 from picker.cli.analysis.tables import table
+from picker.errors import InputError
 
 if TYPE_CHECKING:
     from picker.analysis.report import Measured
@@ -30,9 +31,16 @@ def measure(
     if report.models:
         report = report.models[0]
         click.echo(
-            f"The log has several models. This is for the busiest, {report.model!r}.", err=True
+            f"This is for {report.model!r}, the busiest of the log's models. "
+            "--model picks another.",
+            err=True,
         )
     return Measured(report)
+
+
+def check_model(model: str | None, log_dir: Path | None) -> None:
+    if model is not None and log_dir is None:
+        raise InputError("--model picks one of a log's models, so it needs --log DIR")
 
 
 def assumed(assumptions: Assumptions, *keys: str) -> dict[str, float]:

@@ -1,8 +1,10 @@
 """Logs of several models, each of which is its own fleet."""
 
 import csv
+import json
 
 import pytest
+from click.testing import CliRunner
 from msgspec.structs import astuple, replace
 
 from loadgen.bench.report import VirtualLog
@@ -11,6 +13,7 @@ from picker.analysis.pages.report_page import render_report
 from picker.analysis.report.conclusions import conclude
 from picker.analysis.report.csv_export import render_csv
 from picker.analysis.report.options import Options
+from picker.cli.analysis.budget import budget as budget_command
 from tests.analysis.report.logs import (
     changed,
     counts_of,
@@ -118,3 +121,19 @@ def test_names_that_no_pod_served_and_pods_with_no_traffic_make_no_fleet(tmp_pat
     report = counts_of(pooled(log, VirtualLog([], idle.snapshots)), tmp_path)
     assert (report.models, report.outcomes.rejected) == ([], 3)
     assert (report.fleet.cache_tokens, report.pricing.gpu) == (64_000, None)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["concurrency --gpu 80 --weights 16", "pipeline --slm-calls 1 --graph-ops 0"],
+    ids=["concurrency", "pipeline"],
+)
+def test_a_budget_is_for_the_model_that_was_named(tmp_path, command):
+    def budget(log, name, *flags):
+        arguments = [*command.split(), "--json", "--log", str(log.write(tmp_path / name)), *flags]
+        return json.loads(CliRunner().invoke(budget_command, arguments).stdout)
+
+    picked = budget(pooled(large(), small()), "both", "--model", "small")
+
+    assert picked == budget(small(), "small")
+    assert picked != budget(large(), "large")

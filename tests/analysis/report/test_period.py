@@ -21,6 +21,7 @@ NINE_UTC = datetime.datetime(2026, 3, 1, 9, tzinfo=datetime.UTC).timestamp()
         *("2026-03-01T09:00:00Z", "2026-03-01t09:00z", "2026-03-01T09:00", " 2026-03-01 09:00 "),
         *("2026-03-01T10:00:00+01:00", "2026-03-01 04:00:00 -0500", "2026-03-01 09:00 UTC"),
         *("20260301T090000Z", "2026-03-01T09:00:00.000000000Z", "2026-03-01T09", "1772355600"),
+        "1772355600000",
     ],
 )
 def test_one_time_as_people_write_it(text):
@@ -42,6 +43,12 @@ def test_one_age_as_people_write_it(text):
 def test_what_could_mean_two_things_or_none_is_refused(text):
     with pytest.raises(InputError, match="--until takes an ISO 8601 time"):
         parse_when("--until", text)
+
+
+@pytest.mark.parametrize("text", ["1M", "now-6M", "3 M ago"])
+def test_grafanas_month_is_not_read_as_a_minute(text):
+    with pytest.raises(InputError, match="minutes or months"):
+        parse_when("--since", text)
 
 
 @given(st.text() | st.text("0123456789-:.+ TZPhdm"))

@@ -50,9 +50,7 @@ from picker.analysis.calculators.profiles import DEFAULT_PROFILE, PROFILES, Prof
 from picker.analysis.calculators.saved import dump_assumptions, parse_assumptions
 from picker.analysis.calculators.savings import (
     Savings,
-    annual_usd,
     estimate_savings,
-    replicas_needed,
 )
 from picker.analysis.calculators.worth import (
     DAY_S,

@@ -6,7 +6,7 @@ from fractions import Fraction
 from msgspec import Struct
 
 from picker.analysis.calculators.assumptions import DEFAULTS, Assumptions
-from picker.analysis.calculators.numbers import COUNT, POSITIVE, SHARE, choose, exact
+from picker.analysis.calculators.numbers import COUNT, POSITIVE, choose, exact
 from picker.analysis.calculators.worth import ReplicaCost
 from picker.errors import InputError
 
@@ -105,28 +105,12 @@ def estimate_savings(
     )
 
 
-def replicas_needed(
-    rps: float,
-    tokens: float,
-    replica_rps: float,
-    factor: float = 0,
-    assumptions: Assumptions = DEFAULTS,
-) -> int:
-    work = _load(rps, tokens, assumptions) * (1 - SHARE.check("factor", factor))
-    capacity = POSITIVE.check("replica_rps", replica_rps)
-    return max(1, math.ceil(work * exact(assumptions.headroom) / capacity))
-
-
 def end_to_end_multiplier(
     prefill_before_s: float, prefill_after_s: float, output_tokens: int, assumptions: Assumptions
 ) -> float:
     """How much sooner a whole answer ends, on an idle pod. Prefill yields the first token."""
     decode_s = (output_tokens - 1) / assumptions.decode_tokens_per_s
     return (prefill_before_s + decode_s) / (prefill_after_s + decode_s)
-
-
-def annual_usd(gpus: float, hourly_usd: float, assumptions: Assumptions = DEFAULTS) -> float:
-    return float(exact(gpus) * exact(hourly_usd) * exact(assumptions.hours_per_year))
 
 
 def _load(rps: float, tokens: float, assumptions: Assumptions) -> Fraction:

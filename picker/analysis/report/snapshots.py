@@ -12,7 +12,9 @@ from picker.records import FORMAT_VERSION, FleetSnapshot, PodSnapshot
 _Value = TypeVar("_Value")
 
 _MAX_PODS = 2000
-_EDGE_S = 20  # Every replica that runs writes a snapshot within this time.
+# Snapshots this near the first or the last one count with it. A large pool's come minutes apart, so
+# one replica may then speak for all, which does no harm: they all list the same pods.
+_EDGE_S = 20
 
 # Replicas scrape the same pods, so their readings are merged by when each was taken. A fall
 # between two replicas' readings can then be mere lag: it is kept, and cancels in any sum.

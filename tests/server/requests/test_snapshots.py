@@ -47,7 +47,7 @@ def record(monkeypatch):
                     router.observe(MetricsScraped(name, busy(tick, started)), now_s)
                 is_last = tick == ticks - 1  # The one at shutdown.
                 if not paced or recorder.wants_snapshot(pace, router, ()) or is_last:
-                    recorder.snapshot(router, now_s)
+                    recorder.snapshot(router, now_s, {})
         return folder
 
     return into

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from deploy.grafana.queries import (
+    RANGE,
     by_traffic,
-    growth_without_restarts,
     increase,
     per_model,
     per_pod,
@@ -14,6 +14,7 @@ from deploy.grafana.queries import (
     series,
     total,
 )
+from deploy.grafana.savings import Savings
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,6 @@ _SHARE = "percentunit"
 _PROBLEMS = 'severity="problem"'
 _POD, _REPLICA = "{{endpoint}}", "{{instance}}"
 _MODEL_AND_KIND = "{{model}}, {{kind}}"
-_MEASURED = 'kind="measured"'
 
 
 def _one(title: str, description: str, unit: str, query: str, legend: str = "") -> Panel:
@@ -59,56 +59,61 @@ def _of_prompt_tokens(counter: str, by: str | None = None) -> str:
     return ratio(total(rate(counter), by), total(rate("prompt_tokens_total"), by))
 
 
+_PERIOD, _PERIOD_BY_MODEL = Savings(RANGE), Savings(RANGE, "model")
+_LATELY = Savings("5m", "model")
+_AS_REPORTED = "For the period shown, as in picker report with the same --since and --until."
+
 _SAVINGS = Board(
     "savings",
     "Hit rate and savings",
     (
         _one(
             "Hit rate",
-            "Share of prompt tokens that the pods had cached, over about five minutes.",
+            f"Share of prompt tokens that the pods had cached. {_AS_REPORTED}",
             _SHARE,
-            by_traffic(series("hit_rate", _MEASURED)),
+            _PERIOD.hit_rate(),
         ),
         _one(
-            "Under round robin",
-            "The estimated hit rate of round robin on the same requests.",
+            "Live baseline hit rate",
+            f"The estimated hit rate of round robin on the same requests. {_AS_REPORTED}",
             _SHARE,
-            by_traffic(series("hit_rate", 'kind="baseline"')),
+            _PERIOD.baseline_hit_rate(),
         ),
         _one(
-            "Compute saved",
-            "Estimated share of prefill and decode work saved over round robin.",
+            "Live work avoided",
+            f"Estimated share of prefill and decode work saved over round robin. {_AS_REPORTED}",
             _SHARE,
-            by_traffic(series("savings_factor", _MEASURED)),
+            _PERIOD.factor(),
         ),
         _one(
-            "Pods' worth of prefill avoided",
-            "Estimated seconds of prefill saved each second: 1 is the whole time of one pod.",
-            "short",
-            growth_without_restarts("prefill_seconds_avoided"),
+            "Live prefill time avoided",
+            f"Estimated time of one replica, saved over round robin. {_AS_REPORTED}",
+            "s",
+            _PERIOD.prefill_s(),
         ),
     ),
     (
-        _one(
-            "Hit rate against round robin",
-            "Measured by the pods, predicted by the picker, and the round-robin baseline. "
-            "Only the gap between measured and baseline is a saving.",
+        Panel(
+            "Hit rate and its live baseline, by model",
+            "Over the last five minutes. Only the gap between the two is a saving.",
             _SHARE,
-            by_traffic(series("model_hit_rate"), "model, kind"),
-            _MODEL_AND_KIND,
+            {
+                "{{model}}, measured": _LATELY.hit_rate(),
+                "{{model}}, round robin": _LATELY.baseline_hit_rate(),
+            },
         ),
         _one(
-            "Compute saved by model",
-            "Measured follows from the hits. Assumed is there only if --workload was given.",
+            "Live work avoided, by model",
+            "Over the last five minutes.",
             _SHARE,
-            by_traffic(series("model_savings_factor"), "model, kind"),
-            _MODEL_AND_KIND,
+            _LATELY.factor(),
+            "{{model}}",
         ),
         _one(
-            "Prefill avoided",
-            "Estimated seconds of prefill saved each second: 1 is the whole time of one pod.",
-            "short",
-            growth_without_restarts("model_prefill_seconds_avoided", "model"),
+            "Live prefill time avoided, by model",
+            "In the last five minutes, so 5 minutes is the whole time of one replica.",
+            "s",
+            _LATELY.prefill_s(),
             "{{model}}",
         ),
         _one(
@@ -147,27 +152,24 @@ _SAVINGS = Board(
 _COST = Board(
     "cost",
     "GPU-hours and dollars",
-    (),
     (
         Panel(
-            "GPUs' worth of prefill avoided",
-            "GPU-hours saved each hour, over round robin.",
+            "Live GPU-hours avoided",
+            f"The prefill time avoided, times a replica's GPUs. {_AS_REPORTED}",
             "short",
-            {"{{model}}": growth_without_restarts("model_gpu_seconds_avoided", "model")},
+            {"{{model}}": _PERIOD_BY_MODEL.gpu_hours()},
             when_empty="The GPUs are not known: give picker serve --gpus-per-replica",
         ),
         Panel(
-            "Worth of the prefill avoided, an hour",
-            "At the price in the legend. It is saved only once the pool shrinks. For the whole "
-            "replicas that can go, and for a year, run picker report on a day's log.",
+            "Live worth of that time",
+            "At the price shown. It is saved only if replicas go: picker report says how many "
+            f"can. {_AS_REPORTED}",
             "currencyUSD",
-            {
-                "{{model}} at {{inputs}}": "3600 * "
-                + growth_without_restarts("model_usd_avoided", "model, inputs")
-            },
+            {"{{model}} at {{inputs}}": _PERIOD_BY_MODEL.usd()},
             when_empty="No price is known: give picker serve --gpu or --replica-hourly",
         ),
     ),
+    (),
 )
 
 _LATENCY = Board(

@@ -6,6 +6,7 @@ so what they say about a pod is one fact told several times, and is never summed
 
 POOL = 'namespace="$namespace", job="$job"'
 WINDOW = "$__rate_interval"
+RANGE = "$__range"  # The whole period that a dashboard shows.
 # The time over which the picker's live gauges fade.
 _GAUGE_WINDOW = "5m"
 
@@ -18,8 +19,8 @@ def rate(name: str, *matchers: str, window: str = WINDOW) -> str:
     return f"rate({series(name, *matchers)}[{window}])"
 
 
-def increase(name: str) -> str:
-    return f"increase({series(name)}[{WINDOW}])"
+def increase(name: str, *matchers: str, window: str = WINDOW) -> str:
+    return f"increase({series(name, *matchers)}[{window}])"
 
 
 def total(query: str, by: str | None = None) -> str:
@@ -36,24 +37,18 @@ def ratio(part: str, whole: str) -> str:
     return f"{part} / ({whole} > 0)"
 
 
-def by_traffic(gauge: str, by: str | None = None) -> str:
+def by_traffic(gauge: str) -> str:
     """The mean of the replicas' live ratios. One that takes no requests has no say."""
     weight = total(rate("decisions_total", window=_GAUGE_WINDOW), "instance")
     weighted = f"{gauge} * on (instance) group_left () {weight}"
     # A replica that lacks the gauge must not count below the line either.
     weights = f"({gauge} * 0 + 1) * on (instance) group_left () {weight}"
-    return ratio(total(weighted, by), total(weights, by))
+    return ratio(total(weighted), total(weights))
 
 
 def quantile(share: float, histogram: str, by: str | None = None) -> str:
     buckets = total(rate(f"{histogram}_seconds_bucket"), f"le, {by}" if by else "le")
     return f"histogram_quantile({share}, {buckets})"
-
-
-def growth_without_restarts(gauge: str, by: str | None = None) -> str:
-    """For a running total that may fall, which `rate` would take for a reset."""
-    restarted = f"changes({series('process_start_time_seconds')}[{WINDOW}]) > 0"
-    return total(f"deriv({series(gauge)}[{WINDOW}]) unless on (instance) {restarted}", by)
 
 
 def per_model(name: str, kind: str) -> str:

@@ -7,6 +7,7 @@ from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat,
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.common import (
     BigValueColorMode,
+    BigValueTextMode,
     DataSourceRef,
     LegendDisplayMode,
     LegendPlacement,
@@ -67,8 +68,11 @@ def _variable(label: str, title: str, selector: str) -> dashboard.QueryVariable:
 
 
 def _headline(panel: Panel) -> stat.Panel:
+    # Grafana hides the name of a lone value, and a price's inputs are in that name.
+    is_named = any("{{" in legend for legend in panel.queries)
     return (
         _filled(stat.Panel(), panel, instant=True)
+        .text_mode(BigValueTextMode.VALUE_AND_NAME if is_named else BigValueTextMode.AUTO)
         .height(4)
         .color_mode(BigValueColorMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))

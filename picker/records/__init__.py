@@ -23,6 +23,7 @@ from picker.records.schema import (
     CandidateRecord,
     DecisionRecord,
     FleetSnapshot,
+    LiveRecord,
     PodSnapshot,
     SpillRecord,
 )

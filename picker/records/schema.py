@@ -40,6 +40,18 @@ class SpillRecord(Struct, frozen=True, kw_only=True):
     lost_tokens: int
 
 
+class LiveRecord(Struct, frozen=True, kw_only=True):
+    """What a request gained over round robin, as estimated when it ended. Gains can be negative.
+
+    The dashboards and the report both add these up, and so show the same live figures.
+    """
+
+    tokens: int  # Those that the engine looked up.
+    gained_tokens: int = 0
+    avoided_s: float = 0.0  # Of prefill, on one replica.
+    baseline_s: float | None = None  # Round robin's prefill and decode, if the output is known.
+
+
 class DecisionRecord(Struct, frozen=True, kw_only=True):
     """One line of the decision log: a request, where it went, why, and what came of it."""
 
@@ -91,6 +103,7 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     skips_cache: bool | UnsetType | None = UNSET
     engine_prompt_tokens: int | UnsetType | None = UNSET
     engine_cached_tokens: int | UnsetType | None = UNSET
+    live: LiveRecord | UnsetType | None = UNSET
 
     @property
     def tokens_and_hit(self) -> tuple[int | None, int | None]:

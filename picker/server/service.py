@@ -195,7 +195,8 @@ class Service:
         savings = LiveSavings(router, self._config, assumptions, lambda: self._pool)
         self._monitor = Monitor(router, self._fleet, self._reader, self._describe)
         self._recorder = Recorder(self._config, Fingerprinter(secret), self._metrics, log)
-        self._recorder.listeners += [lambda record, _: self._monitor.count(record), savings.count]
+        self._recorder.estimate = savings.count
+        self._recorder.listeners.append(lambda record, _: self._monitor.count(record))
         self._scaling = DesiredReplicas(router, self._config, lambda: self._pool)
         self._recorder.listeners.append(self._scaling.count)
         self._metrics.add(self._scaling)
@@ -214,6 +215,7 @@ class Service:
         self._catalog = catalog = ModelCatalog(self._replicas.gone_models)
         self._recorder.listeners.append(lambda record, _: catalog.count(record))
         queue = AdmissionQueue(self._config, router)
+        self._scaling.queue_size = lambda: queue.size
         self._eligibility = Eligibility(
             router,
             catalog,

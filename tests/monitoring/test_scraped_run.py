@@ -15,6 +15,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from loadgen.pod import write_tokenizer
+from picker.analysis.report import Options, build_report
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.http import send
@@ -185,6 +186,17 @@ def test_the_hit_rate_shown_is_the_one_in_the_log(run):
 
     assert shown == pytest.approx(cached / prompt, abs=0.05)
     assert shown > 0.6
+
+
+def test_the_live_estimates_shown_are_the_ones_in_the_report(run):
+    live = build_report([each.log_dir for each in run.pickers], Options(replay_requests=0)).live
+    expected = {"Live baseline hit rate": live.baseline_hit_rate, "Live work avoided": live.factor}
+
+    for title, value in expected.items():
+        # Prometheus extrapolates each counter a little at the ends of so short a run.
+        assert panel(run, ("prod", "chat"), title) == [pytest.approx(value, abs=0.03)]
+    assert live.avoided_usd == pytest.approx(live.prefill_s_avoided / 3600 * 9)
+    assert live.avoided_usd > 0
 
 
 def test_the_scalers_query_gives_one_number_for_two_replicas_or_none(run):

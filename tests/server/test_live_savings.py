@@ -4,16 +4,12 @@ from random import Random
 
 import pytest
 
-from loadgen.bench.report.log import _Server
 from picker.analysis.calculators.assumptions import DEFAULTS
-from picker.analysis.report import build_report
-from picker.analysis.sim import Setup, simulate
-from picker.analysis.traces import generate
 from picker.core.facts import MetricsScraped, ModelsListed, PodMetrics, ServedModel
 from picker.core.scoring.selector import POLICIES, Request
 from picker.discovery import PoolMember
 from picker.errors import InputError
-from picker.records.schema import DecisionRecord
+from picker.records.schema import DecisionRecord, LiveRecord
 from picker.server.config import LiveConfig
 from picker.server.savings import LiveSavings
 from picker.server.settings import Settings
@@ -123,10 +119,11 @@ def test_nothing_is_priced_or_assumed_until_its_inputs_are_known(known):
 )
 def test_dollars_show_their_inputs_and_no_year_comes_of_minutes(known, hourly_usd, inputs):
     gauges = gauges_after(traffic(30, 100), **known)
-    (((name, model, shown), usd),) = named(gauges, "usd").items()
+    (((name, model, shown), usd),) = named(gauges, "usd_avoided").items()
 
     assert (name, model) == ("model_usd_avoided", "m")
     assert inputs in shown
+    assert gauges["replica_hourly_usd", "m", shown] == hourly_usd
     assert usd == pytest.approx(gauges["prefill_seconds_avoided",] / 3600 * hourly_usd)
 
 
@@ -151,30 +148,17 @@ def test_each_model_is_compared_with_round_robin_over_its_own_pods():
     alone = gauges_after(shared, members=H200S)
 
     assert {key: value for key, value in both.items() if "m" in key} == pytest.approx(
-        named(alone, "model_"), rel=0.05
+        {key: value for key, value in alone.items() if "m" in key}, rel=0.05
     )
     assert both["model_prefill_seconds_avoided", "n"] == 0
-    assert [key[1] for key in named(both, "usd")] == ["m"]
+    assert {key[1] for key in named(both, "usd")} == {"m"}
 
 
-def test_one_runs_gauges_agree_with_the_report_on_its_log(tmp_path):
-    workload, setup = generate("long-prefix", duration_s=600, rate_rps=3), Setup()
-    server = _Server(workload, setup, (), b"secret")
-    config = LiveConfig(Settings(gpu="H100", model_size="70B"))
-    savings = LiveSavings(server._router, config, DEFAULTS, dict, lambda: server.last_end_s)
-    server._recorder.listeners.append(savings.count)
-    simulate(workload, setup, balancer=server)
-    gauges, report = values(savings), build_report([server.log.write(tmp_path)])
-    (usd,) = named(gauges, "usd").values()
+def test_a_prompt_that_was_not_read_counts_as_no_gain():
+    router = router_with("a")
+    savings = LiveSavings(router, LiveConfig(Settings()), DEFAULTS, dict)
+    usage = {"prompt_tokens": 100, "cached_tokens": 64}
+    record = DecisionRecord(version=1, id="", time=0, policy="", reason="", endpoint="a", **usage)
 
-    assert gauges["prefill_seconds_avoided",] == pytest.approx(
-        report.savings.prefill_s_avoided, rel=0.05
-    )
-    assert usd == pytest.approx(report.savings.prefill_s_avoided / 3600 * 4 * 3.5, rel=0.05)
-    # The report leaves the cold start out of its factor, and the gauges let it fade.
-    assert gauges["savings_factor", "measured"] == pytest.approx(report.savings.factor, abs=0.07)
-    gains = (
-        gauges["hit_rate", "measured"] - gauges["hit_rate", "baseline"],
-        report.hit_rate.measured - report.hit_rate.baseline,
-    )
-    assert gains[0] == pytest.approx(gains[1], abs=0.05)
+    assert savings.add(record, None, None) == LiveRecord(tokens=100)
+    assert values(savings)["live_tokens_total", "other", "reported"] == 64

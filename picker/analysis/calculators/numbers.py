@@ -97,6 +97,8 @@ def times(multiplier: float) -> str:
 
 
 def seconds(time_s: float) -> str:
+    if time_s < 0:
+        return f"−{seconds(-time_s)}"
     for unit, size_s in (("days", 86400), ("hours", 3600), ("min", 60)):
         if time_s >= 2 * size_s:
             return f"{number(round(time_s / size_s, 1))} {unit}"

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from picker.analysis.calculators import counted, number, percent, price, seconds, times, usd
 from picker.analysis.pages.drawing import LineChart, Series, fleet_tiles, line_chart
-from picker.analysis.report import Report, statement
+from picker.analysis.report import LIVE_NOTE, LIVE_TITLE, Report, live_statement, statement
 
 UNKNOWN = "not known"
 
@@ -89,6 +89,7 @@ def _environment() -> jinja2.Environment:
     )
     for write in (number, percent, price, usd, times, seconds, counted, in_unit, utc, with_code):
         environment.filters[write.__name__] = _or_unknown(write)
-    for helper in (fleet_tiles, time_charts, statement):
+    for helper in (fleet_tiles, time_charts, statement, live_statement):
         environment.globals[helper.__name__] = helper
+    environment.globals.update(LIVE_TITLE=LIVE_TITLE, LIVE_NOTE=LIVE_NOTE)
     return environment

@@ -7,7 +7,13 @@ words the result (conclusions/), and returns the `Report` of schema.py.
 
 from picker.analysis.report.build import build_report
 from picker.analysis.report.calculator_inputs import Measured
-from picker.analysis.report.conclusions import conclude, statement
+from picker.analysis.report.conclusions import (
+    LIVE_NOTE,
+    LIVE_TITLE,
+    conclude,
+    live_statement,
+    statement,
+)
 from picker.analysis.report.csv_export import render_csv
 from picker.analysis.report.options import BASELINES, MemoryBudget, Options
 from picker.analysis.report.period import When, parse_when

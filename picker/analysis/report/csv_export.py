@@ -17,6 +17,7 @@ _INPUTS = (
     *("gpu", "gpus_per_replica", "hourly_usd", "replica_hourly_usd", "price_source"),
     *("router_hourly_usd", "gpu_watts", "co2_tonnes_per_gpu", "hours_per_year"),
 )
+_LIVE = "baseline_hit_rate", "factor", "prefill_s_avoided", "gpu_hours_avoided", "avoided_usd"
 _HEADER = (
     *("by", "name", "requests", "prompt_tokens"),
     *(f"hit_rate_{name}" for name in _RATES),
@@ -25,6 +26,7 @@ _HEADER = (
     *("factor_simulated", "ttft_p50_s", "ttft_p90_s"),
     # The rest are empty in a group's row.
     *("basis", *_SAVINGS, "replicas_removed", "covered_s", "router_replicas", *_INPUTS),
+    *(f"live_{name}" for name in _LIVE),
 )
 # With the full-width forms, which some spreadsheets also take for the start of a formula.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -72,6 +74,7 @@ def _report_row(by: str, name: str | None, report: Report) -> list[object]:
         *(getattr(report.outlook, key) for key in _SAVINGS),
         *(report.savings.replicas_removed, report.covered_s, report.router_replicas),
         *(getattr(report.pricing, key) for key in _INPUTS),
+        *(getattr(report.live, key, None) for key in _LIVE),
     ]
 
 

@@ -1,8 +1,8 @@
-"""Hits and misses of the whole log, and of its parts. Nothing here is sampled or simulated."""
+"""Hits and misses of the whole log, and of its parts. Nothing here is sampled or replayed."""
 
 import datetime
 
-from picker.analysis.report.schema import Dimension, Group, HitRate, Misses, Moment
+from picker.analysis.report.schema import Dimension, Group, HitRate, Live, Misses, Moment
 from picker.analysis.report.store import Row, Store
 from picker.core import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
 
@@ -71,6 +71,13 @@ _SUMS = """
     coalesce(sum(held + later_hit), 0) AS held, coalesce(sum(seen + later_hit), 0) AS seen,
     quantile_cont(ttft_s, [0.5, 0.9]) AS ttft_s
 """
+_LIVE_SUMS = """
+SELECT count(*) AS requests, sum(live.gained_tokens) / sum(live.tokens) AS gain,
+    sum(live.avoided_s) FILTER (live.baseline_s IS NOT NULL) / nullif(sum(live.baseline_s), 0)
+        AS factor,
+    sum(live.avoided_s) AS avoided_s
+FROM lines WHERE live IS NOT NULL
+"""
 _COUNTER_SUMS = "sum(queried_tokens) AS engine_queried, sum(hit_tokens) AS engine_hit"
 _KEYS = {"model": "model", "tenant": "tenant", "pod": "endpoint", "hour": "floor(time / 3600)"}
 
@@ -84,6 +91,19 @@ def tabulate_requests(store: Store, block_size: int) -> None:
 def whole_log(store: Store) -> Group:
     totals = store.row(f"SELECT {_SUMS} FROM requests")
     return _group(None, totals | store.row(f"SELECT {_COUNTER_SUMS} FROM counters"))
+
+
+def live_estimates(store: Store, hit_rate: HitRate) -> Live | None:
+    """deploy/grafana/savings.py works the same figures out from the same sums."""
+    sums = store.row(_LIVE_SUMS)
+    if not sums["requests"]:
+        return None
+    return Live(
+        requests=sums["requests"],
+        baseline_hit_rate=None if hit_rate.measured is None else hit_rate.less(sums["gain"]),
+        factor=sums["factor"],
+        prefill_s_avoided=round(sums["avoided_s"], 6),
+    )
 
 
 def groups_by(store: Store, by: Dimension) -> list[Group]:

@@ -187,6 +187,17 @@ class Savings(Struct, frozen=True, kw_only=True):
         return replace(self, miss_cut=miss_cut(round(hit_before, 9), round(hit_after, 9)))
 
 
+class Live(Struct, frozen=True, kw_only=True):
+    """The estimates against round robin that the server logged, added up. Grafana shows these."""
+
+    requests: int
+    baseline_hit_rate: float | None
+    factor: float | None
+    prefill_s_avoided: float
+    gpu_hours_avoided: float | None = None
+    avoided_usd: float | None = None  # The worth of that time, whether or not a replica can go.
+
+
 class Forecast(Struct, frozen=True, kw_only=True):
     """What `cost` would give on traffic that it did not route. Simulated, and not yet saved."""
 
@@ -334,6 +345,7 @@ class Report(Struct, frozen=True, kw_only=True):
     sharing: Sharing
     findings: list[Finding] = []
     savings: Savings  # Already made.
+    live: Live | None = None  # None for a log from a picker that wrote no estimates.
     forecast: Forecast | None = None  # For a log that `cost` did not route.
     sizing: Sizing | None = None
     replay: Replay | None = None

@@ -39,6 +39,7 @@ _DECISION_FIELDS = {
     "predicted_cached_tokens": "INTEGER",
     "rule": "STRUCT(inputs STRUCT(prompt_tokens INTEGER))",
     "prefix": "JSON",
+    "live": "STRUCT(tokens BIGINT, gained_tokens BIGINT, avoided_s DOUBLE, baseline_s DOUBLE)",
 }
 _POD_FIELDS = """endpoint VARCHAR, hears_events BOOLEAN, prefix_caching BOOLEAN, waiting INTEGER,
     block_size INTEGER, cache_tokens BIGINT, metrics_age_s DOUBLE, process_start_time DOUBLE,
@@ -92,7 +93,11 @@ SELECT version, id, time, replica, tenant, model, policy, reason, token_source,
     CASE WHEN predicted_cached_tokens >= 0 THEN predicted_cached_tokens END AS predicted_tokens,
     CASE WHEN best_cached_tokens >= 0 THEN best_cached_tokens END AS best_tokens,
     CASE WHEN ttft_s BETWEEN 0 AND 1e7 THEN ttft_s END AS ttft_s,
-    CASE WHEN duration_s BETWEEN 0 AND 1e7 THEN duration_s END AS duration_s
+    CASE WHEN duration_s BETWEEN 0 AND 1e7 THEN duration_s END AS duration_s,
+    CASE WHEN flaw IS NULL AND live.tokens BETWEEN 1 AND {_MAX_ENGINE_TOKENS}
+        AND live.gained_tokens BETWEEN -{_MAX_TOKENS} AND {_MAX_TOKENS}
+        AND abs(live.avoided_s) < 1e7 AND coalesce(live.baseline_s, 0) BETWEEN 0 AND 1e7
+        THEN live END AS live
 FROM {_LINES}
 """
 _SNAPSHOTS = f"""

@@ -9,7 +9,16 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from picker.analysis.calculators import counted, number, percent, seconds
-from picker.analysis.report import Check, Need, Report, Sizing, statement
+from picker.analysis.report import (
+    LIVE_NOTE,
+    LIVE_TITLE,
+    Check,
+    Need,
+    Report,
+    Sizing,
+    live_statement,
+    statement,
+)
 from picker.cli.analysis.tables import table
 
 _MAX_GROUP_ROWS = 50
@@ -52,6 +61,7 @@ def _show(console: Console, report: Report) -> None:
         "Your assumptions": _checks([c for c in report.checks if c.assumed is not None]),
         "Inputs for the calculators": _found([c for c in report.checks if c.assumed is None]),
         f"By {report.by}": _groups(report),
+        LIVE_TITLE: _live(report),
         "Method and notes": _notes(report),
     }
     for title, section in sections.items():
@@ -116,6 +126,12 @@ def _savings(report: Report, *, of_forecast: bool) -> Iterator[RenderableType]:
         yield table(("", "", ""), rows, figures=False)
     if of_forecast == (report.forecast is not None):
         yield from map(_text, report.missing)
+
+
+def _live(report: Report) -> Iterator[RenderableType]:
+    if rows := [(line.label, line.figure, _text(line.inputs)) for line in live_statement(report)]:
+        yield table(("", "", ""), rows, figures=False)
+        yield LIVE_NOTE
 
 
 def _forecast(report: Report) -> Iterator[RenderableType]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from msgspec import UNSET, UnsetType
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from picker import __version__
 from picker.core import TOKEN_BYTES, Pod, Router, address_of
@@ -21,6 +21,7 @@ from picker.records import (
     DecisionRecord,
     Fingerprinter,
     FleetSnapshot,
+    LiveRecord,
     LogWriter,
     PodSnapshot,
     SnapshotPace,
@@ -63,6 +64,8 @@ class Recorder:
         self._log = log
         self._waiting: list[tuple[RequestResult, float]] = []
         self._timer: asyncio.TimerHandle | None = None
+        # Asked before a record is written, for its `live` field.
+        self.estimate: Callable[[DecisionRecord, RequestResult], LiveRecord | None] | None = None
         self.listeners: list[Callable[[DecisionRecord, RequestResult], None]] = []
 
     def picked(self, result: RequestResult) -> None:
@@ -101,6 +104,9 @@ class Recorder:
 
     def record(self, result: RequestResult, now_s: float) -> None:
         record = self._decision_record(result, now_s)
+        with surviving("estimating a request's saving"):
+            if self.estimate and (live := self.estimate(record, result)):
+                record = replace(record, live=live)
         if self._log:
             self._log.write_decision(record)
         prefiller = result.decision.prefill if result.decision else None

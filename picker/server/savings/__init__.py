@@ -1,7 +1,7 @@
-"""Gauges of what routing saves right now. `picker report` does this more exactly, from the log.
+"""The live estimate of what routing saves, made as each request ends.
 
-fleet.py estimates the work that one model's fleet was spared. gauges.py prices that work with the
-report's own `replica_cost`, and exports it.
+fleet.py estimates the work that a request was spared. That goes into the decision log and into the
+metrics of gauges.py, so `picker report` and the dashboards add up the same numbers.
 """
 
 from picker.server.savings.gauges import LiveSavings

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from picker.analysis.calculators import DAY_S, DEFAULT_PROFILE, PROFILES, covers_a_day
 from picker.core import Pod, RoundRobinEstimate, TokenPrompt
-from picker.records import DecisionRecord
+from picker.records import DecisionRecord, LiveRecord
 
 _WINDOW_S = 300.0
 _MARK_EVERY_S = 600.0
+_TOKEN_KINDS = "looked_up", "gained", "lost", "reported_of", "reported", "pod_queries", "pod_hits"
 # Only the ratios between its constants matter here. Each pod's learned speed gives the scale.
 _PROFILE = PROFILES[DEFAULT_PROFILE]
 
@@ -56,8 +57,9 @@ class FleetSavings:
     def __init__(self, now_s: float) -> None:
         self.sums = Sums()
         self.pods: Mapping[str, Pod] = {}
-        self.avoided_s = 0.0  # Since the start.
-        self._baseline_s = 0.0
+        # Since the start. docs/metrics.md says what each kind is.
+        self.tokens_total = dict.fromkeys(_TOKEN_KINDS, 0.0)
+        self.seconds_total = dict.fromkeys(("gained", "lost", "baseline", "routed"), 0.0)
         self._round_robin = RoundRobinEstimate()
         self._pod_totals: dict[str, Counter[str]] = {}
         self._refreshed_s = now_s
@@ -66,22 +68,47 @@ class FleetSavings:
     def add(
         self,
         record: DecisionRecord,
-        prompt: TokenPrompt,
+        prompt: TokenPrompt | None,
         comparable_hit: int | None,
         *,
         is_baseline: bool,
-    ) -> None:
+    ) -> LiveRecord | None:
+        """Counts a served request, and gives what was counted, for the log."""
         if record.skips_cache:
-            return  # No router can save it anything, and the engine counts no look-up for it.
-        sums, (engine_tokens, reported) = self.sums, record.tokens_and_hit
-        predicted = record.predicted_cached_tokens
-        hit = predicted if comparable_hit is None else comparable_hit
-        if hit is None:
-            return
+            return None  # No router can save it anything, and the engine counts no look-up for it.
+        engine_tokens, reported = record.tokens_and_hit
+        hit = record.predicted_cached_tokens if comparable_hit is None else comparable_hit
+        if prompt and hit is not None:
+            live = self._estimate(record, prompt, min(hit, prompt.tokens), is_baseline=is_baseline)
+            if comparable_hit is not None and record.predicted_cached_tokens is not None:
+                self.sums["error_of"] += prompt.tokens
+                self.sums["error"] += abs(record.predicted_cached_tokens - comparable_hit)
+        elif engine_tokens:
+            live = LiveRecord(tokens=engine_tokens)  # It was routed blind, and gained nothing.
+        else:
+            return None
+
+        tokens, seconds = self.tokens_total, self.seconds_total
+        tokens["looked_up"] += live.tokens
+        if reported is not None and engine_tokens:
+            tokens["reported_of"] += engine_tokens
+            tokens["reported"] += reported
+        # Counters may only rise, so gains and losses are kept apart.
+        for totals, gain in ((tokens, live.gained_tokens), (seconds, live.avoided_s)):
+            totals["gained" if gain > 0 else "lost"] += abs(gain)
+        if live.baseline_s is not None:
+            seconds["baseline"] += live.baseline_s
+            seconds["routed"] += live.baseline_s - live.avoided_s
+            self.sums["baseline_work"] += live.baseline_s
+            self.sums["work_avoided"] += live.avoided_s
+        return live
+
+    def _estimate(
+        self, record: DecisionRecord, prompt: TokenPrompt, hit: int, *, is_baseline: bool
+    ) -> LiveRecord:
+        sums, tokens, (engine_tokens, reported) = self.sums, prompt.tokens, record.tokens_and_hit
         if not self._marks:  # A day counts from the first request, as it does in a log.
             self._marks.append((self._refreshed_s, 0.0, 0.0))
-        tokens = prompt.tokens
-        hit = min(hit, tokens)
         output_tokens = record.output_tokens or self._typical_output_tokens()
         baseline_hit = hit
         if not is_baseline:
@@ -89,7 +116,7 @@ class FleetSavings:
                 prompt.checkpoints(), tokens, output_tokens or 0, hit
             )
         sums["tokens"] += tokens
-        sums["predicted"] += predicted or 0
+        sums["predicted"] += record.predicted_cached_tokens or 0
         sums["baseline"] += baseline_hit
         if record.engine_prompt_tokens and reported is not None:
             # Later sequences hit the first one's blocks under any router.
@@ -100,20 +127,22 @@ class FleetSavings:
         if reported is not None and engine_tokens:
             sums["reported_of"] += engine_tokens
             sums["reported"] += reported
-        if comparable_hit is not None and predicted is not None:
-            sums["error_of"] += tokens
-            sums["error"] += abs(predicted - comparable_hit)
 
         pod = self.pods.get(record.pod or "")
         scale = pod.s_per_token / _PROFILE.token_s if pod else 0.0
-        baseline_s = scale * _PROFILE.prefill_work_s(tokens, baseline_hit)
-        avoided_s = baseline_s - scale * _PROFILE.prefill_work_s(tokens, hit)
-        if output_tokens:
-            baseline_s += scale * _PROFILE.decode_work_s(tokens, output_tokens)
-            sums["work_avoided"] += avoided_s
-            sums["baseline_work"] += baseline_s
-        self.avoided_s += avoided_s
-        self._baseline_s += baseline_s
+        prefill_s = scale * _PROFILE.prefill_work_s(tokens, baseline_hit)
+        decode_s = scale * _PROFILE.decode_work_s(tokens, output_tokens) if output_tokens else None
+        return LiveRecord(
+            tokens=engine_tokens or tokens,
+            gained_tokens=hit - baseline_hit,
+            avoided_s=round(prefill_s - scale * _PROFILE.prefill_work_s(tokens, hit), 6),
+            baseline_s=None if decode_s is None else round(prefill_s + decode_s, 6),
+        )
+
+    @property
+    def avoided_s(self) -> float:
+        """Since the start."""
+        return self.seconds_total["gained"] - self.seconds_total["lost"]
 
     def refresh(self, pods: Mapping[str, Pod], now_s: float) -> None:
         decay = math.exp((self._refreshed_s - now_s) / _WINDOW_S)
@@ -136,11 +165,13 @@ class FleetSavings:
             if (before := self._pod_totals.get(pod)) is not None and now >= before:
                 for name, growth in (now - before).items():
                     self.sums[name] += growth
+                    if name in self.tokens_total:
+                        self.tokens_total[name] += growth
         self._pod_totals = totals
 
         marks = self._marks
         if marks and now_s - marks[-1][0] >= _MARK_EVERY_S:
-            marks.append((now_s, self.avoided_s, self._baseline_s))
+            marks.append((now_s, self.avoided_s, self.seconds_total["baseline"]))
         while len(marks) > 1 and now_s - marks[1][0] >= DAY_S:
             marks.popleft()
 
@@ -150,7 +181,7 @@ class FleetSavings:
             return None
         since_s, avoided_s, baseline_s = self._marks[0]
         span_s = self._refreshed_s - since_s
-        work = Work(span_s, self.avoided_s - avoided_s, self._baseline_s - baseline_s)
+        work = Work(span_s, self.avoided_s - avoided_s, self.seconds_total["baseline"] - baseline_s)
         return work if covers_a_day(span_s) else None
 
     def _typical_output_tokens(self) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from picker.analysis.calculators import (
@@ -18,7 +18,7 @@ from picker.analysis.calculators import (
 )
 from picker.core import Pod, Router, TokenPrompt
 from picker.discovery import PoolMember
-from picker.records import DecisionRecord
+from picker.records import DecisionRecord, LiveRecord
 from picker.server.config import LiveConfig
 from picker.server.gpus import gpus_by_rank
 from picker.server.requests import RequestResult
@@ -71,17 +71,22 @@ class LiveSavings(Collector):
         """Under the user's own balancer nothing is saved yet, whatever an estimate would say."""
         return self._config.policy in ("shadow", "round-robin")
 
-    def count(self, record: DecisionRecord, result: RequestResult) -> None:
-        if result.prompt and result.status == 200 and not result.error:
-            self.add(record, result.prompt, result.comparable_hit)
+    def count(self, record: DecisionRecord, result: RequestResult) -> LiveRecord | None:
+        """Counts an ended request, and gives what was counted, for the log."""
+        if result.status != 200 or result.error:
+            return None
+        return self.add(record, result.prompt, result.comparable_hit)
 
-    def add(self, record: DecisionRecord, prompt: TokenPrompt, comparable_hit: int | None) -> None:
+    def add(
+        self, record: DecisionRecord, prompt: TokenPrompt | None, comparable_hit: int | None
+    ) -> LiveRecord | None:
         refreshed_s, version = self._refreshed
         if self._clock() - refreshed_s >= _REFRESH_S or version != self._router.pool_version:
             self._refresh()
         # In shadow mode a request's pod can be unknown.
         if fleet := self._fleet_of.get(record.pod) or self._fleets.get(record.model or ""):
-            fleet.add(record, prompt, comparable_hit, is_baseline=self._is_baseline)
+            return fleet.add(record, prompt, comparable_hit, is_baseline=self._is_baseline)
+        return None
 
     def _refresh(self) -> None:
         now_s = self._clock()
@@ -105,7 +110,13 @@ class LiveSavings(Collector):
     def collect(self) -> Iterator[Metric]:
         self._refresh()
         # Pods have no model for a moment at start-up, which is no fleet to show.
-        fleets = {m: f for m, f in sorted(self._fleets.items()) if m != _OTHER or f.sums["tokens"]}
+        fleets = {
+            model: fleet
+            for model, fleet in sorted(self._fleets.items())
+            if model != _OTHER or fleet.tokens_total["looked_up"]
+        }
+        yield _counter("live_tokens", {m: fleet.tokens_total for m, fleet in fleets.items()})
+        yield _counter("live_seconds", {m: fleet.seconds_total for m, fleet in fleets.items()})
         yield from self._ratios(fleets)
         yield from self._amounts(fleets)
 
@@ -140,9 +151,13 @@ class LiveSavings(Collector):
         worths = {model: costs[model].of_work(f.avoided_s) for model, f in fleets.items()}
         gpu_s = (((m,), worth.gpu_hours and 3600 * worth.gpu_hours) for m, worth in worths.items())
         yield _gauge("model_gpu_seconds_avoided", text, ["model"], gpu_s)
+        gpus = (((model,), cost.gpus_per_replica) for model, cost in costs.items())
+        yield _gauge("replica_gpus", "The GPUs in one replica.", ["model"], gpus)
         # Not even the families' names, which a dashboard's editor would offer.
         if not any(cost.price_inputs for cost in costs.values()):
             return
+        hourly = (((m, cost.price_inputs), cost.replica_hourly_usd) for m, cost in costs.items())
+        yield _gauge("replica_hourly_usd", "One replica's price.", ["model", "inputs"], hourly)
         usd = (((model, costs[model].price_inputs), worth.usd) for model, worth in worths.items())
         yield _gauge("model_usd_avoided", text, ["model", "inputs"], usd)
         years = [
@@ -170,6 +185,15 @@ def _agreed(values: Iterable[_Value | None]) -> _Value | None:
     """What all the pods that say agree on."""
     known = {value for value in values if value is not None}
     return known.pop() if len(known) == 1 else None
+
+
+def _counter(name: str, totals: Mapping[str, Mapping[str, float]]) -> Metric:
+    text = "The sums behind the live estimates."
+    family = CounterMetricFamily(f"picker_{name}", text, labels=["model", "kind"])
+    for model, kinds in totals.items():
+        for kind, value in kinds.items():
+            family.add_metric([model, kind], value)
+    return family
 
 
 def _gauge(name: str, text: str, labels: list[str], series: _Series) -> Metric:

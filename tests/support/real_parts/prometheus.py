@@ -38,7 +38,7 @@ def dashboards():
 
 def dashboard_queries(namespace, job, window="1m", *, priced=False):
     """By panel title and legend. Only a `priced` pool has data for the cost dashboard."""
-    variables = {"namespace": namespace, "job": job, "__rate_interval": window}
+    variables = {"namespace": namespace, "job": job, "__rate_interval": window, "__range": "1h"}
     targets = [
         ((panel["title"], target["legendFormat"]), Template(target["expr"]).substitute(variables))
         for name, dashboard in dashboards().items()

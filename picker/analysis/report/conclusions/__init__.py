@@ -4,5 +4,6 @@ Start at steps.py. Nothing here reads the log, so a page can redo it for each pr
 typed. The terminal and the pages both print what lines.py words, and so cannot disagree.
 """
 
+from picker.analysis.report.conclusions.dashboards import LIVE_NOTE, LIVE_TITLE, live_statement
 from picker.analysis.report.conclusions.lines import statement
 from picker.analysis.report.conclusions.steps import conclude

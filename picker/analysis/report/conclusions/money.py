@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 from picker.analysis.calculators import Hardware, Worth, covers_a_day, find, replica_cost
 from picker.analysis.report.conclusions.totals import whole_sum
 from picker.analysis.report.options import Options
-from picker.analysis.report.schema import Pricing, Report, Savings
+from picker.analysis.report.schema import Live, Pricing, Report, Savings
 
 # Dollars are rounded to this many places, so that taking the router off leaves no float noise.
 _PLACES = 6
@@ -37,7 +37,17 @@ def with_money(report: Report) -> Report:
     if forecast := report.forecast:
         promised = _priced(report, forecast.savings, report.shares(of_forecast=True))
         forecast = replace(forecast, savings=promised)
-    return replace(report, savings=savings, forecast=forecast)
+    return replace(report, savings=savings, forecast=forecast, live=_priced_live(report))
+
+
+def _priced_live(report: Report) -> Live | None:
+    work = [
+        (int(each.live.prefill_s_avoided != 0), each.pricing.of_work(each.live.prefill_s_avoided))
+        for each in report.models or [report]
+        if each.live
+    ]
+    gpu_hours, usd = _total(work, "gpu_hours"), _total(work, "usd")
+    return report.live and replace(report.live, gpu_hours_avoided=gpu_hours, avoided_usd=usd)
 
 
 def _priced(report: Report, savings: Savings, shares: list[tuple[Report, Savings]]) -> Savings:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from loadgen.stack import free_ports
+from loadgen.stack.usage import cpu_s, family
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 32
@@ -40,6 +41,10 @@ class RealVllm:
     def reset_cache(self):
         """The clear event only goes out with the server's next request."""
         _open(f"{self.url}/reset_prefix_cache", data=b"", timeout=60).close()
+
+    def cpu_s(self):
+        """The CPU time that the server and its engine have used."""
+        return cpu_s(family(self._process.pid))
 
     def wait_until_ready(self):
         deadline = time.monotonic() + _START_TIMEOUT_S

@@ -146,5 +146,9 @@ class FleetSnapshot(Struct, frozen=True, kw_only=True):
     picker_version: str | None = None
     overload_threshold: int | None = None
     max_prefix_tokens: int | None = None
+    # These three are left out unless they are set.
+    ttft_slo_s: float | UnsetType | None = UNSET
+    tpot_slo_s: float | UnsetType | None = UNSET
+    admission_wait_s: float | UnsetType | None = UNSET
     cpu_s_total: float | None = None
     pods: list[PodSnapshot]

@@ -1,5 +1,7 @@
 """The decision log that a simulated run would have left."""
 
+from msgspec import UNSET
+
 from picker.analysis.sim.simulation import simulate
 from picker.analysis.traces.traffic import block_keys
 from picker.core.index.keys import COARSE_STEP_TOKENS, FINE_LIMIT_TOKENS, FINE_STEP_TOKENS
@@ -10,17 +12,24 @@ from picker.records.schema import DecisionRecord, FleetSnapshot, PodSnapshot
 def logged(workload, setup):
     """Returns its decision records and its fleet snapshots."""
     balancer = setup.balancer(workload.block_size)
-    decisions, route = {}, balancer.route
+    requests, decisions, tickets = [], {}, []  # By each request's number.
+    route, sent = balancer.route, balancer._sent
 
-    def keeping_decisions(arrival, now_s):
-        pod = route(arrival, now_s)
-        decisions[arrival.number] = balancer._reservations[arrival.number].decision
-        return pod
+    def keeping_requests(arrival, now_s):
+        requests.append(arrival.request)
+        return route(arrival, now_s)
 
-    balancer.route = keeping_decisions
+    def keeping_decisions(number, reservation):
+        decisions[number] = reservation.decision
+        return sent(number, reservation)
+
+    balancer.route, balancer._sent = keeping_requests, keeping_decisions
+    if (queue := balancer._admission) is not None:
+        add = queue.add
+        queue.add = lambda ticket: (tickets.append(ticket), add(ticket))
     records = []
     for served in simulate(workload, setup, balancer=balancer).served:
-        request, decision = workload.requests[served.number], decisions[served.number]
+        request, decision = requests[served.number], decisions[served.number]
         record = DecisionRecord(
             version=1,
             id=str(served.number),
@@ -39,6 +48,7 @@ def logged(workload, setup):
             pool_size=len(workload.pods),
             candidates=candidate_records(decision),
             prefix=_hashes(request._replace(reply_id=None)),
+            **(_waits(tickets[served.number]) if tickets else {}),
         )
         records.append(record)
     pod = PodSnapshot(
@@ -50,7 +60,25 @@ def logged(workload, setup):
         block_size=workload.block_size,
         cache_tokens=setup.profile.cache_tokens,
     )
-    return records, [FleetSnapshot(version=1, time=1.8e9, replica="test", pods=[pod])]
+    ttft_slo_s, tpot_slo_s = setup.targets or (UNSET, UNSET)
+    snapshot = FleetSnapshot(
+        version=1,
+        time=1.8e9,
+        replica="test",
+        ttft_slo_s=ttft_slo_s,
+        tpot_slo_s=tpot_slo_s,
+        admission_wait_s=setup.admission_wait_s or UNSET,
+        pods=[pod],
+    )
+    return records, [snapshot]
+
+
+def _waits(ticket):
+    return {
+        "queued_s": ticket.cache_wait_s + ticket.paced_s,
+        "cache_wait_s": ticket.cache_wait_s or UNSET,
+        "paced_s": ticket.paced_s or UNSET,
+    }
 
 
 def _hashes(request):

@@ -81,7 +81,7 @@ def _one_fleet(store: Store, model: ModelFleet | None, options: Options, tell: P
         model=model.name if model else None,
         shares_pods_with=shares_pods_with,
         hit_rate=replace(whole.hit_rate, baseline=result.baseline_hit_rate),
-        findings=find_causes(store, whole, report.sharing, fleet, overview.policy, sizing),
+        findings=find_causes(store, whole, report.sharing, fleet, overview.policy, result),
         savings=replace(result.savings, replicas_removed=fleet.removed),
         forecast=result.forecast,
         sizing=sizing,

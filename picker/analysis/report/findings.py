@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from picker.analysis.calculators import percent
 from picker.analysis.report.hits import share
-from picker.analysis.report.schema import MIN_REQUESTS, Finding, Fleet, Group, Sharing, Sizing
+from picker.analysis.report.lever_findings import levers_to_try
+from picker.analysis.report.replay import WhatIf
+from picker.analysis.report.schema import MIN_REQUESTS, Finding, Fleet, Group, Sharing
 from picker.analysis.report.store import Row, Store
 
 # Of prompt tokens: a smaller loss is not worth anyone's time.
@@ -28,12 +30,12 @@ FROM requests
 
 
 def find_causes(
-    store: Store, whole: Group, sharing: Sharing, fleet: Fleet, policy: str, sizing: Sizing | None
+    store: Store, whole: Group, sharing: Sharing, fleet: Fleet, policy: str, result: WhatIf
 ) -> list[Finding]:
     """The findings, the most pressing first. Each kind is one generator in the list below."""
     if whole.requests < MIN_REQUESTS:
         return list(_pods(fleet))
-    signs = store.row(_SIGNS)
+    signs, sizing = store.row(_SIGNS), result.sizing
     # No finding asks for more pods where the replay holds the target on today's.
     needed = sizing.routed.pods if sizing else None
     has_pods = bool(sizing and needed and needed <= (fleet.pods_at_end or sizing.pods))
@@ -41,6 +43,7 @@ def find_causes(
     return [
         *_pods(fleet),
         *_reading(signs, whole, sharing),
+        *levers_to_try(result, is_routed=is_routed),
         *_small_cache(whole, fleet, is_routed=is_routed, has_pods=has_pods),
         *_overload(signs, whole, is_routed=is_routed, has_pods=has_pods),
         *_misrouted(signs, whole),

@@ -1,12 +1,13 @@
 """What the fleet snapshots say: each pod's shape, and how far its counters rose."""
 
 from statistics import median_low
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from picker.analysis.report.schema import Fleet, Pod
 from picker.analysis.report.store import Store
+from picker.core import Targets
 from picker.records import FORMAT_VERSION, FleetSnapshot, PodSnapshot
 
 _Value = TypeVar("_Value")
@@ -83,6 +84,28 @@ SELECT nullif(count(DISTINCT endpoint) FILTER (at_start), 0) AS running_at_start
     nullif(count(DISTINCT endpoint) FILTER (at_end), 0) AS running_at_end
 FROM edges WHERE last > first
 """
+# Those in force at a time. A log's first snapshot can come after its first requests.
+_LEVERS = """
+SELECT CASE WHEN ttft_slo_s BETWEEN 1e-6 AND 1e6 THEN ttft_slo_s END AS ttft_s,
+    CASE WHEN tpot_slo_s BETWEEN 1e-6 AND 1e6 THEN tpot_slo_s END AS tpot_s,
+    CASE WHEN admission_wait_s BETWEEN 1e-6 AND 1e6 THEN admission_wait_s END AS wait_s
+FROM snapshot_lines WHERE whole ORDER BY time > $time, abs(time - $time), replica LIMIT 1
+"""
+
+
+class Levers(NamedTuple):
+    """The settings with which `picker serve` paces prefills, and admits by working set."""
+
+    targets: Targets | None = None
+    admission_wait_s: float | None = None
+
+
+def read_levers(store: Store, time: float) -> Levers:
+    rows = store.rows(_LEVERS, time=time)
+    if not rows:
+        return Levers()
+    ttft_s, tpot_s, wait_s = rows[0].values()
+    return Levers(Targets(ttft_s, tpot_s) if ttft_s and tpot_s else None, wait_s)
 
 
 def read_fleet(store: Store, pods_at_start: int | None, pods_at_end: int | None) -> Fleet:

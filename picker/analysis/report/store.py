@@ -48,6 +48,7 @@ _SNAPSHOT_FIELDS = {
     "version": "INTEGER",
     "time": "DOUBLE",
     "replica": "VARCHAR",
+    **dict.fromkeys(("ttft_slo_s", "tpot_slo_s", "admission_wait_s"), "DOUBLE"),
     "pods": f"STRUCT({_POD_FIELDS})[]",
 }
 

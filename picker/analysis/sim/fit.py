@@ -11,6 +11,7 @@ from math import log
 from statistics import fmean, median
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +45,8 @@ class Fit(NamedTuple):
 
 def fit_profile(trace: LogTrace) -> Fit:
     """One set of constants for all pods. Raises `InputError` if the log cannot give them."""
-    records = trace.records[:_MAX_REQUESTS]
+    trace = _as_the_pods_saw_it(trace)
+    records = trace.records
     unplaced_share = sum(_only_pod(record) is None for record in records) / len(records)
     if unplaced_share > _MAX_UNPLACED_SHARE:
         raise InputError(
@@ -78,6 +80,25 @@ def fit_profile(trace: LogTrace) -> Fit:
             best = fmean(errors), Fit(profile, count, median(errors))
     assert best is not None
     return best[1]
+
+
+def _as_the_pods_saw_it(trace: LogTrace) -> LogTrace:
+    """The start of the trace, with each request arriving when it left the picker's queue."""
+    pairs = []
+    for record, request in zip(
+        trace.records[:_MAX_REQUESTS], trace.workload.requests, strict=False
+    ):
+        held_s = record.queued_s if record.queued_s and _is_timing(record.queued_s) else 0.0
+        sent = msgspec.structs.replace(
+            record,
+            time=record.time + held_s,
+            ttft_s=record.ttft_s and record.ttft_s - held_s,
+            duration_s=record.duration_s and record.duration_s - held_s,
+        )
+        pairs.append((sent, request._replace(arrival_s=request.arrival_s + held_s)))
+    pairs.sort(key=lambda pair: pair[0].time)
+    workload = replace(trace.workload, requests=[request for _, request in pairs])
+    return replace(trace, workload=workload, records=[record for record, _ in pairs])
 
 
 class _Timeline:

@@ -6,6 +6,7 @@ formats.py.
 """
 
 from picker.analysis.traces.closed_loop import MAX_CLIENTS, SAMPLE_S, Clients, in_closed_loop
+from picker.analysis.traces.conversations import conversations_by_keys
 from picker.analysis.traces.decision_log import LogTrace, log_trace, read_log
 from picker.analysis.traces.formats import read_trace
 from picker.analysis.traces.reading import ReadOptions, Trace

@@ -1,5 +1,7 @@
 """Conversations found from prompts alone, for a trace that does not name them."""
 
+from collections.abc import Hashable, Iterable, Sequence
+
 from picker.analysis.traces.traffic import Request, block_keys
 
 
@@ -10,12 +12,19 @@ def with_conversations(requests: list[Request], block_size: int) -> list[Request
     that one was the first to send. A request is continued only once, so a shared system prompt
     does not join conversations. Think time is the whole gap between the two arrivals.
     """
-    seen: set[int] = set()
-    last_turns: dict[int, Request] = {}  # by the middle one of their new blocks
+    keys = (block_keys(each, block_size)[: each.prompt_tokens // block_size] for each in requests)
+    return conversations_by_keys(requests, keys)
+
+
+def conversations_by_keys(
+    requests: list[Request], prompt_keys: Iterable[Sequence[Hashable]]
+) -> list[Request]:
+    """As `with_conversations`, from any chained hashes of each prompt."""
+    seen: set[Hashable] = set()
+    last_turns: dict[Hashable, Request] = {}  # by the middle one of their new blocks
     turns: list[Request] = []
-    for request in requests:
+    for request, keys in zip(requests, prompt_keys, strict=True):
         tokens = request.prompt_tokens
-        keys = block_keys(request, block_size)[: tokens // block_size]
         new = [key for key in keys if key not in seen]
         seen.update(new)
         mark = next((key for key in reversed(keys) if key in last_turns), None)

@@ -130,6 +130,9 @@ class Recorder:
                 picker_version=__version__,
                 overload_threshold=settings.overload_threshold,
                 max_prefix_tokens=settings.max_prefix_tokens,
+                ttft_slo_s=settings.ttft_slo or UNSET,
+                tpot_slo_s=settings.tpot_slo or UNSET,
+                admission_wait_s=settings.admission_wait or UNSET,
                 cpu_s_total=round(time.process_time(), 3),
                 pods=pods,
             )

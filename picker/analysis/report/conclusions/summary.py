@@ -22,6 +22,7 @@ from picker.analysis.report.schema import (
 )
 
 _NAMED_PODS = 3
+_PACEABLE_GROWTH = 1.5  # Where the fleet has to grow by more, that comes before pacing.
 
 
 def summarise(report: Report) -> Summary:
@@ -142,6 +143,14 @@ def _switch_routing_on(report: Report) -> str | None:
     )
 
 
+def _hold_requests(report: Report) -> str | None:
+    """Admission and pacing cost no pods, so they come before a larger fleet."""
+    causes, sizing = ["conversations_outgrow_caches"], report.sizing
+    if sizing and (sizing.advised_pods or 0) <= _PACEABLE_GROWTH * sizing.pods:
+        causes.append("prefills_stall_streams")
+    return next((_as_advice(f) for f in report.findings if f.cause in causes), None)
+
+
 def _resize(report: Report) -> str | None:
     sizing = report.sizing
     if sizing is None or sizing.advised_pods is None:
@@ -200,6 +209,7 @@ _ADVICE: tuple[Callable[[Report], str | None], ...] = (
     _log_more_requests,
     _size_the_shared_pods,
     _switch_routing_on,
+    _hold_requests,
     _resize,
     _fix_a_finding,
     _get_a_fleet_size,

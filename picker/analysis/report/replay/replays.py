@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from picker.analysis.calculators import DEFAULT_PROFILE, PROFILES, Profile
 from picker.analysis.report.replay.windows import UNKNOWN_POD, Windows, logged_hit_tokens
+from picker.analysis.report.snapshots import Levers
 from picker.analysis.sim import Served, Setup, fit_profile, simulate
 from picker.analysis.traces import LogTrace, Segment, log_trace
 from picker.errors import InputError
@@ -142,6 +143,7 @@ class Replays:
         windows: Windows,
         traces: list[LogTrace],
         model: PodModel,
+        levers: Levers,
         hit_scale: float,
         on_run: Callable[[], None],
     ) -> None:
@@ -149,6 +151,7 @@ class Replays:
         self.windows = windows
         self.traces = traces
         self.model = model
+        self.levers = levers
         self._hit_scale = hit_scale
         self._on_run = on_run
         self._runs: dict[tuple[str, int | None], Replayed] = {}
@@ -172,6 +175,11 @@ class Replays:
     def fleet_cache_tokens(self) -> int:
         return self.model.timing.cache_tokens * max(len(t.workload.pods) for t in self.traces)
 
+    def setup(self, policy: str) -> Setup:
+        """The policy on the modelled pods. `cost` holds requests as it did in the log."""
+        targets, wait_s = self.levers
+        return Setup(policy, self.model.timing, targets=targets, admission_wait_s=wait_s)
+
     def under(self, policy: str, pods: int | None = None) -> Replayed:
         """The replay under a policy: on so many pods, or on as many as each window had."""
         if all(pods == len(trace.workload.pods) for trace in self.traces):
@@ -187,7 +195,7 @@ class Replays:
         rows: list[tuple[float, ...]] = []
         for trace in self.traces:
             workload = trace.workload.on_pods(pods) if pods else trace.workload
-            run = simulate(workload, Setup(policy=policy, profile=self.model.timing))
+            run = simulate(workload, self.setup(policy))
             served = {each.number: each for each in run.served}
             rows += [self._row(served.get(number)) for number in range(len(workload.requests))]
             self._on_run()

@@ -7,7 +7,6 @@ from math import ceil
 
 import numpy as np
 
-from picker.analysis.calculators import Profile
 from picker.analysis.report.options import Options
 from picker.analysis.report.replay.windows import UNKNOWN_POD, Peak, logged_hit_tokens
 from picker.analysis.report.schema import NOISE_FACTOR, Need, Retiree, Trial
@@ -38,9 +37,12 @@ class Freed:
         return Freed(*(max(0, min(count, running - (pods or running))) for count, pods in pairs))
 
 
-def _choose_target(workload: Workload, profile: Profile, options: Options) -> tuple[Target, str]:
+def _choose_target(workload: Workload, routed: Setup, options: Options) -> tuple[Target, str]:
     """The latency target and its source. A default is raised if idle pods barely meet it."""
-    ttft_s, tpot_s = options.ttft_slo_s, options.tpot_slo_s
+    ttft_s, tpot_s, profile = options.ttft_slo_s, options.tpot_slo_s, routed.profile
+    if served := routed.targets:
+        source = "given" if ttft_s or tpot_s else "given to `picker serve`"
+        return Target(ttft_s or served.ttft_s, tpot_s or served.tpot_s), source
     p90, p99 = np.percentile([each.prompt_tokens for each in workload.requests], (90, 99))
     idle_s = [
         profile.overhead_s + profile.step_s + profile.prefill_work_s(n, 0) for n in (p90, p99)
@@ -68,16 +70,17 @@ class Sizer:
         self,
         peak: Workload,
         window: Peak,
-        profile: Profile,
+        routed: Setup,
         options: Options,
         on_run: Callable[[], None],
     ) -> None:
         headroom = options.assumptions.headroom
         self.pods = len(peak.pods)
-        self.target, self.target_source = _choose_target(peak, profile, options)
+        self.target, self.target_source = _choose_target(peak, routed, options)
         self._peak = peak
         self._warm_up = min(window.lead_requests, len(peak.requests) - 1)
-        self._profile = profile
+        # Pacing for one target would be no fair try at holding another.
+        self._setup = routed.on(routed.profile, self.target) if routed.targets else routed
         self._headroom = headroom
         self._boost = window.boost
         self._on_run = on_run
@@ -93,7 +96,7 @@ class Sizer:
     def is_long_enough(self) -> bool:
         """Whether the peak outlasts several requests. Any fleet gets through a shorter one."""
         outputs = np.median([each.output_tokens for each in self._peak.requests])
-        lifetime_s = float(outputs * self._profile.step_s)
+        lifetime_s = float(outputs * self._setup.profile.step_s)
         return self._scored >= _MIN_SCORED_REQUESTS and self._span_s >= _MIN_LIFETIMES * lifetime_s
 
     def needs(self, policy: str, work_s_per_request: float) -> list[int | None]:
@@ -161,7 +164,7 @@ class Sizer:
 
     def _holds(self, policy: str, load: float, pods: int) -> bool:
         workload = self._at(load).on_pods(pods)
-        setup = Setup(policy=policy, profile=self._profile)
+        setup = replace(self._setup, policy=policy)
         run = simulate(workload, setup, give_up_on=self.target)
         holds = not run.abandoned and self.target.strain(run.summary) <= 1
         holds = holds and not run.ends_with_growing_queue

@@ -27,9 +27,9 @@ from picker.analysis.report.schema import (
     Sizing,
     Traffic,
 )
-from picker.analysis.report.snapshots import has_separate_pools, typical_snapshots
+from picker.analysis.report.snapshots import has_separate_pools, read_levers, typical_snapshots
 from picker.analysis.report.store import Store
-from picker.analysis.traces import log_trace
+from picker.analysis.traces import LogTrace, log_trace
 from picker.core import POLICIES
 
 _ROUTED = "cost"
@@ -58,6 +58,7 @@ class WhatIf:
     forecast: Forecast | None = None
     sizing: Sizing | None = None
     replay: Replay | None = None
+    peak: LogTrace | None = None
     no_replay_because: str | None = None
     no_sizing_because: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -117,9 +118,16 @@ class _Analysis:
             raise NoReplayError("the pods' caches are too small to model")
         self._facts = facts
         self._options = options
-        self._replays = Replays(windows, traces, model, _hit_scale(facts.whole.hit_rate), on_run)
-        peak = log_trace(windows.peak.records, snapshots).workload
-        self._sizer = Sizer(peak, windows.peak, model.timing, options, on_run)
+        levers, scale = (
+            read_levers(store, windows.latest[-1].time),
+            _hit_scale(facts.whole.hit_rate),
+        )
+        self._replays = Replays(windows, traces, model, levers, scale, on_run)
+        self._peak, routed = (
+            log_trace(windows.peak.records, snapshots),
+            self._replays.setup(_ROUTED),
+        )
+        self._sizer = Sizer(self._peak.workload, windows.peak, routed, options, on_run)
         # In shadow mode the user's balancer chose, and the baseline is our picture of it.
         policy = facts.overview.policy
         self._policy = policy if policy in POLICIES else options.baseline
@@ -162,7 +170,7 @@ class _Analysis:
                 hit_rate_on_fewest=promised.forecast_hit_rate(pods) if pods else None,
                 savings=self._savings(promised, freed).between(whole.hit_rate.logged, hit_rate),
             )
-        result.replay = self._replay()
+        result.replay, result.peak = self._replay(), self._peak
         result.notes = list(dict.fromkeys(self._notes))
         return result
 

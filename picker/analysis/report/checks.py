@@ -93,7 +93,7 @@ class _Checker:
         row = partial(_check, "prefill_speedup", "Prefill speed-up on a hit", "×")
         # The quickest quarter, as those hardly queued.
         miss, hit = (
-            self._quantile("ttft_s / tokens", 0.25, f"ttft_s > 0 AND {which}")
+            self._quantile("pod_ttft_s / tokens", 0.25, f"pod_ttft_s > 0 AND {which}")
             for which in ("hit < tokens / 10", "hit > tokens / 2")
         )
         if not (miss and miss.low and miss.high and hit and hit.low and hit.high):

@@ -47,6 +47,7 @@ WITH scaled AS (
 )
 SELECT time, replica, tenant, model, policy, endpoint, reason, token_source, token_fallback,
     pool_size, tokens, read_tokens, output_tokens, ttft_s, duration_s, depth, reported, predicted,
+    ttft_s - queued_s AS pod_ttft_s,
     -- Each term is capped at `tokens`, and NULL with it. Here, greatest should skip a NULL.
     coalesce(reported, stand_in) AS hit,
     greatest(hit, predicted) AS expected,

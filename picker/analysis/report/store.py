@@ -33,7 +33,7 @@ _DECISION_FIELDS = {
         ("version", "status", "rank", "pool_size", "prompts", "prompt_tokens"), "INTEGER"
     ),
     **dict.fromkeys(("output_tokens", "cached_tokens", "best_cached_tokens"), "INTEGER"),
-    **dict.fromkeys(("time", "ttft_s", "duration_s"), "DOUBLE"),
+    **dict.fromkeys(("time", "ttft_s", "duration_s", "queued_s"), "DOUBLE"),
     **dict.fromkeys(("completed", "skips_cache"), "BOOLEAN"),
     **dict.fromkeys(("engine_prompt_tokens", "engine_cached_tokens"), "BIGINT"),
     "predicted_cached_tokens": "INTEGER",
@@ -93,6 +93,7 @@ SELECT version, id, time, replica, tenant, model, policy, reason, token_source,
     CASE WHEN predicted_cached_tokens >= 0 THEN predicted_cached_tokens END AS predicted_tokens,
     CASE WHEN best_cached_tokens >= 0 THEN best_cached_tokens END AS best_tokens,
     CASE WHEN ttft_s BETWEEN 0 AND 1e7 THEN ttft_s END AS ttft_s,
+    CASE WHEN queued_s BETWEEN 0 AND 1e7 THEN queued_s ELSE 0 END AS queued_s,
     CASE WHEN duration_s BETWEEN 0 AND 1e7 THEN duration_s END AS duration_s
 FROM {_LINES}
 """

@@ -24,7 +24,7 @@ from picker.analysis.traces import (
     log_trace,
 )
 from picker.core import Targets
-from tests.analysis.report.logs import PROFILE, causes, report_on
+from tests.analysis.report.logs import PROFILE, causes, check, counts_of, report_on
 from tests.support.simulated_log import logged
 
 ADMISSION, PACING = "conversations_outgrow_caches", "prefills_stall_streams"
@@ -87,10 +87,11 @@ def test_conversations_that_outgrow_the_cache_are_advised_admission_before_more_
     [
         {"clients": 3, "duration_s": 100},
         {"clients": 8, "turns": 1},
+        {"clients": 8, "turns": 3},
         {"clients": 8, "system_tokens": 7500, "duration_s": 60},
         {"clients": 8, "duration_s": 20},
     ],
-    ids=["caches suffice", "one-off prompts", "a shared system prompt", "too short"],
+    ids=["caches suffice", "one-off prompts", "few turns", "a shared system prompt", "too short"],
 )
 def test_admission_is_not_advised_where_it_cannot_help(shape, tmp_path, unsized):
     assert ADMISSION not in causes(report_on(agents(**shape), tmp_path))
@@ -132,6 +133,21 @@ def test_time_held_in_the_picker_is_not_put_down_to_the_pods():
     plain_s, delayed_s = (fit.profile.prefill_work_s(8000, 0) for fit in (plain, delayed))
     assert delayed_s == pytest.approx(plain_s, rel=0.01)
     assert delayed.typical_error == pytest.approx(plain.typical_error, abs=0.01)
+
+
+def test_time_held_in_the_picker_is_no_part_of_the_prefill_speedup(tmp_path):
+    log = agents(8, wait_s=300)
+    held = [
+        msgspec.structs.replace(each, ttft_s=each.ttft_s + 60, queued_s=each.queued_s + 60)
+        for each in log.decisions
+    ]
+
+    plain, delayed = (
+        check(counts_of(VirtualLog(records, log.snapshots), tmp_path), "prefill_speedup").measured
+        for records in (log.decisions, held)
+    )
+
+    assert delayed == pytest.approx(plain)
 
 
 def test_stalled_streams_with_slack_to_the_first_token_are_advised_pacing(tmp_path):

@@ -48,7 +48,9 @@ class AdmissionCase(NamedTuple):
     context_tokens: int  # What they need between them, with shared prefixes counted once.
     cache_tokens: int  # Of the whole fleet.
     missed_share: float  # Of what their turns repeat from the turn before.
-    turns_gain: float | None  # Turns a second, with admission over without. None with no pod model.
+    turns_gain: (
+        float | None
+    )  # Turns a second, with admission over without. None if the fit is poor.
 
 
 class PacingCase(NamedTuple):
@@ -83,10 +85,10 @@ def admission_case(replays: Replays, peak: LogTrace) -> AdmissionCase | None:
     if not found:
         return None
     case, turns, trace = max(found, key=lambda each: each[0].context_tokens / each[0].cache_tokens)
-    if replays.model.doubt:
-        return case
     gain = _turns_gain(turns, trace, replays.setup("cost"))
-    return case._replace(turns_gain=gain) if gain >= _MIN_TURNS_GAIN else None
+    if gain < _MIN_TURNS_GAIN:  # As with conversations of few turns, whose room is kept in vain.
+        return None
+    return case if replays.model.doubt else case._replace(turns_gain=gain)
 
 
 def _may_outgrow(trace: LogTrace, pod_cache_tokens: int) -> bool:

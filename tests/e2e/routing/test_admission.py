@@ -4,6 +4,7 @@ import http.client
 import json
 from contextlib import ExitStack, contextmanager
 
+from picker.records import LogReader
 from tests.support.background import in_background
 from tests.support.chats import CHAT, chat, pod, words
 from tests.support.picker_process import PickerProcess
@@ -52,6 +53,7 @@ def test_a_cold_conversation_waits_for_room_and_a_short_prompt_does_not(tokenize
         wait_until(lambda: picker.metric("picker_held_total", reason="cache") == 1)
         assert picker.decision("cold-0")["cache_wait_s"] > 0
         assert "cache_wait_s" not in picker.decision("short")
+    assert {each.admission_wait_s for each in LogReader(picker.log_dir).snapshots()} == {600}
 
 
 def test_a_long_prefill_waits_while_the_streams_on_its_pod_could_not_bear_it(tokenizer, tmp_path):

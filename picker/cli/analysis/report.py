@@ -37,8 +37,9 @@ from picker.analysis.report import (
     build_report,
     render_csv,
 )
+from picker.cli.analysis.cluster_logs import log_sources
 from picker.cli.analysis.tables import table
-from picker.cli.options import OUTPUT_FILE, PATH, assumption_options, number_option
+from picker.cli.options import OUTPUT_FILE, assumption_options, number_option
 from picker.cli.output import json_option, progress_bar, write_file
 from picker.errors import InputError
 
@@ -53,7 +54,7 @@ _MISSES = {
 
 
 @click.command()
-@click.argument("log_dirs", metavar="LOG_DIR...", nargs=-1, required=True, type=PATH)
+@log_sources
 @click.option(
     "--baseline",
     type=click.Choice(BASELINES, case_sensitive=False),

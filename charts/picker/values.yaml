@@ -27,8 +27,11 @@ gateway:
   # Empty means FailOpen, or FailClose with isolate-tenants.
   failureMode: ""
   tlsSecret: ""
+  # For shadow mode on Istio, which names the picker's Service in full.
+  clusterDomain: cluster.local
 
 # Any other flag of `picker serve`, such as `overload-threshold: 128`.
+# With `shadow: true` the picker only watches your present balancer: see docs/shadow.md.
 settings: {}
 env: []
 # Volume sources by name, mounted at /mnt/NAME, for settings that name a file.
@@ -78,7 +81,7 @@ networkPolicy:
   clients: []
   # Peers that may also reach the metrics and the vLLM pods: Prometheus, or a gateway.
   from: []
-  # False leaves access to the vLLM pods as it is.
+  # What is closed on the vLLM pods. true: every port. events: all but the serving ports. false: none.
   pool: true
 
 serviceMonitor:

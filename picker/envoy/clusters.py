@@ -34,14 +34,7 @@ def clusters(
             # It has no members. A route with a fixed answer would cap bodies at 1 MiB.
             {"name": "nowhere", "type": "STATIC"},
         ]
-    if not pods:
-        raise InputError("with --shadow our Envoy is the balancer, and needs --endpoints")
-    balanced = {
-        "type": "STATIC",
-        "lb_policy": "ROUND_ROBIN",
-        "load_assignment": pod_assignment(pods),
-    }
-    return [_picker(settings, folder, "picker", workers), _to_pods(settings, "pods") | balanced]
+    return [_picker(settings, folder, "picker", workers), _watched(settings, pods, folder)]
 
 
 def reports_cluster(worker: int) -> str:
@@ -110,7 +103,7 @@ def _any_address(settings: EnvoySettings, name: str, **source: object) -> Config
 
 
 def _fallback(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
-    cluster = _to_pods(settings, "pods") | {
+    return _pool(settings, pods, folder) | {
         "lb_policy": "LEAST_REQUEST",
         "least_request_lb_config": {"choice_count": 5},
         # A dead pod has the fewest requests of all. A pod's own errors are not held against it.
@@ -123,6 +116,26 @@ def _fallback(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder 
             "max_ejection_percent": 50,
         },
     }
+
+
+def _watched(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
+    """Where requests go in shadow mode: to the user's balancer, or else to the pods in turn."""
+    if balancer := settings.watched_balancer:
+        return _to_pods(settings, "pods") | {
+            "type": "STRICT_DNS",
+            "dns_lookup_family": "V4_PREFERRED",
+            "load_assignment": pod_assignment([balancer]),
+            # A Service chooses a pod for each connection. If clients shared ours, they would be
+            # spread otherwise than they are without us.
+            "connection_pool_per_downstream_connection": True,
+        }
+    if not (pods or folder):
+        raise InputError("with --shadow our Envoy needs --endpoints or --shadow-upstream")
+    return _pool(settings, pods, folder) | {"lb_policy": "ROUND_ROBIN"}
+
+
+def _pool(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
+    cluster = _to_pods(settings, "pods")
     if not folder:
         return cluster | {"type": "STATIC", "load_assignment": pod_assignment(pods)}
     return cluster | {

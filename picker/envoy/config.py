@@ -60,7 +60,7 @@ def render_envoy_config(
     *,
     shares_port: bool = False,
 ) -> str:
-    """Envoy balances over `pods` in shadow mode, and otherwise while the picker is away.
+    """Envoy balances over `pods` while the picker is away, and by default in shadow mode.
 
     Given a folder that it shares with the picker, it finds there the picker, those pods, its routes
     and its certificate, and follows their changes. With `shares_port`, a successor can listen too.

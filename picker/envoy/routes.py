@@ -153,6 +153,8 @@ def _route(
     if settings.isolate_tenants and reaches_cache:
         return route | {"route": {"cluster": "nowhere"} | (_WEBSOCKET if websocket else {})}
     action: Config = {"cluster": "pods", "timeout": "0s"}
+    if balancer := settings.watched_balancer:
+        action["host_rewrite_literal"] = balancer  # It may route by the name that it is called.
     if not settings.shadow:
         # A pod that lacks the model or the stored response answers 404 at once.
         retries = _retries(_FALLBACK_TRIES, 404) if reaches_cache else _retries(len(ATTEMPTS))

@@ -76,6 +76,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     shadow: Annotated[
         bool, _about("[BOOL]", "Only watch and log; your own balancer still chooses.")
     ] = False
+    shadow_upstream: Annotated[
+        str | None, _about("HOST:PORT", "With --shadow, our Envoy sends to this balancer of yours.")
+    ] = None
     bind: Annotated[
         str | None,
         _about("ADDRESS", "For the picker's own ports. Default: loopback; on Kubernetes, all."),

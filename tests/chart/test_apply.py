@@ -44,6 +44,7 @@ MODES = {
     ),
     "standalone-autoscaled": ("autoscaling.enabled=true", "listen.tlsSecret=tls"),
     **{name: (*ROUTED, f"gateway.provider={name}") for name in GATEWAYS},
+    "shadow": ("settings.shadow=true", "networkPolicy.from[0].ipBlock.cidr=10.0.0.0/8"),
     "gateway-full": (
         *(*ROUTED, *EVERY_OPTION, "gateway.provider=gke"),
         *("gateway.tlsSecret=tls", "gateway.hostnames={llm.example.com}"),

@@ -94,6 +94,15 @@ def test_values_in_the_notes_admit_clients_to_the_sidecar_alone(plane, tmp_path)
     assert not open_ports(policies, CHAT, VLLM)
 
 
+def test_closing_only_the_events_leaves_the_pods_their_clients():
+    manifests = render_chart("networkPolicy.pool=events")
+    policies = [each for each in manifests if each["kind"] == "NetworkPolicy"]
+
+    assert open_ports(policies, CHAT, VLLM) == {8000}
+    assert 5557 in open_ports(policies, PICKER, VLLM)
+    assert not open_ports(policies, CHAT, PICKER)
+
+
 @pytest.fixture
 def serving(plane):
     """A namespace whose vLLM pod already has clients, through a Service."""
@@ -115,6 +124,11 @@ def test_install_that_would_cut_off_the_pods_clients_is_refused(plane, serving):
     assert plane.get(serving.name, "networkpolicies")["items"] == []
 
 
+def test_shadow_install_cuts_off_nobody_whoever_is_listed(serving):
+    values = f"settings.shadow=true,networkPolicy.from{APPS}"
+    assert "set networkPolicy.pool=events" in install(serving, "--set", values).stderr
+
+
 def test_install_that_would_cut_off_another_pools_gateway_is_refused(plane):
     namespace = plane.namespace()
     namespace.add_pod("vllm", "10.0.0.4")
@@ -128,6 +142,7 @@ def test_install_that_would_cut_off_another_pools_gateway_is_refused(plane):
     [
         (f"networkPolicy.from{APPS}", ["picker", "picker-pool"]),
         ("networkPolicy.pool=false", ["picker"]),
+        ("networkPolicy.pool=events,settings.shadow=true", ["picker", "picker-pool"]),
         ("pool.matchLabels.app=another", ["picker", "picker-pool"]),
     ],
 )

@@ -251,9 +251,13 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("settings.isolate-tenants=true,settings.trust-client-headers=off", "tell tenants apart"),
         (f"{ISOLATE_BY_VARIABLE},env[0].value=1", "tell tenants apart"),
         ("mode=gateway,settings.isolate-tenants=true,gateway.failureMode=FailOpen", "unsalted"),
-        ("settings.shadow=true", "shadow mode"),
-        ("mode=gateway,settings.shadow=Yes", "shadow mode"),
-        ("env[0].name=PICKER_SHADOW,env[0].value=on", "shadow mode"),
+        ("settings.shadow=true,log.storage=none", "another log.storage"),
+        ("settings.shadow=true,settings.isolate-tenants=true", "shadow mode never does"),
+        ("settings.shadow=true,settings.shadow-upstream=picker.default:8080", "own Service"),
+        ("mode=gateway,settings.shadow=Yes,gateway.provider=gke", "Watch with mode=standalone"),
+        ("mode=gateway,settings.shadow=Yes,gateway.provider=istio", "needs gateway.name"),
+        ("mode=gateway,settings.shadow=1,settings.shadow_upstream=a:80", "keeps its own routes"),
+        ("env[0].name=PICKER_SHADOW,env[0].valueFrom.configMapKeyRef.key=a", "see the value"),
         ("mode=gateway,gateway.provider=gke,settings.secure-serving=false", "with TLS"),
     ],
 )
@@ -267,11 +271,6 @@ def test_schema_lists_every_setting_of_the_server():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]
     expected = {f"^{name.replace('_', '[-_]')}$" for name in Settings.__struct_fields__}
     assert set(schema["patternProperties"]) == expected
-
-
-@pytest.mark.parametrize("value", ["false", "off"])
-def test_shadow_may_be_turned_off(value):
-    assert "shadow:" in config_text(rendered(f"settings.shadow={value}"))
 
 
 @pytest.mark.parametrize("release", ["7b", "7b-picker", "1." + "x" * 51])

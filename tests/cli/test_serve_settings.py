@@ -198,6 +198,7 @@ POOL = ["--endpoints", "127.0.0.1:1"]
         (["serve", *POOL, "--listen", "127.0.0.1:9090"], "cannot share port 9090"),
         (["serve", *POOL, "--drain-timeout", "soon"], "such as 30"),
         (["envoy-config", "--shadow"], "needs --endpoints"),
+        (["envoy-config", "--shadow", "--shadow-upstream", "vllm"], "is not one host:port"),
         (["explain", "/nonexistent", "a"], "does not exist"),
     ],
 )

@@ -1,6 +1,8 @@
 """Sends a new prompt to URL, repeats it, and fails unless every repeat hits the cache.
 
-Usage: [API_KEY=KEY] python3 prove_cache_hit.py URL
+Usage: [API_KEY=KEY] python3 prove_cache_hit.py URL [--shadow]
+
+With --shadow another balancer chooses the pods, so misses are counted and are no failure.
 
 API_KEYS_FILE names a file of clients' keys, whose first is used in place of API_KEY.
 SERVER_CERT_FILE names the server's own certificate, which is then trusted under any host name.
@@ -49,7 +51,7 @@ def call(url, body=None):
         sys.exit(f"cannot reach {url}: {error}")
 
 
-def main(url):
+def main(url, is_shadow):
     model = call(f"{url}/v1/models")["data"][0]["id"]
     prompt = f"{secrets.token_hex(8)}: " + "the same words go to the same pod, " * 120
     misses = 0
@@ -59,6 +61,9 @@ def main(url):
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         print(f"request {attempt + 1}: {cached or 0} of {usage['prompt_tokens']} tokens cached")
         misses += attempt > 0 and (cached or 0) < usage["prompt_tokens"] / 2
+    if is_shadow:
+        print(f"All were served. With the picker only watching, {misses} of {REPEATS} missed.")
+        return
     if misses == REPEATS:
         sys.exit("No hit was reported. Does vLLM run with --enable-prompt-tokens-details?")
     if misses:
@@ -67,8 +72,9 @@ def main(url):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2 or sys.argv[2:] not in ([], ["--shadow"]):
         sys.exit(__doc__)
     # Kubernetes gives a Service's address as tcp://host:port.
     scheme = "https://" if os.environ.get("SERVER_CERT_FILE") else "http://"
-    main(sys.argv[1].replace("tcp://", scheme).rstrip("/").removesuffix("/v1"))
+    url = sys.argv[1].replace("tcp://", scheme).rstrip("/").removesuffix("/v1")
+    main(url, is_shadow=len(sys.argv) == 3)

@@ -10,7 +10,7 @@ no manifest depends on what they find. `helm template` sees no cluster, and pass
 {{- if and $policy.enabled (not $policy.from) (not $policy.clients) (not (include "picker.knowsGatewayPods" .)) -}}
 {{- $problems = append $problems (include "picker.checkOpenPolicy" .) -}}
 {{- end -}}
-{{- else if and (include "picker.coversPool" .) (not $policy.from) -}}
+{{- else if and (include "picker.closesPool" .) (or (not $policy.from) (include "picker.isShadow" .)) -}}
 {{- $problems = append $problems (include "picker.checkPoolClients" .) -}}
 {{- end -}}
 {{- with compact $problems -}}
@@ -83,7 +83,7 @@ The running network policy admits anyone, and the new one would cut off its clie
 {{- end -}}
 {{- end -}}
 {{- with uniq $cut -}}
-The network policy would cut off whatever reaches the vLLM pods through {{ join " and " . }}. List those clients in networkPolicy.from, or set networkPolicy.pool=false until they have moved to the picker.
+The network policy would cut off whatever reaches the vLLM pods through {{ join " and " . }}. {{ if include "picker.isShadow" $ }}Shadow mode must change nothing, so{{ else }}List those clients in networkPolicy.from, or{{ end }} set networkPolicy.pool=events until they have moved to the picker.
 {{- end -}}
 {{- end -}}
 

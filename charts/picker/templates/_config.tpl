@@ -62,9 +62,7 @@
 {{- end -}}
 
 {{- $sources := dict "config" $config "env" $values.env -}}
-{{- if include "picker.isOn" (list $sources "shadow") -}}
-{{- fail "the chart cannot run in shadow mode: it sends requests where the picker says, and a shadow picker names no pod. See \"Shadow mode\" in docs/kubernetes.md" -}}
-{{- end -}}
+{{- include "picker.checkShadow" (list . $sources) -}}
 {{- if and (eq $values.mode "standalone") (include "picker.isOn" (list $sources "isolate-tenants")) -}}
 {{- $keys := include "picker.setting" (list $sources "api-keys-file") -}}
 {{- $header := include "picker.setting" (list $sources "tenant-header") -}}

@@ -119,6 +119,11 @@ argocd.argoproj.io/sync-options: Prune=false,Delete=false
 {{- if and .Values.networkPolicy.enabled (dig "pool" true .Values.networkPolicy) }}yes{{ end -}}
 {{- end -}}
 
+{{/* Not empty when it closes their serving ports too, and not just those of KV events. */}}
+{{- define "picker.closesPool" -}}
+{{- if and (include "picker.coversPool" .) (ne (toString .Values.networkPolicy.pool) "events") }}yes{{ end -}}
+{{- end -}}
+
 {{/* Not empty when the gateway's pods carry Gateway API's label, in the Gateway's namespace. */}}
 {{- define "picker.knowsGatewayPods" -}}
 {{- if and .Values.gateway.name (has .Values.gateway.provider (list "istio" "kgateway" "agentgateway")) }}yes{{ end -}}

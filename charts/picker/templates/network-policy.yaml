@@ -1,4 +1,4 @@
-{{- /* Every rule names its peers: one with no `from` would admit anyone. */}}
+{{- /* A rule with no `from` admits anyone. */}}
 {{- if .Values.networkPolicy.enabled }}
 {{- $gateway := eq .Values.mode "gateway" }}
 {{- $callers := .Values.networkPolicy.from | default list }}
@@ -27,6 +27,9 @@ spec:
     - ports:
         {{- range $gateway | ternary (list 9002 9003 9090) (list 8080 9090) }}
         - port: {{ . }}
+        {{- end }}
+        {{- if and (not $gateway) (include "picker.isShadow" $) }}
+        - port: 9002
         {{- end }}
       from:
         {{- toYaml . | nindent 8 }}
@@ -74,13 +77,15 @@ spec:
       {{- include "picker.poolLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- with $callers }}
+    {{- if or $callers (not (include "picker.closesPool" .)) }}
     - ports:
-        {{- range $.Values.pool.targetPorts }}
+        {{- range .Values.pool.targetPorts }}
         - port: {{ . }}
         {{- end }}
+      {{- if include "picker.closesPool" . }}
       from:
-        {{- toYaml . | nindent 8 }}
+        {{- toYaml $callers | nindent 8 }}
+      {{- end }}
     {{- end }}
     - from:
         - podSelector:

@@ -6,11 +6,13 @@ spec:
   selector:
     {{- include "picker.selector" . | nindent 4 }}
   ports:
-    {{- if eq .Values.mode "gateway" }}
+    {{- /* In shadow mode the user's own Envoy may send the picker its copies. */}}
+    {{- if or (eq .Values.mode "gateway") (include "picker.isShadow" .) }}
     - name: grpc-ext-proc
       port: 9002
       appProtocol: kubernetes.io/h2c
-    {{- else }}
+    {{- end }}
+    {{- if eq .Values.mode "standalone" }}
     # By number: older clusters do not resolve the port names of a sidecar.
     - name: {{ include "picker.scheme" . }}
       port: 8080

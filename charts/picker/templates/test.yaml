@@ -26,6 +26,9 @@ spec:
         - |
           {{- .Files.Get "files/prove_cache_hit.py" | nindent 10 }}
         - $({{ $name | upper | replace "-" "_" }}_PORT_8080_TCP)
+        {{- if include "picker.isShadow" . }}
+        - --shadow
+        {{- end }}
       {{- if or $hasFiles .Values.pool.apiKeySecret }}
       env:
         {{- if (.Values.listen).apiKeysSecret }}

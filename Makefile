@@ -37,6 +37,7 @@ e2e-kind: .venv/.dev
 
 e2e-node: .venv/.dev
 	CI=true tests/support/install-tools.sh
+	tests/vllm/install.sh
 	tests/cluster/build-images.sh
 	$(BIN)/python -m tests.cluster.node
 

@@ -26,6 +26,8 @@ spec:
             - --enforce-eager
             - --max-model-len=4096
             - --max-num-seqs=4
+            # Short steps. A pod shows no sign of life during one, and would be taken to hang.
+            - --max-num-batched-tokens=128
             - --kv-cache-memory-bytes=450000000
             # On a CPU this is a share of the node's memory.
             - --gpu-memory-utilization=0.05

@@ -145,6 +145,8 @@ def test_gateway_keeps_its_routes_until_the_value_is_flipped():
 
     assert routing - watching == {("HTTPRoute", "picker")}
     assert watching - routing == {
+        ("Service", "picker-shadow"),
+        ("DestinationRule", "picker-shadow"),
         ("EnvoyFilter", "picker-shadow-default"),
         ("HTTPRoute", "picker-standby"),
     }

@@ -52,6 +52,21 @@ if [[ ! $cache/envoy.tar -nt $envoy ]]; then
   save envoy
 fi
 
+# Stands in for vLLM's image. It holds only links: node.py mounts /usr and .venv-vllm into it.
+if [[ ! -f $cache/vllm.tar ]]; then
+  mkdir -p "$cache"/vllm/{etc,root,tmp}
+  cp "$cache"/debian/etc/{passwd,group,nsswitch.conf} "$cache/vllm/etc/"
+  for link in bin lib lib64 sbin; do ln -sfn usr/$link "$cache/vllm/$link"; done
+  from_folder vllm "$cache/vllm" '[]'
+  save vllm
+fi
+# The node has no way out, so the model of deploy/vllm/cpu.yaml is fetched here.
+$python - <<'END'
+from huggingface_hub import snapshot_download
+from tests.support.real_vllm import MODEL
+snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
+END
+
 echo "Building deploy/Dockerfile"
 if ! cmp -s requirements/runtime.txt "$cache/wheels/runtime.txt"; then
   download="$python -m pip download --quiet --python-version 3.11 --only-binary :all: -d $cache/wheels"
@@ -64,3 +79,4 @@ buildah build --isolation chroot --pull-never --volume "$cache/wheels:/wheels:ro
   --file deploy/Dockerfile --tag localhost/kv-picker .
 save kv-picker
 buildah rmi --prune >/dev/null
+buildah images localhost/kv-picker

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the cluster suite on a new kind cluster, and deletes the cluster. Needs Docker and kind.
+# The tests behind Istio also need `istioctl`, and GATEWAY_CRDS as for `make e2e-gateway`.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -16,4 +17,11 @@ trap 'kind delete cluster --name $name --kubeconfig "$E2E_KUBECONFIG"; rm -r "$f
 kind create cluster --name $name --kubeconfig "$E2E_KUBECONFIG" --wait 3m \
   --config "${E2E_KIND_CONFIG:-deploy/kind/cluster.yaml}"
 kind load docker-image --name $name $E2E_IMAGE
+if [[ -n ${GATEWAY_CRDS:-} ]]; then
+  IFS=: read -ra definitions <<<"$GATEWAY_CRDS"
+  PATH=$PWD/.tools/bin:$PATH kubectl --kubeconfig "$E2E_KUBECONFIG" apply --server-side \
+    "${definitions[@]/#/--filename=}"
+  istioctl install --kubeconfig "$E2E_KUBECONFIG" --skip-confirmation --set profile=minimal \
+    --set values.pilot.env.ENABLE_GATEWAY_API_INFERENCE_EXTENSION=true
+fi
 .venv/bin/pytest -m cluster tests/cluster "$@"

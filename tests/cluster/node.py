@@ -12,12 +12,17 @@ import sys
 from pathlib import Path
 
 import yaml
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.support.real_parts.control_plane import ROOT, ControlPlane, run
+from tests.support.real_vllm import MODEL
 from tests.support.waiting import wait_until
 
 CACHE = ROOT / ".tools" / "node"
 STATE = Path("/var/lib/node")  # On a tmpfs that only this node sees.
+VLLM_ENVIRONMENT = (ROOT / ".venv-vllm").resolve()
+MODELS = Path(HF_HUB_CACHE)
 ADDRESS = "10.200.0.1"
 POD_RANGE = "10.201.0.0/24"
 SOCKET = STATE / "containerd.sock"
@@ -74,6 +79,7 @@ def main(pytest_arguments):
         enter_namespaces(pytest_arguments)
     isolate()
     flags = ["--endpoint-reconciler-type=lease", "--kubelet-preferred-address-types=Hostname"]
+    flags.append("--disable-admission-plugins=TaintNodesByCondition")  # No controller lifts it.
     try:
         with ControlPlane(STATE, ADDRESS, flags) as plane:
             start_node(plane)
@@ -81,7 +87,9 @@ def main(pytest_arguments):
             settings = {
                 "E2E_KUBECONFIG": str(plane.kubeconfig),
                 "E2E_IMAGE": "localhost/kv-picker:e2e",
-                "E2E_ENVOY_IMAGE": "localhost/envoy:e2e",
+                "E2E_VALUES": str(write("values.yaml", yaml.safe_dump(chart_values()))),
+                "E2E_VLLM": str(write("vllm.yaml", yaml.safe_dump(vllm_deployment()))),
+                "E2E_NODE_ADDRESS": ADDRESS,
             }
             command = [sys.executable, "-m", "pytest", "-m", "cluster", "tests/cluster"]
             return subprocess.call([*command, *pytest_arguments], env=os.environ | settings)
@@ -98,6 +106,8 @@ def enter_namespaces(pytest_arguments):
         sys.exit(f"{', '.join(missing)} not found: see docs/kubernetes.md for the packages")
     if not (CACHE / "kv-picker.tar").exists():
         sys.exit("Run tests/cluster/build-images.sh first.")
+    if not (VLLM_ENVIRONMENT / "installed").exists():
+        sys.exit("Run tests/vllm/install.sh first.")
     os.environ["E2E_HOST_MOUNTS"] = os.readlink("/proc/self/ns/mnt")
     unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
     os.execvp("unshare", [*unshare, sys.executable, "-m", __spec__.name, *pytest_arguments])
@@ -145,6 +155,8 @@ def start_node(plane):
         *alone,
         *(f"--service-account-private-key-file={plane.key}", f"--root-ca-file={plane.certificate}"),
         f"--flex-volume-plugin-dir={STATE}/volume-plugins",
+        # It would evict the Pod that stands for Istio's Envoy, whose node has no kubelet.
+        "--controllers=*,-node-lifecycle-controller",
     )
     plane.spawn(
         "kubelet",
@@ -160,14 +172,15 @@ def start_node(plane):
 
     def ready():
         nodes = plane.call("GET", "/api/v1/nodes")["items"]
-        return nodes and not nodes[0]["spec"].get("taints")
+        conditions = nodes[0]["status"].get("conditions", ()) if nodes else ()
+        return ("Ready", "True") in {(each["type"], each["status"]) for each in conditions}
 
     wait_until(ready, timeout_s=120)
 
 
 def add_volumes(plane):
-    """Folders for the logs' claims: one for each replica of the suite's two releases."""
-    for number in range(4):
+    """Folders for the logs' claims: one for each replica that the suite installs."""
+    for number in range(16):
         folder = STATE / f"volume-{number}"
         folder.mkdir()
         folder.chmod(0o777)  # The kubelet applies no fsGroup to a host's folder.
@@ -175,6 +188,42 @@ def add_volumes(plane):
         spec["hostPath"] = {"path": str(folder)}
         volume = {"metadata": {"name": folder.name}, "spec": spec}
         plane.call("POST", "/api/v1/persistentvolumes", volume)
+
+
+def chart_values():
+    """Envoy's stand-in, and the model's tokenizer, which the node could not fetch."""
+    tokenizer = shutil.copytree(
+        Path(try_to_load_from_cache(MODEL, "tokenizer.json")).parent,
+        STATE / "tokenizer",
+        ignore=shutil.ignore_patterns("*.safetensors"),
+    )
+    return {
+        "envoy": {"image": "localhost/envoy:e2e"},
+        "tokenizer": {"volume": {"hostPath": {"path": str(tokenizer)}}},
+    }
+
+
+def vllm_deployment():
+    """cpu.yaml with a stand-in for vLLM's image: this host's installation, mounted read-only."""
+    deployment = yaml.safe_load((ROOT / "deploy" / "vllm" / "cpu.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    python = (VLLM_ENVIRONMENT / "bin" / "python").resolve().parents[1]
+    for number, folder in enumerate(sorted({Path("/usr"), python, VLLM_ENVIRONMENT, MODELS})):
+        name, path = f"host-{number}", str(folder)
+        pod["volumes"].append({"name": name, "hostPath": {"path": path}})
+        container["volumeMounts"].append({"name": name, "mountPath": path, "readOnly": True})
+    env = {each["name"]: each["value"] for each in container["env"]} | {
+        "PATH": f"{VLLM_ENVIRONMENT}/bin:/usr/bin",
+        "HF_HUB_CACHE": str(MODELS),
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "OMP_NUM_THREADS": "1",  # This and the request let two pods share a small machine.
+    }
+    container["resources"]["requests"]["cpu"] = "100m"
+    container["env"] = [{"name": name, "value": value} for name, value in env.items()]
+    container["image"] = "localhost/vllm:e2e"
+    return deployment
 
 
 def write(name, text):

@@ -1,6 +1,6 @@
 {{- if and (eq .Values.gateway.provider "istio") (include "picker.isShadow" .) }}
 {{- $name := include "picker.name" . }}
-{{- $service := printf "%s.%s.svc.%s" $name .Release.Namespace (.Values.gateway.clusterDomain | default "cluster.local") }}
+{{- $service := printf "%s-shadow.%s.svc.%s" $name .Release.Namespace (.Values.gateway.clusterDomain | default "cluster.local") }}
 {{- $wanted := dict ":path" "/v1/(chat/completions|completions|responses|messages|embeddings|models|audio|rerank|score)([/?].*)?" }}
 {{- $hosts := list }}
 {{- range .Values.gateway.hostnames }}
@@ -9,6 +9,36 @@
 {{- with $hosts }}
 {{- $_ := set $wanted ":authority" (printf "(?i)(%s)(:[0-9]+)?" (join "|" .)) }}
 {{- end }}
+# The copies have a Service of their own, and so an Envoy cluster of their own. A change to the
+# cluster that routing uses would cut every answer that is passing through it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-shadow
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    # Not the picker's labels, by which the ServiceMonitor selects.
+    app.kubernetes.io/instance: {{ .Release.Name | quote }}
+spec:
+  selector:
+    {{- include "picker.selector" . | nindent 4 }}
+  ports:
+    - {name: grpc-ext-proc, port: 9002}
+{{- if ne (get (include "picker.config" . | fromYaml) "secure-serving" | toString | lower) "false" }}
+---
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  name: {{ $name }}-shadow
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "picker.labels" . | nindent 4 }}
+spec:
+  host: {{ $name }}-shadow
+  trafficPolicy:
+    tls: {mode: SIMPLE, insecureSkipVerify: true}
+{{- end }}
+---
 # Has the Gateway send the picker a copy of the requests that the chart's HTTPRoute would take.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter

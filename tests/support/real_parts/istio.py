@@ -21,7 +21,9 @@ from tests.support.waiting import wait_until
 
 GATEWAY = "inference"
 _GATEWAY_LABELS = {"gateway.networking.k8s.io/gateway-name": GATEWAY}
-_NEEDED_KINDS = {"DestinationRule", "Gateway", "GatewayClass", "HTTPRoute", "InferencePool"}
+_NEEDED_KINDS = {
+    *("DestinationRule", "EnvoyFilter", "Gateway", "GatewayClass", "HTTPRoute", "InferencePool")
+}
 _HELP = 'see "Test a gateway" in docs/gateways.md'
 
 _ISTIOD_ENV = {
@@ -128,7 +130,7 @@ class IstioGateway:
             _object("Node", "gateway", spec={"unschedulable": True}),
             _object("Pod", "gw", _GATEWAY_LABELS, spec=pod),
             _object("Service", f"{GATEWAY}-istio", _GATEWAY_LABELS, spec=service),
-            yaml.safe_load((ROOT / "deploy" / "gateways" / "istio.yaml").read_text()),
+            *yaml.safe_load_all((ROOT / "deploy" / "gateways" / "istio.yaml").read_text()),
         ]
         self._cluster.apply(self._namespace, objects)
         ready = [{"type": "Ready", "status": "True"}]

@@ -99,7 +99,7 @@ def test_closing_only_the_events_leaves_the_pods_their_clients():
     policies = [each for each in manifests if each["kind"] == "NetworkPolicy"]
 
     assert open_ports(policies, CHAT, VLLM) == {8000}
-    assert 5557 in open_ports(policies, PICKER, VLLM)
+    assert "all" in open_ports(policies, PICKER, VLLM)
     assert not open_ports(policies, CHAT, PICKER)
 
 

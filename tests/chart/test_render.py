@@ -253,7 +253,7 @@ def test_each_gateway_gets_its_own_objects(provider, kinds):
         ("mode=gateway,settings.isolate-tenants=true,gateway.failureMode=FailOpen", "unsalted"),
         ("settings.shadow=true,log.storage=none", "another log.storage"),
         ("settings.shadow=true,settings.isolate-tenants=true", "shadow mode never does"),
-        ("settings.shadow=true,settings.shadow-upstream=picker.default:8080", "own Service"),
+        ("settings.shadow=1,settings.shadow-upstream=release-name-picker:8080", "own Service"),
         ("mode=gateway,settings.shadow=Yes,gateway.provider=gke", "Watch with mode=standalone"),
         ("mode=gateway,settings.shadow=Yes,gateway.provider=istio", "needs gateway.name"),
         ("mode=gateway,settings.shadow=1,settings.shadow_upstream=a:80", "keeps its own routes"),

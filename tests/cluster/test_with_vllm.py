@@ -48,7 +48,7 @@ def test_behind_istio_predictions_are_exact_and_every_dashboard_has_data(site, g
     site.install(release, *BEHIND_ISTIO, *PRICED)
     models = f"http://{gateway}/v1/models"
     wait_until(lambda: site.status(release, models) == 200 and site.decisions(release))
-    queries = dashboard_queries(site.namespace, release, window="5m")
+    queries = dashboard_queries(site.namespace, release, window="5m", priced=True)
 
     with contextlib.ExitStack() as stack:
         names = [pod["metadata"]["name"] for pod in site.replicas(release)]

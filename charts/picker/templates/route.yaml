@@ -1,4 +1,4 @@
-{{- if and (eq .Values.mode "gateway") .Values.gateway.name }}
+{{- if and (eq .Values.mode "gateway") .Values.gateway.name (not (include "picker.isShadow" .)) }}
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata:

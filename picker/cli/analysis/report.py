@@ -26,9 +26,10 @@ from picker.analysis.report import (
     parse_when,
     render_csv,
 )
+from picker.cli.analysis.cluster_logs import log_sources
 from picker.cli.analysis.hardware import hardware_options
 from picker.cli.analysis.report_text import show_report
-from picker.cli.options import OUTPUT_FILE, PATH, assumption_options, number_option, stacked
+from picker.cli.options import OUTPUT_FILE, assumption_options, number_option, stacked
 from picker.cli.output import json_option, progress_bar, write_file
 from picker.errors import InputError
 
@@ -105,7 +106,7 @@ report_options = stacked(
 
 
 @click.command()
-@click.argument("log_dirs", metavar="LOG_DIR...", nargs=-1, required=True, type=PATH)
+@log_sources
 @click.option("--html", "html_file", type=OUTPUT_FILE, help="Also write the report as one page.")
 @click.option(
     "--csv", "csv_file", type=OUTPUT_FILE, help="Also write the totals and the breakdown."

@@ -131,10 +131,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         _about("SECONDS", "Hold requests while every pod's wait is longer.", duration=True),
     ] = None
     queue_size: Annotated[
-        int, _about("N", "Past this many held, the lowest is shed with 429.", min=0, max=100_000)
+        int, _about("N", "Past this many held, the lowest is shed or sent.", min=0, max=100_000)
     ] = 1000
     queue_timeout: Annotated[
-        float, _about("SECONDS", "The longest that a request is held.", duration=True)
+        float, _about("SECONDS", "The longest wait for --queue-budget; then 429.", duration=True)
     ] = 30.0
     priorities: Annotated[
         str | None, _about("NAME=N,…", "Objectives' priorities, beside InferenceObjectives.")

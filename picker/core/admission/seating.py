@@ -30,6 +30,8 @@ _SHORT_SHARE = 0.02  # A prompt that adds no more than this is never held.
 # A warm turn counts for this share of its length. So on a full pod the shortest conversations are
 # the first to give way, and they are the cheapest to compute again.
 _WARM_WEIGHT = 0.6
+# Where fewer conversations than this come back, there is little to keep warm, and nothing is held.
+_MIN_RETURN_SHARE = 0.3
 
 
 @dataclass(slots=True, eq=False)
@@ -103,6 +105,8 @@ class Seating:
 
     def narrowed(self, ticket: Ticket, now_s: float) -> Request | None:
         """The request, to be sent to a pod with room for it. None if it is to be held."""
+        if self._pauses.return_share < _MIN_RETURN_SHARE:
+            return ticket.request()
         claim = self._claims.get(ticket)
         if claim and not self._may_fit(ticket, claim, now_s):
             return None
@@ -114,9 +118,9 @@ class Seating:
         if is_new:
             self._give_up_seat(claim, decision, now_s)
         best = self._router.pods[decision.chosen.pod]
-        if self._added_tokens(claim, best) <= _SHORT_SHARE * best.cache.reach_tokens:
-            return request
-        if self._is_too_long(request.prompt, best, request.allowed):
+        is_short = self._added_tokens(claim, best) <= _SHORT_SHARE * best.cache.reach_tokens
+        caches_nothing = best.metrics is not None and best.metrics.prefix_caching is False
+        if is_short or caches_nothing or self._is_too_long(request.prompt, best, request.allowed):
             return request
         claim.warm_pods = self._warm_pods(claim, decision)
         # Room for a cold prompt goes first to those that wait already.

@@ -23,6 +23,8 @@ _CHUNK_TOKENS = 1024
 _MAX_KEPT_S = 15.0
 _PAUSE_MARGIN = 1.5
 _PAUSE_DECAY = 0.98  # For each turn.
+_RETURN_DECAY = 0.98  # For each answer that is followed by a turn, or by none.
+_PRIOR_RETURNS = 2
 
 
 class Chunks(NamedTuple):
@@ -42,28 +44,45 @@ class Chunks(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Seat:
     chunks: Chunks
+    # These are set once it is idle.
     marker: int | None = None
+    own_tokens: int = 0  # Those that no other seat had.
     answered_s: float = math.inf
 
 
 class Pauses:
-    """Learns how long conversations pause between turns, and so how long a seat is kept."""
+    """Learns how likely a conversation is to come back after an answer, and how soon."""
 
     def __init__(self) -> None:
         self.kept_s = _MAX_KEPT_S
-        self._answered_s: OrderedDict[int, float] = OrderedDict()  # By marker, oldest first.
+        self.return_share = 1.0  # Of the tokens in idle seats.
+        self._awaited: OrderedDict[int, Seat] = OrderedDict()  # By marker, oldest first.
+        self._returned_tokens = self._judged_tokens = 0.0
 
-    def answered(self, marker: int, now_s: float) -> None:
-        answered_s = self._answered_s
-        answered_s[marker] = now_s
-        answered_s.move_to_end(marker)
-        while next(iter(answered_s.values())) < now_s - _MAX_KEPT_S:
-            answered_s.popitem(last=False)
+    def answered(self, marker: int, seat: Seat) -> None:
+        self._give_up(seat.answered_s)
+        self._awaited[marker] = seat
+        self._awaited.move_to_end(marker)
 
     def asked(self, chunks: Chunks, now_s: float) -> None:
-        for marker in self._answered_s.keys() & chunks.keys:
-            needed_s = _PAUSE_MARGIN * (now_s - self._answered_s.pop(marker))
+        self._give_up(now_s)
+        for marker in self._awaited.keys() & chunks.keys:
+            seat = self._awaited.pop(marker)
+            needed_s = _PAUSE_MARGIN * (now_s - seat.answered_s)
             self.kept_s = min(_MAX_KEPT_S, max(needed_s, _PAUSE_DECAY * self.kept_s))
+            self._judge(seat, returned=True)
+
+    def _give_up(self, now_s: float) -> None:
+        awaited = self._awaited
+        while awaited and next(iter(awaited.values())).answered_s < now_s - _MAX_KEPT_S:
+            self._judge(awaited.popitem(last=False)[1], returned=False)
+
+    def _judge(self, seat: Seat, *, returned: bool) -> None:
+        if not self._judged_tokens:  # One conversation that ends is not yet a pattern.
+            self._returned_tokens = self._judged_tokens = _PRIOR_RETURNS * seat.own_tokens
+        self._returned_tokens = self._returned_tokens * _RETURN_DECAY + returned * seat.own_tokens
+        self._judged_tokens = self._judged_tokens * _RETURN_DECAY + seat.own_tokens
+        self.return_share = self._returned_tokens / self._judged_tokens
 
 
 class WorkingSet:
@@ -71,16 +90,17 @@ class WorkingSet:
 
     def __init__(self, pauses: Pauses) -> None:
         self._pauses = pauses
-        self._tokens = 0
+        self._tokens = self._idle_tokens = 0
         self._users: Counter[int] = Counter()  # The seats that have each chunk.
         self._idle: OrderedDict[Seat, None] = OrderedDict()  # Those between turns, oldest first.
         self._marked: dict[int, Seat] = {}
 
     def tokens(self, now_s: float) -> int:
+        """Idle seats count only as far as conversations tend to come back."""
         lapsed_s = now_s - self._pauses.kept_s
         while self._idle and (seat := next(iter(self._idle))).answered_s < lapsed_s:
             self.drop(seat)
-        return self._tokens
+        return self._tokens - round((1 - self._pauses.return_share) * self._idle_tokens)
 
     def added_tokens(self, chunks: Chunks) -> int:
         """The part of a prompt that no seat has."""
@@ -94,15 +114,18 @@ class WorkingSet:
     def answered(self, seat: Seat, now_s: float) -> None:
         """Keeps a seat for the conversation's next turn."""
         self.tokens(now_s)
-        seat.answered_s = now_s
-        self._idle[seat] = None
+        keys, shared = seat.chunks.keys, self._shared(seat.chunks, 2)
+        if shared == len(keys):  # No next turn could be told from the others'.
+            self.drop(seat)
+            return
         # The marker is the middle of the chunks that no other seat has. The last chunk would not
         # do, since clients often rewrite the end of a conversation.
-        keys, shared = seat.chunks.keys, self._shared(seat.chunks, 2)
-        if shared < len(keys):
-            seat.marker = keys[(shared + len(keys) - 1) // 2]
-            self._marked[seat.marker] = seat
-            self._pauses.answered(seat.marker, now_s)
+        seat.marker, seat.answered_s = keys[(shared + len(keys) - 1) // 2], now_s
+        seat.own_tokens = seat.chunks.prompt_tokens - shared * seat.chunks.chunk_tokens
+        self._idle[seat] = None
+        self._idle_tokens += seat.own_tokens
+        self._marked[seat.marker] = seat
+        self._pauses.answered(seat.marker, seat)
 
     def drop_continued(self, chunks: Chunks, now_s: float) -> None:
         """Drops the seat of the turn before this one, which this one takes over or gives up."""
@@ -112,6 +135,7 @@ class WorkingSet:
 
     def drop(self, seat: Seat) -> None:
         self._idle.pop(seat, None)
+        self._idle_tokens -= seat.own_tokens
         if seat.marker is not None and self._marked.get(seat.marker) is seat:
             del self._marked[seat.marker]
         users = self._users

@@ -27,11 +27,11 @@ def test_at_half_that_rate_pacing_changes_nothing():
     assert simulate(workload, PACED).served == simulate(workload, Setup()).served
 
 
-def turns_done(clients, wait_s):
-    """Conversations of 30 turns and about 45,000 tokens, on two pods of 200,000."""
+def turns_done(clients, wait_s, length=30):
+    """Conversations of 30,000 to 60,000 tokens, on two pods of 200,000."""
     turns = [
         Request(0, (Segment(1, 30_000 + 1000 * turn),), 200, conversation=0, think_s=3)
-        for turn in range(30)
+        for turn in range(length)
     ]
     workload = Workload("agents", turns, (PodPlan(),) * 2, closed_loop=ClosedLoop(clients, 900))
     setup = Setup(profile=replace(PROFILE, cache_tokens=200_000), admission_wait_s=wait_s)
@@ -45,3 +45,7 @@ def test_admission_serves_more_turns_when_conversations_outgrow_the_caches():
 
 def test_admission_loses_nothing_where_they_fit():
     assert turns_done(4, 300) >= turns_done(4, None)
+
+
+def test_admission_loses_little_on_prompts_that_never_come_back():
+    assert turns_done(18, 300, length=1) >= 0.95 * turns_done(18, None, length=1)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picker.core.admission.queue import Limits
-from picker.core.admission.working_set import Chunks, Pauses, WorkingSet
+from picker.core.admission.working_set import Chunks, Pauses, Seat, WorkingSet
 from picker.core.facts import BlocksOffloaded, PodAdded, PodRemoved
 from tests.support.admission import Queued
 from tests.support.routing import store, tokens
@@ -231,13 +231,31 @@ def test_a_look_at_the_queue_does_not_try_each_request_on_each_pod(monkeypatch):
 def test_seats_lapse_sooner_where_conversations_pause_less():
     pauses, chunks = Pauses(), Chunks([7], 1024, 1024)
     for turn in range(300):
-        pauses.answered(7, turn)
+        pauses.answered(7, Seat(chunks, 7, 1024, turn))
         pauses.asked(chunks, turn + 0.5)
     assert pauses.kept_s == 0.75
 
-    pauses.answered(7, 300)
+    pauses.answered(7, Seat(chunks, 7, 1024, 300))
     pauses.asked(chunks, 308)
     assert pauses.kept_s == 12
+
+
+def test_nothing_is_held_where_prompts_never_come_back():
+    queued = pool()
+    for n in range(8):
+        queued.answer(queued.ask(tokens(30_000, n)))
+        queued.wait(20)
+
+    asked = [queued.ask(tokens(40_000, name)) for name in "xyz"]
+
+    assert queued.sent[-3:] == asked
+
+
+def test_nothing_is_held_for_a_pod_with_no_prefix_cache():
+    queued, _ = nearly_full()
+    queued.scrape(prefix_caching=False)
+
+    assert queued.ask(tokens(20_000, "cold")) in queued.sent
 
 
 @given(st.lists(st.tuples(st.text("ab", max_size=5), st.integers(0, 99), st.booleans())))

@@ -15,6 +15,9 @@ _MAX_SPELL_TOKENS = 32_768
 _MAX_GUESSED_TOKENS = 512
 # Metrics time each request of a batch in full, so they teach speed only when first tokens do not.
 _SPELLS_PREFERRED_S = 30.0
+# What a pod is allowed until its own prefills have been timed. vLLM on a busy CPU has needed 0.03.
+_SLOWEST_S_PER_TOKEN = 0.1
+_LONGEST_PREFILL_S = 120.0
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +84,8 @@ class PodLoad:
         self._spell_tokens = 0.0
         self._spell_requests = 0
         self._last_spell_s: float | None = None
+        self._timed_s_per_token: float | None = None  # Its own latest, with no other pod's in it.
+        self._presumed: Work | None = None  # The longest prefill that only the clock has ended.
         self._prefill_totals: tuple[float, int, int] | None = None
         self._scraped_s: float | None = None
         self._scraped_context_tokens = 0
@@ -104,6 +109,14 @@ class PodLoad:
         """How long the prefill in hand should take."""
         head = next(iter(self._queue), None)
         return head.weighted_tokens * self.s_per_token if head else 0.0
+
+    def longest_prefill_s(self) -> float:
+        """How long the prefill in hand could keep a working pod silent."""
+        tokens = self._presumed.weighted_tokens if self._presumed else 0.0
+        if self._timed_s_per_token is None:  # Nor do we know how many prompts it takes in a step.
+            return min(_SLOWEST_S_PER_TOKEN * (tokens + self._queued_tokens), _LONGEST_PREFILL_S)
+        tokens += next(iter(self._queue)).weighted_tokens if self._queue else 0.0
+        return min(2 * self._timed_s_per_token * tokens, _LONGEST_PREFILL_S)
 
     def overdue_s(self, now_s: float) -> float:
         """How much longer than it should the prefill in hand has taken."""
@@ -180,7 +193,7 @@ class PodLoad:
         if work not in self._queue:
             return
         self._dequeue(work)
-        self._since_s = now_s
+        self._since_s, self._presumed = now_s, None
         if work.more_sequences:  # Only its first sequence is known to be done.
             self._spell_start_s = None
         self._spell_tokens += work.weighted_tokens
@@ -193,6 +206,8 @@ class PodLoad:
         if work in self._queue:
             self._dequeue(work)
             self._spell_start_s = None
+        if work is self._presumed:
+            self._presumed = None
         self._context_tokens -= work.prompt_tokens
         self._sum_start_s -= work.start_s
         self._sum_sent_tokens -= work.sent_tokens
@@ -232,7 +247,12 @@ class PodLoad:
         self._prefill_totals = (seconds, tokens, requests)
         if self._last_spell_s is None or now_s - self._last_spell_s > _SPELLS_PREFERRED_S:
             change = seconds - old_seconds, tokens - old_tokens, requests - old_requests
-            self._averages.learn_speed(self._slot, *change)
+            self._learn_speed(*change)
+
+    def _learn_speed(self, seconds: float, tokens: float, requests: int) -> None:
+        self._averages.learn_speed(self._slot, seconds, tokens, requests)
+        if tokens >= MIN_SPELL_TOKENS and 0 < seconds < math.inf:
+            self._timed_s_per_token = seconds / tokens
 
     def _end_unseen_prefills(self, s_per_token: float, now_s: float) -> None:
         while self._queue:
@@ -243,6 +263,8 @@ class PodLoad:
             self._end_spell()
             self._dequeue(head)
             self._since_s = end_s
+            if not self._presumed or head.weighted_tokens >= self._presumed.weighted_tokens:
+                self._presumed = head
             # The next spell starts at a guess, which is close enough only for a short prefill.
             self._spell_start_s = end_s if head.weighted_tokens < _MAX_GUESSED_TOKENS else None
 
@@ -251,7 +273,7 @@ class PodLoad:
         start_s, end_s = self._spell_start_s, self._since_s
         if start_s is not None and self._spell_tokens >= MIN_SPELL_TOKENS:
             spell = end_s - start_s, self._spell_tokens, self._spell_requests
-            self._averages.learn_speed(self._slot, *spell)
+            self._learn_speed(*spell)
             self._last_spell_s = end_s
         self._spell_start_s, self._spell_tokens, self._spell_requests = end_s, 0.0, 0
 

@@ -37,6 +37,7 @@ _CAUSES: dict[Cause, str] = {
 @dataclass(slots=True)
 class _Suspicion:
     origin: Origin
+    silent_since_s: float  # A client that gives up and retries does not move this.
     is_new: bool = True  # Something has happened since the last probe began.
     needs_errors: bool = True  # Whether a failed probe counts only after errors in a row.
     task: asyncio.Task[None] | None = None
@@ -131,7 +132,9 @@ class Ejector(Collector):
             suspicion.is_new, suspicion.origin = True, origin
             suspicion.needs_errors &= needs_errors
         elif self._is_member(pod):
-            suspicion = self._suspects[pod] = _Suspicion(origin, needs_errors=needs_errors)
+            now_s = time.monotonic()
+            since_s = now_s - max(0.0, pod.health.silence_s(now_s)) if pod.in_flight else now_s
+            suspicion = self._suspects[pod] = _Suspicion(origin, since_s, needs_errors=needs_errors)
             suspicion.task = spawn(self._examine(pod, suspicion))
 
     async def _examine(self, pod: Pod, suspicion: _Suspicion) -> None:
@@ -147,7 +150,9 @@ class Ejector(Collector):
                 if result == "timed_out" and has_moved:
                     result = "passed"
                 is_late = result == "timed_out" and self._lag.was_behind_since(started_s)
-                if result != "not_sent" and not is_late:
+                if result == "timed_out" and _may_be_prefilling(pod, suspicion):
+                    suspicion.is_new = True  # No verdict yet.
+                elif result != "not_sent" and not is_late:
                     self._judge(pod, result, suspicion)
                 must_rest = health.is_ejected or (health.keeps_failing and pod.name in self.full)
                 await asyncio.sleep(health.rest_s if must_rest else _PROBE_GAP_S)
@@ -188,3 +193,9 @@ class Ejector(Collector):
 
 def _is_silent(pod: Pod, now_s: float) -> bool:
     return pod.health.silence_s(now_s) > _SILENCE_S + 2 * pod.load.next_prefill_s()
+
+
+def _may_be_prefilling(pod: Pod, suspicion: _Suspicion) -> bool:
+    """A prefill can be one step of the engine, in which it shows nothing and answers no probe."""
+    silence_s = time.monotonic() - max(suspicion.silent_since_s, pod.health.progress_s)
+    return not pod.health.is_ejected and silence_s < pod.load.longest_prefill_s()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from picker.core import health as _health
 from picker.core.facts import EventsLost, PodAdded, PodRemoved
 from picker.core.health import Health
+from picker.core.scoring import load as _load
 from picker.core.scoring.selector import Request
 from picker.server.health import ejection as _ejection
 from picker.server.health import pod_calls as _pod_calls
@@ -18,7 +20,7 @@ from picker.server.health.pod_calls import Origin, PodCalls
 from tests.support.chats import pod as simulated_pod
 from tests.support.protocol import extproc as proxy
 from tests.support.protocol.requests import Log, play, prompt, routing_for
-from tests.support.routing import router_with
+from tests.support.routing import router_with, tokens
 
 A, B = "10.0.0.1:8000", "10.0.0.2:8000"
 
@@ -135,6 +137,74 @@ async def test_our_own_lack_of_sockets_or_of_time_ejects_no_pod(ward, monkeypatc
     assert not ejector.ejected
 
 
+@pytest.fixture
+def no_slow_pods(monkeypatch):
+    monkeypatch.setattr(_load, "_SLOWEST_S_PER_TOKEN", 0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now_s=1000.0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr(_ejection, "time", clock)
+    monkeypatch.setattr(LoopLag, "was_behind_since", lambda *_: False)
+    return clock
+
+
+def prefill(router, clock, count, pod=A, *, streamed=True):
+    request = Request(router.prompt(tokens(count, clock.now_s)), streamed, [pod])
+    return router.route(request, clock.now_s)
+
+
+def timed(router, clock, pod, count, seconds):
+    reservation = prefill(router, clock, count, pod)
+    clock.now_s += seconds
+    router.first_token(reservation, clock.now_s)
+    router.finish(reservation, served=True)
+
+
+async def is_ejected_after(ward, clock, seconds):
+    _, probes, ejector = ward
+    clock.now_s += seconds
+    await probes.answer("timed_out")
+    return A in ejector.ejected
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("pool", ["nothing is timed", "another pod is fast"])
+async def test_a_guessed_speed_ejects_no_pod_for_two_minutes(ward, clock, pool, streamed):
+    router = ward[0]
+    if pool == "another pod is fast":
+        timed(router, clock, B, 4000, 0.2)
+    prefill(router, clock, 2000, streamed=streamed)
+    router.pods[A].load.read(clock.now_s + 1)  # As any pick does. It ends an unseen prefill.
+
+    assert not await is_ejected_after(ward, clock, 28)
+    assert await is_ejected_after(ward, clock, 93)
+
+
+@pytest.mark.parametrize(("took_s", "is_spared"), [(0.2, False), (60, True)])
+async def test_a_timed_pod_is_held_to_its_own_speed(ward, clock, took_s, is_spared):
+    router = ward[0]
+    for _ in range(20):
+        timed(router, clock, B, 4000, 0.2)
+    timed(router, clock, A, 2100, took_s)
+    prefill(router, clock, 2100)
+
+    assert await is_ejected_after(ward, clock, 0.9 * took_s + 2) != is_spared
+    assert await is_ejected_after(ward, clock, 1.2 * took_s)
+
+
+async def test_clients_that_give_up_and_retry_buy_a_hung_pod_no_time(ward, clock):
+    router, verdicts = ward[0], []
+    for _ in range(5):
+        reservation = prefill(router, clock, 2000)
+        verdicts.append(await is_ejected_after(ward, clock, 25))
+        router.finish(reservation, served=False)
+
+    assert verdicts == [False] * 4 + [True]
+
+
+@pytest.mark.usefixtures("no_slow_pods")
 async def test_a_silent_pod_is_ejected_only_if_its_probe_times_out_too(ward):
     router, probes, ejector = ward
     send(router, A)
@@ -157,6 +227,7 @@ async def test_a_busy_pod_whose_probe_waits_in_line_stays_in_use(ward):
 
 
 @pytest.mark.parametrize("meanwhile", ["a client gives up and retries", "its events are lost"])
+@pytest.mark.usefixtures("no_slow_pods")
 async def test_only_work_of_its_own_speaks_for_a_hung_pod(ward, meanwhile):
     router, probes, ejector = ward
     reservation = send(router)

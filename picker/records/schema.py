@@ -119,6 +119,11 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
         return self.endpoint is not None and self.status is None and self.completed is None
 
     @property
+    def was_served(self) -> bool:
+        """Whether a pod answered it well, as far as we could see."""
+        return self.is_unwatched or (self.status == 200 and not self.error)
+
+    @property
     def pod(self) -> str | None:
         """The endpoint and its rank, as candidates and snapshots name it."""
         return self.endpoint and rank_name(self.endpoint, self.rank or None)

@@ -1,6 +1,7 @@
 """A running picker and simulated pods, behind a proxy that sends what NGINX does."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -29,16 +30,23 @@ def stack(tokenizer, tmp_path_factory):
                 yield nginx, picker, pods
 
 
-async def test_chats_hit_and_none_is_logged_as_cancelled(stack):
-    nginx, picker, _ = stack
+@pytest.fixture(scope="module")
+def chats_hit_rate(stack):
+    return asyncio.run(hit_rate(stack[0].url, "hits"))
 
-    assert await hit_rate(nginx.url, "hits") > 0.77
+
+def test_chats_hit_and_none_is_logged_as_cancelled(stack, chats_hit_rate):
+    _, picker, _ = stack
+
+    assert chats_hit_rate > 0.77
     records = picker.decisions(60)
     assert {(r["route"], r["completed"], r["duration_s"]) for r in records} == {
         ("chat", None, None)
     }
     command = [sys.executable, "-m", "picker", "explain", picker.log_dir, records[-1]["id"]]
     assert "client left" not in subprocess.check_output(command, text=True)
+    assert picker.metric("picker_hit_rate", kind="predicted") > 0.77
+    assert picker.metric("picker_prefill_seconds_avoided") > 0
 
 
 async def test_twelve_new_streams_spread_and_count_until_they_end(stack):
@@ -70,3 +78,26 @@ def test_a_refusal_holds_under_fail_open_and_a_lasting_one_is_a_finding(stack):
     assert send(nginx.port, "/v1/models").status == 200
     wait_until(lambda: picker.metric("picker_findings", check="gateway_limit"))
     assert "would drop the rewrite of their model" in picker.admin("/status")[1]
+
+
+@pytest.mark.usefixtures("chats_hit_rate")
+def test_the_report_and_a_replay_read_the_log(stack):
+    _, picker, _ = stack
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "picker", *arguments, picker.log_dir]
+        return subprocess.check_output(command, text=True)
+
+    def snapshots():
+        return sum(path.read_text().count("\n") for path in picker.log_dir.glob("*.fleet"))
+
+    before = snapshots()
+    wait_until(lambda: snapshots() > before)  # It has the counters after all those requests.
+    report = json.loads(run("report", "--json"))
+
+    sent = sum(each["route"] == "chat" and bool(each["endpoint"]) for each in picker.decisions())
+    assert report["outcomes"]["served"] == sent >= 60
+    assert report["hit_rate"]["source"] == "snapshots"
+    assert report["hit_rate"]["measured"] == pytest.approx(report["hit_rate"]["predicted"], abs=0.1)
+    assert report["savings"]["prefill_tokens_avoided"] > 0
+    assert f"log, {sent} requests" in run("simulate", "--trace")

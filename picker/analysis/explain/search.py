@@ -77,8 +77,7 @@ def nearest_earlier(log: LogReader, record: DecisionRecord) -> EarlierPrompt | N
 
     for file in log.decisions_backwards(next_hash, _not_after(record.time)):
         for each in file:
-            was_served = each.is_unwatched or (each.status == 200 and not each.error)
-            if was_served and each.time < record.time and each.model == record.model:
+            if each.was_served and each.time < record.time and each.model == record.model:
                 pairs = zip(prefix, each.prefix or (), strict=False)
                 length = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
                 if length > shared:

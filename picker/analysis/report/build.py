@@ -201,9 +201,9 @@ def _notes(overview: Overview, fleet: Fleet, whole: Group, groups: list[Group]) 
         ),
         f"Findings on the traffic need {MIN_REQUESTS} served requests.": overview.outcomes.served
         < MIN_REQUESTS,
-        "No measured hit rate: no response reported cached tokens, and no snapshot has the pods' "
-        "counters. Start vLLM with --enable-prompt-tokens-details and "
-        "--enable-force-include-usage.": rates.measured is None,
+        "No measured hit rate: no response reported cached tokens, and no two snapshots have the "
+        "pods' counters. Log for longer or, except behind NGINX, start vLLM with "
+        "--enable-prompt-tokens-details and --enable-force-include-usage.": rates.measured is None,
         f"Responses reported cached tokens for {percent(rates.coverage)} of prompt tokens. In the "
         "misses, predictions stand in for the rest.": rates.coverage < FULL_COVERAGE,
         f"The measured hit rate is from the pods' counters, which saw "

@@ -73,7 +73,7 @@ class LiveSavings(Collector):
 
     def count(self, record: DecisionRecord, result: RequestResult) -> LiveRecord | None:
         """Counts an ended request, and gives what was counted, for the log."""
-        if result.status != 200 or result.error:
+        if not record.was_served:
             return None
         return self.add(record, result.prompt, result.comparable_hit)
 

@@ -57,14 +57,14 @@ class DesiredReplicas(Collector):
         waited_in_vain = record.pod is None and record.status is None and result.queued_s
         if waited_in_vain or (record.status == _SHED_STATUS and record.refusal):
             planner.shed()
-        elif record.status == 200 and (prompt := result.prompt):
+        elif record.was_served and (prompt := result.prompt):
             checkpoints = prompt.checkpoints()
             keys = checkpoints[_FINE_STRIDE - 1 : _FINE : _FINE_STRIDE] + checkpoints[_FINE:]
             hit = record.cached_tokens
             if hit is None:
                 hit = record.predicted_cached_tokens or 0
             tokens = record.prompt_tokens or prompt.tokens
-            planner.served(keys, tokens, hit, record.output_tokens or 0, result.queued_s or 0.0)
+            planner.served(keys, tokens, hit, record.output_tokens, result.queued_s or 0.0)
 
     async def run(self) -> None:
         while True:

@@ -81,6 +81,7 @@ class Planner:
         self._ticks = 0
         self._holds: deque[tuple[int, float]] = deque(maxlen=_SAMPLED_REQUESTS)  # Tick and length.
         self._cache_tokens = 0.0  # Of a mean pod.
+        self._answer_tokens = 0  # The pods' mean, for a response that showed no usage.
         self._sequence_limit = inf
         self._missed_ticks = 0
 
@@ -94,7 +95,7 @@ class Planner:
         keys: Sequence[int],
         prompt_tokens: int,
         cached_tokens: int,
-        output_tokens: int,
+        output_tokens: int | None,
         held_s: float = 0.0,
     ) -> None:
         """A request that has ended, with a key for each `KEY_TOKENS` and its time in our queue."""
@@ -102,7 +103,9 @@ class Planner:
         self._held_s += held_s
         self._holds.append((self._ticks, held_s))
         self._prefills.append(max(1, prompt_tokens - cached_tokens))
-        self._reuse.add(keys, prompt_tokens, output_tokens)
+        self._reuse.add(
+            keys, prompt_tokens, self._answer_tokens if output_tokens is None else output_tokens
+        )
 
     def shed(self) -> None:
         """A request that was turned away for lack of room, or whose client gave up waiting."""
@@ -133,6 +136,8 @@ class Planner:
         own = _Tick(len(members), self._served, self._shed, self._held_s, queued)
         self._history = np.vstack((self._history[1 - _HISTORY :], np.concatenate((pool, own))))
         self._served, self._shed, self._held_s = 0, 0, 0.0
+        usual, _ = _mean(self._history[-_PRESENT:])
+        self._answer_tokens = round(usual.output_tokens / usual.requests) if usual.requests else 0
 
     def desired_pods(self, targets: Targets) -> int | None:
         """None while the load or the pods' speed is unknown, or if no number of pods would do."""

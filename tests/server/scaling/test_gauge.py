@@ -9,8 +9,9 @@ from picker.discovery import PoolMember
 from picker.records import DecisionRecord
 from picker.server.config import LiveConfig
 from picker.server.scaling import TICK_S, DesiredReplicas
+from picker.server.scaling.reuse import ReuseDistances
 from picker.server.settings import Settings
-from tests.support.routing import router_with
+from tests.support.routing import router_with, tokens
 from tests.support.scrapes import scrape
 
 
@@ -71,3 +72,17 @@ def test_a_rise_for_an_overload_is_more_than_an_hpa_ignores():
 
     assert desired(pods)["m"] < 30
     assert desired(pods, queued=5)["m"] > 33
+
+
+def test_a_request_whose_response_is_not_shown_counts_with_the_pods_mean_answer(monkeypatch):
+    answers = []
+    monkeypatch.setattr(ReuseDistances, "add", lambda *given: answers.append(given[-1]))
+    record = DecisionRecord(
+        version=1, id="", time=0, policy="", reason="", endpoint="10.0.0.0:80", completed=None
+    )
+    result = SimpleNamespace(queued_s=None, prompt=router_with("a").prompt(tokens(100)))
+
+    desired(BUSY, ended=(record, result))
+
+    assert len(answers) == 14  # All but the one before the first tick.
+    assert answers[-1] > 0

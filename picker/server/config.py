@@ -117,8 +117,8 @@ class LiveConfig(Collector):
 
     def _can_change(self, name: str, value: object) -> bool:
         if name == "endpoints":
-            # The list can change, but not the kind of pool; in shadow mode Envoy holds a copy.
-            return bool(value and self.settings.endpoints) and not self.settings.shadow
+            # The list can change, but not the kind of pool.
+            return bool(value and self.settings.endpoints)
         return name in RELOADED
 
     def _content(self) -> bytes | None:

@@ -13,6 +13,7 @@ from tests.support.chats import CHAT, chat, pod, words
 from tests.support.envoy import connection_manager, running_envoy
 from tests.support.http import send
 from tests.support.picker_process import PickerProcess, free_ports
+from tests.support.waiting import wait_until
 
 
 def shadow_config(picker, upstreams):
@@ -79,6 +80,20 @@ def test_attached_in_line_it_passes_everything_on(picker, fleet):
         served, record = watch(picker, port, chat(words("in line", 30_000), model="x"), "in line")
 
     assert (served, record["endpoint"], record["status"]) == (fleet[2].endpoint,) * 2 + (404,)
+
+
+def test_our_envoy_follows_a_reloaded_pool_and_waits_for_no_name(fleet, tmp_path):
+    config = tmp_path / "picker.yaml"
+    config.write_text(f"endpoints: {fleet[0].endpoint},later.invalid:80")
+
+    def server():
+        with send(picker.port, CHAT, chat("Hello.")) as response:
+            return response.headers["x-simulated-pod"]
+
+    with PickerProcess(tmp_path, "--shadow", "--config", config) as picker:
+        assert server() == fleet[0].endpoint
+        config.write_text(f"endpoints: {fleet[1].endpoint}")
+        wait_until(lambda: server() == fleet[1].endpoint)
 
 
 def test_no_request_fails_while_the_picker_is_over_its_limit_stuck_or_dead(tmp_path):

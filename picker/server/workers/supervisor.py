@@ -63,8 +63,8 @@ def serve_with_workers(
     assert listen is not None
     raise_open_file_limit()  # Our children inherit it.
     settings.require_pool()
-    # In shadow mode Envoy's list is fixed. Otherwise the workers add the names that resolve later.
-    pods = takers(written_pool(settings, needs_every_name=settings.shadow) or {})
+    # The workers add the names that resolve later.
+    pods = takers(written_pool(settings, needs_every_name=False) or {})
     check_api_keys(for_envoy := settings.for_envoy())
     can_hand_over = not settings.kv_events_bind  # Two processes cannot both hear that port.
     stand_in = systemd.leave_stand_in(can_hand_over=can_hand_over)

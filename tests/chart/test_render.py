@@ -11,9 +11,13 @@ import pytest
 import yaml
 
 import picker
+from picker.cli.durations import seconds
 from picker.envoy.process import find_envoy
+from picker.server.config import LiveConfig
+from picker.server.requests.admission_queue import AdmissionQueue
 from picker.server.settings import Settings
 from tests.support.real_parts.control_plane import CHART, ROOT, helm_offline, render_chart, run
+from tests.support.routing import router_with
 
 
 def rendered(*values):
@@ -277,6 +281,30 @@ def test_mistake_in_the_values_is_named(values, cause):
     done = helm_offline("template", CHART, "--set", values, check=False)
     assert done.returncode != 0
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"admission-wait": "58"},
+        {"admission-wait": "59"},
+        {"admission_wait": "1m30.5s"},
+        {"admission-wait": "900ms", "queue-timeout": "5m"},
+        {"queue-budget": "0", "queue-timeout": "2m"},
+        {"queue-budget": "1", "ttft-slo": "10s", "tpot-slo": "60ms"},
+        {"admission-wait": "50s", "ttft-slo": "10s"},
+    ],
+    ids=str,
+)
+def test_nginx_is_refused_a_hold_that_it_would_not_wait_for(settings):
+    parsed = {name.replace("-", "_"): seconds(value) for name, value in settings.items()}
+    hold_s = AdmissionQueue(LiveConfig(Settings(**parsed)), router_with()).longest_wait_s
+    values = ",".join(f"settings.{name}={value}" for name, value in settings.items())
+    values += ",mode=gateway,gateway.provider=nginx"
+
+    done = helm_offline("template", CHART, "--set", values, check=False)
+
+    assert bool(done.returncode) == (f"request for {hold_s:.0f} s" in done.stderr) == (hold_s >= 60)
 
 
 def test_schema_lists_every_setting_of_the_server():

@@ -48,6 +48,10 @@ spec:
 {{- if eq (include "picker.setting" (list $sources "split")) "always" }}
 {{- fail "nginx drops the header that names a prefill pod: remove settings.split, or use another gateway" }}
 {{- end }}
+{{- $hold := include "picker.longestHold" $sources | float64 }}
+{{- if ge $hold 60.0 }}
+{{- fail (printf "nginx waits 60 s for the picker, and these settings can hold a request for %.0f s: lower settings.admission-wait, queue-timeout or ttft-slo, or use another gateway" $hold) }}
+{{- end }}
 {{- if .Values.gateway.name }}
 {{- $route := dict "group" "gateway.networking.k8s.io" "kind" "HTTPRoute" "name" (include "picker.name" .) }}
 apiVersion: gateway.nginx.org/v1alpha1

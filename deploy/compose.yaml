@@ -12,7 +12,10 @@ x-vllm: &vllm
 
 services:
   picker:
-    build: {context: .., dockerfile: deploy/Dockerfile}
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args: {REQUIREMENTS: envoy} # For --listen.
     restart: unless-stopped
     command:
       - --endpoints=large:8000,small:8000

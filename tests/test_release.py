@@ -35,6 +35,13 @@ def test_actionlint_accepts_the_workflows():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_kind_node_on_the_runner_has_room_to_roll_vllm():
+    deployment = yaml.safe_load((ROOT / "deploy/vllm/cpu.yaml").read_text())
+    (vllm,) = deployment["spec"]["template"]["spec"]["containers"]
+    runner_cores, network_plugin = 4, 0.1
+    assert 2 * float(vllm["resources"]["requests"]["cpu"]) + network_plugin <= runner_cores
+
+
 def test_only_the_jobs_that_publish_may_write():
     writes = set()
     for path in WORKFLOWS:

@@ -30,7 +30,8 @@ jobs:
       - run: .ci/run
 
   kind:
-    # The runner has Docker and kind.
+    # The runner has Docker and kind, and the nodes pull vLLM's CPU image and its model. It has no
+    # istioctl or GATEWAY_CRDS, so the tests behind Istio are skipped.
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:

@@ -26,7 +26,7 @@ spec:
             - --enforce-eager
             - --max-model-len=4096
             - --max-num-seqs=4
-            # Short steps. A pod shows no sign of life during one, and would be taken to hang.
+            # Short steps, so that a long prefill does not hold up the answers under way.
             - --max-num-batched-tokens=128
             - --kv-cache-memory-bytes=450000000
             # On a CPU this is a share of the node's memory.
@@ -67,7 +67,8 @@ spec:
                         page = urllib.request.urlopen("http://127.0.0.1:8000/metrics").read()
                         idle_s = 0 if busy.search(page) else idle_s + 1
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            # Under half of a node with four cores, so that a rollout has room for its extra pod.
+            requests: {cpu: "1", memory: 4Gi}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
       volumes:

@@ -34,7 +34,7 @@ class _Owner(Struct, frozen=True):
 
 
 class _Metadata(Metadata, frozen=True, rename="camel"):
-    labels: dict[str, str] | None = None  # type: ignore[assignment]  # All of them.
+    labels: dict[str, str] | None = None  # All of them.
     owner_references: tuple[_Owner, ...] | None = None
 
 

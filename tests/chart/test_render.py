@@ -307,6 +307,21 @@ def test_nginx_is_refused_a_hold_that_it_would_not_wait_for(settings):
     assert bool(done.returncode) == (f"request for {hold_s:.0f} s" in done.stderr) == (hold_s >= 60)
 
 
+@pytest.mark.parametrize(
+    ("value", "has_tls"),
+    [
+        ("settings.secure-serving=true", True),
+        ("settings.secure-serving=false", False),
+        ("settings.secure_serving=off", False),
+        ("env[0].name=PICKER_SECURE_SERVING,env[0].value=no", False),
+    ],
+)
+def test_istio_dials_with_tls_only_if_the_picker_speaks_it(value, has_tls):
+    values = f"mode=gateway,gateway.provider=istio,gateway.name=edge,settings.shadow=true,{value}"
+    manifests = helm_offline("template", CHART, "--set", values).stdout
+    assert manifests.count("insecureSkipVerify") == (2 if has_tls else 0)
+
+
 def test_schema_lists_every_setting_of_the_server():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]
     expected = {f"^{name.replace('_', '[-_]')}$" for name in Settings.__struct_fields__}

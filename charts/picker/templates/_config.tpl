@@ -95,6 +95,17 @@
 {{- if not (has (include "picker.setting" . | trim | lower) (list "" "false" "f" "no" "n" "off" "0")) }}yes{{ end -}}
 {{- end -}}
 
+{{/* Not empty when a setting has a value, even 0 or false. It takes what picker.setting takes. */}}
+{{- define "picker.isGiven" -}}
+{{- if or (include "picker.setting" .) (has (get (first .).config (last .) | toString) (list "0" "false")) }}yes{{ end -}}
+{{- end -}}
+
+{{/* Not empty when the ext-proc port has no TLS. */}}
+{{- define "picker.isPlain" -}}
+{{- $setting := list (dict "config" (include "picker.config" . | fromYaml) "env" .Values.env) "secure-serving" -}}
+{{- if and (include "picker.isGiven" $setting) (not (include "picker.isOn" $setting)) }}yes{{ end -}}
+{{- end -}}
+
 {{/* What the gateway does with a request while the picker is away. */}}
 {{- define "picker.failureMode" -}}
 {{- $sources := dict "config" (include "picker.config" . | fromYaml) "env" .Values.env -}}

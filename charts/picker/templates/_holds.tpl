@@ -17,11 +17,6 @@ picker.setting. It is `longest_wait_s` of the picker's admission queue.
 {{- mulf $hold 1.01 | addf 1 -}}
 {{- end -}}
 
-{{/* Not empty when a setting has a value, even 0. It takes what picker.setting takes. */}}
-{{- define "picker.isGiven" -}}
-{{- if or (include "picker.setting" .) (eq (get (first .).config (last .) | toString) "0") }}yes{{ end -}}
-{{- end -}}
-
 {{/* A time such as 30, 500ms or 1m30s, in seconds. It is 0 for what is no time. */}}
 {{- define "picker.seconds" -}}
 {{- $units := dict "ms" 0.001 "" 1 "s" 1 "m" 60 "h" 3600 -}}

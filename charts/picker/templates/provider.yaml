@@ -1,7 +1,7 @@
 {{- /* What a gateway needs beside the pool and the route, and the features that it cannot carry. */}}
 {{- $provider := .Values.gateway.provider }}
 {{- $sources := dict "config" (include "picker.config" . | fromYaml) "env" .Values.env }}
-{{- $plain := get $sources.config "secure-serving" | toString | lower | eq "false" }}
+{{- $plain := include "picker.isPlain" . }}
 {{- if and $plain (not (has $provider (list "istio" "nginx" "other"))) }}
 {{- fail (printf "%s dials the picker with TLS: remove settings.secure-serving" $provider) }}
 {{- end }}

@@ -24,7 +24,7 @@ spec:
     {{- include "picker.selector" . | nindent 4 }}
   ports:
     - {name: grpc-ext-proc, port: 9002}
-{{- if ne (get (include "picker.config" . | fromYaml) "secure-serving" | toString | lower) "false" }}
+{{- if not (include "picker.isPlain" .) }}
 ---
 apiVersion: networking.istio.io/v1
 kind: DestinationRule

@@ -1,7 +1,7 @@
 {{- /* What a gateway needs beside the pool and the route, and the features that it cannot carry. */}}
 {{- $provider := .Values.gateway.provider }}
 {{- $sources := dict "config" (include "picker.config" . | fromYaml) "env" .Values.env }}
-{{- $plain := get $sources.config "secure-serving" | toString | lower | eq "false" }}
+{{- $plain := include "picker.isPlain" . }}
 {{- if and $plain (not (has $provider (list "istio" "nginx" "other"))) }}
 {{- fail (printf "%s dials the picker with TLS: remove settings.secure-serving" $provider) }}
 {{- end }}
@@ -47,6 +47,10 @@ spec:
 {{- end }}
 {{- if eq (include "picker.setting" (list $sources "split")) "always" }}
 {{- fail "nginx drops the header that names a prefill pod: remove settings.split, or use another gateway" }}
+{{- end }}
+{{- $hold := include "picker.longestHold" $sources | float64 }}
+{{- if ge $hold 60.0 }}
+{{- fail (printf "nginx waits 60 s for the picker, and these settings can hold a request for %.0f s: lower settings.admission-wait, queue-timeout or ttft-slo, or use another gateway" $hold) }}
 {{- end }}
 {{- if .Values.gateway.name }}
 {{- $route := dict "group" "gateway.networking.k8s.io" "kind" "HTTPRoute" "name" (include "picker.name" .) }}

@@ -18,11 +18,11 @@ from typing import NamedTuple
 from picker.core.index import Prompt
 
 _CHUNK_TOKENS = 1024
-# A seat is kept for 1.5 times the longest recent pause between turns, and at most this long. A
-# turn that comes later is still cached if there was room.
-_MAX_KEPT_S = 15.0
+# A seat is kept for 1.5 times the pause that nine turns in ten come within, and at most this long.
+# A turn that comes later is still cached if there was room.
+_MIN_KEPT_S, _MAX_KEPT_S = 0.05, 15.0
 _PAUSE_MARGIN = 1.5
-_PAUSE_DECAY = 0.98  # For each turn.
+_LONGER, _SHORTER = 1.2, 0.98  # One step up undoes nine steps down.
 _RETURN_DECAY = 0.98  # For each answer that is followed by a turn, or by none.
 _PRIOR_RETURNS = 2
 
@@ -69,7 +69,8 @@ class Pauses:
         for marker in self._awaited.keys() & chunks.keys:
             seat = self._awaited.pop(marker)
             needed_s = _PAUSE_MARGIN * (now_s - seat.answered_s)
-            self.kept_s = min(_MAX_KEPT_S, max(needed_s, _PAUSE_DECAY * self.kept_s))
+            step = _LONGER if needed_s > self.kept_s else _SHORTER
+            self.kept_s = min(max(step * self.kept_s, _MIN_KEPT_S), _MAX_KEPT_S)
             self._judge(seat, returned=True)
 
     def _give_up(self, now_s: float) -> None:

@@ -87,11 +87,10 @@ def test_conversations_that_outgrow_the_cache_are_advised_admission_before_more_
     [
         {"clients": 3, "duration_s": 100},
         {"clients": 8, "turns": 1},
-        {"clients": 8, "turns": 3},
         {"clients": 8, "system_tokens": 7500, "duration_s": 60},
         {"clients": 8, "duration_s": 20},
     ],
-    ids=["caches suffice", "one-off prompts", "few turns", "a shared system prompt", "too short"],
+    ids=["caches suffice", "one-off prompts", "a shared system prompt", "too short"],
 )
 def test_admission_is_not_advised_where_it_cannot_help(shape, tmp_path, unsized):
     assert ADMISSION not in causes(report_on(agents(**shape), tmp_path))

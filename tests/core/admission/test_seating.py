@@ -230,14 +230,11 @@ def test_a_look_at_the_queue_does_not_try_each_request_on_each_pod(monkeypatch):
 
 def test_seats_lapse_sooner_where_conversations_pause_less():
     pauses, chunks = Pauses(), Chunks([7], 1024, 1024)
-    for turn in range(300):
+    for turn in range(0, 3300, 11):
         pauses.answered(7, Seat(chunks, 7, 1024, turn))
-        pauses.asked(chunks, turn + 0.5)
-    assert pauses.kept_s == 0.75
+        pauses.asked(chunks, turn + (0.5 if turn % 50 else 10))  # A rare long one changes little.
 
-    pauses.answered(7, Seat(chunks, 7, 1024, 300))
-    pauses.asked(chunks, 308)
-    assert pauses.kept_s == 12
+    assert 0.7 < pauses.kept_s < 1.1
 
 
 def test_nothing_is_held_where_prompts_never_come_back():

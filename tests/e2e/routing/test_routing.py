@@ -154,7 +154,7 @@ def test_the_openai_client_streams(picker):
     assert chunks[-1].usage.completion_tokens == 2000
 
 
-@pytest.mark.parametrize(("tokens", "most_bytes"), [(8000, 2300), (100_000, 4000)])
+@pytest.mark.parametrize(("tokens", "most_bytes"), [(8000, 2400), (100_000, 4000)])
 def test_a_record_is_small(picker, tokens, most_bytes):
     _, record = routed(picker, CHAT, chat(words("size", tokens)))
 

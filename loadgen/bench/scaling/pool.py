@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from heapq import heappop, heappush
 
-from picker.analysis.sim import Arrival, Engine, Job, Removed, Served, Setup, Stored
+from msgspec.structs import replace
+
+from picker.analysis.sim import Arrival, Engine, Job, MeteredPod, Served, Setup
 from picker.analysis.traces import Request, block_keys
 from picker.core import PodMetrics
 
@@ -13,31 +15,21 @@ BLOCK_TOKENS = 250
 _MAX_RUN_STEPS = 16
 
 
-class _Pod:
-    """An engine with vLLM's counters."""
+class _Pod(MeteredPod):
+    """It also keeps the token counters that the scaling signal reads."""
 
     def __init__(self, engine: Engine[int]) -> None:
-        self.engine = engine
+        super().__init__(engine)
         self.jobs: dict[int, Job[int]] = {}
-        self.prompt_tokens = self.hit_tokens = 0
-        self.ended = self.ended_output_tokens = self.ended_prefill_tokens = 0
-        self.ended_prefill_s = 0.0
+        self.prompt_tokens = self.hit_tokens = self.ended_output_tokens = 0
 
     def metrics(self) -> PodMetrics:
-        engine = self.engine
-        return PodMetrics(
-            running=engine.running,
-            waiting=engine.waiting,
-            kv_usage=engine.kv_usage,
-            block_size=engine.block_size,
-            cache_tokens=engine.pool.capacity * engine.block_size,
+        open_output_tokens = sum(map(self.engine.generated, self.jobs.values()))
+        return replace(
+            super().metrics(),
             prompt_tokens_total=self.prompt_tokens,
             cache_hit_tokens_total=self.hit_tokens,
-            output_tokens_total=self.ended_output_tokens
-            + sum(map(engine.generated, self.jobs.values())),
-            prefill_s_total=self.ended_prefill_s,
-            prefill_requests_total=self.ended,
-            prefill_tokens_total=self.ended_prefill_tokens,
+            output_tokens_total=self.ended_output_tokens + open_output_tokens,
         )
 
 
@@ -105,12 +97,7 @@ class Pool:
             if pod is None or pod.engine.busy_until_s != now_s:
                 continue
             outcome = pod.engine.finish()
-            for event in outcome.events:
-                if isinstance(event, Stored):
-                    parent = event.job.keys[event.first_block - 1] if event.first_block else None
-                    router.stored(number, event.keys, parent, now_s)
-                elif isinstance(event, Removed):
-                    router.removed(number, event.keys, now_s)
+            router.hear(number, outcome.events, now_s)
             for job in outcome.first_tokens:
                 pod.prompt_tokens += job.prompt_tokens
                 pod.hit_tokens += job.cached_tokens
@@ -122,13 +109,10 @@ class Pool:
 
     def _end(self, number: int, job: Job[int], now_s: float) -> None:
         assert job.first_token_s is not None
-        assert job.admitted_s is not None
         pod, request = self._pods[number], self._open.pop(job.tag)
         del pod.jobs[job.tag]
-        pod.ended += 1
+        pod.count(job)
         pod.ended_output_tokens += job.output_tokens
-        pod.ended_prefill_tokens += job.prompt_tokens - job.cached_tokens
-        pod.ended_prefill_s += job.first_token_s - job.admitted_s
         self._router.finish(job.tag, job.cached_tokens, now_s)
         start_s = request.arrival_s
         tokens = job.prompt_tokens, job.cached_tokens, job.output_tokens

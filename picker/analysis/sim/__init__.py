@@ -14,6 +14,7 @@ from picker.analysis.sim.comparison import (
 )
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored, TooLargeError
 from picker.analysis.sim.fit import fit_profile
+from picker.analysis.sim.metered_pod import MeteredPod
 from picker.analysis.sim.results import (
     DEFAULT_TPOT_SLO_S,
     P99_FACTOR,

@@ -1,9 +1,11 @@
 """What stands in front of the simulated pods, and the live router in that role."""
 
+from collections.abc import Iterable
 from math import inf
 from random import Random
 from typing import NamedTuple
 
+from picker.analysis.sim.engine import Cleared, Removed, Stored
 from picker.analysis.traces import Request, block_keys
 from picker.core import (
     Admission,
@@ -66,6 +68,17 @@ class Balancer:
         """A client says that it has had its last answer. Only some routers can be told so."""
 
     def scraped(self, pod: int, metrics: PodMetrics, now_s: float) -> None: ...
+
+    def hear(
+        self, pod: int, events: Iterable[Stored[int] | Removed | Cleared], now_s: float
+    ) -> None:
+        """Takes a pod's KV events, as calls of `stored` and `removed`."""
+        for event in events:
+            if isinstance(event, Stored):
+                parent = event.job.keys[event.first_block - 1] if event.first_block else None
+                self.stored(pod, event.keys, parent, now_s)
+            elif isinstance(event, Removed):
+                self.removed(pod, event.keys, now_s)
 
     def stored(self, pod: int, keys: list[int], parent: int | None, now_s: float) -> None: ...
 

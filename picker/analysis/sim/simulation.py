@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from picker.analysis.sim.balancer import Arrival, Balancer
 from picker.analysis.sim.engine import Cleared, Engine, Job, Removed, Stored
+from picker.analysis.sim.metered_pod import MeteredPod
 from picker.analysis.sim.results import P99_FACTOR, Run, Served, Target, summarise
 from picker.analysis.sim.setup import Setup
 from picker.analysis.traces import Clients, ClosedLoop, Request, Workload, block_keys
@@ -55,37 +56,6 @@ def _no_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Pod:
-    def __init__(self, engine: Engine[int]) -> None:
-        self.engine = engine
-        self._prefill_s = 0.0
-        self._prefill_tokens = 0
-        self._requests = 0
-
-    def count(self, job: Job[int]) -> None:
-        """Adds a finished request to the pod's counters, as vLLM does when it ends."""
-        assert job.first_token_s is not None
-        assert job.admitted_s is not None
-        self._prefill_s += job.first_token_s - job.admitted_s
-        self._prefill_tokens += job.prompt_tokens - job.cached_tokens
-        self._requests += 1
-
-    def metrics(self) -> PodMetrics:
-        engine = self.engine
-        return PodMetrics(
-            running=engine.running,
-            waiting=engine.waiting,
-            kv_usage=engine.kv_usage,
-            block_size=engine.block_size,
-            cache_tokens=engine.pool.capacity * engine.block_size,
-            output_tokens_total=engine.decoded_tokens + self._requests,
-            prefill_s_total=self._prefill_s,
-            prefill_requests_total=self._requests,
-            prefill_tokens_total=self._prefill_tokens,
-            preemptions_total=engine.preemptions,
-        )
-
-
 class _Split(NamedTuple):
     """A request that is prefilled on one pod and decoded on another."""
 
@@ -105,7 +75,7 @@ class _Simulation:
         self._target = target
         self._event_lag_s = setup.event_lag_s if balancer.reads_events else None
         self._joining = deque(sorted(workload.pods, key=lambda plan: plan.joins_s))
-        self._pods: list[_Pod] = []
+        self._pods: list[MeteredPod] = []
         self._requests: dict[int, Request] = {}  # Those that have arrived and not ended.
         self._held: dict[int, Job[int]] = {}
         self._samples: deque[tuple[float, list[PodMetrics]]] = deque()
@@ -199,7 +169,7 @@ class _Simulation:
 
     def _join(self, now_s: float) -> None:
         slowdown = self._joining.popleft().slowdown
-        pod = _Pod(Engine(self._setup.profile, self._workload.block_size, slowdown))
+        pod = MeteredPod(Engine(self._setup.profile, self._workload.block_size, slowdown))
         self._pods.append(pod)
         self._balancer.add_pod(now_s)
         self._balancer.scraped(len(self._pods) - 1, pod.metrics(), now_s)
@@ -288,12 +258,7 @@ class _Simulation:
     def _deliver_events(self, until_s: float) -> None:
         while self._events and self._events[0][0] <= until_s:
             now_s, pod, events = self._events.popleft()
-            for event in events:
-                if isinstance(event, Stored):
-                    parent = event.job.keys[event.first_block - 1] if event.first_block else None
-                    self._balancer.stored(pod, event.keys, parent, now_s)
-                elif isinstance(event, Removed):
-                    self._balancer.removed(pod, event.keys, now_s)
+            self._balancer.hear(pod, events, now_s)
 
     def _finish(self, pod: int, job: Job[int], now_s: float) -> None:
         assert job.first_token_s is not None

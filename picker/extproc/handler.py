@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from picker.extproc.events import (
     Event,
@@ -39,106 +39,143 @@ class RequestHandler(ResponseHandler, Protocol):
     def too_large(self, request: RequestTooLarge) -> Refusal: ...
 
 
-_Send: TypeAlias = Callable[[bytes], Awaitable[None]]
-_Receive: TypeAlias = Callable[[], Awaitable[object]]
 _reports = ReportInbox()
 
 
+class Driver:
+    """Hands an exchange's events to its handler, and gathers the replies.
+
+    Only a pick can wait, so all else is a plain call. After each `receive`, a transport sends the
+    replies, and runs `pick` if `needs_pick`. It gives no other message until that has returned.
+    """
+
+    def __init__(
+        self, exchange: Exchange, handler: RequestHandler, interject: Callable[[bytes], None]
+    ) -> None:
+        """`interject` sends a reply that a timer causes, and no message."""
+        self._exchange = exchange
+        self._handler = handler
+        self._interject = interject
+        self._continue_timer: asyncio.TimerHandle | None = None
+        self._request: RequestRead | None = None
+        self._after_pick: list[Event] = []
+
+    @property
+    def needs_pick(self) -> bool:
+        return self._request is not None
+
+    def receive(self, message: bytes) -> list[bytes]:
+        self._stop_waiting_for_body()
+        replies = self._act_on(self._exchange.receive(message))
+        if self._exchange.awaits_continue:
+            loop = asyncio.get_running_loop()
+            self._continue_timer = loop.call_later(CONTINUE_WAIT_S, self._send_headers_ahead)
+        return replies
+
+    async def pick(self) -> list[bytes]:
+        assert self._request
+        timer = None
+        if self._exchange.is_timed:
+            timer = asyncio.get_running_loop().call_later(_SLOW_PICK_S, self.ask_for_time)
+        try:
+            verdict = await self._handler.pick(self._request)
+        finally:
+            self._request = None  # The wait for a response is long, and must not hold the body.
+            if timer:
+                timer.cancel()
+        events, self._after_pick = self._after_pick, []
+        return self._answer(verdict) + self._act_on(events)
+
+    def ask_for_time(self) -> None:
+        """Keeps our own Envoy waiting, if the pick is worth the wait."""
+        if self._exchange.is_timed and (seconds := self._handler.time_needed_s()):
+            self._interject(self._exchange.ask_for_time(seconds))
+
+    def close(self) -> None:
+        """Called at the stream's end, however it ends."""
+        self._stop_waiting_for_body()
+        self._exchange.release()
+        if not _reports.await_last(self._exchange.report_key):
+            self._handler.close(completed=False)
+
+    def _act_on(self, events: list[Event]) -> list[bytes]:
+        handler, replies = self._handler, []
+        for place, event in enumerate(events):
+            if isinstance(event, bytes):
+                replies.append(event)
+            elif isinstance(event, RequestRead):
+                self._request, self._after_pick = event, events[place + 1 :]
+                break
+            elif isinstance(event, ResponseData):
+                handler.response_data(event.data)
+            elif isinstance(event, ResponseStarted):
+                handler.response_started(event)
+            elif isinstance(event, ResponseEnded):
+                handler.close(completed=True)
+            elif isinstance(event, Report):
+                _reports.take(event)
+            else:
+                replies += self._answer(handler.too_large(event))
+        return replies
+
+    def _answer(self, verdict: Route | OwnAnswer) -> list[bytes]:
+        exchange = self._exchange
+        if not isinstance(verdict, Route):
+            return exchange.answer(verdict)
+        replies = exchange.forward(verdict)
+        if exchange.report_key:
+            _reports.expect(exchange.report_key, self._handler)
+        return replies
+
+    def _send_headers_ahead(self) -> None:
+        """For a client that keeps its body back until it hears `100 Continue`.
+
+        Istio leaves that answer to the pod, and no reply of ours can stand in for it. So the
+        headers go ahead to a pod that is picked by load.
+        """
+        exchange = self._exchange
+        verdict = self._handler.pick_before_body(exchange.request_without_body())
+        if isinstance(verdict, Route):
+            self._interject(exchange.send_headers_ahead(verdict))
+        else:
+            self._interject(*exchange.answer(verdict))
+
+    def _stop_waiting_for_body(self) -> None:
+        if self._continue_timer:
+            self._continue_timer.cancel()
+            self._continue_timer = None
+
+
 async def run_exchange(
-    exchange: Exchange, handler: RequestHandler, receive: _Receive, send: _Send
+    exchange: Exchange,
+    handler: RequestHandler,
+    receive: Callable[[], Awaitable[object]],
+    send: Callable[[bytes], Awaitable[None]],
 ) -> None:
-    """Runs until `receive` gives something other than bytes, which marks the stream's end.
+    """Drives a stream whose reads and writes are awaited, until `receive` gives no bytes.
 
     We never end a forwarded stream ourselves: the proxy would drop the chunks on their way to us.
     """
+    interjections: list[asyncio.Future[None]] = []
+    driver = Driver(
+        exchange, handler, lambda r: interjections.append(asyncio.ensure_future(send(r)))
+    )
+
+    async def send_all(replies: list[bytes]) -> None:
+        if interjections:  # A stream takes one write at a time.
+            await asyncio.gather(interjections.pop(), return_exceptions=True)
+        for reply in replies:
+            await send(reply)
+
     try:
         while not exchange.over:
-            if exchange.awaits_continue:
-                message = await _receive_expected_body(exchange, handler, receive, send)
-            else:
-                message = await receive()
+            message = await receive()
             if exchange.over or not isinstance(message, bytes):
                 break
-            await _act_on(exchange.receive(message), exchange, handler, send)
-            del message  # The wait for a response is long, and must not hold the request's body.
+            await send_all(driver.receive(message))
+            del message  # It may be the request's body.
+            if driver.needs_pick:
+                await send_all(await driver.pick())
     finally:
-        exchange.release()
-        if not _reports.await_last(exchange.report_key):
-            handler.close(completed=False)
-
-
-async def _receive_expected_body(
-    exchange: Exchange, handler: RequestHandler, receive: _Receive, send: _Send
-) -> object:
-    """The next message of a request that has `Expect: 100-continue`.
-
-    Istio leaves the `100 Continue` to the pod, and no reply of ours can stand in for it. So if the
-    client keeps waiting, its headers go ahead to a pod that is picked by load.
-    """
-    sending: list[asyncio.Future[None]] = []
-
-    def go_ahead() -> None:
-        verdict = handler.pick_before_body(exchange.request_without_body())
-        if isinstance(verdict, Route):
-            reply = exchange.send_headers_ahead(verdict)
-        else:
-            (reply,) = exchange.answer(verdict)
-        sending.append(asyncio.ensure_future(send(reply)))
-
-    timer = asyncio.get_running_loop().call_later(CONTINUE_WAIT_S, go_ahead)
-    try:
-        return await receive()
-    finally:
-        timer.cancel()
-        await asyncio.gather(*sending, return_exceptions=True)  # One write at a time.
-
-
-async def _act_on(
-    events: list[Event], exchange: Exchange, handler: RequestHandler, send: _Send
-) -> None:
-    for event in events:
-        match event:
-            case bytes():
-                await send(event)
-            case ResponseData():
-                handler.response_data(event.data)
-            case ResponseStarted():
-                handler.response_started(event)
-            case ResponseEnded():
-                handler.close(completed=True)
-            case Report():
-                _reports.take(event)
-            case RequestTooLarge():
-                await _answer(handler.too_large(event), exchange, handler, send)
-            case RequestRead():
-                await _answer(await _pick(event, exchange, handler, send), exchange, handler, send)
-
-
-async def _pick(
-    request: RequestRead, exchange: Exchange, handler: RequestHandler, send: _Send
-) -> Route | OwnAnswer:
-    if not exchange.is_timed:
-        return await handler.pick(request)
-    asking: list[asyncio.Future[None]] = []
-
-    def ask_for_time() -> None:
-        if seconds := handler.time_needed_s():
-            asking.append(asyncio.ensure_future(send(exchange.ask_for_time(seconds))))
-
-    timer = asyncio.get_running_loop().call_later(_SLOW_PICK_S, ask_for_time)
-    try:
-        return await handler.pick(request)
-    finally:
-        timer.cancel()
-        if asking:  # A stream takes one write at a time.
-            await asyncio.gather(*asking, return_exceptions=True)
-
-
-async def _answer(
-    verdict: Route | OwnAnswer, exchange: Exchange, handler: RequestHandler, send: _Send
-) -> None:
-    replies = exchange.forward(verdict) if isinstance(verdict, Route) else exchange.answer(verdict)
-    if exchange.report_key:
-        _reports.expect(exchange.report_key, handler)
-    for reply in replies:
-        await send(reply)
+        driver.close()
+        await asyncio.gather(*interjections, return_exceptions=True)

@@ -54,14 +54,26 @@ def changed(
 
 def echo(phase: str, body: bytes, *, ends: bool) -> list[bytes]:
     """In full duplex the proxy sends on only the bytes that come back."""
-    replies = []
-    for start in range(0, len(body) or 1, MAX_CHUNK_BYTES):
-        reply = wire.Reply()
-        chunk = getattr(reply, phase).response.body_mutation.streamed_response
-        chunk.body = body[start : start + MAX_CHUNK_BYTES]
-        chunk.end_of_stream = ends and start + MAX_CHUNK_BYTES >= len(body)
-        replies.append(reply.SerializeToString())
-    return replies
+    if len(body) <= MAX_CHUNK_BYTES:
+        return [_echo_one(phase, body, ends)]
+    # A long body's full chunks go around protobuf, which would copy each of them three times.
+    head, view = echo_head(phase, MAX_CHUNK_BYTES), memoryview(body)
+    *starts, last = range(0, len(body), MAX_CHUNK_BYTES)
+    replies = [head + view[start : start + MAX_CHUNK_BYTES] for start in starts]
+    return [*replies, _echo_one(phase, body[last:], ends)]
+
+
+@functools.lru_cache(maxsize=4096)
+def echo_head(phase: str, length: int) -> bytes:
+    """What comes before a chunk of this length in its echo. Nothing follows, but for the last."""
+    return _echo_one(phase, bytes(length), False)[:-length]
+
+
+def _echo_one(phase: str, body: bytes, ends: bool) -> bytes:
+    reply = wire.Reply()
+    chunk = getattr(reply, phase).response.body_mutation.streamed_response
+    chunk.body, chunk.end_of_stream = body, ends
+    return reply.SerializeToString()
 
 
 def more_time(seconds: int) -> bytes:

@@ -276,7 +276,7 @@ async def test_rapid_resets_end_a_connection_unless_they_are_clients_leaving(
     [
         lambda stream: frames.window_update(stream, 0),
         lambda stream: frames.window_update(stream, frames.MAX_WINDOW),
-        lambda stream: frame(frames.DATA, frames.END_STREAM, stream, b"\0") * 2,
+        lambda stream: frame(frames.DATA, frames.END_STREAM, stream, framed(*OPENING)) * 2,
     ],
 )
 async def test_resets_that_a_peer_provokes_count_as_its_own(link, monkeypatch, offence):

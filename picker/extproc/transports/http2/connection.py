@@ -31,7 +31,7 @@ class Connection:
     def __init__(self, accept: Accept, buffers: Buffers, wake: Callable[[], None]) -> None:
         self.output = Output(wake)
         self.established = False
-        self.plain_frames = 0  # In the last read, if it held nothing but data in mid-stream.
+        self.chunk_frames = 0  # In the last read, if it held nothing but chunks of responses.
         self._accept = accept
         self._buffers = buffers
         self._streams: dict[int, Stream] = {}
@@ -103,7 +103,7 @@ class Connection:
     def _read_frames(self, data: bytes) -> int:
         """Returns where the first incomplete frame starts."""
         streams, position, size = self._streams, 0, len(data)
-        plain_frames, only_plain = 0, True
+        chunk_frames, only_chunks = 0, True
         while (start := position + HEAD_BYTES) <= size:
             word, flags, stream_id = _unpack_head(data, position)
             length = word >> 8
@@ -114,17 +114,18 @@ class Connection:
             position = start + length
             stream = streams.get(stream_id)
             if word & 0xFF or flags or not length or stream is None or self._open_block:
-                only_plain = False
+                only_chunks = False
                 self._read_frame(word & 0xFF, flags, stream_id, data, start, position)
             elif stream.receiving and 0 < stream.uncredited_bytes < _CREDIT_DUE - length:
                 # Nearly every frame is plain data in mid-stream: `_on_data` with nothing to decide.
                 stream.uncredited_bytes += length
                 self._uncredited_bytes += length
-                plain_frames += 1
-                stream.receiver.data_received(data, start, position)
+                chunk_frames += 1
+                only_chunks &= stream.receiver.data_received(data, start, position)
             else:
+                only_chunks = False
                 self._on_data(0, stream_id, data, start, position)
-        self.plain_frames = plain_frames if only_plain else 0
+        self.chunk_frames = chunk_frames if only_chunks else 0
         return position
 
     def _read_frame(
@@ -174,10 +175,12 @@ class Connection:
         elif stream.uncredited_bytes > RECEIVE_WINDOW:
             self._reset_broken(stream, Code.FLOW_CONTROL_ERROR)
         else:
+            # Noted first, so that a call which ends on this data does not also reset its stream.
+            stream.peer_has_ended = bool(flags & frames.END_STREAM)
             if start < end:
                 self._unused.discard(stream_id)
                 stream.receiver.data_received(data, start, end)
-            if flags & frames.END_STREAM:
+            if stream.peer_has_ended:
                 self._end_input(stream)
             stream.give_credit()
 
@@ -201,7 +204,7 @@ class Connection:
         # Decoded even for a stream that is gone, since later blocks build on this one.
         headers, ends = self._headers.finish(), first_flags & frames.END_STREAM
         if stream_id > self._last_stream_id:
-            stream = self._open(stream_id, headers)
+            stream = self._open(stream_id, headers, bool(ends))
         elif (stream := self._streams.get(stream_id)) and not (ends and stream.receiving):
             self._reset_broken(stream, Code.PROTOCOL_ERROR)
         if stream is None:
@@ -209,7 +212,7 @@ class Connection:
         elif ends:
             self._end_input(stream)
 
-    def _open(self, stream_id: int, headers: Headers) -> Stream | None:
+    def _open(self, stream_id: int, headers: Headers, ends: bool) -> Stream | None:
         self._last_stream_id = stream_id
         stream = Stream(stream_id, self._initial_window, self.output, self._buffers, self._forget)
         has_room = self._final_stream_id is None and len(self._streams) < MAX_STREAMS
@@ -217,9 +220,10 @@ class Connection:
         if receiver is None:
             self.output.add(frames.reset(stream_id, Code.REFUSED_STREAM))
             return None
-        stream.receiver = receiver
+        stream.receiver, stream.peer_has_ended = receiver, ends
         self._streams[stream_id] = stream
         self._unused.add(stream_id)
+        receiver.stream_opened()
         return stream
 
     def _forget(self, stream: Stream) -> None:
@@ -229,7 +233,7 @@ class Connection:
     @staticmethod
     def _end_input(stream: Stream) -> None:
         if stream.receiving:
-            stream.receiving = False
+            stream.receiving, stream.peer_has_ended = False, True
             stream.receiver.input_ended()
 
     def _on_reset(self, stream_id: int, payload: bytes) -> None:

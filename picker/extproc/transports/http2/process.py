@@ -1,7 +1,10 @@
 """The ext-proc call, and its shortcut for the chunks of a streamed response."""
 
+import asyncio
 import functools
 import logging
+from collections import deque
+from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
@@ -9,9 +12,9 @@ from picker.extproc import messages_pb2 as wire
 from picker.extproc import replies
 from picker.extproc.events import ProtocolError
 from picker.extproc.exchange import Exchange
-from picker.extproc.handler import RequestHandler, run_exchange
-from picker.extproc.transports.http2.call import PREFIX, Call, CallError, Status, log_fault
-from picker.extproc.transports.http2.stream import Stream
+from picker.extproc.handler import Driver, RequestHandler
+from picker.extproc.transports.http2.call import PREFIX, Call, Status, log_fault
+from picker.extproc.transports.http2.stream import PIECE_OVERHEAD_BYTES, Stream
 
 _log = logging.getLogger(__name__)
 
@@ -24,38 +27,137 @@ _BODY_TAG = wire.Chunk.BODY_FIELD_NUMBER << 3 | 2
 class ProcessCall(Call):
     """One ext-proc stream on the built-in transport.
 
-    While its task waits and the exchange allows it, a response chunk goes straight to the handler,
-    and is echoed where it is read.
+    A message is answered where it is read, and only the pick runs as a task. While the pick runs,
+    or the stream has no room for our replies, messages wait in the inbox and earn no credit.
+    A response's chunks have a shortcut: they go to the handler and are echoed with no parsing.
     """
 
     def __init__(
-        self, stream: Stream, max_message_bytes: int, exchange: Exchange, handler: RequestHandler
+        self,
+        stream: Stream,
+        max_message_bytes: int,
+        exchange: Exchange,
+        handler: RequestHandler,
+        on_end: Callable[["ProcessCall"], None],
     ) -> None:
         super().__init__(stream, max_message_bytes)
         self._exchange = exchange
         self._handler = handler
+        self._on_end = on_end
+        self._driver: Driver | None = Driver(exchange, handler, self.send)  # None after the end.
+        self._inbox: deque[bytes] = deque()
+        self._outbox: deque[bytes] = deque()
+        self._pick: asyncio.Task[None] | None = None
+        self._is_advancing = False
+        self._is_waiting = False  # For the pick, or for room to reply.
         self._shortcut = False
         self._echoes = False
         # What follows the chunk in its message: metadata, which seldom changes within a response.
         self._known_tail: bytes | None = None
 
-    async def serve(self) -> None:
+    def message_received(self, message: bytes) -> None:
+        if self._is_waiting:
+            self._inbox.append(message)
+            self._stream.reader_busy = True
+            self._stream.hold(len(message) + PIECE_OVERHEAD_BYTES)
+        else:
+            self._advance(message)
+
+    def messages_ended(self) -> None:
+        self._advance()
+
+    def output_drained(self) -> None:
+        if self._is_waiting:
+            self._advance()
+
+    def fail(self, status: Status, message: str) -> None:
+        self._inbox.clear()
+        self._outbox.clear()
+        super().fail(status, message)
+        self._wind_up()
+        self._wind_up()
+
+    def stream_closed(self) -> None:
+        super().stream_closed()
+        self._wind_up()
+
+    def _wind_up(self) -> None:
+        if self._pick:
+            # The pick first has one turn, so that what came just before a reset is still heard.
+            self._pick.get_loop().call_soon(self._pick.cancel)
+        self._advance()
+
+    def _advance(self, message: bytes | None = None) -> None:
+        """Acts on this message and on those that waited, until it has to wait again."""
+        driver, stream, outbox = self._driver, self._stream, self._outbox
+        if driver is None or self._is_advancing:  # Sending can call us back.
+            return
+        self._is_advancing, self._is_waiting, self._shortcut = True, True, False
         try:
-            await run_exchange(self._exchange, self._handler, self._next_message, self.write)
+            while True:
+                if message is not None and not self._exchange.over:
+                    outbox += driver.receive(message)
+                    if driver.needs_pick:
+                        self._start_pick(driver)
+                while outbox and not stream.queue:
+                    self.send(outbox.popleft())
+                if outbox or self._pick:
+                    return
+                if not self._inbox:
+                    break
+                message = self._inbox.popleft()
+                stream.hold(-len(message) - PIECE_OVERHEAD_BYTES)
         except ProtocolError as error:
             _log.debug("ext-proc stream failed: %s", error)
-            raise CallError(Status.INVALID_ARGUMENT, str(error)) from None
+            self.fail(Status.INVALID_ARGUMENT, str(error))
+        except Exception as error:
+            self.fault(error)
+        finally:
+            self._is_advancing = False
+        if self._is_finished or self._exchange.over or not stream.receiving:
+            self._end(driver)
+        else:
+            self._await_messages()
 
-    async def _next_message(self) -> bytes | None:
+    def _await_messages(self) -> None:
+        self._is_waiting = False
         self._echoes = self._exchange.echoes_response and self._headers_sent
         self._shortcut = self._echoes or self._exchange.watches_response
-        try:
-            return await self.read()
-        finally:
-            self._shortcut = False
+        if self._stream.reader_busy:
+            self._stream.reader_busy = False
+            self._stream.give_credit()
 
-    def data_received(self, data: bytes, start: int, end: int) -> None:
-        while self._shortcut and not (self._inbox or self._partial):
+    def _start_pick(self, driver: Driver) -> None:
+        self._pick = asyncio.create_task(self._run_pick(driver))
+        if self._is_finished:
+            self._wind_up()
+
+    async def _run_pick(self, driver: Driver) -> None:
+        try:
+            self._outbox += await driver.pick()
+        except Exception as error:
+            self.fault(error)
+        except asyncio.CancelledError:
+            self.fail(
+                Status.INTERNAL, "the pick was cancelled"
+            )  # Heard only if no reset caused it.
+            raise
+        finally:
+            self._pick = None
+            self._advance()
+
+    def _end(self, driver: Driver) -> None:
+        """We never end a forwarded stream first: the proxy would drop the chunks on their way."""
+        self._driver = None
+        try:
+            driver.close()
+        except Exception as error:
+            log_fault(error)
+        self.finish()
+        self._on_end(self)
+
+    def data_received(self, data: bytes, start: int, end: int) -> bool:
+        while self._shortcut and not (self._missing_bytes or self._cut_prefix):
             layout = _chunk_layout(data[start : start + _HEAD_BYTES])
             if layout is None:
                 break
@@ -69,21 +171,19 @@ class ProcessCall(Call):
             try:
                 self._handler.response_data(body)
             except Exception as error:
-                log_fault(error)
-                return self._reject(Status.INTERNAL, "the picker failed")
+                self.fault(error)
+                break
             if self._echoes:
                 self._stream.send(reply_head + body)
             if stop == end:
-                return None
+                return True
             start = stop
         return super().data_received(data, start, end)
 
     def _large_message_arriving(self) -> None:
         # The proxy's timeout is already running, and several such bodies at once can outlast it.
-        is_timed = self._headers_sent and self._exchange.is_timed
-        if is_timed and (seconds := self._handler.time_needed_s()):
-            request = self._exchange.ask_for_time(seconds)
-            self._stream.send(PREFIX.pack(0, len(request)) + request)
+        if self._driver and self._headers_sent:
+            self._driver.ask_for_time()
 
     def _accept_tail(self, tail: bytes) -> bool:
         try:
@@ -110,8 +210,8 @@ def _chunk_layout(head: bytes) -> tuple[int, int, int, bytes] | None:
     if not chunk or not body or not body[0] < body[1] == chunk[1] <= size:
         return None
     length = body[1] - body[0]
-    (reply,) = replies.echo("response_body", bytes(length), ends=False)
-    return *body, size, PREFIX.pack(0, len(reply)) + reply[:-length]
+    reply_head = replies.echo_head("response_body", length)
+    return *body, size, PREFIX.pack(0, len(reply_head) + length) + reply_head
 
 
 def _field(head: bytes, position: int, tag: int) -> tuple[int, int] | None:

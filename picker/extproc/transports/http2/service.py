@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from weakref import WeakSet
 
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import RequestHandler
@@ -18,7 +19,7 @@ from picker.extproc.transports.http2.socket import Listener
 from picker.extproc.transports.http2.stream import Buffers, Stream
 from picker.extproc.transports.transport import LIVENESS_NAMES, READINESS_NAMES
 
-# Of exchanges, and again of other calls. One that was reset counts until its task has ended.
+# Of exchanges, and again of other calls. One that was reset counts until its pick has ended.
 MAX_CALLS = 100_000
 # A buffered body is one message. This leaves room for the exchange to answer a large one with 413.
 _MESSAGE_MARGIN_BYTES = 64 << 20
@@ -48,8 +49,8 @@ class BuiltinService:
         self._main = Listener(self.accept, Buffers(_BUFFERED_MESSAGES * self._max_message_bytes))
         self._local = Listener(self.accept, self._main.buffers)
         self._probes = Listener(self._accept_probe, Buffers(_HEALTH_PORT_BUFFER_BYTES))
-        self._exchanges: set[asyncio.Task[None]] = set()
-        self._other_calls: set[asyncio.Task[None]] = set()
+        self._exchanges: set[ProcessCall] = set()
+        self._other_calls: WeakSet[Call] = WeakSet()  # Nothing but its open stream keeps one.
         self._last_active_s = time.monotonic()
 
     @property
@@ -86,8 +87,9 @@ class BuiltinService:
     async def stop(self) -> None:
         for listener in (self._main, self._local, self._probes):
             listener.stop()
-        if calls := self._exchanges | self._other_calls:
-            await asyncio.wait(calls, timeout=1)
+        deadline_s = time.monotonic() + 1
+        while self._exchanges and time.monotonic() < deadline_s:  # Their picks are being cancelled.
+            await asyncio.sleep(_POLL_S)
 
     def accept(self, stream: Stream, headers: Headers) -> Call | None:
         if headers.get(b":path") != _PROCESS_PATH or not _is_grpc(headers):
@@ -99,13 +101,12 @@ class BuiltinService:
         except Exception as error:
             log_fault(error)
             return None
-        call = ProcessCall(stream, self._max_message_bytes, exchange, handler)
-        self._exchanges.add(task := call.start())
-        task.add_done_callback(self._exchange_ended)
+        call = ProcessCall(stream, self._max_message_bytes, exchange, handler, self._exchange_ended)
+        self._exchanges.add(call)
         return call
 
-    def _exchange_ended(self, task: asyncio.Task[None]) -> None:
-        self._exchanges.discard(task)
+    def _exchange_ended(self, call: ProcessCall) -> None:
+        self._exchanges.discard(call)
         self._last_active_s = time.monotonic()
 
     def _accept_probe(self, stream: Stream, headers: Headers) -> Call | None:
@@ -118,8 +119,7 @@ class BuiltinService:
             call = health_call(stream, self._health)
         else:
             call = UnknownCall(stream, MAX_REQUEST_BYTES)
-        self._other_calls.add(task := call.start())
-        task.add_done_callback(self._other_calls.discard)
+        self._other_calls.add(call)
         return call
 
 

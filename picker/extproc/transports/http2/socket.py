@@ -137,7 +137,7 @@ class Peer(asyncio.Protocol):
             log_fault(error)
             self.connection.close(Code.INTERNAL_ERROR)
         self._flush()
-        chunks = self.connection.plain_frames
+        chunks = self.connection.chunk_frames
         if chunks > 1 and len(data) < chunks * _SMALL_CHUNK_BYTES:
             self._transport.pause_reading()
             self._loop.call_later(REST_S, self._read_on)

@@ -19,7 +19,10 @@ _pack_head = frames.HEAD.pack
 
 
 class Receiver(Protocol):
-    def data_received(self, data: bytes, start: int, end: int) -> None: ...
+    def stream_opened(self) -> None: ...
+
+    def data_received(self, data: bytes, start: int, end: int) -> bool:
+        """Returns whether that was only chunks of a response, of which more will soon come."""
 
     def input_ended(self) -> None: ...
 
@@ -105,6 +108,7 @@ class Stream:
         self.queue: deque[memoryview] = deque()
         self.uncredited_bytes = 0
         self.receiving = True
+        self.peer_has_ended = False
         self.reader_busy = False
         self.closed = False
         self._output = output
@@ -121,17 +125,22 @@ class Stream:
         if self.closed:
             return
         fits = size <= self.window and size <= output.window and size <= output.room
-        if fits and size <= FRAME_BYTES and not self.queue:
-            self.window -= size
-            output.window -= size
-            output.room -= size
-            if not output.pieces:
-                output.wake()
-            output.pieces += (_pack_head(size << 8, 0, self.id), data)
-        else:
+        if self.queue or not fits:
             self.queue.append(memoryview(data))
             self.hold(size + PIECE_OVERHEAD_BYTES)
             self.send_queued()
+            return
+        self.window -= size
+        output.window -= size
+        output.room -= size
+        if not output.pieces:
+            output.wake()
+        if size <= FRAME_BYTES:
+            output.pieces += (_pack_head(size << 8, 0, self.id), data)
+            return
+        for start in range(0, size, FRAME_BYTES):
+            piece = memoryview(data)[start : start + FRAME_BYTES]
+            output.pieces += (_pack_head(len(piece) << 8, 0, self.id), piece)
 
     def finish(self, trailers: bytes) -> None:
         """Ends the stream once what is queued has gone."""
@@ -163,7 +172,7 @@ class Stream:
             self.receiver.output_drained()
             return
         output.add_headers(self.id, self._trailers, frames.END_STREAM)
-        if self.receiving:
+        if not self.peer_has_ended:
             self.reset(Code.NO_ERROR)
         self.close()
 

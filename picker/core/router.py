@@ -14,6 +14,7 @@ from picker.core import facts
 from picker.core.index import (
     BYTES_PER_BLOCK,
     TOKEN_BYTES,
+    KeyCache,
     PendingBlocks,
     PrefixIndex,
     Prompt,
@@ -110,6 +111,7 @@ class Router:
         self._work_of: dict[PendingBlocks, Work] = {}  # For each open reservation.
         self._turn = 0
         self._table = LoadTable()
+        self._key_cache = KeyCache()
         self.pods: Mapping[str, Pod] = self._pods
         self.stored_responses: Mapping[str, str] = self._stored_responses
         self.index = PrefixIndex(max_index_blocks, key_seed)
@@ -134,7 +136,9 @@ class Router:
         seed = self.index.key_seed
         root = root_key(seed, self._adapter(model), salt, exact=exact)
         length = max(tokens or 0, (len(content) + len(tail)) // TOKEN_BYTES)
-        return TokenPrompt(content, root, tokens=length, exact=exact, tail=tail, seed=seed)
+        return TokenPrompt(
+            content, root, tokens=length, exact=exact, tail=tail, seed=seed, cache=self._key_cache
+        )
 
     def route(self, request: Request, now_s: float, *, hold: bool = False) -> Reservation | None:
         """Picks a pod and reserves it. None when no pod is eligible.

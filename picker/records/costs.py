@@ -17,6 +17,7 @@ from picker.core import (
 from picker.records.schema import CandidateRecord, DecisionRecord, RuleRecord
 
 _RIVALS = 2
+# Left out where their feature played no part.
 _OPTIONAL = frozenset(["fetched_tokens", "fetch_s", "adapter_s", "remote_prefill_s"])
 _cached_tokens = attrgetter("held_tokens")
 
@@ -64,9 +65,10 @@ def recompute(rule: RuleRecord, candidate: CandidateRecord) -> dict[str, float] 
     try:
         request = msgspec.convert(rule.inputs, RequestInputs)
         pod = msgspec.convert(candidate.inputs, PodInputs)
-        return _fields(cost_terms(request, pod))
+        terms = msgspec.to_builtins(cost_terms(request, pod))
     except (msgspec.ValidationError, ArithmeticError):
         return None
+    return {name: value for name, value in terms.items() if value or name not in _OPTIONAL}
 
 
 def agrees(candidate: CandidateRecord, terms: dict[str, float]) -> bool:
@@ -83,20 +85,19 @@ def candidate_record(candidate: Candidate) -> CandidateRecord:
     return CandidateRecord(
         endpoint=candidate.pod,
         cost_s=round(candidate.cost_s, 6),
-        terms={name: value and round(value, 6) for name, value in _fields(candidate.terms).items()},
+        terms={
+            name: value and round(value, 6)
+            for name, value in msgspec.to_builtins(candidate.terms).items()
+            if value or name not in _OPTIONAL
+        },
         inputs=_rounded(candidate.inputs),
         metrics_age_s=None if age_s is None else round(age_s, 2),
     )
 
 
-def _fields(values: msgspec.Struct) -> dict[str, float]:
-    """Without those of features that played no part."""
-    fields: dict[str, float] = msgspec.to_builtins(values)
-    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
-
-
 def _rounded(inputs: msgspec.Struct) -> dict[str, int | float]:
     return {
         name: float(f"{value:.6g}") if value and type(value) is float else value
-        for name, value in _fields(inputs).items()
+        for name, value in msgspec.to_builtins(inputs).items()
+        if value or name not in _OPTIONAL
     }

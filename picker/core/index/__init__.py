@@ -19,6 +19,7 @@ from picker.core.index.keys import (
     FINE_STEP_TOKENS,
     MAX_KEYED_TOKENS,
     TOKEN_BYTES,
+    KeyCache,
     KeyedPrompt,
     Prompt,
     TokenPrompt,

@@ -12,8 +12,9 @@ other kind of collision can make a false hit. An xxh3 of each block would make a
 
 import struct
 import sys
-from collections.abc import Sequence
-from functools import lru_cache
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from hashlib import shake_128
 from typing import Protocol
 
@@ -43,6 +44,10 @@ COARSE_STEP_TOKENS = 512
 _FINE_CHECKPOINTS = FINE_LIMIT_TOKENS // FINE_STEP_TOKENS
 # A prompt that repeats itself can hold some tokens thousands of times, off the blocks' edges.
 _MAX_SEARCHES = 8
+
+_CACHED_SLICE_TOKENS = 8192
+_MAX_CACHED_BYTES = 8 << 20  # The keys of about 13 million tokens, in blocks of 16.
+_ENTRY_OVERHEAD_BYTES = 256
 
 
 class Prompt(Protocol):
@@ -81,6 +86,48 @@ def chain_keys(parent: int, content: bytes, block_size: int) -> list[int]:
     ]
 
 
+def _packed_chain_keys(parent: int, content: bytes, block_size: int) -> bytes:
+    return pack(chain_keys(parent, content, block_size))
+
+
+class KeyCache:
+    """The keys of long prompts' slices, as most of such a prompt was in an earlier one.
+
+    Hashing a slice to find it here takes a tenth of the time that its keys do.
+    """
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[tuple[object, ...], bytes] = OrderedDict()  # Next victim first.
+        self._bytes = 0
+
+    def chain(
+        self,
+        kind: str,
+        keys_of: Callable[[int, bytes, int], bytes],
+        parent: int,
+        content: bytes,
+        block_size: int,
+    ) -> bytes:
+        """What `keys_of(parent, content, block_size)` gives. `kind` names that function."""
+        step = -(-_CACHED_SLICE_TOKENS // block_size) * block_size * TOKEN_BYTES
+        view, slices, start = memoryview(content), [], 0
+        while (end := start + step) <= len(content):
+            name = kind, block_size, xxh3_64_intdigest(view[start:end], parent)
+            if keys := self._keys.get(name):
+                self._keys.move_to_end(name)
+            else:
+                self._keep(name, keys := keys_of(parent, content[start:end], block_size))
+            slices.append(keys)
+            parent, start = int.from_bytes(keys[-KEY_BYTES:], sys.byteorder), end
+        return b"".join([*slices, keys_of(parent, content[start:], block_size)])
+
+    def _keep(self, name: tuple[object, ...], keys: bytes) -> None:
+        self._keys[name] = keys
+        self._bytes += len(keys) + _ENTRY_OVERHEAD_BYTES
+        while self._bytes > _MAX_CACHED_BYTES:
+            self._bytes -= len(self._keys.popitem(last=False)[1]) + _ENTRY_OVERHEAD_BYTES
+
+
 class KeyedPrompt:
     """A prompt known by its keys alone, and only at the block sizes given."""
 
@@ -105,7 +152,7 @@ class TokenPrompt(KeyedPrompt):
     after it. Four bytes of it count as a token, and only routing history can match them.
     """
 
-    __slots__ = ("_checkpoints", "_content", "_root", "_seed")
+    __slots__ = ("_cache", "_checkpoints", "_content", "_root", "_seed")
 
     def __init__(
         self,
@@ -116,16 +163,20 @@ class TokenPrompt(KeyedPrompt):
         exact: bool,
         tail: bytes = b"",
         seed: int = 0,
+        cache: KeyCache | None = None,
     ) -> None:
+        """Prompts that share a `cache` must have the same `seed`."""
         tail_start = len(content) // TOKEN_BYTES if tail else None
         super().__init__({}, tokens=tokens, exact=exact, tail_start=tail_start)
         self._content = (content + tail)[: MAX_KEYED_TOKENS * TOKEN_BYTES]
-        self._root, self._seed = root, seed
+        self._root, self._seed, self._cache = root, seed, cache or KeyCache()
         self._checkpoints: list[int] | None = None
 
     def keys(self, block_size: int) -> Sequence[int]:
         if block_size not in self._keys:
-            self._keys[block_size] = block_keys(self._root, self._content, block_size, self._seed)
+            keys_of = partial(block_keys, seed=self._seed)
+            keys = self._cache.chain("blocks", keys_of, self._root, self._content, block_size)
+            self._keys[block_size] = keys
         return unpack(self._keys[block_size])
 
     def checkpoints(self) -> list[int]:
@@ -133,7 +184,8 @@ class TokenPrompt(KeyedPrompt):
             cut = FINE_LIMIT_TOKENS * TOKEN_BYTES
             keys = chain_keys(self._root, self._content[:cut], FINE_STEP_TOKENS)
             if len(self._content) > cut:
-                keys += chain_keys(keys[-1], self._content[cut:], COARSE_STEP_TOKENS)
+                rest = keys[-1], self._content[cut:], COARSE_STEP_TOKENS
+                keys += unpack(self._cache.chain("checkpoints", _packed_chain_keys, *rest))
             self._checkpoints = keys
         return self._checkpoints
 

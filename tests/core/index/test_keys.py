@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from picker.core.index.keys import block_keys, unpack
+from picker.core.index import keys as keys_module
+from picker.core.index.keys import KeyCache, TokenPrompt, block_keys, chain_keys, unpack
 from tests.support.routing import router_with, tokens
 
 BLOCKS = 400_000
@@ -45,3 +46,22 @@ def test_checkpoints_are_those_that_stored_logs_hold():
         17751565931948899794,
         8924794020299363810,
     )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_cached_slices_change_no_key(seed, monkeypatch):
+    monkeypatch.setattr(keys_module, "_MAX_CACHED_BYTES", 20_000)
+    rng, cache = np.random.default_rng(seed), KeyCache()
+    base = rng.integers(0, 50_000, 40_000, np.uint32)
+    for _ in range(12):
+        ids = base[: rng.choice([8192, 10_240, 16_384, rng.integers(1, 40_000)])].copy()
+        ids[rng.integers(len(ids))] += rng.integers(2, dtype=np.uint32)
+        content, root = ids.tobytes(), int(rng.integers(2))
+        size = int(rng.choice([1, 16, 512, 528, 9000]))
+        prompt = TokenPrompt(content, root, tokens=len(ids), exact=True, seed=seed, cache=cache)
+        fine = chain_keys(root, content[: 2048 * 4], 64)
+        coarse = chain_keys(fine[-1], content[2048 * 4 :], 512) if fine else []
+
+        assert list(prompt.keys(size)) == list(unpack(block_keys(root, content, size, seed)))
+        assert prompt.checkpoints() == fine + coarse
+        assert sum(map(len, cache._keys.values())) <= 20_000

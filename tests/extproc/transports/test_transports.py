@@ -279,6 +279,7 @@ async def test_a_peer_that_goes_on_reading_nothing_is_dropped(raw, monkeypatch, 
     [
         ([200, 200], b"", True),
         ([200], b"", False),
+        ([200, 200], frames.frame(frames.DATA, 0, 1, framed(chunk(b"", end=True))), False),
         ([9000, 9000], b"", False),
         ([200, 200], frames.frame(frames.PING, 0, 0, bytes(8)), False),
     ],

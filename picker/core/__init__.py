@@ -78,4 +78,5 @@ from picker.core.scoring import (
     Split,
     cost_order,
     cost_terms,
+    held_tokens,
 )

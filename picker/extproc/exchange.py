@@ -24,6 +24,8 @@ from picker.extproc.events import (
 from picker.extproc.fields import addresses, attribute, integer, metadata, read_headers
 from picker.extproc.model_name import NameRestorer
 
+_ROUTING_HEADERS = frozenset(names.ROUTING_HEADERS)
+
 
 class _State(Enum):
     NEW = auto()
@@ -272,7 +274,7 @@ class Exchange:
     ) -> bytes:
         # Setting a header replaces a client's copy, whatever order a proxy works in.
         replaced = {*overwrite, names.DESTINATION} if route else overwrite
-        spoofed = [n for n in names.ROUTING_HEADERS if n in self._headers and n not in replaced]
+        spoofed = sorted(_ROUTING_HEADERS.intersection(self._headers).difference(replaced))
         return self._routing_reply("request_headers", route, overwrite, [*spoofed, *remove])
 
     def _routing_reply(

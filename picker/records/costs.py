@@ -1,7 +1,6 @@
 """A decision's costs in their stored form, and back again to recompute them."""
 
 import math
-from operator import attrgetter
 
 import msgspec
 
@@ -13,13 +12,13 @@ from picker.core import (
     RequestInputs,
     cost_order,
     cost_terms,
+    held_tokens,
 )
 from picker.records.schema import CandidateRecord, DecisionRecord, RuleRecord
 
 _RIVALS = 2
 # Left out where their feature played no part.
 _OPTIONAL = frozenset(["fetched_tokens", "fetch_s", "adapter_s", "remote_prefill_s"])
-_cached_tokens = attrgetter("held_tokens")
 
 
 def rule_record(decision: Decision) -> RuleRecord:
@@ -52,8 +51,8 @@ def candidate_records(decision: Decision) -> list[CandidateRecord]:
     """The chosen pod, its cheapest rival, and the next or else the one that held the most."""
     others = [each for each in decision.candidates if each is not decision.chosen]
     rivals = sorted(others, key=cost_order)[:_RIVALS]
-    best = max(decision.candidates, key=_cached_tokens)
-    if _cached_tokens(best) > max(map(_cached_tokens, (decision.chosen, *rivals))):
+    best = max(decision.candidates, key=held_tokens)
+    if best.held_tokens > max(map(held_tokens, (decision.chosen, *rivals))):
         rivals[-1] = best
     return [candidate_record(each) for each in (decision.chosen, *rivals)]
 

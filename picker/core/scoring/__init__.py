@@ -23,6 +23,7 @@ from picker.core.scoring.scorer import (
     Scorer,
     cost_order,
     cost_terms,
+    held_tokens,
     weighted_tokens,
 )
 from picker.core.scoring.selector import (

@@ -132,20 +132,16 @@ class Candidate(Struct, frozen=True, gc=False):
     inputs: PodInputs
     terms: CostTerms
     cost_s: float
+    held_tokens: int  # Those that it can reuse, from any of its tiers.
     last_turn: int  # Breaks ties, so that equal pods take turns.
     metrics_age_s: float | None
     tier: Tier | None = None  # Where its fetched tokens are, unless on a prefill pod.
     is_hybrid: bool = False
     unusable_tokens: int = 0  # Scored as cached, though only a later request could reuse them.
 
-    @property
-    def held_tokens(self) -> int:
-        """The tokens that it can reuse, from any of its tiers."""
-        cached_tokens = self.inputs.cached_tokens - self.unusable_tokens
-        return cached_tokens + (self.inputs.fetched_tokens if self.tier else 0)
-
 
 cost_order = attrgetter("cost_s", "last_turn")
+held_tokens = attrgetter("held_tokens")
 
 
 # Turns inputs into those of a split request's prefill or decode stage. It must take arrays too.
@@ -262,8 +258,9 @@ class Scorer:
             tier = None if inputs.remote_prefill_s else tier
         terms, age_s = cost_terms(self.request, inputs), pod.load.metrics_age_s(self.now_s)
         turn, is_hybrid = load.last_turn, cache.hit_rule.is_hybrid
+        held = cached - unusable + (inputs.fetched_tokens if tier else 0)
         return Candidate(
-            pod.name, inputs, terms, terms.total_s, turn, age_s, tier, is_hybrid, unusable
+            pod.name, inputs, terms, terms.total_s, held, turn, age_s, tier, is_hybrid, unusable
         )
 
     def _screen(self, group: PodGroup, scale: float, stage: Stage | None) -> list[int]:

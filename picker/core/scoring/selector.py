@@ -16,7 +16,14 @@ from xxhash import xxh3_64_intdigest
 
 from picker.core.index import Prompt
 from picker.core.scoring.pod import Pod, PodGroup
-from picker.core.scoring.scorer import Candidate, RequestInputs, Scorer, Stage, cost_order
+from picker.core.scoring.scorer import (
+    Candidate,
+    RequestInputs,
+    Scorer,
+    Stage,
+    cost_order,
+    held_tokens,
+)
 
 # Long enough to get past a chat template's header.
 _HASHED_TOKENS = 1024
@@ -65,7 +72,7 @@ class Decision(Struct, frozen=True):
 
     @property
     def best_cached_tokens(self) -> int:
-        best = max(candidate.held_tokens for candidate in self.candidates)
+        best: int = max(map(held_tokens, self.candidates))
         return max(best, self.prefill.held_tokens) if self.prefill else best
 
 
@@ -186,7 +193,7 @@ class Selector:
             wanted, chosen, reason = chosen, pick_again(roomier), "spill"
             spill = Spill(wanted.pod, max(0, wanted.held_tokens - chosen.held_tokens))
         elif self.policy is cheapest:
-            best = max(candidate.held_tokens for candidate in candidates)
+            best = max(map(held_tokens, candidates))
             reason = "cache" if 0 < best == chosen.held_tokens else "load"
             reason = reason if request.prompt else "unreadable"
         pool_size = len(group.pods)

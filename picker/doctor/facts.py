@@ -7,7 +7,12 @@ from msgspec import Struct
 from picker.core import Cause, Role
 from picker.engines import DEFAULT_ENGINE, EventsFault, ReadFault
 
-EventsState: TypeAlias = Literal["arriving", "connected", "silent", "none"]
+EventsState: TypeAlias = Literal[
+    "arriving",
+    "connected",  # None has come yet.
+    "silent",  # The pod stores blocks, and none comes.
+    "none",
+]
 StreamUsage: TypeAlias = Literal["always", "if_asked", "never"]
 TokensState: TypeAlias = Literal[
     "equal",  # The local tokenizer gives the pod's ids.

@@ -17,7 +17,7 @@ _DROPPED: Final = {
     "cannot_rank": ("the header that names a rank", "Give each rank a port of its own"),
     "cannot_split": ("the header that names a prefill pod", "Set --split=never"),
 }
-_OTHERWISE: Final = ", or use another gateway: see docs/gateways.md."
+_OTHERWISE: Final = ", or use another gateway: see docs/reference/kubernetes.md."
 _IDLE_PREFILL_PODS: Final = Finding(
     None,
     "gateway_limit",

@@ -13,7 +13,7 @@ from picker.doctor.survey import plain_name
 from picker.doctor.traffic import DECAY_S
 from picker.records import DecisionRecord
 
-MAX_MODELS: Final = 64
+MAX_MODELS: Final = 64  # Rows on /status. Requests for any other name share one more.
 
 
 class ModelFacts(Struct, frozen=True):

@@ -27,7 +27,7 @@ from picker.prompts import PromptReader
 from picker.records import DecisionRecord
 
 CHECK_S: Final = 2.0
-_STALE_S: Final = 30.0
+_STALE_S: Final = 30.0  # An older check is no proof that all is well.
 
 _Key: TypeAlias = tuple[str | None, Check]
 

@@ -9,7 +9,7 @@ from picker.doctor.tokens import TokenComparison
 from picker.engines import ENGINES, Fleet, PodStatus
 from picker.prompts import PromptReader
 
-_MAX_MODELS: Final = 8
+_MAX_MODELS: Final = 8  # The names shown for one pod.
 _MAX_NAME_CHARS: Final = 128
 _NOT_SCRAPED: Final = PodMetrics()
 

@@ -67,7 +67,10 @@ class _Room:
 
 
 class Seating:
-    """Says which pods have room for a request. It tracks the router's requests."""
+    """Says which pods have room for a request. It tracks the router's requests.
+
+    Those include what other replicas have sent, but not what they still hold.
+    """
 
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -104,7 +107,11 @@ class Seating:
                 seats.drop(seat)
 
     def narrowed(self, ticket: Ticket, now_s: float) -> Request | None:
-        """The request, to be sent to a pod with room for it. None if it is to be held."""
+        """The request, to be sent to a pod with room for it. None if it is to be held.
+
+        If it is narrowed to some pods, its record's `candidates`, `pool_size` and
+        `best_cached_tokens` cover only those.
+        """
         if self._pauses.return_share < _MIN_RETURN_SHARE:
             return ticket.request()
         claim = self._claims.get(ticket)

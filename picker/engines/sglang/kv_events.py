@@ -2,6 +2,15 @@
 
 A block is a page of SGLang's radix cache. Its hash is a signed integer, and its salt is a field of
 the event. Under EAGLE each entry of `token_ids` is a pair: a token, and the one after it.
+
+Three things make a prediction inexact:
+
+- Under EAGLE a page also depends on the token after it, which we ignore. So where two prompts
+  diverge at the end of a page, we predict that page too.
+- Events name no cache group, and an image sets the whole prompt apart. So for hybrid models and
+  media, the predicted hit is an upper bound.
+- An answer's tokens are announced only as it ends. A turn that is sent before that event is read
+  can hit more than predicted.
 """
 
 import struct
@@ -25,7 +34,7 @@ from picker.engines.sglang.server_info import adapter_name
 
 MAX_EVENTS = 1 << 18  # In a batch.
 _MAX_PAGE_SIZE = 1 << 16
-_MAX_DAMAGED_EVENTS = 64
+_MAX_DAMAGED_EVENTS = 64  # In a batch. The rest of it is then not read.
 _TIERS: dict[str, Tier | None] = {
     "GPU": None,  # The main cache is called so on every kind of device.
     "CPU_PINNED": "cpu",

@@ -3,6 +3,8 @@
 All come from its schedulers, since only theirs name a data-parallel rank. A rank can have several
 schedulers, for tensor or pipeline parallelism, and each reports the same requests. With priorities,
 a queue's total stands beside its parts. So of one rank's samples of a series, the largest counts.
+
+The page has no process start time, so only a pod's events show that it has restarted.
 """
 
 import re

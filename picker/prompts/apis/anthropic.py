@@ -1,4 +1,8 @@
-"""The body of Anthropic's `/v1/messages`, turned into chat messages as vLLM does it."""
+"""The body of Anthropic's `/v1/messages`, turned into chat messages as vLLM does it.
+
+A pod's `/tokenize` takes only chats, so without a render route no probe can check this conversion.
+That route also leaves a late system message in place, where `/v1/messages` moves it up.
+"""
 
 import json
 from typing import Any

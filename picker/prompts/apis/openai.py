@@ -30,7 +30,10 @@ class Body(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
 
     def salt(self) -> str | None:
-        """What sets its blocks apart. No event names SGLang's two so, and history must serve."""
+        """What sets its blocks apart. No event names SGLang's two so, and history must serve.
+
+        Events hide `extra_key`, so its blocks pass for plain ones until a reported hit says not.
+        """
         if self.extra_key or self.lora_path:
             return repr((self.cache_salt, self.extra_key, self.lora_path))
         return self.cache_salt or None
@@ -51,7 +54,7 @@ class Body(Struct, kw_only=True):
 
 
 class _SampledBody(Body, kw_only=True):
-    """The sampling fields that completions and chat share."""
+    """The sampling fields that completions and chat share. vLLM 0.32 ignores `best_of`."""
 
     max_tokens: int | None = None
     n: int | None = None
@@ -67,6 +70,7 @@ class _SampledBody(Body, kw_only=True):
         scores_prompt = self.prompt_logprobs is not None or (
             bool(self.echo) and echoed_logprobs is not None
         )
+        # A negative value cuts the prompt to fit. We read it whole, so one that is cut will miss.
         may_be_cut = (self.truncate_prompt_tokens or 0) < 0
         if not (scores_prompt or may_be_cut or self.n or self.use_beam_search or prompts > 1):
             return PLAIN

@@ -1,4 +1,8 @@
-"""The body of `/v1/responses`, turned into chat messages as vLLM does it."""
+"""The body of `/v1/responses`, turned into chat messages as vLLM does it.
+
+A pod's `/tokenize` takes only chats, so without a render route no probe can check this conversion.
+That route also puts a tool call's keys in another order than `/v1/responses` does.
+"""
 
 import json
 from typing import Any

@@ -1,5 +1,5 @@
-# A JSON patch that gives a Deployment's vLLM the flags of docs/pods.md. vLLM must be the first
-# container, and get its flags from `args`.
+# A JSON patch that gives a Deployment's vLLM the flags of docs/reference/engines.md. vLLM must
+# be the first container, and get its flags from `args`.
 - op: add
   path: /spec/template/spec/containers/0/args/-
   value: >-

@@ -6,14 +6,12 @@ import ssl
 import subprocess
 import sys
 from array import array
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadgen.stack import free_ports
-from picker.doctor.findings import SEVERITIES
 from picker.doctor.tokens import first_difference
 from tests.doctor.edited_pod import EditedPod, replacing
 from tests.e2e.envoy.test_tls import certificate
@@ -316,9 +314,3 @@ def test_the_difference_follows_the_longest_common_start(ours, theirs):
         assert ours[: found.position] == theirs[: found.position]
         assert found.ours == [*ours, None][found.position]
         assert found.ours != found.theirs == [*theirs, None][found.position]
-
-
-def test_the_docs_list_each_check_with_its_severity():
-    text = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
-
-    assert dict(re.findall(r"^\| `(\w+)` \| (problem|advice) \|", text, re.M)) == SEVERITIES

@@ -92,7 +92,7 @@ def _reading(signs: Row, whole: Group, sharing: Sharing) -> Iterator[Finding]:
             cause="routed_blind",
             problem=f"{percent(sharing.blind_share or 0)} of tokens were routed blind, by load "
             f"alone.{_usual_cause(signs['blind_cause'])}",
-            fix="Send them through an API whose prompt the picker reads; see docs/tokens.md.",
+            fix="Use an API whose prompt the picker reads; see docs/reference/engines.md.",
         )
 
 

@@ -10,7 +10,7 @@ To add a term to the cost, in `scorer`:
 3. Add the term to `CostTerms`, to its `total_s` and to `cost_terms`.
 4. If stored inputs would now give other costs, raise `RULE_VERSION`.
 
-The decision log and `picker explain` then show it. Describe it in docs/routing.md.
+The decision log and `picker explain` then show it. Describe it in docs/design/routing.md.
 """
 
 from picker.core.scoring.load import LoadTable, Work

@@ -1,7 +1,7 @@
 """The cost of sending a request to a pod, in seconds: its inputs and its formula.
 
-docs/routing.md explains each term. Neither the inputs nor the formula branch on a pod's values, so
-the same code scores one pod from numbers, and a large pool at once from arrays.
+docs/design/routing.md explains each term. Neither the inputs nor the formula branch on a pod's
+values, so the same code scores one pod from numbers, and a large pool at once from arrays.
 """
 
 import math

@@ -1,4 +1,5 @@
-# KEDA keeps one model's Deployment at the size that the picker asks for. See docs/scaling.md.
+# KEDA keeps one model's Deployment at the size that the picker asks for.
+# See docs/guides/savings.md.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

@@ -1,6 +1,6 @@
 # A pool is a `namespace` and a `job`; each `instance` is a picker replica.
 # Rules on traffic need 0.1 requests a second, so that an idle pool or a health check raises nothing.
-# docs/metrics.md says what to do about each alert.
+# docs/reference/metrics.md says what to do about each alert.
 groups:
   - name: picker
     rules:

@@ -19,7 +19,7 @@ def test_each_alert_has_a_firing_case_and_a_section_in_the_docs():
     names = {rule["alert"] for rule in alert_rules()}
     cases = yaml.safe_load(CASES.read_text())["tests"]
     checks = [check for case in cases for check in case.get("alert_rule_test", ())]
-    lines = (ROOT / "docs" / "metrics.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "reference" / "metrics.md").read_text().splitlines()
 
     assert {check["alertname"] for check in checks if check["exp_alerts"]} == names
     assert {line.removeprefix("### ") for line in lines if line.startswith("### Picker")} == names

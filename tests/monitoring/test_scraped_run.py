@@ -227,9 +227,9 @@ def test_promtool_accepts_the_page(run):
 
 
 def test_the_docs_list_exactly_what_is_exported(run):
-    text = (ROOT / "docs" / "metrics.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\| \S", text, re.M)
-    documented = [(name, kind, set(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows]
+    text = (ROOT / "docs" / "reference" / "metrics.md").read_text()
+    rows = re.findall(r"^\| `(\w+)(\{[\w,]+\})?` \| (counter|gauge|histogram) \| \S", text, re.M)
+    documented = [(name, kind, set(re.findall(r"\w+", labels))) for name, labels, kind in rows]
     exported = [
         (
             family.name + "_total" * (family.type == "counter"),

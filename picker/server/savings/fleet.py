@@ -57,7 +57,7 @@ class FleetSavings:
     def __init__(self, now_s: float) -> None:
         self.sums = Sums()
         self.pods: Mapping[str, Pod] = {}
-        # Since the start. docs/metrics.md says what each kind is.
+        # Since the start. docs/reference/metrics.md says what each kind is.
         self.tokens_total = dict.fromkeys(_TOKEN_KINDS, 0.0)
         self.seconds_total = dict.fromkeys(("gained", "lost", "baseline", "routed"), 0.0)
         self._round_robin = RoundRobinEstimate()

@@ -1,4 +1,4 @@
-"""The stored formats. docs/decision-log.md describes each field.
+"""The stored formats. docs/reference/decision-log.md describes each field.
 
 Users keep these files. A field may be added with a default; none may be renamed, removed or given
 another meaning without a new version and a reader for the old one.
@@ -29,7 +29,10 @@ class CandidateRecord(Struct, frozen=True, kw_only=True):
 
 
 class RuleRecord(Struct, frozen=True, kw_only=True):
-    """The cost formula's version, and the inputs that all pods share."""
+    """The cost formula's version, and the inputs that all pods share.
+
+    With the queue on, the input `diverted` is 1 if a cheaper pod had no room.
+    """
 
     version: int
     inputs: dict[str, int | float]
@@ -64,6 +67,8 @@ class DecisionRecord(Struct, frozen=True, kw_only=True):
     route: str | None = None
     model: str | None = None
     policy: str
+    # None if the client left before a status came or, behind the built-in Envoy, before a
+    # stream's first output. A client that leaves during its upload gets no record at all.
     status: int | None = None
     completed: bool | None = None
     streamed: bool | None = None

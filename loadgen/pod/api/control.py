@@ -1,4 +1,15 @@
-"""Routes under /simulated/, by which a test breaks a pod that runs in another process."""
+"""Routes under /simulated/, by which a test breaks a pod that runs in another process.
+
+Each takes a POST with a JSON body. None has access control.
+
+    faults         sets any of the `Switches` in faults.py, as in {"events": "drop"}
+    forget         empties the cache, and sends no event
+    evict-window   evicts so many `blocks` of a sliding-window group, and no others
+    refuse         takes no connections for so many `seconds`
+    restart        does the same, and loses the cache
+
+A request with `"vllm_xargs": {"simulated_error": 1}` fails on any pod, with no switch set.
+"""
 
 from collections.abc import Callable
 from typing import Annotated

@@ -120,7 +120,10 @@ def estimate_affinity(
 
 
 def _trim_to_match(shared_tokens: float, share: float, before: float, after: float) -> int | None:
-    """Shared tokens to delete so that the old balancer computes as little as routing would."""
+    """Shared tokens to delete so that the old balancer computes as little as routing would.
+
+    The chance of a hit is held fixed, though a shorter prefix would also fit the cache better.
+    """
     if after <= before:
         return 0
     if after > share:

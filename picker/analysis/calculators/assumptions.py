@@ -114,6 +114,8 @@ class Assumptions(Struct, frozen=True, kw_only=True):
         dict[str, Workload], Note("Share of all compute saved, and prefill speed-up on a hit")
     ] = field(default_factory=_WORKLOADS.copy)
 
+    # This group and the next are our own round numbers, not published ones. They feed the speed
+    # figures and the cache model, and never the dollars.
     hit_rate: Annotated[float, SHARE, Note("Share of requests that routing turns into hits")] = 0.8
     output_tokens: Annotated[int, COUNT, Note("Length of an answer")] = 256
     prefill_tokens_per_s: Annotated[float, POSITIVE, Note("How fast a prompt is read")] = 10_000

@@ -1,7 +1,11 @@
 """The cache that one request takes, from a model's config.json, by the rules of vLLM 0.32.
 
 Sizes are for one copy of the whole model. They leave out block rounding, page padding, draft
-layers, and the copies that tensor parallelism makes.
+layers, the copies that tensor parallelism makes, extra blocks kept for prefill or prefix caching,
+and the 656-byte fp8 latent of some GPU backends.
+
+`make e2e-vllm` checks the rules against the layers that vLLM builds. Those for index keys,
+DeepSeek V4 and Kimi Linear are the exception, and come from reading vLLM's source alone.
 """
 
 from collections.abc import Iterator

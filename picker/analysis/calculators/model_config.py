@@ -2,6 +2,7 @@
 
 New architectures bring new keys. `ModelConfig` remembers which keys the sizing rules have read,
 and `refuse_unread` refuses a model if another key's name says that it bears on the cache.
+A new kind of layer whose keys have harmless names can still slip through.
 """
 
 import json

@@ -30,7 +30,10 @@ class EarlierPrompt(NamedTuple):
 
 
 def find_decision(log: LogReader, wanted: str | None) -> DecisionRecord | None:
-    """The latest decision with this `id`, request id or response id, or else the latest of all."""
+    """The latest decision with this `id`, request id or response id, or else the latest of all.
+
+    The ids of the items inside a response are not in the log.
+    """
     if not wanted:
         return _latest(log)
     wanted = wanted.encode(errors="replace").decode()

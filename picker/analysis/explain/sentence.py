@@ -4,6 +4,9 @@ The causes are the report's. Each is the step from one count of leading tokens t
 
     hit  <=  expected there  <=  held by any pod  <=  sent before  <=  the whole prompt
        wrong index        another pod            evicted           new
+
+Prompts are compared by their logged hashes, so "about N tokens" is within 64 tokens up to 2,048,
+and within 512 after that.
 """
 
 from typing import NamedTuple

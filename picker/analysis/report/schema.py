@@ -1,4 +1,6 @@
-"""What a report holds. `picker report --json` prints it as it is; docs/report.md has each key.
+"""What a report holds. `picker report --json` prints it as it is.
+
+docs/reference/report.md names each key, and a test holds the two together.
 
 Rates are fractions and times are Unix seconds. None means that the log cannot tell. Clients chose
 the names of models and tenants, so whatever shows one must keep it as text.
@@ -55,7 +57,11 @@ class HitRate(Struct, frozen=True, kw_only=True):
 
 
 class Misses(Struct, frozen=True, kw_only=True):
-    """Tokens. The four add up to every missed token; an unread prompt's count as new."""
+    """Missed tokens by cause. The four add up to every missed token.
+
+    Misses count as new where the log cannot show otherwise: those of an unread prompt, those of a
+    batch, and those after a prompt's last shared hash if no pod was ever seen to hold them.
+    """
 
     new_content: int
     evicted: int

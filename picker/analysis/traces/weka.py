@@ -43,6 +43,7 @@ class _Session(msgspec.Struct):
     requests: list[_Entry]
     id: str | int = ""
     block_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)] = 64
+    # Sessions share block ids only if this is "global".
     hash_id_scope: Literal["local", "global"] = "local"
 
 

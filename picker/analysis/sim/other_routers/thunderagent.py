@@ -9,6 +9,9 @@ count in full. Its turns go one at a time, always to that pod. On a fixed interv
 
 A paused session's next turn is held, as is a new session while any is paused. One that has been
 held for the longest wait is sent regardless.
+
+This follows Dynamo's documentation and source. It differs from the plugin in counting an answer's
+tokens when it ends, and in placing a request of no session by cost where the plugin goes by load.
 """
 
 from collections import deque

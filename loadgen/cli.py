@@ -18,10 +18,12 @@ _MODULES = {
 
 
 @click.group(
-    cls=lazy_group(_MODULES), context_settings={"show_default": True, "max_content_width": 100}
+    cls=lazy_group(_MODULES),
+    example="picker-loadgen demo",
+    context_settings={"show_default": True, "max_content_width": 100},
 )
 def loadgen() -> None:
-    """Simulated vLLM servers, and traffic to play at them or at real ones."""
+    """Runs simulated vLLM servers, and sends test traffic to them or to real ones."""
     raise_open_file_limit()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _leave)

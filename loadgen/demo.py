@@ -1,5 +1,6 @@
 """`picker-loadgen demo`."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from loadgen.client import (
 )
 from loadgen.pod import DEFAULT_MODEL
 from loadgen.stack import running_stack, scaled_pod_flags, scratch_folder
-from picker.cli import json_option
+from picker.cli import Command, json_option
 from picker.envoy import find_envoy
 from picker.errors import InputError
+from picker.records import DECISION_SUFFIX, SNAPSHOT_SUFFIX
 
 POLICIES = ("round-robin", "cost")
 
@@ -32,7 +34,11 @@ _TTFT_SLO_S, _TPOT_SLO_S = 2.0, 0.06
 _DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker-loadgen demo\npicker-loadgen demo --workload agents --pods 4",
+    sections=options.TRAFFIC_SECTIONS | {"Output": "--html --decision-log --json"},
+)
 @traffic_options(EVEN_FLEETS)
 @click.option(
     "--time-scale", type=options.POSITIVE, default=10.0, help="Times faster than real time."
@@ -47,6 +53,13 @@ _DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
     default="demo-report.html",
     help="Where to write the report on the `cost` run.",
 )
+@click.option(
+    "--decision-log",
+    "log_dir",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    default="demo-log",
+    help="Where to keep the decision log of the `cost` run. It replaces the last demo's.",
+)
 @json_option
 def demo(
     time_scale: float,
@@ -54,12 +67,14 @@ def demo(
     cache_tokens: int,
     block_size: int,
     page: Path,
+    log_dir: Path,
     as_json: bool,
     **traffic_flags: Any,
 ) -> int:
-    """Compare round robin with the `cost` rule: real Envoy, the picker and simulated pods.
+    """Compare the picker with round robin, through real Envoy to simulated pods.
 
-    With neither --workload nor --trace, it plays 150 s of `aws` and scores the second half.
+    With neither --workload nor --trace, it sends 150 s of the workload `aws`, and scores the
+    second half. Exits 1 if any request fails.
     """
     traffic = choose_traffic(**_with_demo_defaults(traffic_flags))
     find_envoy()  # say that it is missing before starting anything
@@ -83,7 +98,8 @@ def demo(
                     err=True,
                 )
                 summaries[policy] = play_and_summarise(picker.url, traffic, client, policy)
-        closing = _write_report(logs / "cost", page, time_scale)
+        report_note = _write_report(logs / "cost", page, time_scale)
+        log_note = _keep_log(logs / "cost", log_dir)
 
     ceiling = workload_ceilings(traffic, cache_tokens=cache_tokens, block_size=block_size)
     if as_json:
@@ -98,7 +114,7 @@ def demo(
         console.print("Pod speeds are estimates, not GPU measurements.")
         for note in timing_notes(time_scale, summaries.values()):
             console.print(note)
-    click.echo(closing, err=True)
+    click.echo(f"{report_note}\n{log_note}", err=True)
     return 1 if any(summary.errors for summary in summaries.values()) else 0
 
 
@@ -122,4 +138,18 @@ def _write_report(log_dir: Path, page: Path, time_scale: float) -> str:
         page.write_text(render_report(report, simulated_pods=True), encoding="utf-8")
     except (InputError, OSError) as error:
         return f"No report was written: {error}"
-    return f"What the `cost` run saved, and why it missed: {page.resolve()}"
+    return f"What the `cost` run saved, and why it missed: {page}"
+
+
+def _keep_log(written: Path, kept: Path) -> str:
+    """Returns what to tell the user. The fixed names replace the last demo's log, and no other."""
+    try:
+        kept.mkdir(parents=True, exist_ok=True)
+        for suffix in (DECISION_SUFFIX, SNAPSHOT_SUFFIX):
+            with (kept / f"demo{suffix}").open("wb") as whole:
+                for path in sorted(written.rglob(f"*{suffix}")):
+                    with path.open("rb") as part:
+                        shutil.copyfileobj(part, whole)
+    except OSError as error:
+        return f"The decision log was not kept: {error}"
+    return f"Its decision log, for `picker explain` and `picker report`: {kept}"

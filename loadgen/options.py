@@ -24,6 +24,13 @@ POSITIVE = Finite(min=0, min_open=True)
 COUNT = click.IntRange(min=1)
 POD_COUNT = click.IntRange(1, 256)
 
+# Headings in the help of the commands that send traffic.
+TRAFFIC_SECTIONS = {
+    "Traffic": "--workload --trace --limit --rate --concurrency --duration --warm-up --seed "
+    "--time-scale",
+    "Pods": "--pods --profile --cache-tokens --block-size",
+}
+
 profile_option = click.option(
     "--profile",
     type=click.Choice(list(PROFILES)),
@@ -34,7 +41,7 @@ cache_option = click.option(
     "--cache-tokens",
     type=COUNT,
     default=PROFILES[DEFAULT_PROFILE].cache_tokens,
-    help="Size of each pod's KV cache.",
+    help="Tokens that each pod can cache.",
 )
 block_option = click.option("--block-size", type=COUNT, default=16, help="Tokens per cache block.")
 tokenizer_option = click.option(

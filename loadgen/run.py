@@ -21,24 +21,34 @@ from loadgen.client import (
     workload_ceilings,
 )
 from picker.analysis.traces import WORKLOADS
-from picker.cli import json_option
+from picker.cli import Command, json_option
 from picker.files import read_api_key
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker-loadgen run http://127.0.0.1:8080 --workload agents --rate 2 --duration 60",
+    sections=options.TRAFFIC_SECTIONS
+    | {"Requests": "--model --api --stream --api-key-file --tokenizer"},
+)
 @click.argument("url")
 @traffic_options(list(WORKLOADS))
 @concurrency_option
 @click.option(
-    "--time-scale", type=options.POSITIVE, default=1.0, help="Times faster; match the pods'."
+    "--time-scale",
+    type=options.POSITIVE,
+    default=1.0,
+    help="Times faster than real time, as the pods' own --time-scale.",
 )
 @click.option("--model", help="Model to ask for.  [default: the first that URL lists]")
 @click.option("--api", type=click.Choice(list(PATHS)), default="completions", help="Route to call.")
-@click.option("--stream/--no-stream", default=True, help="Only a stream shows its first token.")
+@click.option(
+    "--stream/--no-stream", default=True, help="Streaming is needed to time first tokens."
+)
 @click.option(
     "--api-key-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Holds the bearer token to send.",
+    help="A file with the API key to send.",
 )
 @options.tokenizer_option
 @options.cache_option
@@ -57,9 +67,10 @@ def run(
     as_json: bool,
     **traffic_flags: Any,
 ) -> int:
-    """Play a workload or a trace at URL. Exits 1 if any request fails.
+    """Send a workload or a trace to an OpenAI-compatible URL.
 
-    --pods, --cache-tokens and --block-size describe the fleet behind URL, for the ceilings.
+    --pods, --cache-tokens and --block-size describe the fleet behind URL, so that its best
+    possible hit rate can be shown. Exits 1 if any request fails.
     """
     traffic = choose_traffic(**traffic_flags)
     client = ClientSettings(

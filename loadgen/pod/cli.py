@@ -16,7 +16,7 @@ from loadgen.pod.api import write_tokenizer
 from loadgen.pod.server import SimulatedPod
 from loadgen.pod.settings import PodSettings, Release
 from picker.analysis.calculators import PROFILES
-from picker.cli import json_option
+from picker.cli import Command, json_option
 from picker.errors import InputError
 
 _DEFAULTS = PodSettings()
@@ -24,7 +24,21 @@ _PORT = click.IntRange(0, 65535)
 _SIZE = click.IntRange(0, 65536)
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker-loadgen pod --pods 2 --port 8000",
+    sections={
+        "Servers": "--pods --host --port --api-key --ranks --port-per-rank --allow-prefiller",
+        "The model": "--model --max-model-len --media-tokens --tokenizer --write-tokenizer",
+        "LoRA adapters": "--adapter --max-loras --adapter-load",
+        "Speed": "--profile --time-scale --max-num-queued-reqs",
+        "The cache": "--cache-tokens --block-size --offload-tokens --sliding-window "
+        "--window-block-size",
+        "KV events": "--events --events-port --events-to --replay-batches --release --hash-seed "
+        "--byte-hashes",
+        "Answers": "--chunk-tokens --token-details --force-usage --digests",
+    },
+)
 @click.option("--pods", type=options.POD_COUNT, default=1, help="Pods to run in this process.")
 @click.option("--host", default=_DEFAULTS.host, help="Address to listen on.")
 @click.option("--port", type=_PORT, default=8000, help="First pod's port; 0 takes free ones.")
@@ -81,7 +95,9 @@ _SIZE = click.IntRange(0, 65536)
 )
 @click.option("--chunk-tokens", type=options.COUNT, default=1, help="Tokens per streamed chunk.")
 @click.option("--events/--no-events", default=True, help="Publish KV events.")
-@click.option("--events-port", type=_PORT, default=0, help="First pod's; 0 takes free ones.")
+@click.option(
+    "--events-port", type=_PORT, default=0, help="First pod's port for events; 0 takes free ones."
+)
 @click.option("--events-to", metavar="tcp://HOST:PORT", help="Dial this instead of listening.")
 @click.option(
     "--replay-batches",

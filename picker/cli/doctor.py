@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from picker.cli.help import Command
 from picker.cli.output import json_option
-from picker.cli.settings import read_settings, settings_options
+from picker.cli.settings import SECTIONS, read_settings, settings_options
 from picker.files import read_api_key
 from picker.server import Settings
 from picker.sockets import raise_open_file_limit
@@ -16,7 +17,11 @@ if TYPE_CHECKING:
 _USED = ("endpoint", "pool_", "kubeconfig", "pod_", "kv_events_", "tokenizer")
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker doctor --endpoints 10.0.0.4:8000,10.0.0.5:8000",
+    sections=SECTIONS,
+)
 @settings_options
 @click.option(
     "--timeout",
@@ -24,7 +29,7 @@ _USED = ("endpoint", "pool_", "kubeconfig", "pod_", "kv_events_", "tokenizer")
     default=20,
     show_default=True,
     metavar="SECONDS",
-    help="For each of: finding the pool, loading the tokenizer, a pod's test requests.",
+    help="Time allowed for each step: finding the pods, loading the tokenizer, testing a pod.",
 )
 @json_option
 def doctor(timeout: int, as_json: bool, **options: Any) -> int:

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from picker.analysis.explain import find_decision, summarise
+from picker.cli.help import Command
 from picker.cli.output import json_option
 from picker.errors import InputError
 from picker.records import (
@@ -33,16 +34,19 @@ _REASONS = {
 }
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker explain log\npicker explain log chatcmpl-7c9e6679-7425-40de-944b-e07fc1f90ae7",
+)
 @click.argument("log_dir", type=click.Path(path_type=Path))
 @click.argument("decision_id", metavar="[ID]", required=False)
 @json_option
 def explain(log_dir: Path, decision_id: str | None, as_json: bool) -> int:
     """Say why a request hit or missed, then show its decision term by term.
 
-    ID is the response's own id (such as chatcmpl-…), the client's x-request-id, or a record's
-    `id`. Without one, the latest decision is shown. Exits 1 if the recomputed costs differ from
-    the logged ones.
+    LOG_DIR is the folder of `picker serve --decision-log`. ID is the response's own id (such as
+    chatcmpl-…), the client's x-request-id, or a record's `id`. Without one, the latest decision
+    is shown. Exits 1 if the recomputed costs differ from the logged ones.
     """
     log = LogReader(log_dir)
     record = find_decision(log, decision_id)
@@ -101,7 +105,8 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
         "Decision": f"{record.id} at {arrival:%Y-%m-%d %H:%M:%S} UTC, policy {record.policy}",
         "Request": f"{_shown(record.request_id)}, model {_shown(record.model)}",
         "Served by": f"{_shown(record.pod)}, status {_shown(record.status)}",
-        "Reason": f"{record.reason}: {_REASONS.get(record.reason, 'see docs/decision-log.md')}",
+        "Reason": f"{record.reason}: "
+        + _REASONS.get(record.reason, "see docs/reference/decision-log.md"),
         "Prompt": f"{_shown(record.prompt_tokens)} tokens, "
         f"source {_shown(record.token_source)}{fallback}",
         "Cached": f"best {_shown(record.best_cached_tokens)}, predicted "

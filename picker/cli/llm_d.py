@@ -95,7 +95,7 @@ def llm_d_options(command: _Command) -> _Command:
         type=click.Path(path_type=Path),
         metavar="FILE",
         envvar="PICKER_CONFIG_FILE",
-        help="llm-d's EndpointPickerConfig. Its other flags are accepted too.",
+        help="llm-d's EndpointPickerConfig, also taken inline by --config-text.",
     )(command)
 
 

@@ -101,6 +101,8 @@ def _shortcut_option(shortcut: Shortcut) -> Callable[..., Any]:
     return click.option(shortcut.flag, metavar="N", help=shortcut.help + suffix)
 
 
+ASSUMPTIONS_SECTION = {"Assumptions files": "--assumptions --set --save-assumptions"}
+
 _FILE_OPTIONS = (
     click.option("--assumptions", "saved", type=PATH, help="Load assumptions from a saved file."),
     click.option(

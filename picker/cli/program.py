@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from picker import __version__
+from picker.cli.help import Group
 from picker.errors import InputError
 
 # Each command, in the order of --help, and the module that defines it.
@@ -46,10 +47,10 @@ def _fail(name: str, message: str) -> NoReturn:
     sys.exit(2)
 
 
-def lazy_group(modules: Mapping[str, str]) -> type[click.Group]:
+def lazy_group(modules: Mapping[str, str]) -> type[Group]:
     """Loads a command from its module only on use, so that none pays for another's imports."""
 
-    class LazyGroup(click.Group):
+    class LazyGroup(Group):
         def list_commands(self, ctx: click.Context) -> list[str]:
             return list(modules)
 
@@ -63,10 +64,14 @@ def lazy_group(modules: Mapping[str, str]) -> type[click.Group]:
     return LazyGroup
 
 
-@click.group(cls=lazy_group(_MODULES), context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=lazy_group(_MODULES),
+    example="picker serve --endpoints 10.0.0.4:8000,10.0.0.5:8000 --listen 127.0.0.1:8080",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__)
 def picker() -> None:
-    """Routes each LLM request to the vLLM pod that already holds its prefix."""
+    """Routes each LLM request to the vLLM or SGLang server that has its prefix cached."""
 
 
 def main() -> None:

@@ -5,27 +5,39 @@ from typing import Any
 import click
 
 from picker.analysis.calculators import DEFAULTS, parse_assumptions
+from picker.cli.help import Command
 from picker.cli.options import read_file
-from picker.cli.settings import CONFIG_PATH, read_settings, settings_options
+from picker.cli.settings import CONFIG_PATH, SECTIONS, read_settings, settings_options
 from picker.errors import InputError
 from picker.server import Settings, start_logging
 
 _ARGUMENTS = "picker.arguments"
 
 
-class _RememberingCommand(click.Command):
+class _RememberingCommand(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[_ARGUMENTS] = list(args)
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_RememberingCommand)
+@click.command(
+    cls=_RememberingCommand,
+    example="picker serve --endpoints 10.0.0.4:8000,10.0.0.5:8000 --listen 127.0.0.1:8080\n"
+    "picker serve --config picker.yaml",
+    sections=SECTIONS,
+)
 @settings_options
 @click.option(
-    "--replace", is_flag=True, help="Take over from the picker that has this --listen, if any."
+    "--replace",
+    is_flag=True,
+    help="Take over from a running picker with the same --listen, refusing no connection.",
 )
 def serve(replace: bool, **options: Any) -> None:
-    """Run the picker and, with --listen, Envoy in front of it."""
+    """Route requests, behind your gateway or with a built-in Envoy.
+
+    A pod is one vLLM or SGLang server. Name the pods in one of the ways below. Without --listen,
+    the picker is only an ext-proc service, which your gateway asks where to send each request.
+    """
     start_logging()
     settings = read_settings(options)
     if replace and not settings.listen:

@@ -23,6 +23,30 @@ _Command = TypeVar("_Command", bound=Callable[..., object])
 
 CONFIG_PATH = "picker.config"
 
+# The headings of --help, and of the tables in docs/reference/settings.md.
+SECTIONS = {
+    "Config file": "--config",
+    "Naming the pods": "--endpoints --endpoints-file --pool-name --pool-namespace --pool-group "
+    "--endpoint-selector --endpoint-target-ports --kubeconfig",
+    "Reaching the pods": "--pod-api-key-file --pod-ca-file --pod-tls --kv-events-port "
+    "--kv-events-replay-port --kv-events-bind --tokenizer",
+    "The built-in Envoy": "--listen --workers --replace --api-keys-file --listen-cert-path "
+    "--envoy-dir --envoy-memory-mb",
+    "Routing": "--policy --ttft-slo --tpot-slo --admission-wait --overload-threshold --split "
+    "--max-prefix-tokens --shadow --shadow-upstream",
+    "Tenants and priorities": "--isolate-tenants --tenant-header --trust-client-headers "
+    "--priorities --queue-budget --queue-size --queue-timeout",
+    "Logs and metrics": "--decision-log --decision-log-max-mb --debug-headers --otlp-endpoint "
+    "--metrics-port --metrics-max-pods",
+    "Prices for the savings metrics": "--gpu --hourly --gpus-per-replica --model-size "
+    "--replica-hourly --workload --assumptions",
+    "Ports and gateways": "--bind --grpc-port --grpc-health-port --secure-serving --cert-path "
+    "--client-ca-file --transport --fallback-list",
+    "Replicas": "--peers --peer-port --secret-file",
+    "Limits": "--index-memory-mb --max-body-mb --max-buffered-mb --drain-timeout",
+    "Replacing llm-d": "--config-file --llm-d-metrics --conformance-headers",
+}
+
 _LISTS = ("endpoints", "endpoint_target_ports", "peers", "priorities")
 _POOLS = ("endpoints", "endpoints_file", "pool_name", "endpoint_selector")
 _PRECEDENCE = (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
@@ -49,7 +73,7 @@ def settings_options(command: _Command) -> _Command:
         is_eager=True,
         expose_value=False,
         callback=_use_config,
-        help="YAML with any of these flags as keys. Each is also a PICKER_* variable.",
+        help="A YAML file with flags as keys. Each flag is also a PICKER_* variable.",
     )(command)
 
 
@@ -67,7 +91,7 @@ def _option(field: msgspec.structs.FieldInfo) -> Callable[[_Command], _Command]:
         envvar=f"PICKER_{field.name.upper()}",
         metavar=meta.title,
         help=meta.description,
-        show_default=field.default is not None,
+        show_default=bool(field.default),
         **form,
     )
 

@@ -1,4 +1,7 @@
-"""Every setting of `picker serve`, once. Flags, variables and config keys are made from this."""
+"""Every setting of `picker serve`, once. Flags, variables and config keys are made from this.
+
+So are --help and, by `make docs`, the tables of docs/reference/settings.md.
+"""
 
 import ipaddress
 import re
@@ -29,180 +32,306 @@ def _port(text: str) -> Meta:
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    endpoints: Annotated[str | None, _about("IP:PORT,…", "The vLLM servers.")] = None
+    endpoints: Annotated[str | None, _about("IP:PORT,…", "The pods' addresses or host names.")] = (
+        None
+    )
     endpoints_file: Annotated[
-        Path | None, _about("FILE", "The vLLM servers, one per line; reloaded on change.")
+        Path | None, _about("FILE", "A file with one pod on each line, reloaded when it changes.")
     ] = None
-    pool_name: Annotated[str | None, _about("NAME", "An InferencePool.")] = None
+    pool_name: Annotated[
+        str | None,
+        _about(
+            "NAME",
+            "A Kubernetes InferencePool. Beside --endpoint-selector, only the name that "
+            "objectives and rewrites use.",
+        ),
+    ] = None
     pool_namespace: Annotated[
-        str | None, _about("NAME", "Of the pool or the pods. Default: $NAMESPACE, else our own.")
+        str | None,
+        _about("NAME", "The pods' namespace. Default: $NAMESPACE, or else the picker's own."),
     ] = None
     pool_group: Annotated[str, _about("GROUP", "The InferencePool's API group.")] = (
         "inference.networking.k8s.io"
     )
     endpoint_selector: Annotated[
-        str | None, _about("LABELS", "Pods by label, with no InferencePool.")
+        str | None, _about("LABELS", "Find Kubernetes pods by label, with no InferencePool.")
     ] = None
     endpoint_target_ports: Annotated[
-        str | None, _about("PORT,…", "The ports of those pods; each is an endpoint.")
+        str | None, _about("PORT,…", "The ports that those pods serve on.")
     ] = None
     kubeconfig: Annotated[
-        Path | None, _about("FILE", "Default: $KUBECONFIG, else our service account.")
+        Path | None,
+        _about("FILE", "The cluster. Default: $KUBECONFIG, or else the picker's service account."),
     ] = None
-    pod_tls: Annotated[bool, _about("[BOOL]", "Pods speak HTTPS; take any certificate.")] = False
+    pod_tls: Annotated[
+        bool, _about("[BOOL]", "Use HTTPS to the pods, accepting any certificate.")
+    ] = False
     pod_ca_file: Annotated[
-        Path | None, _about("FILE", "Pods speak HTTPS, with certificates from this CA.")
+        Path | None,
+        _about("FILE", "Use HTTPS to the pods, trusting this CA. Host names are not checked."),
     ] = None
     pod_api_key_file: Annotated[
-        Path | None, _about("FILE", "The key of pods that run with --api-key.")
+        Path | None,
+        _about(
+            "FILE",
+            "The pods' --api-key, for the picker's own calls and those of clients in "
+            "--api-keys-file.",
+        ),
     ] = None
     listen: Annotated[
-        str | None, _about("HOST:PORT", "Also run Envoy in front, taking clients here.")
+        str | None, _about("HOST:PORT", "Run the built-in Envoy, and take clients' requests here.")
     ] = None
     workers: Annotated[
-        int, _about("N", "Picker processes behind --listen, for more cores.", min=1, max=16)
+        int, _about("N", "Picker processes behind --listen, to use more cores.", min=1, max=16)
     ] = 1
     listen_cert_path: Annotated[
-        Path | None, _about("DIR", "Our Envoy serves TLS, from tls.crt and tls.key. Reloaded.")
+        Path | None,
+        _about(
+            "DIR", "Serve HTTPS, from tls.crt and tls.key in this folder. Renewals need no restart."
+        ),
     ] = None
     api_keys_file: Annotated[
-        Path | None, _about("FILE", "Clients' keys: KEY [tenant=NAME] [objective=NAME]. Reloaded.")
+        Path | None,
+        _about(
+            "FILE",
+            "Require one of these keys. Each line is KEY [tenant=NAME] [objective=NAME]. "
+            "Reloaded when it changes.",
+        ),
     ] = None
     envoy_dir: Annotated[
-        Path | None, _about("DIR", "Shared with an Envoy that runs `picker envoy-config`'s output.")
+        Path | None,
+        _about("DIR", "A folder shared with an Envoy that you run from `picker envoy-config`."),
     ] = None
     envoy_memory_mb: Annotated[
-        int, _about("MIB", "Past this, our Envoy answers 503.", min=64, max=1 << 20)
+        int,
+        _about(
+            "MIB", "Envoy answers 503 while it uses more memory than this.", min=64, max=1 << 20
+        ),
     ] = 4096
     shadow: Annotated[
-        bool, _about("[BOOL]", "Only watch and log; your own balancer still chooses.")
+        bool, _about("[BOOL]", "Only log what the picker would choose, and change no request.")
     ] = False
     shadow_upstream: Annotated[
-        str | None, _about("HOST:PORT", "With --shadow, our Envoy sends to this balancer of yours.")
+        str | None,
+        _about(
+            "HOST:PORT",
+            "With --shadow, the built-in Envoy sends everything to this balancer. Default: round "
+            "robin.",
+        ),
     ] = None
     bind: Annotated[
         str | None,
-        _about("ADDRESS", "For the picker's own ports. Default: loopback; on Kubernetes, all."),
+        _about(
+            "ADDRESS",
+            "The address of the picker's own ports. Default: loopback, or all on Kubernetes.",
+        ),
     ] = None
-    grpc_port: Annotated[int, _port("The ext-proc port.")] = 9002
+    grpc_port: Annotated[int, _port("The ext-proc port, which a gateway calls.")] = 9002
     grpc_health_port: Annotated[int, _port("gRPC health checks, without TLS.")] = 9003
-    metrics_port: Annotated[int, _port("Serves /metrics, /status and the probes.")] = 9090
-    secure_serving: Annotated[bool, _about("[BOOL]", "TLS on the ext-proc port.")] = True
+    metrics_port: Annotated[
+        int, _port("Serves /metrics, /status, /healthz and /readyz, with no authentication.")
+    ] = 9090
+    secure_serving: Annotated[bool, _about("[BOOL]", "Use TLS on the ext-proc port.")] = True
     cert_path: Annotated[
-        Path | None, _about("DIR", "Holds tls.crt and tls.key. Reloaded. Default: self-signed.")
+        Path | None,
+        _about(
+            "DIR",
+            "That port's tls.crt and tls.key. Renewals need no restart. Default: self-signed.",
+        ),
     ] = None
     client_ca_file: Annotated[
-        Path | None, _about("FILE", "Require a certificate from this CA on the ext-proc port.")
+        Path | None,
+        _about("FILE", "Require a client certificate from this CA on the ext-proc port."),
     ] = None
     transport: Annotated[
         str,
-        _about("NAME", "For ext-proc: builtin or grpcio.", choices=("builtin", "grpcio")),
+        _about(
+            "NAME",
+            "The gRPC server: builtin, or the slower grpcio to rule out a fault.",
+            choices=("builtin", "grpcio"),
+        ),
     ] = "builtin"
     fallback_list: Annotated[
-        bool, _about("[BOOL]", "Also name the next best pods, for a gateway that takes a list.")
+        bool,
+        _about(
+            "[BOOL]",
+            "Also name the next best pods, for a gateway that takes a list, such as Istio.",
+        ),
     ] = False
     peers: Annotated[
-        str | None, _about("IP:PORT,…", "Other replicas. On Kubernetes they are found.")
+        str | None,
+        _about("IP:PORT,…", "The other pickers. On Kubernetes they are found automatically."),
     ] = None
-    peer_port: Annotated[int, _port("Where other replicas reach this one.")] = 9004
+    peer_port: Annotated[int, _port("Where the other pickers reach this one.")] = 9004
     policy: Annotated[
-        str, _about("NAME", f"One of: {', '.join(POLICIES)}.", choices=tuple(POLICIES))
+        str, _about("NAME", f"How to choose a pod: {', '.join(POLICIES)}.", choices=tuple(POLICIES))
     ] = "cost"
     overload_threshold: Annotated[
         int | None,
-        _about("N", "A pod with N requests gets no more while another has fewer.", min=1),
+        _about(
+            "N",
+            "A pod with N open requests gets no more while another has fewer. Default: none, but "
+            "256 for prefix-hash.",
+            min=1,
+        ),
     ] = None
     split: Annotated[
-        str, _about("WHEN", "Use prefill pods: auto, always or never.", choices=get_args(Split))
+        str,
+        _about(
+            "WHEN",
+            "When to prefill on a separate pod: auto, always or never.",
+            choices=get_args(Split),
+        ),
     ] = "auto"
     ttft_slo: Annotated[
-        float | None, _about("SECONDS", "Target for P90 time to first token.", duration=True)
+        float | None,
+        _about(
+            "SECONDS",
+            "Target for P90 time to first token, for pacing and the scaling signal.",
+            duration=True,
+        ),
     ] = None
     tpot_slo: Annotated[
         float | None,
-        _about("SECONDS", "Target for P90 time per token. With both, we pace.", duration=True),
+        _about(
+            "SECONDS",
+            "Target for P90 time per output token. Given both targets, the picker delays "
+            "prefills that would stall streams.",
+            duration=True,
+        ),
     ] = None
     admission_wait: Annotated[
         float,
-        _about("SECONDS", "Longest hold for room in the caches; 0 is off.", duration=True),
+        _about(
+            "SECONDS",
+            "Let a conversation wait this long for cache space, up to 30m. Default: off.",
+            duration=True,
+        ),
     ] = 0.0
     queue_budget: Annotated[
         float | None,
-        _about("SECONDS", "Hold requests while every pod's wait is longer.", duration=True),
+        _about(
+            "SECONDS",
+            "Queue requests in the picker while every pod's wait is longer than this.",
+            duration=True,
+        ),
     ] = None
     queue_size: Annotated[
-        int, _about("N", "Past this many held, the lowest is shed or sent.", min=0, max=100_000)
+        int, _about("N", "The most requests that can wait in the picker.", min=0, max=100_000)
     ] = 1000
     queue_timeout: Annotated[
-        float, _about("SECONDS", "The longest wait for --queue-budget; then 429.", duration=True)
+        float,
+        _about(
+            "SECONDS", "Answer 429 after this long in the queue of --queue-budget.", duration=True
+        ),
     ] = 30.0
     priorities: Annotated[
-        str | None, _about("NAME=N,…", "Objectives' priorities, beside InferenceObjectives.")
+        str | None,
+        _about(
+            "NAME=N,…",
+            "Each objective's priority, highest first. An InferenceObjective of the same name "
+            "wins.",
+        ),
     ] = None
     isolate_tenants: Annotated[
-        bool, _about("[BOOL]", "Keep tenants' caches apart, by setting cache_salt.")
+        bool, _about("[BOOL]", "Keep tenants' caches apart, by setting cache_salt in each request.")
     ] = False
     max_prefix_tokens: Annotated[
-        int | None, _about("N", "Read only this many leading tokens. Default: as pods take.", min=1)
+        int | None,
+        _about(
+            "N", "Match only this many leading tokens. Default: the pods' context length.", min=1
+        ),
     ] = None
     tokenizer: Annotated[
-        str | None, _about("NAME_OR_DIR", "A hub name or a folder. Default: learned from the pods.")
+        str | None,
+        _about("NAME_OR_DIR", "A Hugging Face name or a folder. Default: learned from the pods."),
     ] = None
     kv_events_port: Annotated[
-        int | None, _port("Where we dial each pod for KV events. Default: asked, else 5557.")
+        int | None,
+        _port("The pods' port for KV events. Default: what each pod reports, or else 5557."),
     ] = None
     kv_events_replay_port: Annotated[
-        int | None, _port("Where we ask each pod for missed events. Default: asked, else the next.")
+        int | None,
+        _port("Their port for missed events. Default: what each reports, or else the next port."),
     ] = None
     kv_events_bind: Annotated[
-        str | None, _about("HOST:PORT", "Pods dial us here, with the topic kv@ip:port@model.")
+        str | None,
+        _about(
+            "HOST:PORT",
+            "Have pods send KV events to this address, with the topic kv@ip:port@model.",
+        ),
     ] = None
     index_memory_mb: Annotated[
-        int, _about("MIB", "The most memory that the prefix index takes.", min=1)
+        int,
+        _about("MIB", "The most memory for the prefix index. Its oldest entries go first.", min=1),
     ] = DEFAULT_INDEX_MEMORY_MB
-    max_body_mb: Annotated[
-        int, _about("MIB", "A larger request is answered with 413.", min=1, max=1024)
-    ] = 64
+    max_body_mb: Annotated[int, _about("MIB", "A larger request gets 413.", min=1, max=1024)] = 64
     max_buffered_mb: Annotated[
-        int, _about("MIB", "For all request bodies that wait for a pick; then 503.", min=1)
+        int,
+        _about(
+            "MIB", "The most memory for bodies that await routing. Further requests get 503.", min=1
+        ),
     ] = 512
-    decision_log: Annotated[Path | None, _about("DIR", "Log every decision in this folder.")] = None
+    decision_log: Annotated[
+        Path | None, _about("DIR", "Log every routing decision in this folder.")
+    ] = None
     decision_log_max_mb: Annotated[
-        int, _about("MIB", "Past this, the folder's oldest log files are deleted.", min=1)
+        int, _about("MIB", "Delete the oldest log files past this size.", min=1)
     ] = 4096
     secret_file: Annotated[
-        Path | None, _about("FILE", "Keys the log and the replicas' channel; made if missing.")
+        Path | None,
+        _about(
+            "FILE",
+            "The secret for links between pickers, log hashes and tenants' salts. Created if "
+            "missing. Default: $XDG_STATE_HOME/picker/secret.",
+        ),
     ] = None
     tenant_header: Annotated[
-        str | None, _about("NAME", "Names the tenant. Default: llm-d's fairness header.")
+        str | None,
+        _about("NAME", "The header that names the tenant. Default: x-llm-d-inference-fairness-id."),
     ] = None
     trust_client_headers: Annotated[
-        bool, _about("[BOOL]", "Clients may set tenant, priority and KV-transfer fields.")
+        bool, _about("[BOOL]", "Let clients set their own tenant, priority and KV-transfer fields.")
     ] = False
     debug_headers: Annotated[
-        bool, _about("[BOOL]", "Responses name their pod, reason and predicted hit.")
+        bool,
+        _about(
+            "[BOOL]",
+            "Add x-picker-id, x-picker-endpoint, x-picker-reason and "
+            "x-picker-predicted-cached-tokens to responses. They reveal cache state.",
+        ),
     ] = False
     otlp_endpoint: Annotated[
-        str | None, _about("URL", "Send a span for each pick here, by OTLP over gRPC.")
+        str | None, _about("URL", "Send a span for each decision here, by OTLP over gRPC.")
     ] = None
     drain_timeout: Annotated[
-        float, _about("SECONDS", "How long open requests get after SIGTERM.", duration=True)
+        float,
+        _about("SECONDS", "How long open requests get to finish after SIGTERM.", duration=True),
     ] = 3600.0
-    gpu: Annotated[str | None, _about("NAME", "Prices the savings gauges at its list price.")] = (
-        None
-    )
-    hourly: Annotated[float | None, _about("USD", "For one GPU for an hour.", price=True)] = None
-    gpus_per_replica: Annotated[int | None, _about("N", "GPUs in one replica.", min=1)] = None
-    model_size: Annotated[str | None, _about("NAME", "Has a usual number of GPUs.")] = None
-    replica_hourly: Annotated[
-        float | None, _about("USD", "For a whole replica for an hour.", price=True)
+    gpu: Annotated[
+        str | None, _about("NAME", "The GPU's type, such as H100, for its list price.")
     ] = None
-    workload: Annotated[str | None, _about("NAME", "Gives the gauges an assumed saving.")] = None
+    hourly: Annotated[
+        float | None, _about("USD", "Dollars for one GPU for an hour.", price=True)
+    ] = None
+    gpus_per_replica: Annotated[
+        int | None, _about("N", "GPUs in one replica of the model.", min=1)
+    ] = None
+    model_size: Annotated[
+        str | None, _about("NAME", "Assume the usual GPUs per replica for this size, such as 70B.")
+    ] = None
+    replica_hourly: Annotated[
+        float | None, _about("USD", "Dollars for a whole replica for an hour.", price=True)
+    ] = None
+    workload: Annotated[
+        str | None,
+        _about("NAME", "Also export the saving that `picker savings` assumes for this workload."),
+    ] = None
     assumptions: Annotated[
-        Path | None, _about("FILE", "Saved assumptions, for the savings gauges.")
+        Path | None, _about("FILE", "A file from `picker savings --save-assumptions`.")
     ] = None
     metrics_max_pods: Annotated[
-        int, _about("N", "In a larger pool, metrics name only the pods that stand out.", min=0)
+        int, _about("N", "With more pods than this, metrics name only those that stand out.", min=0)
     ] = 128
     llm_d_metrics: Annotated[
         bool, _about("[BOOL]", "Also export what autoscalers read, under llm-d's names.")
@@ -250,19 +379,19 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise InputError(f"{' and '.join(flags)} cannot share port {shared}")
 
     def require_tenants(self) -> None:
-        """For our own Envoy, which has no gateway in front of it to name them."""
+        """For the built-in Envoy, which has no gateway in front of it to name them."""
         has_source = self.api_keys_file or self.tenant_header or self.trust_client_headers
         if self.isolate_tenants and not has_source:
             raise InputError(
-                "--isolate-tenants cannot tell tenants apart, as our Envoy drops clients' tenant "
-                "headers: add --api-keys-file, --tenant-header or --trust-client-headers"
+                "--isolate-tenants cannot tell tenants apart, as the built-in Envoy drops clients' "
+                "tenant headers: add --api-keys-file, --tenant-header or --trust-client-headers"
             )
 
     def require_own_envoy(self) -> None:
         """Behind a gateway these would guard nothing, in silence."""
         if (self.api_keys_file or self.listen_cert_path) and not (self.listen or self.envoy_dir):
             flag = "--api-keys-file" if self.api_keys_file else "--listen-cert-path"
-            raise InputError(f"{flag} is for our own Envoy: add --listen or --envoy-dir")
+            raise InputError(f"{flag} is for the built-in Envoy: add --listen or --envoy-dir")
 
     def require_pool(self) -> None:
         if self.endpoints is None and self.endpoints_file is None and not self.on_kubernetes:

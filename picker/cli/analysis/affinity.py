@@ -18,7 +18,9 @@ from picker.analysis.calculators import (
 )
 from picker.cli.analysis.calculator import assumed, check_model, measure, show
 from picker.cli.analysis.tables import table
+from picker.cli.help import Command
 from picker.cli.options import (
+    ASSUMPTIONS_SECTION,
     PATH,
     Shortcut,
     assumption_options,
@@ -33,19 +35,29 @@ _USED = (
 )
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker affinity --pods 7 --shared-tokens 3000 --unique-tokens 50\n"
+    "picker affinity --log log",
+    sections={
+        "Your traffic": "--pods --shared-tokens --unique-tokens --hit-before --hit-after",
+        "Measuring it": "--log --model",
+        "Common assumptions": "--cache-tokens --prefixes --output-tokens",
+        **ASSUMPTIONS_SECTION,
+    },
+)
 @number_option("--pods", COUNT, "Pods behind the balancer.")
 @number_option("--shared-tokens", NOT_NEGATIVE, "Leading tokens that other prompts have too.")
 @number_option("--unique-tokens", NOT_NEGATIVE, "The rest of a prompt.")
-@number_option("--hit-before", SHARE, "Hit rate without affinity, from 0 to 1.")
+@number_option("--hit-before", SHARE, "Hit rate without cache-aware routing, from 0 to 1.")
 @number_option("--hit-after", SHARE, "Hit rate with it.")
 @click.option("--log", "log_dir", type=PATH, help="A decision log, for whatever is not given.")
 @click.option("--model", help="Which of the log's models.  [default: the busiest]")
 @json_option
 @assumption_options(
-    Shortcut("--cache-tokens", "cache_tokens", "Prefix cache of one pod."),
+    Shortcut("--cache-tokens", "cache_tokens", "Tokens that one pod can cache."),
     Shortcut("--prefixes", "prefixes", "Distinct shared prefixes in use."),
-    Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
+    Shortcut("--output-tokens", "output_tokens", "Tokens in an answer."),
 )
 def affinity(
     pods: float | None,

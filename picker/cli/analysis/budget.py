@@ -30,7 +30,9 @@ from picker.analysis.calculators import (
 from picker.cli.analysis.calculator import assumed, check_model, measure, show
 from picker.cli.analysis.model_files import size_model
 from picker.cli.analysis.tables import table
+from picker.cli.help import Group
 from picker.cli.options import (
+    ASSUMPTIONS_SECTION,
     PATH,
     Shortcut,
     assumption_options,
@@ -42,11 +44,18 @@ from picker.errors import InputError
 
 _OVERHEAD = Shortcut("--overhead", "overhead_gb", "GB beside weights and KV.")
 _CALL_KEYS = ("slm_call_ms.low", "slm_call_ms.high")
+_MEMORY_SECTIONS = {
+    "One replica's memory": "--gpu --weights --overhead",
+    "One request's KV cache": "--peak-kv --config --tokens --kv-bytes --log --model",
+    "Compression": "--kv-factor --weight-factor",
+    **ASSUMPTIONS_SECTION,
+}
+_FIT_EXAMPLE = "picker budget concurrency --gpu 80 --weights 16 --peak-kv 2"
 
 
-@click.group(context_settings={"token_normalize_func": str.lower})
+@click.group(cls=Group, example=_FIT_EXAMPLE, context_settings={"token_normalize_func": str.lower})
 def budget() -> None:
-    """Budget KV memory and latency."""
+    """Work out what fits in GPU memory, and in a latency target."""
 
 
 _model_option = click.option("--model", help="Which of the log's models.  [default: the busiest]")
@@ -66,7 +75,7 @@ _memory_options = stacked(
 )
 
 
-@budget.command()
+@budget.command(example=_FIT_EXAMPLE, sections=_MEMORY_SECTIONS)
 @_memory_options
 @json_option
 @assumption_options(_OVERHEAD)
@@ -88,7 +97,10 @@ def concurrency(
     show(_with_size(result, size), as_json, headline, parts, assumed(assumptions, "overhead_gb"))
 
 
-@budget.command()
+@budget.command(
+    example="picker budget kv-compress --gpu 80 --weights 16 --peak-kv 2 --kv-factor 2",
+    sections=_MEMORY_SECTIONS,
+)
 @_memory_options
 @number_option("--kv-factor", AT_LEAST_ONE, "How far KV shrinks, as measured.", required=True)
 @json_option
@@ -112,7 +124,7 @@ def kv_compress(
     show(_with_size(result, size), as_json, result.verdict_sentence, parts, used)
 
 
-@budget.command()
+@budget.command(example="picker budget memento")
 @json_option
 def memento(as_json: bool) -> None:
     """Describe MEMENTO, and how to measure what it saves."""
@@ -124,7 +136,7 @@ def memento(as_json: bool) -> None:
     show(result, as_json, "MEMENTO shrinks the KV cache of long reasoning.", [*parts, result.note])
 
 
-@budget.command()
+@budget.command(example="picker budget speedup --algorithm pagerank --cpu-seconds 600")
 @click.option("--algorithm", required=True, help=", ".join(DEFAULTS.graph_speedups))
 @number_option("--cpu-seconds", POSITIVE, "What the job takes today.", required=True)
 @number_option("--transfer-seconds", NOT_NEGATIVE, "To load the graph on the GPU.", default="0")
@@ -142,7 +154,7 @@ def speedup(cpu_seconds: float, as_json: bool, assumptions: Assumptions, **job: 
     show(result, as_json, headline, (table(("", ""), rows), result.caveat), used)
 
 
-@budget.command()
+@budget.command(example="picker budget latency")
 @json_option
 @assumption_options()
 def latency(as_json: bool, assumptions: Assumptions) -> None:
@@ -164,7 +176,14 @@ def latency(as_json: bool, assumptions: Assumptions) -> None:
     show(result, as_json, "Latency budget. The defaults are illustrative.", parts)
 
 
-@budget.command()
+@budget.command(
+    example="picker budget pipeline --slm-calls 3 --graph-ops 2",
+    sections={
+        "The pipeline": "--slm-calls --graph-ops --parallel --target-ms",
+        "Measuring a call": "--log --model",
+        **ASSUMPTIONS_SECTION,
+    },
+)
 @number_option("--slm-calls", COUNT_OR_NONE, "Small-model calls.", required=True)
 @number_option("--graph-ops", COUNT_OR_NONE, "Graph operations.", required=True)
 @number_option("--parallel", AT_LEAST_ONE, "Steps that run side by side.", default="1")
@@ -193,7 +212,7 @@ def pipeline(
     show(result, as_json, headline, [source], used, _CALL_KEYS if log_dir else ())
 
 
-@budget.command()
+@budget.command(example="picker budget benchmark")
 @json_option
 @assumption_options()
 def benchmark(as_json: bool, assumptions: Assumptions) -> int:

@@ -75,7 +75,10 @@ def log_sources(command: Callable[..., Any]) -> Callable[..., Any]:
     return stacked(
         click.argument("log_dirs", metavar="[LOG_DIR]...", nargs=-1, type=PATH),
         click.option(
-            "-n", "--namespace", metavar="NAME", help="Read the chart's replicas, with kubectl."
+            "-n",
+            "--namespace",
+            metavar="NAME",
+            help="Copy the logs of the pickers there, with kubectl.",
         ),
         click.option("--release", metavar="NAME", help="The Helm release, if there are several."),
         click.option("--context", metavar="NAME", help="As for kubectl."),

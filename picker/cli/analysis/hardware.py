@@ -11,6 +11,8 @@ from picker.cli.options import number_option, stacked
 
 _Command = Callable[..., Any]
 
+PRICE_FLAGS = "--gpu --hourly --gpus-per-replica --model-size --replica-hourly"
+
 
 def hardware_options(model_size: str | None = None) -> Callable[[_Command], _Command]:
     """Gives the command `hardware`. It goes above `assumption_options`."""
@@ -31,15 +33,15 @@ def hardware_options(model_size: str | None = None) -> Callable[[_Command], _Com
         return stacked(
             click.option(
                 "--gpu",
-                help=f"Prices a GPU at list price: {', '.join(DEFAULTS.gpu_hourly_usd)}.",
+                help=f"The GPU's type, for its list price: {', '.join(DEFAULTS.gpu_hourly_usd)}.",
             ),
             number_option("--hourly", POSITIVE, "Dollars for one GPU for an hour.", "hourly_usd"),
-            number_option("--gpus-per-replica", COUNT, "GPUs in one replica."),
+            number_option("--gpus-per-replica", COUNT, "GPUs in one replica of the model."),
             click.option(
                 "--model-size",
                 default=model_size,
                 show_default=True,
-                help=f"Has a usual number of GPUs: {', '.join(DEFAULTS.model_sizes)}.",
+                help=f"Assume this size's usual GPUs: {', '.join(DEFAULTS.model_sizes)}.",
             ),
             number_option(
                 "--replica-hourly",

@@ -27,9 +27,16 @@ from picker.analysis.report import (
     render_csv,
 )
 from picker.cli.analysis.cluster_logs import log_sources
-from picker.cli.analysis.hardware import hardware_options
+from picker.cli.analysis.hardware import PRICE_FLAGS, hardware_options
 from picker.cli.analysis.report_text import show_report
-from picker.cli.options import OUTPUT_FILE, assumption_options, number_option, stacked
+from picker.cli.help import Command
+from picker.cli.options import (
+    ASSUMPTIONS_SECTION,
+    OUTPUT_FILE,
+    assumption_options,
+    number_option,
+    stacked,
+)
 from picker.cli.output import json_option, progress_bar, write_file
 from picker.errors import InputError
 
@@ -39,6 +46,18 @@ _DEFAULTS = Options()
 def _when(_: click.Context, option: click.Parameter, text: str | None) -> When | None:
     return None if text is None else parse_when(option.opts[0], text)
 
+
+REPORT_SECTIONS = {
+    "Which requests": "--since --until --model",
+    "Output": "--html --csv --by",
+    "Prices": f"{PRICE_FLAGS} --router-hourly",
+    "The comparison and the forecast": "--baseline --ttft-slo --tpot-slo --profile "
+    "--replay-requests",
+    "Logs on Kubernetes": "--namespace --release --context --kubeconfig --save-logs",
+    "Your assumptions, to check against the log": "--workload --shared-share --gpu-gb --weights "
+    "--peak-kv",
+    **ASSUMPTIONS_SECTION,
+}
 
 report_options = stacked(
     click.option(
@@ -60,12 +79,12 @@ report_options = stacked(
         type=click.Choice(BASELINES, case_sensitive=False),
         default=_DEFAULTS.baseline,
         show_default=True,
-        help="The balancer that you had, or have.",
+        help="The load balancer that savings are measured against.",
     ),
     click.option(
         "--by",
         type=click.Choice(get_args(Dimension), case_sensitive=False),
-        help="Add a breakdown.",
+        help="Also break the figures down by this.",
     ),
     number_option(
         "--ttft-slo", POSITIVE, "Target for P90 seconds to first token.  [default: 2]", "ttft_slo_s"
@@ -78,7 +97,8 @@ report_options = stacked(
     ),
     click.option(
         "--profile",
-        help=f"Pod constants: {', '.join(PROFILES)} or a YAML file.  [default: fitted to the log]",
+        help=f"The pods' speed: {', '.join(PROFILES)} or a YAML file.  "
+        "[default: fitted to the log]",
     ),
     click.option(
         "--replay-requests",
@@ -92,7 +112,7 @@ report_options = stacked(
     number_option(
         "--router-hourly",
         NOT_NEGATIVE,
-        "Dollars an hour for one router replica.",
+        "Dollars an hour for one replica of the picker.",
         "router_hourly_usd",
         default=str(_DEFAULTS.router_hourly_usd),
     ),
@@ -105,7 +125,12 @@ report_options = stacked(
 )
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker report log --html report.html\n"
+    "picker report log --hourly 2.50 --gpus-per-replica 4",
+    sections=REPORT_SECTIONS,
+)
 @log_sources
 @click.option("--html", "html_file", type=OUTPUT_FILE, help="Also write the report as one page.")
 @click.option(
@@ -120,9 +145,9 @@ def report(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """What routing saved, why the other tokens missed, and which replicas can go.
+    """Report what routing saved, why tokens missed, and how many pods can go.
 
-    Give the decision logs of all replicas of one pool. Each model is sized as its own fleet.
+    Give the decision logs of all the pickers of one pool. Each model is sized as its own fleet.
     Dollars need a price or a GPU, and yearly figures need a day of log.
     """
     options = options_from(**flags)

@@ -21,9 +21,10 @@ from picker.analysis.calculators import (
     usd,
 )
 from picker.cli.analysis.calculator import assumed, show
-from picker.cli.analysis.hardware import hardware_options
+from picker.cli.analysis.hardware import PRICE_FLAGS, hardware_options
 from picker.cli.analysis.tables import table
-from picker.cli.options import Shortcut, assumption_options, number_option
+from picker.cli.help import Command
+from picker.cli.options import ASSUMPTIONS_SECTION, Shortcut, assumption_options, number_option
 from picker.cli.output import json_option
 
 _USED = (
@@ -32,19 +33,35 @@ _USED = (
 )
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker savings --gpu H100 --model-size 70B --rps 100 --workload agentic",
+    sections={
+        "Your traffic": "--workload --rps --replicas --tokens",
+        "Prices": PRICE_FLAGS,
+        "Common assumptions": "--replica-rps --factor --headroom --hit-rate --output-tokens",
+        **ASSUMPTIONS_SECTION,
+    },
+)
 @hardware_options(model_size="70B")
-@click.option("--workload", default="chat", show_default=True, help=", ".join(DEFAULTS.workloads))
+@click.option(
+    "--workload",
+    default="chat",
+    show_default=True,
+    help=f"The kind of traffic: {', '.join(DEFAULTS.workloads)}.",
+)
 @number_option("--rps", POSITIVE, "Requests a second at the peak.")
 @number_option("--replicas", COUNT, "Today's replicas, in place of --rps.")
 @number_option("--tokens", POSITIVE, "Tokens in a request.  [default: 1024]")
 @json_option
 @assumption_options(
-    Shortcut("--replica-rps", "model_sizes.{model_size}.replica_rps", "One replica's rate."),
+    Shortcut(
+        "--replica-rps", "model_sizes.{model_size}.replica_rps", "Requests a second per replica."
+    ),
     Shortcut("--factor", "workloads.{workload}.factor", "Share of all compute saved."),
     Shortcut("--headroom", "headroom", "Capacity kept for bursts."),
     Shortcut("--hit-rate", "hit_rate", "Share of requests that routing turns into hits."),
-    Shortcut("--output-tokens", "output_tokens", "Length of an answer."),
+    Shortcut("--output-tokens", "output_tokens", "Tokens in an answer."),
 )
 def savings(as_json: bool, hardware: Hardware, assumptions: Assumptions, **fleet: Any) -> None:
     """Estimate the replicas, dollars and CO₂ that cache-aware routing frees.

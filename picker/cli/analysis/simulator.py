@@ -29,6 +29,7 @@ from picker.analysis.sim import (
 )
 from picker.analysis.traces import MAX_CLIENTS, WORKLOADS
 from picker.cli.durations import seconds
+from picker.cli.help import Command
 from picker.cli.options import OUTPUT_FILE, stacked
 from picker.cli.output import json_option, print_notes, print_table, progress_bar, write_file
 from picker.core import Split
@@ -61,15 +62,29 @@ class Seconds(Number):
 POSITIVE = Number(1e-6, 1e9)
 COUNT = click.IntRange(1, 1 << 40)
 
+_SECTIONS = {
+    "The sweep": "--values --chart",
+    "Traffic": "--workload --trace --rate --concurrency --duration --warm-up --tokenizer "
+    "--unstreamed --seed",
+    "Pods": "--pods --profile --cache-tokens --block-size --prefill-pods",
+    "Routing": "--policy --admission-wait --pacing --overload-threshold --max-prefix-tokens "
+    "--split",
+    "Latency targets": "--ttft-slo --tpot-slo --goodput --fewest-pods",
+}
+
 # The fields of a `Description`, and --json.
 _scenario_options = stacked(
-    click.option("--workload", metavar="NAME", help=f"One of {', '.join(WORKLOADS)}."),
+    click.option("--workload", metavar="NAME", help=f"Generated traffic: {', '.join(WORKLOADS)}."),
     click.option(
         "--trace",
         type=click.Path(exists=True, path_type=Path),
         help="A decision log, OpenAI requests, or a trace of Mooncake, WEKA, Bailian or Azure.",
     ),
-    click.option("--pods", type=click.IntRange(1, MAX_PODS), help="[default: the traffic's own]"),
+    click.option(
+        "--pods",
+        type=click.IntRange(1, MAX_PODS),
+        help="Number of pods. [default: the traffic's own]",
+    ),
     click.option("--rate", "rate_rps", type=POSITIVE, help="Requests a second."),
     click.option(
         "--concurrency",
@@ -91,14 +106,16 @@ _scenario_options = stacked(
     click.option(
         "--profile",
         metavar="NAME_OR_PATH",
-        help=f"Pod constants: {', '.join(PROFILES)}, a YAML file, or a log folder to fit them to. "
+        help=f"The pods' speed: {', '.join(PROFILES)}, a YAML file, or a log to fit it to. "
         f"[default: fitted if the trace is a log, else {DEFAULT_PROFILE}]",
     ),
-    click.option("--cache-tokens", type=COUNT, help="Each pod's KV cache."),
+    click.option("--cache-tokens", type=COUNT, help="Tokens that each pod can cache."),
     click.option("--block-size", type=COUNT, help="Tokens in a cache block."),
     click.option("--tokenizer", metavar="NAME_OR_DIR", help="Counts a request file's tokens."),
     click.option("--unstreamed", is_flag=True, help="Hide first tokens from the router."),
-    click.option("--seed", type=int, default=0, show_default=True),
+    click.option(
+        "--seed", type=int, default=0, show_default=True, help="Seeds the random choices."
+    ),
     click.option(
         "--ttft-slo",
         "ttft_slo_s",
@@ -123,13 +140,13 @@ _lever_options = stacked(
         "--admission-wait",
         "admission_wait_s",
         type=Seconds(0, 1e6),
-        help="As for `picker serve`. It is also thunderagent's longest wait.",
+        help="The longest that `cost` or `thunderagent` holds a conversation for cache space.",
     ),
     click.option(
         "--pacing/--no-pacing",
         "paces",
         default=True,
-        help="Whether cost is given the targets, as by `picker serve --ttft-slo --tpot-slo`.",
+        help="Whether `cost` delays prefills, as `picker serve` does when given both targets.",
     ),
 )
 
@@ -194,7 +211,12 @@ def _three_digits(value: float | None) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker simulate --workload agents --rate 15 --policy all\n"
+    "picker simulate --trace log --fewest-pods",
+    sections=_SECTIONS,
+)
 @_scenario_options
 @click.option(
     "--policy",
@@ -213,8 +235,12 @@ def _three_digits(value: float | None) -> str:
 @click.option(
     "--split", type=click.Choice(get_args(Split)), help="As for `picker serve`. [default: auto]"
 )
-@click.option("--goodput", "find_goodput", is_flag=True, help="Find the highest rate on target.")
-@click.option("--fewest-pods", "find_pods", is_flag=True, help="Find the smallest fleet on target.")
+@click.option(
+    "--goodput", "find_goodput", is_flag=True, help="Find the highest rate that meets the targets."
+)
+@click.option(
+    "--fewest-pods", "find_pods", is_flag=True, help="Find the fewest pods that meet the targets."
+)
 def simulate(
     policies: str,
     admission_wait_s: float | None,
@@ -297,7 +323,11 @@ def _print_policies(result: dict[str, Any], *, with_goodput: bool, with_pods: bo
     print_notes(result["notes"])
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker sweep pods --workload zipf --rate 7 --chart pods.svg",
+    sections=_SECTIONS,
+)
 @click.argument(
     "what", type=click.Choice([*SWEEPS, "workloads"], case_sensitive=False), metavar="WHAT"
 )

@@ -9,25 +9,30 @@ import click
 from aiohttp import web
 
 from picker.analysis.pages import LiveReport, build_app
-from picker.cli.analysis.report import options_from, read_report, report_options
+from picker.cli.analysis.report import REPORT_SECTIONS, options_from, read_report, report_options
+from picker.cli.help import Command
 from picker.cli.options import PATH
 from picker.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="picker ui log",
+    sections=REPORT_SECTIONS,
+)
 @click.argument("log_dir", type=PATH, required=False)
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
     default=8765,
     show_default=True,
-    help="On loopback. With 0, any free port.",
+    help="The port on 127.0.0.1. With 0, any free one.",
 )
 @report_options
 def ui(log_dir: Path | None, port: int, **flags: Any) -> None:
-    """Serve the calculator and report pages on loopback.
+    """Serve the calculators and a live report to a browser on this machine.
 
     With LOG_DIR, the pages follow the log as it grows, and its values stand beside the assumed
     ones. The flags of `picker report` apply to that log.

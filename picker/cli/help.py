@@ -1,0 +1,52 @@
+"""The layout of `--help`: an example first, and a long list of flags under headings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+
+class Command(click.Command):
+    """A command whose help opens with `example`, which has one command on each line.
+
+    `sections` maps each heading to the flags under it, as in `{"Output": "--json --csv"}`.
+    Commands can share headings, since a flag that a command lacks or hides is passed over.
+    """
+
+    def __init__(
+        self, *args: Any, example: str, sections: Mapping[str, str] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.example = example
+        self.sections = sections or {}
+
+    def options_by_heading(self, ctx: click.Context) -> dict[str, list[click.Option]]:
+        """The flags that help shows. Those that no section names come last."""
+        left = {
+            max(option.opts, key=len): option
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option) and not option.hidden
+        }
+        grouped = {
+            heading: [left.pop(flag) for flag in flags.split() if flag in left]
+            for heading, flags in self.sections.items()
+        }
+        grouped["Other options" if self.sections else "Options"] = list(left.values())
+        return {heading: options for heading, options in grouped.items() if options}
+
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            # Never wrapped, so that a line can be copied whole.
+            formatter.write("".join(f"  {line}\n" for line in self.example.splitlines()))
+        super().format_help_text(ctx, formatter)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, options in self.options_by_heading(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl([row for each in options if (row := each.get_help_record(ctx))])
+
+
+class Group(click.Group, Command):
+    """A group of commands, with the same help as each of them."""
+
+    command_class = Command

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t kv-picker:0.2.1 .
+# From the repository's root: docker build -f deploy/Dockerfile -t kv-picker:0.3.0 .
 # It builds for amd64 and arm64. BASE is a Debian or Ubuntu with Python 3.11 or later and its venv.
 ARG BASE=python:3.11-slim-bookworm
 

@@ -4,4 +4,4 @@ The public interface is the commands, their settings, the log formats and the me
 whose name starts with an underscore is private and can change in any release.
 """
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"

@@ -17,7 +17,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: vllm
-          image: kv-picker:0.2.1
+          image: kv-picker:0.3.0
           command: [picker-loadgen, pod]
           args: [--host=0.0.0.0, --port=8000, --events-port=5557, --force-usage]
           ports:

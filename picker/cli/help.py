@@ -5,6 +5,9 @@ from typing import Any
 
 import click
 
+# A larger bound only guards against nonsense, and the error names it to anyone who passes it.
+_LARGEST_SHOWN_BOUND = 10_000
+
 
 class Command(click.Command):
     """A command whose help opens with `example`, which has one command on each line.
@@ -43,10 +46,20 @@ class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, options in self.options_by_heading(ctx).items():
             with formatter.section(heading):
-                formatter.write_dl([row for each in options if (row := each.get_help_record(ctx))])
+                formatter.write_dl([_row(option, ctx) for option in options])
 
 
 class Group(click.Group, Command):
     """A group of commands, with the same help as each of them."""
 
     command_class = Command
+
+
+def _row(option: click.Option, ctx: click.Context) -> tuple[str, str]:
+    """Click's line for a flag, without its jargon or any bound that a user will not meet."""
+    flag, text = option.get_help_record(ctx) or ("", "")
+    largest = option.type.max if isinstance(option.type, click.IntRange) else None
+    if largest is None or largest > _LARGEST_SHOWN_BOUND:
+        bounds = option.get_help_extra(ctx).get("range")
+        text = text.replace(f"  [{bounds}]", "").replace(f"; {bounds}]", "]")
+    return flag.replace("INTEGER RANGE", "N").replace("FLOAT RANGE", "NUMBER"), text

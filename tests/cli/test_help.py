@@ -1,5 +1,6 @@
 """Every command's help opens with an example that parses, and groups a long list of flags."""
 
+import re
 import shlex
 
 import click
@@ -46,6 +47,14 @@ def test_no_heading_holds_a_long_list(path):
 
     assert max(map(len, headings.values())) <= MOST_UNDER_A_HEADING
     assert len(headings.get("Other options", ())) <= 3
+
+
+def test_help_shows_only_the_bounds_that_a_user_can_meet():
+    text = CliRunner().invoke(picker, ["simulate", "--help"], terminal_width=200).output
+
+    assert re.findall(r"\S+<=x\S+", text) == ["[1<=x<=10000]", "[1<=x<=1024]"]
+    assert "[default: 0.06]" in text
+    assert "RANGE" not in text
 
 
 def test_every_flag_that_a_heading_names_exists():

@@ -64,7 +64,7 @@ report_options = stacked(
         "--since",
         metavar="TIME",
         callback=_when,
-        help="Start here: ISO 8601 (UTC if it has no zone), or an age such as 24h.",
+        help="Start here: ISO 8601 (UTC if it has no zone), Unix time, or an age such as 24h.",
     ),
     click.option("--until", metavar="TIME", callback=_when, help="Stop before this time."),
     click.option(
@@ -84,15 +84,18 @@ report_options = stacked(
     click.option(
         "--by",
         type=click.Choice(get_args(Dimension), case_sensitive=False),
-        help="Also break the figures down by this.",
+        help="Also break the figures down by this, in up to 1,000 rows.",
     ),
     number_option(
-        "--ttft-slo", POSITIVE, "Target for P90 seconds to first token.  [default: 2]", "ttft_slo_s"
+        "--ttft-slo",
+        POSITIVE,
+        "Target for P90 seconds to first token.  [default: the log's, or else 2]",
+        "ttft_slo_s",
     ),
     number_option(
         "--tpot-slo",
         POSITIVE,
-        "Target for P90 seconds per output token.  [default: 0.06]",
+        "Target for P90 seconds per output token.  [default: the log's, or else 0.06]",
         "tpot_slo_s",
     ),
     click.option(

@@ -108,7 +108,7 @@ def _misses(report: Report) -> Iterator[RenderableType]:
     if stop := sharing.stop:
         yield (
             f"{percent(stop.request_share)} of prompts stop sharing between tokens "
-            f"{stop.from_token:,} and {stop.to_token:,}, the stop that costs most."
+            f"{stop.from_token:,} and {stop.to_token:,}, where most tokens are lost."
         )
     yield f"Routed blind: {_known(percent, sharing.blind_share)} of tokens."
 
@@ -163,7 +163,10 @@ def _sizing(sizing: Sizing) -> Iterator[RenderableType]:
         yield f"Replicas that {sizing.baseline.policy} could shed too: {sizing.spare_replicas}."
     if sizing.cheapest_to_lose:
         pods = ", ".join(_text(each.endpoint) for each in sizing.cheapest_to_lose)
-        yield f"Cheapest to lose: {pods}. To try it, mark them `cordoned` in the endpoints file."
+        yield (
+            f"Cheapest to lose: {pods}. To try it, mark them `cordoned` in the endpoints file, or "
+            "on Kubernetes annotate them picker/cordoned=true."
+        )
 
 
 def _checks(checks: list[Check]) -> Iterator[RenderableType]:

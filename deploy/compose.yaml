@@ -1,4 +1,4 @@
-# Two models behind one address. docs/standalone.md says what to put in ./etc first.
+# Two models behind one address. docs/guides/production.md says what to put in ./etc first.
 name: picker
 
 x-vllm: &vllm

@@ -1,5 +1,5 @@
-"""The unit, the Compose file and the config of docs/standalone.md, as far as they can be checked
-with no systemd running and no Docker daemon."""
+"""The unit, the Compose file and the config of docs/guides/production.md, as far as they can be
+checked with no systemd running and no Docker daemon."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def settings_of(arguments):
 
 
 def test_the_unit_runs_the_config_of_the_docs_and_outwaits_its_drain(tmp_path):
-    page = (ROOT / "docs" / "standalone.md").read_text()
+    page = (ROOT / "docs" / "guides" / "production.md").read_text()
     (config := tmp_path / "picker.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
     unit = dict(re.findall(r"(?m)^(\w+)=(.*)", UNIT.read_text()))
     command = shlex.split(unit["ExecStart"].replace("/etc/picker/picker.yaml", str(config)))

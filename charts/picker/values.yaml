@@ -1,4 +1,4 @@
-# docs/chart-values.md describes every value.
+# docs/reference/chart-values.md describes every value.
 
 # standalone: an Envoy sidecar takes the clients. gateway: a Gateway API gateway does.
 mode: standalone
@@ -30,8 +30,8 @@ gateway:
   # For shadow mode on Istio, which names the picker's Service in full.
   clusterDomain: cluster.local
 
-# Any other flag of `picker serve`, such as `overload-threshold: 128`.
-# With `shadow: true` the picker only watches your present balancer: see docs/shadow.md.
+# Any other flag of `picker serve`, such as `overload-threshold: 128`. Join words with - or _.
+# With `shadow: true` the picker only watches your present balancer: see docs/guides/shadow-mode.md.
 settings: {}
 env: []
 # Volume sources by name, mounted at /mnt/NAME, for settings that name a file.
@@ -44,7 +44,7 @@ image:
 imagePullSecrets: []
 
 replicas: 2
-# From `replicas` up, by the picker's CPU.
+# From `replicas` up, by the picker's CPU. With claimPerReplica it keeps at least two.
 autoscaling:
   enabled: false
   maxReplicas: 6
@@ -89,6 +89,7 @@ serviceMonitor:
   labels: {}
 
 podAnnotations: {}
+# Added to runAsNonRoot and the default seccomp profile, which are always set.
 podSecurityContext:
   runAsUser: 65532
   runAsGroup: 65532

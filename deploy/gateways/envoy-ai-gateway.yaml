@@ -1,4 +1,5 @@
 # Needs InferencePool among Envoy Gateway's extensionManager.backendResources.
+# List its proxy pods in the chart's networkPolicy.from.
 # Use the name of your own GatewayClass.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway

@@ -1,4 +1,9 @@
 # Needs istiod with ENABLE_GATEWAY_API_INFERENCE_EXTENSION=true.
+#
+# Istio leaves `Expect: 100-continue` to the pod, but the picker wants the body before it picks one.
+# Most clients send the body after 1 s anyway. For one that still waits at 1.25 s, the pod is picked
+# by load, and the request gets 417 if that pod cannot serve it. ENABLE_100_CONTINUE_HEADERS=false
+# in istiod ends both waits.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata:

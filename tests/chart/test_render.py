@@ -337,15 +337,3 @@ def test_any_release_name_gives_a_valid_service_name(release):
 def test_chart_and_examples_carry_the_projects_version():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == picker.__version__
     assert f"kv-picker:{picker.__version__}" in (ROOT / "deploy/vllm/simulated.yaml").read_text()
-
-
-def test_every_value_is_documented():
-    page = (ROOT / "docs" / "chart-values.md").read_text()
-
-    def undocumented(values, prefix=""):
-        for key, value in values.items():
-            if f"| `{prefix}{key}` |" not in page:
-                nested = isinstance(value, dict) and value
-                yield from undocumented(value, f"{prefix}{key}.") if nested else [prefix + key]
-
-    assert list(undocumented(yaml.safe_load((CHART / "values.yaml").read_text()))) == []

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/../.."
 
 for program in buildah debootstrap busybox; do
   command -v $program >/dev/null ||
-    { echo "$program is missing: see docs/kubernetes.md for the packages" >&2; exit 1; }
+    { echo "$program is missing: see CONTRIBUTING.md for the packages" >&2; exit 1; }
 done
 cache=$PWD/.tools/node
 python=.venv/bin/python

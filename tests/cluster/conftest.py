@@ -48,7 +48,7 @@ def gateway(site, tmp_path):
         site.wait_for(f"deploy/{istio.GATEWAY}-istio")
         yield site.address(f"{istio.GATEWAY}-istio", 80)
     else:
-        pytest.skip("needs Istio: see Tests in docs/kubernetes.md")
+        pytest.skip("needs Istio: see CONTRIBUTING.md")
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def enter_namespaces(pytest_arguments):
         sys.exit("A node needs root.")
     needed = ("containerd", "runc", "ip", "iptables", "unshare", "/usr/lib/cni/bridge")
     if missing := [program for program in needed if not shutil.which(program)]:
-        sys.exit(f"{', '.join(missing)} not found: see docs/kubernetes.md for the packages")
+        sys.exit(f"{', '.join(missing)} not found: see CONTRIBUTING.md for the packages")
     if not (CACHE / "kv-picker.tar").exists():
         sys.exit("Run tests/cluster/build-images.sh first.")
     if not (VLLM_ENVIRONMENT / "installed").exists():

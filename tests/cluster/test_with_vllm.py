@@ -24,7 +24,7 @@ def test_the_docs_reach_a_proven_hit_in_five_commands(site):
     site.apply([deployment])
     site.expose_engines()
     site.wait_for("deploy/vllm")
-    page = (ROOT / "docs" / "kubernetes.md").read_text()
+    page = (ROOT / "docs" / "getting-started" / "kubernetes.md").read_text()
     commands = re.search(r"```sh\n(.*?)```", page, re.S)[1].replace("\\\n", "").splitlines()
     # The suite is handed its image, and a small node needs some values of its own.
     script = "\n".join(command for command in commands if not command.startswith("docker build"))

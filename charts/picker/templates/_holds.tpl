@@ -1,6 +1,9 @@
 {{/*
 The most seconds for which these settings let the picker hold a request, given SOURCES as for
 picker.setting. It is `longest_wait_s` of the picker's admission queue.
+
+Only NGINX needs this check. Istio and Envoy AI Gateway set a message timeout (1,000 s and 300 s),
+but Envoy starts that timer only outside full duplex.
 */}}
 {{- define "picker.longestHold" -}}
 {{- $hold := include "picker.seconds" (include "picker.setting" (list . "admission-wait")) | float64 -}}

@@ -24,7 +24,7 @@
 {{- else if $upstream -}}
 {{- fail "settings.shadow-upstream is for mode=standalone: a gateway keeps its own routes" -}}
 {{- else if not (has $values.gateway.provider (list "istio" "other")) -}}
-{{- fail (printf "the chart cannot have %s send the picker copies. Watch with mode=standalone and settings.shadow-upstream: see docs/shadow.md" $values.gateway.provider) -}}
+{{- fail (printf "the chart cannot have %s send the picker copies. Watch with mode=standalone and settings.shadow-upstream: see docs/guides/shadow-mode.md" $values.gateway.provider) -}}
 {{- else if and (eq $values.gateway.provider "istio") (not $values.gateway.name) -}}
 {{- fail "shadow mode needs gateway.name, the Gateway to watch" -}}
 {{- end -}}

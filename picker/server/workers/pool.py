@@ -1,4 +1,8 @@
-"""The workers' processes: starting them, starting them again, and asking them things."""
+"""The workers' processes: starting them, starting them again, and asking them things.
+
+Only a worker that has exited is started again. A stuck one is left running, and Envoy passes it
+over. The requests that a worker had open when it died get no record in the decision log.
+"""
 
 import asyncio
 import contextlib

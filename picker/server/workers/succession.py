@@ -9,6 +9,11 @@ unique as the port. Each checks that the other runs as the same user.
 
 If the new one hangs up instead, the old one carries on. A third waits until the old one has hung
 up, so no more than two Envoys ever listen. Two releases speak this: add fields, and change none.
+
+Any number of old services can be draining. Each counts in `picker_peers` until it exits, and the
+new one's counters start from zero. An old HTTP/1 connection closes after its next answer. An idle
+one closes when the old service exits, so a request sent at that instant fails, as at any idle
+timeout. The OpenAI and Anthropic clients retry it.
 """
 
 import asyncio

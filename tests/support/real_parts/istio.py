@@ -24,7 +24,7 @@ _GATEWAY_LABELS = {"gateway.networking.k8s.io/gateway-name": GATEWAY}
 _NEEDED_KINDS = {
     *("DestinationRule", "EnvoyFilter", "Gateway", "GatewayClass", "HTTPRoute", "InferencePool")
 }
-_HELP = 'see "Test a gateway" in docs/gateways.md'
+_HELP = "see CONTRIBUTING.md"
 
 _ISTIOD_ENV = {
     "ENABLE_GATEWAY_API_INFERENCE_EXTENSION": "true",  # The one setting that users need too.

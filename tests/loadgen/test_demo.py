@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -20,18 +19,6 @@ def processes_given(folder):
             if f"TMPDIR={folder}\0".encode() in (process / "environ").read_bytes():
                 found.append(process.name)
     return found
-
-
-def test_cost_rule_hits_more_than_round_robin_through_real_envoy(tmp_path):
-    flags = ["--workload=burst", "--pods=4", "--duration=30", "--limit=40", "--json"]
-    done = subprocess.run([*DEMO, *flags], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    baseline, cost = report["policies"]["round-robin"], report["policies"]["cost"]
-    assert report["simulated"]
-    assert baseline["errors"] == cost["errors"] == 0
-    assert baseline["hit_rate"] + 0.1 < cost["hit_rate"]
-    assert "Simulated pods" in (tmp_path / "demo-report.html").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -41,8 +41,8 @@ from picker.server.requests.result import RequestResult
 _MAX_NAME_BYTES = 128
 _MAX_MODELS = 8
 _BATCH_DELAY_S = 0.05
-# Bounds both the pause that a batch makes and the prompts that wait in it.
-_MAX_BATCH = 16
+# A batch pauses the picker, and its prompts wait in memory.
+_BATCH_REQUESTS = 4
 
 _Value = TypeVar("_Value")
 
@@ -89,8 +89,8 @@ class Recorder:
     def ended(self, result: RequestResult, now_s: float) -> None:
         """Queues the request to be recorded in a batch, which costs less and delays no client."""
         self._waiting.append((result, now_s))
-        if len(self._waiting) >= _MAX_BATCH:
-            self.flush()
+        if len(self._waiting) == _BATCH_REQUESTS:
+            asyncio.get_running_loop().call_soon(self.flush)  # After this request's last reply.
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_BATCH_DELAY_S, self.flush)
 

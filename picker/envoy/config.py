@@ -24,6 +24,7 @@ from picker.extproc import (
     GATEWAY_HEADERS,
     MAX_WAIT_S,
     OWN_NAMESPACE,
+    REPORT_PATH,
     ROUTE_NAME,
     ROUTING_HEADERS,
     UPSTREAM_ADDRESS,
@@ -185,6 +186,7 @@ def _script(name: str, *files: str) -> Config:
     for name_in_lua, names in (
         ("STEERING_FIELDS", STEERING_FIELDS),
         ("PRIORITY_HEADERS", PRIORITY_HEADERS),
+        ("REPORT_PATH", [REPORT_PATH]),
     ):
         source = source.replace(f"--[[{name_in_lua}]]", ", ".join(map(repr, names)))
     return extension(

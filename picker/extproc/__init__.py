@@ -32,6 +32,7 @@ from picker.extproc.names import (
     OWN_NAMESPACE,
     PREFILLER,
     RANK,
+    REPORT_PATH,
     REQUEST_ID,
     REWRITE_HEADERS,
     ROUTE_NAME,

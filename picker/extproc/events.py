@@ -64,7 +64,7 @@ class Report(Struct, frozen=True):
 
 
 Event: TypeAlias = (
-    bytes | RequestRead | RequestTooLarge | ResponseStarted | ResponseData | ResponseEnded | Report
+    bytes | RequestRead | RequestTooLarge | ResponseStarted | ResponseData | ResponseEnded
 )
 
 

@@ -37,8 +37,8 @@ class Exchange:
     """One ext-proc stream's state: messages go in, and events and replies come out.
 
     It goes from NEW through COLLECTING and PICKING to FORWARDED, or to OVER if we answer the
-    request ourselves or the stream only carries a report. While COLLECTING we withhold the reply
-    to the headers, unless the client will send no body without it: see `send_headers_ahead`.
+    request ourselves. While COLLECTING we withhold the reply to the headers, unless the client will
+    send no body without it: see `send_headers_ahead`.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Exchange:
 
     @property
     def over(self) -> bool:
-        """Whether the stream is ours to end: it was refused, or it only carried a report."""
+        """Whether the stream is ours to end, as we have answered the request ourselves."""
         return self._state is _State.OVER
 
     @property
@@ -132,9 +132,6 @@ class Exchange:
                 return self._response_headers(message)
             case "response_trailers", _:
                 return [ResponseEnded(), *self._rest_of_edit(), replies.unchanged(phase)]
-            case "report", _State.NEW:
-                self._state = _State.OVER
-                return [own_envoy.read_report(message.report)]
         raise ProtocolError(f"{phase or 'an empty message'} came out of order")
 
     def forward(self, route: Route) -> list[bytes]:

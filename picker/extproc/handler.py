@@ -8,7 +8,6 @@ from picker.extproc.events import (
     Event,
     OwnAnswer,
     Refusal,
-    Report,
     RequestRead,
     RequestTooLarge,
     ResponseData,
@@ -17,7 +16,7 @@ from picker.extproc.events import (
     Route,
 )
 from picker.extproc.exchange import Exchange
-from picker.extproc.reports import ReportInbox, ResponseHandler
+from picker.extproc.reports import INBOX, ResponseHandler
 
 # A pick that takes longer than this asks our own Envoy for more time.
 _SLOW_PICK_S = 0.1
@@ -41,7 +40,6 @@ class RequestHandler(ResponseHandler, Protocol):
 
 _Send: TypeAlias = Callable[[bytes], Awaitable[None]]
 _Receive: TypeAlias = Callable[[], Awaitable[object]]
-_reports = ReportInbox()
 
 
 async def run_exchange(
@@ -63,7 +61,7 @@ async def run_exchange(
             del message  # The wait for a response is long, and must not hold the request's body.
     finally:
         exchange.release()
-        if not _reports.await_last(exchange.report_key):
+        if not INBOX.await_last(exchange.report_key):
             handler.close(completed=False)
 
 
@@ -106,8 +104,6 @@ async def _act_on(
                 handler.response_started(event)
             case ResponseEnded():
                 handler.close(completed=True)
-            case Report():
-                _reports.take(event)
             case RequestTooLarge():
                 await _answer(handler.too_large(event), exchange, handler, send)
             case RequestRead():
@@ -139,6 +135,6 @@ async def _answer(
 ) -> None:
     replies = exchange.forward(verdict) if isinstance(verdict, Route) else exchange.answer(verdict)
     if exchange.report_key:
-        _reports.expect(exchange.report_key, handler)
+        INBOX.expect(exchange.report_key, handler)
     for reply in replies:
         await send(reply)

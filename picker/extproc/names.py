@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from picker.engines import STEERING_HEADERS
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+# The gRPC method to which the script in our own Envoy sends its reports.
+REPORT_PATH = "/picker.Reports/Take"
 # The health name that our own Envoy checks. While it fails, requests go on without the picker.
 OWN_ENVOY_HEALTH = "picks"
 

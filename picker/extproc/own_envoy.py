@@ -1,13 +1,14 @@
 """What passes between the picker and our own Envoy, and no gateway.
 
 No response crosses the picker there, so that none ever waits for it. A script in Envoy reports each
-response instead, on streams of its own, under a key that came with the pick.
+response instead, in calls of its own, under a key that came with the pick.
 """
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from picker.extproc import messages_pb2 as wire
-from picker.extproc.events import Failure, Report, ResponseStarted, Route
+from picker.extproc.events import Failure, ProtocolError, Report, ResponseStarted, Route
 from picker.extproc.fields import integer
 from picker.extproc.names import ATTEMPTS
 
@@ -28,7 +29,11 @@ def instructions(route: Route, path: str, report_key: bytes) -> dict[str, str]:
     return fields | route.debug_headers if route.debug_headers else fields
 
 
-def read_report(report: wire.Report) -> Report:
+def read_report(message: bytes) -> Report:
+    try:
+        report = wire.Report.FromString(message)
+    except DecodeError:
+        raise ProtocolError("the report is not valid protobuf") from None
     started = None
     if report.status:
         headers = {

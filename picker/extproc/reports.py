@@ -10,6 +10,7 @@ import time
 from typing import Protocol
 
 from picker.extproc.events import Report, ResponseStarted
+from picker.extproc.own_envoy import read_report
 
 _GRACE_S = 0.25
 _MAX_GRACES = 100
@@ -73,3 +74,10 @@ class ReportInbox:
     def _close(self, key: bytes, *, completed: bool) -> None:
         self._stream_ended_s.pop(key, None)
         self._handlers.pop(key).close(completed=completed)
+
+
+INBOX = ReportInbox()
+
+
+def take_report(message: bytes) -> None:
+    INBOX.take(read_report(message))

@@ -33,7 +33,7 @@ local COUNT_PATTERNS = {
 }
 local CALL = {
   [":method"] = "POST",
-  [":path"] = "/envoy.service.ext_proc.v3.ExternalProcessor/Process",
+  [":path"] = --[[REPORT_PATH]], -- config.py fills it in.
   [":authority"] = "picker",
   ["content-type"] = "application/grpc",
   ["te"] = "trailers",
@@ -56,8 +56,7 @@ local function reporter(stream, key, headers, cluster)
   local started = field(4, headers:get(":status")) .. field(5, headers:get("x-picker-upstream"))
     .. field(6, headers:get("content-type")) .. field(7, headers:get("content-encoding"))
   return function(excerpt, is_last)
-    local report = field(1, key) .. field(2, excerpt) .. (is_last and "\24\1" or "") .. started
-    local message = field(1000, report)
+    local message = field(1, key) .. field(2, excerpt) .. (is_last and "\24\1" or "") .. started
     local size = #message
     local prefix = char(0, 0, floor(size / 65536) % 256, floor(size / 256) % 256, size % 256)
     started = ""

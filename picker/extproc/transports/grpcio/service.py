@@ -13,7 +13,8 @@ from picker.errors import InputError
 from picker.extproc.events import ProtocolError
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import RequestHandler, run_exchange
-from picker.extproc.names import SERVICE
+from picker.extproc.names import REPORT_PATH, SERVICE
+from picker.extproc.reports import take_report
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.transport import (
     LIVENESS_NAMES,
@@ -94,8 +95,19 @@ class GrpcService:
             await self._local_server.stop(0)
 
     def _add_ext_proc(self, server: grpc.aio.Server) -> None:
-        methods: dict[str, Any] = {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+        for path, serve in ((f"/{SERVICE}/Process", self._process), (REPORT_PATH, self._report)):
+            _, service, method = path.split("/")
+            methods: dict[str, Any] = {method: grpc.stream_stream_rpc_method_handler(serve)}
+            handler = grpc.method_handlers_generic_handler(service, methods)
+            server.add_generic_rpc_handlers([handler])
+
+    async def _report(self, _messages: object, stream: Any) -> None:
+        self._last_active_s = time.monotonic()
+        try:
+            while isinstance(message := await stream.read(), bytes):
+                take_report(message)
+        except ProtocolError as error:
+            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _process(self, _messages: object, stream: Any) -> None:
         self.open_streams += 1

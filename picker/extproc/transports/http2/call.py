@@ -14,7 +14,7 @@ from picker.faults import note_fault
 PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 
 _LARGE_MESSAGE_BYTES = 1 << 20
-_OK_TRAILERS = encode(("grpc-status", "0"))
+OK_TRAILERS = encode(("grpc-status", "0"))
 
 
 class Status(IntEnum):
@@ -130,7 +130,7 @@ class Call:
     async def _run(self) -> None:
         try:
             await self.serve()
-            self._finish(_OK_TRAILERS)
+            self._finish(OK_TRAILERS)
         except CallError as error:
             self._finish(error.trailers())
         except Exception as error:

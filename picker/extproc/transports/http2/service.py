@@ -7,24 +7,26 @@ from pathlib import Path
 
 from picker.extproc.exchange import Exchange
 from picker.extproc.handler import RequestHandler
-from picker.extproc.names import SERVICE
+from picker.extproc.names import REPORT_PATH, SERVICE
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.http2.call import Call, PlainRequest, UnknownCall, log_fault
 from picker.extproc.transports.http2.cipher import check_identity
 from picker.extproc.transports.http2.headers import Headers
 from picker.extproc.transports.http2.health import MAX_REQUEST_BYTES, CheckCall, Health, WatchCall
 from picker.extproc.transports.http2.process import ProcessCall
+from picker.extproc.transports.http2.report import ReportCall
 from picker.extproc.transports.http2.socket import Listener
 from picker.extproc.transports.http2.stream import Buffers, Stream
 from picker.extproc.transports.transport import LIVENESS_NAMES, READINESS_NAMES
 
-# Of exchanges, and again of other calls. One that was reset counts until its task has ended.
+# Of exchanges, of reports, and of other calls. One that was reset counts until its task has ended.
 MAX_CALLS = 100_000
 # A buffered body is one message. This leaves room for the exchange to answer a large one with 413.
 _MESSAGE_MARGIN_BYTES = 64 << 20
 _BUFFERED_MESSAGES = 4
 _HEALTH_PORT_BUFFER_BYTES = 16 << 20
 _PROCESS_PATH = f"/{SERVICE}/Process".encode()
+_REPORT_PATH = REPORT_PATH.encode()
 _HEALTH_CALLS = {
     b"/grpc.health.v1.Health/Check": CheckCall,
     b"/grpc.health.v1.Health/Watch": WatchCall,
@@ -50,6 +52,7 @@ class BuiltinService:
         self._probes = Listener(self._accept_probe, Buffers(_HEALTH_PORT_BUFFER_BYTES))
         self._exchanges: set[asyncio.Task[None]] = set()
         self._other_calls: set[asyncio.Task[None]] = set()
+        self._reports: set[Call] = set()
         self._last_active_s = time.monotonic()
 
     @property
@@ -90,7 +93,10 @@ class BuiltinService:
             await asyncio.wait(calls, timeout=1)
 
     def accept(self, stream: Stream, headers: Headers) -> Call | None:
-        if headers.get(b":path") != _PROCESS_PATH or not _is_grpc(headers):
+        path = headers.get(b":path") if _is_grpc(headers) else None
+        if path == _REPORT_PATH:
+            return self._accept_report(stream)
+        if path != _PROCESS_PATH:
             return self._accept_probe(stream, headers)
         if len(self._exchanges) >= MAX_CALLS:
             return None
@@ -107,6 +113,12 @@ class BuiltinService:
     def _exchange_ended(self, task: asyncio.Task[None]) -> None:
         self._exchanges.discard(task)
         self._last_active_s = time.monotonic()
+
+    def _accept_report(self, stream: Stream) -> Call | None:
+        if len(self._reports) >= MAX_CALLS:
+            return None
+        self._last_active_s = time.monotonic()
+        return ReportCall(stream, self._max_message_bytes, self._reports)
 
     def _accept_probe(self, stream: Stream, headers: Headers) -> Call | None:
         if len(self._other_calls) >= MAX_CALLS:

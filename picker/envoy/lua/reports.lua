@@ -52,9 +52,9 @@ local function field(number, bytes)
 end
 
 -- Gives a function that sends one Report (see messages.proto). The first carries the headers.
-local function reporter(stream, key, headers, cluster)
-  local started = field(4, headers:get(":status")) .. field(5, headers:get("x-picker-upstream"))
-    .. field(6, headers:get("content-type")) .. field(7, headers:get("content-encoding"))
+local function reporter(stream, key, cluster, status, upstream, content_type, encoding)
+  local started = field(4, status) .. field(5, upstream) .. field(6, content_type)
+    .. field(7, encoding)
   return function(excerpt, is_last)
     local message = field(1, key) .. field(2, excerpt) .. (is_last and "\24\1" or "") .. started
     local size = #message
@@ -99,6 +99,15 @@ local function usages(window)
   return first, last, open
 end
 
+-- Whether a chunk is whole lines with no usage, error or end, as nearly all of a stream's are.
+-- A search stops at each copy of its first letter, so these start with rare ones.
+local function is_plain_output(data, end_markers)
+  return data:byte(-1) == 10
+    and not find(data, 'usage"', 1, true)
+    and not find(data, 'rror"', 1, true)
+    and not first_marker(data, end_markers)
+end
+
 -- Keeps the last of each count.
 local function take_counts(window, counts)
   for index = 1, #COUNT_PATTERNS do
@@ -112,7 +121,7 @@ local function is_final(usage)
 end
 
 -- Each watcher is a function that takes the next chunk, or nil at the end. It returns true once it
--- has sent its last report.
+-- has sent its last report. A second true says that it need not see plain output.
 
 -- Lua cannot inflate, so the picker gets the bytes as they are.
 local function compressed_watcher(report)
@@ -178,6 +187,7 @@ local function text_watcher(report, shape, has_counts)
     else
       carry = sub(window, -OVERLAP_BYTES)
     end
+    return false, head_sent and carry == "" and not (counts or needs_id)
   end
 end
 
@@ -185,29 +195,33 @@ function envoy_on_response(stream)
   local pick = stream:streamInfo():dynamicMetadata():get("picker")
   if not (pick and pick.key) then return end
   local headers = stream:headers()
-  local report = reporter(stream, pick.key, headers, pick.reports)
-  local upstream = headers:get("x-picker-upstream") or ""
+  local status, upstream = headers:get(":status"), headers:get("x-picker-upstream") or ""
+  local content_type, encoding = headers:get("content-type"), headers:get("content-encoding")
   headers:remove("x-picker-upstream")
-  if headers:get(":status") == "101" then return report("", false) end -- A WebSocket.
+  local report = reporter(stream, pick.key, pick.reports, status, upstream, content_type, encoding)
+  if status == "101" then return report("", false) end -- A WebSocket.
 
-  local is_stream = find(headers:get("content-type") or "", "^text/event%-stream")
+  local is_stream = find(content_type or "", "^text/event%-stream")
   local is_small = (tonumber(headers:get("content-length") or "") or math.huge) <= SMALL_BODY_BYTES
   local was_retried = sub(upstream, 1, #pick.first + 1) ~= pick.first .. " "
   -- Otherwise the headers go with the first output, or with the end.
   if was_retried or not (is_stream or is_small) then report("", false) end
 
   local watch, restore
-  if headers:get("content-encoding") then
+  if encoding then
     watch = compressed_watcher(report)
   else
     watch = text_watcher(report, is_stream and pick.shape or "plain", pick.shape == "generate")
     restore = pick.asked and name_restorer(pick.asked, pick.served)
     if restore then headers:remove("content-length") end
   end
-  local is_reported = false
+  local end_markers = END_MARKERS[pick.shape]
+  local is_reported, skips_output = false, false
   for chunk in stream:bodyChunks() do
     local data = chunk:getBytes(0, chunk:length())
-    is_reported = is_reported or watch(data)
+    if not (is_reported or skips_output and is_plain_output(data, end_markers)) then
+      is_reported, skips_output = watch(data)
+    end
     if restore then
       chunk:setBytes(restore(data))
     elseif is_reported then

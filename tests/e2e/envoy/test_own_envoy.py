@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import json
+import re
 import socket
 import uuid
 from random import Random
@@ -39,6 +40,10 @@ def encode(value):
 
 def events(*values):
     return b"".join(b"data: " + encode(each) + b"\n\n" for each in values)
+
+
+def between_events(body):
+    return [found.end() for found in re.finditer(b"\n\n(?=.)", body)]
 
 
 PLAIN = encode(TEXT | {"usage": USAGE})
@@ -97,7 +102,7 @@ def counts(record):
 def test_usage_and_the_first_token_are_learned_however_a_response_is_cut(picker, path, body):
     rng, streamed, request_ids = Random(0), body.startswith(b"data"), []
     # The last 150 bytes hold the usage and the end.
-    layouts = [(), range(len(body) - 150, len(body)), range(60)]
+    layouts = [(), range(len(body) - 150, len(body)), range(60), between_events(body)]
     for cuts in [*layouts, *(rng.sample(range(len(body)), 8) for _ in range(10))]:
         request_id, response = begin(picker, path, body, script(cuts=cuts, streamed=streamed))
         assert response.read() == body
@@ -110,12 +115,14 @@ def test_usage_and_the_first_token_are_learned_however_a_response_is_cut(picker,
 
 @pytest.mark.parametrize(("path", "body"), STREAMS, ids=["completions", "responses", "messages"])
 def test_a_client_that_hangs_up_on_the_last_event_has_its_usage_recorded(picker, pod, path, body):
-    request_id, response = begin(picker, path, body, script(hold_at=len(body), streamed=True))
-    with response:
-        assert response.read(len(body)) == body
-    record = picker.decision(request_id)
+    for cuts in [(), between_events(body)]:
+        plan = script(cuts=cuts, hold_at=len(body), streamed=True)
+        request_id, response = begin(picker, path, body, plan)
+        with response:
+            assert response.read(len(body)) == body
+        record = picker.decision(request_id)
 
-    assert (counts(record), record["completed"]) == ((70, 3, 64), True)
+        assert (counts(record), record["completed"]) == ((70, 3, 64), True)
 
 
 def test_the_events_before_a_prefill_are_no_first_token(picker, pod):
@@ -185,7 +192,7 @@ def test_a_tool_calls_own_model_key_is_left_alone_however_the_answer_is_cut(
 def test_an_error_in_a_stream_is_logged_however_it_is_cut(picker, path, error, kind):
     for body in (events(error), events(TEXT, TEXT, error) + b"data: [DONE]\n\n"):
         start = body.index(events(error))
-        for cuts in [(), range(start, min(start + 100, len(body)))]:
+        for cuts in [(), range(start, min(start + 100, len(body))), between_events(body)]:
             answer, record = routed(picker, path, body, script(cuts=cuts, streamed=True))
 
             assert (answer, record.get("error"), record["completed"]) == (body, kind, not kind)

@@ -5,15 +5,29 @@ from pathlib import Path
 
 import aiohttp
 
+from picker.envoy.shapes import Config
+
 _TIMEOUT_S = 5.0
 _STARTED_STAT = "listener_manager.workers_started"
 _OPEN_REQUESTS_STAT = "http.clients.downstream_rq_active"
 _UNSENT_BYTES_STAT = "http.clients.downstream_cx_tx_bytes_buffered"
+# Envoy reads this one itself: until it has counted, a failed health check is repeated more slowly.
+_PICKER_CONNECTIONS_STAT = "cluster.picker.upstream_cx_total"
 
 
 class EnvoyAdmin:
     def __init__(self, folder: Path) -> None:
         self.path = str(folder / "admin")
+
+    def config(self) -> Config:
+        """Opens the socket. Only we can reach it, so Envoy keeps only the stats that are read."""
+        kept = (_STARTED_STAT, _OPEN_REQUESTS_STAT, _UNSENT_BYTES_STAT, _PICKER_CONNECTIONS_STAT)
+        matcher = {"inclusion_list": {"patterns": [{"exact": name} for name in kept]}}
+        return {
+            "admin": {"address": {"pipe": {"path": self.path}}},
+            "stats_config": {"stats_matcher": matcher},
+            "stats_flush_on_admin": True,
+        }
 
     async def has_started(self) -> bool:
         return any((await self._stats(_STARTED_STAT)).values())

@@ -65,9 +65,8 @@ class EnvoyProcess:
         """No other user may enter `folder`: the admin routes can stop Envoy."""
         self._listen = listen
         self._admin = EnvoyAdmin(folder)
-        admin = {"admin": {"address": {"pipe": {"path": self._admin.path}}}}
         self._config_file = folder / "envoy.yaml"
-        self._config_file.write_text(config + yaml.safe_dump(admin))
+        self._config_file.write_text(config + yaml.safe_dump(self._admin.config()))
         self._program = find_envoy()
         self._process: subprocess.Popen[bytes] | None = None
         self._refusing: subprocess.Popen[bytes] | None = None  # The process that was told to.

@@ -3,6 +3,7 @@
 import grpc
 import pytest
 
+from picker import faults
 from picker.extproc import REPORT_PATH, reports
 from picker.extproc import messages_pb2 as wire
 from picker.extproc.transports.http2 import service
@@ -47,7 +48,8 @@ async def test_a_broken_report_fails_only_its_own_call(send, handler):
     assert handler.completed
 
 
-async def test_a_fault_over_a_report_is_logged_without_its_text(handler, caplog):
+async def test_a_fault_over_a_report_is_logged_without_its_text(handler, caplog, monkeypatch):
+    monkeypatch.setattr(faults, "_logged", set())
     link = Link()
     stream = link.open(report(b"fault"), headers=request_headers(REPORT_PATH))
     await link.settle()

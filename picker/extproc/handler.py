@@ -8,7 +8,6 @@ from picker.extproc.events import (
     Event,
     OwnAnswer,
     Refusal,
-    Report,
     RequestRead,
     RequestTooLarge,
     ResponseData,
@@ -17,7 +16,7 @@ from picker.extproc.events import (
     Route,
 )
 from picker.extproc.exchange import Exchange
-from picker.extproc.reports import ReportInbox, ResponseHandler
+from picker.extproc.reports import INBOX, ResponseHandler
 
 # A pick that takes longer than this asks our own Envoy for more time.
 _SLOW_PICK_S = 0.1
@@ -37,9 +36,6 @@ class RequestHandler(ResponseHandler, Protocol):
         """How long the pick may still take. None if the proxy had better not wait."""
 
     def too_large(self, request: RequestTooLarge) -> Refusal: ...
-
-
-_reports = ReportInbox()
 
 
 class Driver:
@@ -95,7 +91,7 @@ class Driver:
         """Called at the stream's end, however it ends."""
         self._stop_waiting_for_body()
         self._exchange.release()
-        if not _reports.await_last(self._exchange.report_key):
+        if not INBOX.await_last(self._exchange.report_key):
             self._handler.close(completed=False)
 
     def _act_on(self, events: list[Event]) -> list[bytes]:
@@ -112,8 +108,6 @@ class Driver:
                 handler.response_started(event)
             elif isinstance(event, ResponseEnded):
                 handler.close(completed=True)
-            elif isinstance(event, Report):
-                _reports.take(event)
             else:
                 replies += self._answer(handler.too_large(event))
         return replies
@@ -124,7 +118,7 @@ class Driver:
             return exchange.answer(verdict)
         replies = exchange.forward(verdict)
         if exchange.report_key:
-            _reports.expect(exchange.report_key, self._handler)
+            INBOX.expect(exchange.report_key, self._handler)
         return replies
 
     def _send_headers_ahead(self) -> None:

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from functools import partial
 
 import aiohttp
-import zmq
 
-from picker.core import PodAdded, PodRemoved, address_of
+from picker.core import PodAdded, PodRemoved, Router, address_of
 from picker.discovery import PoolMember
 from picker.engines.engine import Engine
-from picker.engines.events import Observe, Sockets, deliver
+from picker.engines.events import Observe, Sockets, accept_publishers, deliver
 from picker.engines.hosts import arrange_host
 from picker.engines.intervals import Intervals
 from picker.engines.pod_api import PodApi
@@ -23,10 +22,13 @@ from picker.engines.registry import DEFAULT_ENGINE, OWN_PATHS
 from picker.engines.status import PodStatus
 from picker.errors import InputError
 from picker.faults import surviving
+from picker.sockets import bound_socket
+from picker.tasks import supervise
 
 # Pods that dial us retry every 0.1 to 0.2 s, and say nothing until they have an event.
 _DIAL_IN_S = 0.3
 _BIND_ADDRESS = re.compile(r"(?:tcp://)?(\[[^\]]+\]|[^:/\s]*):([0-9]{1,5})")
+_BIND_HOSTS = {"": "0.0.0.0", "*": "0.0.0.0", "localhost": "127.0.0.1"}
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ class Fleet:
         self._replay_port = kv_events_replay_port
         self._bind = kv_events_bind
         self._bound_at: float | None = None
+        self._accepting: asyncio.Task[None] | None = None
         self._sockets = Sockets()
         self._watchers: dict[str, PodWatcher] = {}
         self._on_host: dict[str, list[PodWatcher]] = {}
@@ -70,15 +73,17 @@ class Fleet:
         match = _BIND_ADDRESS.fullmatch(self._bind.strip())
         if match is None or not 0 < int(match[2]) < 65536:
             raise InputError(f"--kv-events-bind {self._bind!r} is not host:port")
-        host = {"": "*", "localhost": "127.0.0.1"}.get(match[1], match[1])
-        socket = self._sockets.open(zmq.SUB, self._receive_pushed, ipv6=host.startswith("["))
-        try:
-            socket.bind(f"tcp://{host}:{match[2]}")
-        except zmq.ZMQError as error:
-            self._sockets.close(socket)
-            cause = zmq.strerror(error.errno or 0)
-            raise InputError(f"--kv-events-bind cannot listen on {self._bind}: {cause}") from None
+        host = _BIND_HOSTS.get(match[1], match[1].strip("[]"))
+        listener = bound_socket("--kv-events-bind", host, int(match[2]))
+        accepting = partial(accept_publishers, listener, self._sockets, self._receive_pushed)
+        self._accepting = supervise(accepting)
+        self._accepting.add_done_callback(lambda _: listener.close())
         self._bound_at = time.monotonic()
+
+    def pace_events_by(self, router: Router) -> None:
+        """Reads KV events seldom while this router has no use for them, and before it looks."""
+        router.index.before_lookup = self._sockets.before_lookup
+        self._sockets.is_awaited = lambda: router.index.pending_prompts > 0
 
     def set_members(self, wanted: Mapping[str, PoolMember]) -> None:
         self._intervals.pods = len(wanted)
@@ -176,8 +181,11 @@ class Fleet:
     async def close(self) -> None:
         tasks = self._stopping.union(*(watcher.stop() for watcher in self._watchers.values()))
         self._watchers, self._on_host = {}, {}
+        if self._accepting is not None:
+            self._accepting.cancel()
+            tasks.add(self._accepting)
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._sockets.close_all()
+        self._sockets.close()
 
     def _watcher_of(self, pod: str) -> PodWatcher | None:
         watcher = self._watchers.get(address_of(pod))

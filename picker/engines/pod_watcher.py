@@ -244,7 +244,7 @@ class PodWatcher:
         silences = {each.pod: self._silences.get(each.pod) or SilenceDetector() for each in scrapes}
         self._silences = silences
         for each in scrapes:
-            batches = self.events.counts(each.pod)["event_batches"]
+            batches = self.events.batches(each.pod)
             if silences[each.pod].begins(each.metrics, batches, self.scraper.asked_at):
                 self.events.catch_up(each.pod)
         is_explained = "events" in self._logged or "event port" in self._logged

@@ -31,7 +31,7 @@ def fault_once(monkeypatch, owner, name):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(PodApi, "metrics"), (PodApi, "models"), (Sockets, "open"), (_stream, "replay")],
+    [(PodApi, "metrics"), (PodApi, "models"), (Sockets, "read_gathered"), (_stream, "replay")],
     ids=["scrape", "models", "subscription", "replay"],
 )
 async def test_each_of_a_pods_loops_outlives_a_fault(rig, monkeypatch, owner, name):

@@ -21,6 +21,7 @@ class Lookup:
     """What each pod holds of one prompt, in arrays by slot. It is valid until the index changes."""
 
     def __init__(self, index: PrefixIndex, prompt: Prompt) -> None:
+        index.before_lookup()
         index.tree.do_deferred_work()
         self.prompt, self._index = prompt, index
         self._holders = index.holders_by_block_size

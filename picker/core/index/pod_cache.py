@@ -89,6 +89,7 @@ class PodCache:
 
     def has_confirmed(self, prompt: Prompt) -> bool:
         """Whether events say that the pod holds the prompt's last block."""
+        self.index.before_lookup()
         length = confirmable_blocks(prompt, self.block_size)
         if self.hit_rule.is_sparse:
             length = min(length, max(0, longest_hit(prompt.tokens, self.block_size)))
@@ -112,6 +113,7 @@ class PodCache:
         now, spans = next(self._clock), slice_spans(path, known, len(keys))
         pending = PendingBlocks(prompt, size, now, confirmed, known, confirmable, path, spans)
         self.pending.add(pending)
+        self.index.pending_prompts += 1
         self.blocks.add_pending(spans)
         if path:
             path[-1][0].refs += 1
@@ -124,6 +126,7 @@ class PodCache:
         if pending not in self.pending.open:
             return
         self.pending.remove(pending)
+        self.index.pending_prompts -= 1
         if pending.fallback and self.history:
             self.history.release(pending.fallback.pending, prefilled=prefilled)
         if prefilled and not self._is_history:

@@ -6,6 +6,7 @@ cache is cleared, the pod takes a new holder number. So it looks empty at once, 
 number's blocks are freed by degrees.
 """
 
+from collections.abc import Callable
 from itertools import count
 
 import numpy as np
@@ -29,6 +30,9 @@ class PrefixIndex:
         self.offloading_holders = 0
         self.sparse_holders = self.dropping_holders = 0  # `hit_rule` explains both.
         self.distrusted_pods = 0  # Those that are routed by history, because of wrong events.
+        self.pending_prompts = 0  # On all pods.
+        # A chance to apply events that were left waiting while nobody looked.
+        self.before_lookup: Callable[[], None] = lambda: None
         self._max_blocks = max_blocks
         self._members: dict[int, tuple[int, int | None]] = {}  # Slot -> holder and block size.
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from picker.core import CacheCleared, EventsLost
-from picker.discovery import host_of, join_endpoint
+from picker.discovery import host_of
 from picker.engines.engine import Frames, Sources
+from picker.engines.events.replay import Address
 from picker.engines.events.sockets import Sockets
 from picker.engines.events.stream import EventStream, Observe, StreamPosition, deliver
 from picker.engines.events.subscription import Subscription
@@ -70,6 +71,9 @@ class PodEvents:
         streams = self._streams_of(pod).values()
         return sum((stream.counts for stream in streams), self._counts.copy())
 
+    def batches(self, pod: str) -> int:
+        return sum(stream.counts["event_batches"] for stream in self._streams_of(pod).values())
+
     @property
     def settled(self) -> bool:
         """Each subscription is live and caught up, or has been refused."""
@@ -111,6 +115,8 @@ class PodEvents:
 
     def catch_up(self, pod: str) -> None:
         """Asks for a replay and checks the connection, as events are overdue."""
+        if any(subscription.has_unread() for subscription in self._subscriptions(pod)):
+            return  # They have come, and wait to be read.
         for stream in self._streams_of(pod).values():
             stream.catch_up()
         for subscription in self._subscriptions(pod):
@@ -210,11 +216,11 @@ class PodEvents:
                 self.start_over(stream.pod)
         return bool(stale)
 
-    def _replay_endpoint(self, dp_rank: int) -> str | None:
+    def _replay_endpoint(self, dp_rank: int) -> Address | None:
         source = self._sources.get(dp_rank) if self._sources else None
         if source is None or source.replay_port is None:
             return None
-        return join_endpoint(self._host, source.replay_port)
+        return self._host, source.replay_port
 
     def _reject(self, pods: tuple[str, ...]) -> None:
         self._counts["bad_frames"] += 1

@@ -1,6 +1,13 @@
-"""ZeroMQ sockets read from the event loop, in turns and under one time budget.
+"""When the event connections are read: together, in turns, and under one time budget.
 
-zmq.asyncio makes a future for every message and gives a busy socket no reason to yield.
+A pod announces each block of each answer, and waking for one costs more than applying it. So
+messages gather in the kernel between reads:
+
+    nothing came in the last wait           the next message is read at once
+    a look-up lately, or a prefill open     every `GATHER_S`
+    neither                                 ever more seldom, and before the next look-up
+
+So what a pick sees is never more than `GATHER_S` old.
 """
 
 import asyncio
@@ -8,89 +15,74 @@ import selectors
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
-import zmq
+from picker.engines.events.connection import Connection, OnMessage
+from picker.faults import surviving
 
-MAX_FRAME_BYTES = 16 << 20
-MAX_QUEUED_MESSAGES = 32  # Per connection. Beyond it, batches wait in the pod's own queue.
-_CONNECT_TIMEOUT_MS = 6000
-_KEEPALIVE_S = 3
-_KEEPALIVE_PROBES = 2
-# A stream stores a block at a time, and waking for each costs more than applying it. The router
-# remembers its own picks, so it can hear of them this much later.
+# The router remembers its own picks, so it can hear of them this much later.
 GATHER_S = 0.025
+LONGEST_GATHER_S = 0.5  # Well under the time after which a stream counts as quiet.
 _TURN_S = 0.002
 _LONGEST_TURN_S = 0.008
-_NOBLOCK = int(zmq.NOBLOCK)  # Converting pyzmq's enum costs more than the call that takes it.
 
-Socket: TypeAlias = "zmq.Socket[bytes]"
-OnMessage: TypeAlias = Callable[[list[bytes]], None]
 Step: TypeAlias = Callable[[], bool]  # A little work; true if there may be more.
 
 
 class Sockets:
-    """All of the picker's ZeroMQ sockets, and the queue of deferred work that reads them."""
+    """The event connections that are being read, and the queue of deferred work that reads them."""
 
     def __init__(self) -> None:
-        self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._readers: dict[Socket, Step] = {}
-        # A socket's descriptor signals only once, so its step stays here until it is read dry.
+        # Whether an event's time matters, as when it may end a prefill. Until told, it does.
+        self.is_awaited: Callable[[], bool] = lambda: True
         self._steps: dict[Step, float] = {}  # Since when each has had work.
         self._turn_is_due = False
         self._asked_cpu_s = 0.0
         self._subscribers = selectors.DefaultSelector()
-        self._gathering: asyncio.TimerHandle | None = None
+        self._gathering: asyncio.TimerHandle | None = None  # With none, a message wakes us.
+        self._is_dozing = False  # That timer is for longer than `GATHER_S`.
+        self._looked_up_at = 0.0
 
-    def open(self, kind: int, on_message: OnMessage, *, ipv6: bool = False) -> Socket:
-        socket = self._context.socket(kind)
-        socket.set(zmq.LINGER, 0)
-        socket.set(zmq.IPV6, ipv6)
-        socket.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-        socket.set(zmq.RCVHWM, MAX_QUEUED_MESSAGES)
-        if kind == zmq.SUB:
-            # TCP's heartbeats and not ZeroMQ's: with a full queue, those abort the process.
-            socket.set(zmq.TCP_KEEPALIVE, 1)
-            socket.set(zmq.TCP_KEEPALIVE_IDLE, _KEEPALIVE_S)
-            socket.set(zmq.TCP_KEEPALIVE_INTVL, _KEEPALIVE_S)
-            socket.set(zmq.TCP_KEEPALIVE_CNT, _KEEPALIVE_PROBES)
-            socket.set(zmq.HANDSHAKE_IVL, _CONNECT_TIMEOUT_MS)
-            socket.set(zmq.CONNECT_TIMEOUT, _CONNECT_TIMEOUT_MS)
-            socket.set(zmq.RECONNECT_IVL_MAX, 1000)
-            socket.subscribe(b"")
-        step = self._readers[socket] = partial(_receive, socket, on_message)
-        if kind == zmq.SUB:
-            self._subscribers.register(socket.fileno(), selectors.EVENT_READ, step)
+    async def read(self, connection: Connection, on_message: OnMessage) -> None:
+        """Hands over each message as it comes, until the connection ends."""
+        loop, descriptor = asyncio.get_running_loop(), connection.socket.fileno()
+        loop.add_reader(descriptor, self.work_in_turns, partial(connection.read, on_message))
+        try:
+            await connection.ended.wait()
+        finally:
+            connection.ended.set()
+            loop.remove_reader(descriptor)
+
+    async def read_gathered(self, connection: Connection, on_message: OnMessage) -> None:
+        """As `read`, but messages wait to be read with others."""
+
+        def step() -> bool:
+            if connection.read(on_message):
+                return True
+            if connection.decoder.is_mid_message and not connection.ended.is_set():
+                self._wake_on_arrival()  # A large batch must not wait once for each TCP window.
+            return False
+
+        self._subscribers.register(connection.socket, selectors.EVENT_READ, step)
+        try:
             if self._gathering is None:
-                self._gather()
-        else:
-            asyncio.get_running_loop().add_reader(socket.fileno(), self.work_in_turns, step)
-        # Connecting or sending can swallow the signal, so look once the caller has done that.
-        self.work_in_turns(step)
-        return socket
+                self._wake_on_arrival()
+            await connection.ended.wait()
+        finally:
+            connection.ended.set()
+            self._subscribers.unregister(connection.socket)
 
-    def has_unread(self, socket: Socket) -> bool:
-        self.work_in_turns(self._readers[socket])  # Asking can swallow the signal.
-        return bool(cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN)
+    def before_lookup(self) -> None:
+        """Applies what has gathered, if that may be older than `GATHER_S`."""
+        self._looked_up_at = time.monotonic()
+        if self._is_dozing:
+            self._gather(_LONGEST_TURN_S)
 
-    def close(self, socket: Socket) -> None:
-        if self._readers.pop(socket, None) is not None:
-            if socket.fileno() in self._subscribers.get_map():
-                self._subscribers.unregister(socket.fileno())
-            else:
-                asyncio.get_running_loop().remove_reader(socket.fileno())
-            socket.close()
-
-    def close_all(self) -> None:
-        for socket in list(self._readers):
-            self.close(socket)
+    def close(self) -> None:
+        """Every `read` must have ended."""
         self._steps.clear()
-        if self._gathering is not None:
-            self._gathering.cancel()
-        asyncio.get_running_loop().remove_reader(self._subscribers.fileno())
+        self._stop_waiting()
         self._subscribers.close()
-        self._context.term()
 
     def work_in_turns(self, step: Step) -> None:
         """Defers work: `step` is called in turn with the others until it returns false."""
@@ -101,18 +93,33 @@ class Sockets:
         """How long the busiest socket has gone without being read dry."""
         return time.monotonic() - min(self._steps.values()) if self._steps else 0.0
 
-    def _gather(self) -> None:
-        """Subscribers are read at once after a quiet spell, and then on a timer until the next."""
-        loop, ready = asyncio.get_running_loop(), self._subscribers.select(0)
-        for key, _ in ready:
-            self.work_in_turns(key.data)
-        if not ready:
-            self._gathering = None
-            loop.add_reader(self._subscribers.fileno(), self._gather)
+    def _gather(self, budget_s: float = _TURN_S) -> None:
+        """Reads the subscribers that have messages, and sets when to look again."""
+        if not (ready := self._subscribers.select(0)):
+            self._wake_on_arrival()
             return
+        now_s = time.monotonic()
+        for key, _ in ready:
+            self._steps.setdefault(key.data, now_s)
+        # The longer nobody has looked, the longer nobody is likely to.
+        wait_s = (
+            0.0 if self.is_awaited() else min((now_s - self._looked_up_at) / 2, LONGEST_GATHER_S)
+        )
+        self._stop_waiting()
+        self._is_dozing = wait_s > GATHER_S
+        self._gathering = asyncio.get_running_loop().call_later(max(wait_s, GATHER_S), self._gather)
+        self._work(budget_s)
+
+    def _wake_on_arrival(self) -> None:
+        self._stop_waiting()
+        asyncio.get_running_loop().add_reader(self._subscribers.fileno(), self._gather)
+
+    def _stop_waiting(self) -> None:
         if self._gathering is None:
-            loop.remove_reader(self._subscribers.fileno())
-        self._gathering = loop.call_later(GATHER_S, self._gather)
+            asyncio.get_running_loop().remove_reader(self._subscribers.fileno())
+        else:
+            self._gathering.cancel()
+        self._gathering, self._is_dozing = None, False
 
     def _ask_for_turn(self) -> None:
         if self._steps and not self._turn_is_due:
@@ -120,32 +127,22 @@ class Sockets:
             asyncio.get_running_loop().call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        steps = self._steps
+        self._turn_is_due = False
         # Events get as much as other work has just had, or a busy picker would fall ever further
-        # behind its pods. In CPU time, so that a throttled process does not lose its turn.
-        now_cpu_s = time.thread_time()
-        deadline = now_cpu_s + min(max(_TURN_S, now_cpu_s - self._asked_cpu_s), _LONGEST_TURN_S)
-        try:
+        # behind its pods.
+        self._work(min(max(_TURN_S, time.thread_time() - self._asked_cpu_s), _LONGEST_TURN_S))
+
+    def _work(self, budget_s: float) -> None:
+        """The budget is in CPU time, so that a throttled process does not lose its turn."""
+        steps, deadline = self._steps, time.thread_time() + budget_s
+        # The steps that these add need no turn of their own.
+        was_due, self._turn_is_due = self._turn_is_due, True
+        with surviving("reading KV events"):
             while steps and time.thread_time() < deadline:
                 step = next(iter(steps))
                 # To the back first, so that a fault does not strand a socket.
                 steps[step] = steps.pop(step)
                 if not step():
                     del steps[step]
-        finally:
-            self._turn_is_due = False
-            self._ask_for_turn()
-
-
-def _receive(socket: Socket, on_message: OnMessage) -> bool:
-    """Reads one message. For a KV event, `on_message` is `EventStream.receive`."""
-    if socket.closed:
-        return False
-    try:
-        frames = [socket.recv(_NOBLOCK, copy=False)]
-    except zmq.Again:
-        return False
-    while frames[-1].more:
-        frames.append(socket.recv(_NOBLOCK, copy=False))
-    on_message([frame.bytes for frame in frames])
-    return True
+        self._turn_is_due = was_due
+        self._ask_for_turn()

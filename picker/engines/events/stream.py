@@ -5,8 +5,8 @@
                replay             EventReader.read decodes
 
 Batches are numbered. One that comes early waits in the `Sequencer`, while `run` asks the pod's
-replay socket for those that were missed. A batch that is next is applied at once, unless it is
-large or others are queued: then it is applied in slices, between which requests are served.
+replay socket for those that were missed. Batches that are in order are applied in slices, between
+which requests are served. A slice is several small batches, or a part of a large one.
 """
 
 import time
@@ -16,12 +16,12 @@ from collections.abc import Callable
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from picker.core import BlocksRemoved, EventsLost, Fact
+from picker.core import EventsLost, Fact
 from picker.engines.engine import Engine, Frames
-from picker.engines.events.replay import Ending, replay
+from picker.engines.events.replay import Address, Ending, replay
+from picker.engines.events.slices import SLICE_EVENTS, in_slices, merge_removals
 from picker.engines.events.sockets import Sockets
 from picker.engines.status import Counts
 from picker.engines.timer import Timer
@@ -31,9 +31,7 @@ MAX_HELD_BATCHES = 4096
 MAX_HELD_BYTES = 32 << 20
 RECENT_BATCHES = 256  # Whose digests another replica is given.
 _REMEMBERED = 16384  # More than a pod's replay buffer, which is the most that can overlap.
-# Scattered blocks are each searched for, while a stored run costs little however long it is.
-_SLICE_REMOVALS = 256
-_EVENT_WEIGHT = 4  # In removals.
+_SLICE_BYTES = 32 << 10  # Batches are decoded together up to about this size.
 # Nothing follows a lost final batch to reveal it, so a stream that falls quiet is asked. Asking
 # costs a connection, so the wait doubles for as long as nothing turns out to be missing.
 QUIET_S = 1.0
@@ -81,10 +79,10 @@ class EventStream:
         self._order = Sequencer(self._enqueue, self._lose)
         self._queue: deque[bytes | None] = deque()  # In order. None stands for lost batches.
         self._queued_bytes = 0
-        self._slices: deque[list[Fact]] = deque()  # The rest of the batch in hand.
-        self._is_resuming = self._is_closed = False
+        self._slices: deque[list[Fact]] = deque()  # The rest of the batches in hand.
+        self._is_closed = False
         self._rewinds = 0
-        self._replay_endpoint: str | None = None
+        self._replay_endpoint: Address | None = None
         self._gaps_can_wait = True  # Until replay proves absent or dead.
         self._replay_due = self._replaying = False
         self._timer = Timer()
@@ -113,6 +111,9 @@ class EventStream:
         if was_quiet and self._replay_endpoint is not None:
             self._timer.fire_by(self._heard_at + self._quiet_s)
         order = self._order
+        if number == order.next and not order.has_gap:
+            order.add_live(number, payload)
+            return
         if order.may_be_overtaken(number) and self.can_replay:
             self.catch_up()  # A replay tells a late batch from a new process's.
         elif order.is_from_new_process(number, payload):
@@ -129,26 +130,26 @@ class EventStream:
                 order.skip_gaps()
 
     def _enqueue(self, payload: bytes | None) -> None:
-        """Takes the next batch in order. Unless more follow, its first slice is applied at once."""
-        more_follow = payload is not None and (self._order.has_gap or self._is_resuming)
-        is_next = not (more_follow or self._queue or self._slices)
+        """Takes the next batch in order."""
+        if not self._queue:
+            self._sockets.work_in_turns(self._apply_slice)
         self._queue.append(payload)
         self._queued_bytes += len(payload or b"")
-        if is_next and not self._apply_slice():
-            return
         # Applying here holds up the socket, and so a flood waits in the pod.
         while len(self._queue) > 2 * MAX_HELD_BATCHES or self._queued_bytes > 2 * MAX_HELD_BYTES:
             self._apply_slice()
-        self._sockets.work_in_turns(self._apply_slice)
 
     def _apply_slice(self) -> bool:
         """Hands the next few events to the router. True if more are queued."""
-        if self._queue and not self._slices:
-            payload = self._queue.popleft()
-            self._queued_bytes -= len(payload or b"")
-            self._slices += in_slices(self._decode(payload))
-        if self._slices:
-            deliver(self._observe, *self._slices.popleft())
+        if not self._slices:
+            facts: list[Fact] = []
+            left_bytes = self._queued_bytes - _SLICE_BYTES
+            while self._queue and len(facts) < SLICE_EVENTS and self._queued_bytes > left_bytes:
+                payload = self._queue.popleft()
+                self._queued_bytes -= len(payload or b"")
+                facts += self._decode(payload)
+            self._slices += in_slices(merge_removals(facts))
+        deliver(self._observe, *self._slices.popleft())
         return bool(self._queue or self._slices)
 
     def _decode(self, payload: bytes | None) -> list[Fact]:
@@ -178,7 +179,7 @@ class EventStream:
         is_behind = self._replay_due or self._replaying or self._queue or self._slices
         return self._held is not None or not is_behind
 
-    def use_replay(self, endpoint: str | None) -> None:
+    def use_replay(self, endpoint: Address | None) -> None:
         if endpoint is None:
             self._stop_waiting()
         elif endpoint != self._replay_endpoint:
@@ -206,11 +207,9 @@ class EventStream:
         if position is not None:
             self._order.resume(position.next, position.digests)
             first_known = position.next - len(position.digests)
-        self._is_resuming = True
         for number, payload in held:
             if number >= first_known:
                 self._add_live(number, payload)
-        self._is_resuming = False
         self.catch_up()
 
     def close(self) -> None:
@@ -273,7 +272,7 @@ class EventStream:
                     self._order.skip_gaps()
                 return
 
-    async def _replay_once(self, endpoint: str) -> tuple[Ending, bool]:
+    async def _replay_once(self, endpoint: Address) -> tuple[Ending, bool]:
         """Asks from the last batch applied: a pod that cannot repeat it has restarted."""
         order, rewinds = self._order, self._rewinds
         known = order.next
@@ -313,27 +312,6 @@ def deliver(observe: Observe, *observations: Fact) -> None:
             observe(observation)
         except Exception as error:
             note_fault(error, f"taking in {type(observation).__name__}")
-
-
-def in_slices(observations: list[Fact]) -> list[list[Fact]]:
-    """Cuts a large batch into parts that each hold the event loop only briefly."""
-    slices: list[list[Fact]] = [[]]
-    weight = 0
-    for whole in observations:
-        for part in _parts(whole):
-            if weight >= _SLICE_REMOVALS:
-                slices.append([])
-                weight = 0
-            slices[-1].append(part)
-            weight += len(part.hashes) if isinstance(part, BlocksRemoved) else _EVENT_WEIGHT
-    return slices
-
-
-def _parts(whole: Fact) -> list[Fact]:
-    if not isinstance(whole, BlocksRemoved) or len(whole.hashes) <= _SLICE_REMOVALS:
-        return [whole]
-    starts = range(0, len(whole.hashes), _SLICE_REMOVALS)
-    return [replace(whole, hashes=whole.hashes[at : at + _SLICE_REMOVALS]) for at in starts]
 
 
 class Sequencer:

@@ -1,28 +1,25 @@
-"""One dialled connection to a pod's event publisher, kept up for as long as it is wanted."""
+"""Subscriptions to pods' event publishers: those that we dial, and those that dial us."""
 
 import asyncio
-import itertools
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-import zmq
-from zmq.utils.monitor import parse_monitor_message
-
-from picker.discovery import join_endpoint
+from picker.engines.events.connection import Connection, OnMessage, dial
 from picker.engines.events.sockets import Sockets
 from picker.engines.events.stream import EventStream
+from picker.engines.events.zmtp import SUBSCRIBE_TO_ALL
+from picker.faults import surviving
 
 MUTE_S = 3.0
 # The publisher learns of our subscription just after the handshake, and never confirms it.
 _SUBSCRIBE_S = 0.05
-_REDIAL_S = 0.25
-_WATCHED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
-
-_monitor_numbers = itertools.count()
+_FIRST_REDIAL_S = 0.125
+_LONGEST_REDIAL_S = 1.0
 
 
 class Subscription:
-    """A SUB socket that feeds one stream, and is dialled again whenever it drops."""
+    """A connection that feeds one stream, and is dialled again whenever it drops."""
 
     def __init__(
         self,
@@ -33,61 +30,69 @@ class Subscription:
         on_hang_up: Callable[[], None],
     ) -> None:
         self.port = port
-        self.connected = False
         self.tried = False  # It has connected or been refused, at least once.
         self._sockets = sockets
         self._host = host
         self._stream = stream
         self._on_hang_up = on_hang_up
-        self._changes: asyncio.Queue[int] = asyncio.Queue()
+        self._connection: Connection | None = None
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
+    def has_unread(self) -> bool:
+        return self._connection is not None and self._connection.has_unread()
 
     def expect_message(self) -> None:
         """Dials again unless one comes soon: a relay can keep a dead connection open."""
-        changes, messages = self._changes, self._stream.messages
+        connection, messages = self._connection, self._stream.messages
 
-        def hang_up_if_mute() -> None:
-            if self._stream.messages == messages:
-                changes.put_nowait(zmq.EVENT_DISCONNECTED)
+        def hang_up_if_mute(mute: Connection) -> None:
+            if self._stream.messages == messages and not mute.has_unread():
+                mute.ended.set()
 
-        if self.connected:
-            asyncio.get_running_loop().call_later(MUTE_S, hang_up_if_mute)
+        if connection is not None:
+            asyncio.get_running_loop().call_later(MUTE_S, hang_up_if_mute, connection)
 
     async def run(self) -> None:
-        # ZeroMQ would redial by itself, but not after a protocol error or an oversized frame.
+        wait_s = _FIRST_REDIAL_S
         while True:
             try:
-                with suppress(zmq.ZMQError):  # Out of file descriptors, for now.
+                with suppress(OSError):
                     await self._stay_connected()
+                    wait_s = 2 * _FIRST_REDIAL_S
             finally:
-                self.connected, self.tried = False, True
-            await asyncio.sleep(_REDIAL_S)
+                self._connection, self.tried = None, True
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, _LONGEST_REDIAL_S)
 
     async def _stay_connected(self) -> None:
-        changes = self._changes = asyncio.Queue()
-        monitor_address = f"inproc://monitor-{next(_monitor_numbers)}"
-        monitor = None
-        socket = self._sockets.open(zmq.SUB, self._stream.receive, ipv6=":" in self._host)
-        try:
-            socket.monitor(monitor_address, _WATCHED)
-            monitor = self._sockets.open(
-                zmq.PAIR, lambda frames: changes.put_nowait(parse_monitor_message(frames)["event"])
-            )
-            monitor.connect(monitor_address)
-            socket.connect(f"tcp://{join_endpoint(self._host, self.port)}")
-            while (change := await changes.get()) != zmq.EVENT_DISCONNECTED:
-                if change == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                    await asyncio.sleep(_SUBSCRIBE_S)
-                    self.connected = True
-                    self._stream.catch_up()
-                self.tried = True
-            if self.connected:
-                self.connected = False
-                self._on_hang_up()
-            while self._sockets.has_unread(socket):
-                await asyncio.sleep(0.01)
-        finally:
-            # Reporting to a monitor that has gone would block ZeroMQ's only I/O thread.
-            socket.disable_monitor()
-            self._sockets.close(socket)
-            if monitor is not None:
-                self._sockets.close(monitor)
+        async with dial(self._host, self.port, b"SUB", SUBSCRIBE_TO_ALL) as connection:
+            await asyncio.sleep(_SUBSCRIBE_S)
+            self._connection, self.tried = connection, True
+            self._stream.catch_up()
+            await self._sockets.read_gathered(connection, self._stream.receive)
+        self._on_hang_up()
+
+
+async def accept_publishers(
+    listener: socket.socket, sockets: Sockets, on_message: OnMessage
+) -> None:
+    """Subscribes to each publisher that dials the listener, until cancelled."""
+
+    async def subscribe(accepted: socket.socket) -> None:
+        with accepted, surviving("subscribing to a pod that dialled us"), suppress(OSError):
+            connection = Connection(accepted)
+            await connection.open(b"SUB", SUBSCRIBE_TO_ALL)
+            await sockets.read_gathered(connection, on_message)
+
+    listener.setblocking(False)
+    async with asyncio.TaskGroup() as publishers:
+        while True:
+            try:
+                accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # Out of file descriptors, for now.
+                await asyncio.sleep(_FIRST_REDIAL_S)
+            else:
+                publishers.create_task(subscribe(accepted))

@@ -7,8 +7,9 @@ import time
 import pytest
 
 from picker.core.facts import CacheCleared, EventsLost, ModelsListed
-from picker.engines.events import sockets as _sockets
 from picker.engines.events import stream as _stream
+from picker.engines.events import zmtp as _zmtp
+from picker.engines.events.slices import SLICE_EVENTS
 from picker.engines.fleet import Fleet
 from picker.engines.vllm import event_sources as _sources
 from picker.errors import InputError
@@ -64,7 +65,7 @@ async def test_long_replay_overlapping_live_batches_applies_each_once(rig):
 
 async def test_long_replay_lets_other_work_run(rig):
     pod = await rig.pod()
-    for handle in range(100):
+    for handle in range(1000):
         pod.events.publish(stored(handle))
     backlog, longest_run = 0, 0
 
@@ -74,7 +75,7 @@ async def test_long_replay_lets_other_work_run(rig):
 
     def observe_slowly(observation):
         nonlocal backlog, longest_run
-        busy_until = time.thread_time() + 0.001  # Turns are measured in CPU time.
+        busy_until = time.thread_time() + 0.0002  # Turns are measured in CPU time.
         while time.thread_time() < busy_until:
             pass
         backlog += 1
@@ -83,8 +84,8 @@ async def test_long_replay_lets_other_work_run(rig):
 
     rig.observe = observe_slowly
     await rig.watch(pod)
-    await rig.applied(pod, 100)
-    assert longest_run < 10
+    await rig.applied(pod, 1000)
+    assert longest_run < 2 * SLICE_EVENTS
 
 
 async def test_engine_upgrade_leaves_both_encodings_indexed(rig):
@@ -133,7 +134,7 @@ async def test_misshapen_message_is_counted_and_survived(rig, frames):
 
 
 async def test_oversized_frame_costs_only_that_batch(rig, monkeypatch):
-    monkeypatch.setattr(_sockets, "MAX_FRAME_BYTES", 1000)
+    monkeypatch.setattr(_zmtp, "MAX_FRAME_BYTES", 1000)
     pod = await rig.pod(replay=False)
     await rig.watch(pod)
     await pod.events.subscribed()

@@ -1,0 +1,71 @@
+"""Events wait while the router has no use for them, and never once it has."""
+
+import pytest
+
+from picker.core.scoring.selector import Request
+from picker.engines.events import sockets as _sockets
+from picker.engines.events import stream as _stream
+from picker.engines.events import subscription as _subscription
+from tests.engines.scripted_pod import BLOCK_SIZE, packed, stored
+from tests.engines.test_faults import show_prefills
+from tests.support.waiting import until
+
+G, H, K = [1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]
+
+
+@pytest.fixture
+async def pod(rig, monkeypatch):
+    """One that holds G and H. The event for H has come, and has not been read."""
+    monkeypatch.setattr(_sockets, "LONGEST_GATHER_S", 600)
+    monkeypatch.setattr(_stream, "QUIET_S", 600)
+    pod = await rig.pod()
+    show_prefills(pod, 0, 0)
+    await rig.watch(pod)
+    rig.fleet.pace_events_by(rig.router)
+    await pod.events.subscribed()
+    pod.events.publish(stored(1, tokens=G))
+    await rig.applied(pod, 1)
+    pod.events.publish(stored(2, tokens=H))
+    for _ in range(2):
+        await pod.scraped_again()
+    assert rig.handles() == [1]
+    return pod
+
+
+async def test_a_pick_sees_what_has_gathered(rig, pod):
+    assert rig.cached_tokens(pod, H) == BLOCK_SIZE
+
+
+async def test_asking_who_holds_a_prompt_sees_what_has_gathered(rig, pod):
+    assert rig.router.pods_confirming(rig.router.prompt(packed(H))) == {pod.name}
+
+
+async def test_events_do_not_wait_while_a_prefill_is_open(rig, pod, monkeypatch):
+    reservation = rig.router.route(Request(rig.router.prompt(packed([*K, 0]))), 0.0)
+    monkeypatch.setattr(rig.fleet._sockets, "_looked_up_at", -1e6)  # The prefill is a long one.
+    for handle, tokens in enumerate([G + H, H + G, K], 3):
+        pod.events.publish(
+            stored(*range(10 * handle, 10 * handle + len(tokens) // 4), tokens=tokens)
+        )
+        await rig.applied(pod, handle)
+    assert rig.router.index.pending_prompts == 0
+    assert not reservation.finished
+
+
+async def test_events_that_wait_are_not_taken_for_silence(rig, pod, monkeypatch):
+    monkeypatch.setattr("picker.engines.events.silence._METRICS_LAG_S", 0)
+    monkeypatch.setattr(_subscription, "MUTE_S", 0)
+    await pod.scraped_again()
+    replays = len(pod.events.requests)
+    show_prefills(pod, 25_000, 1)
+    for _ in range(2):
+        await pod.scraped_again()
+    assert len(pod.events.requests) == replays
+    assert rig.status(pod).events_connected
+
+
+async def test_a_batch_larger_than_the_kernels_buffers_is_read_to_its_end(rig, pod):
+    pod.events.publish(stored(3, tokens=K, padding=bytes(12 << 20)))
+    await pod.scraped_again()
+    rig.cached_tokens(pod, K)
+    await until(lambda: rig.handles() == [1, 2, 3])

@@ -10,6 +10,7 @@ ADAPTERS_S = 2.0
 MAX_BACKOFF_S = 4.0
 _BUSY_SCRAPES_PER_S = 100
 _IDLE_SCRAPES_PER_S = 30
+_PODS_READ_TOGETHER = 8  # A pool this small is scraped all at once. More would stall requests.
 
 
 class Intervals:
@@ -44,6 +45,7 @@ class Intervals:
 
     def due(self, wait_s: float) -> float:
         """When a wait ends: jittered, but onto shared ticks, as waking costs as much as a read."""
-        tick_s = min(wait_s, self.idle_s / 2) / 3
+        is_small = self.pods <= _PODS_READ_TOGETHER
+        tick_s = min(wait_s, self.idle_s) if is_small else min(wait_s, self.idle_s / 2) / 3
         due = time.monotonic() + wait_s * random.uniform(0.8, 1.2)
         return round(due / tick_s) * tick_s

@@ -126,6 +126,9 @@ class PodBlocks:
             if held is None:
                 break
             bits = held.confirmed[0]
+            if confirmed == known and bits == MAIN_BITS:  # As are most nodes of a long prompt.
+                confirmed = known = known + blocks
+                continue
             if confirmed == known:
                 confirmed += min(blocks, leading_ones(bits))
             length = min(blocks, leading_ones(bits | held.inferred))

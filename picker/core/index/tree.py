@@ -77,8 +77,11 @@ Span: TypeAlias = tuple[Node, int, int]  # A node, its first block in question, 
 def slice_spans(spans: Sequence[Span], first: int, end: int) -> list[Span]:
     """The blocks from `first` up to `end`, counting along the spans."""
     part = []
-    for node, start, blocks in spans if first < end else ():
-        if first < blocks and end > 0:
+    for span in spans if first < end else ():
+        node, start, blocks = span
+        if first <= 0 and blocks <= end:
+            part.append(span)
+        elif first < blocks and end > 0:
             skipped = max(0, first)
             part.append((node, start + skipped, min(blocks, end) - skipped))
         first -= blocks

@@ -7,6 +7,7 @@ is a batch, `[time, events, dp_rank]`, whose events are maps, or arrays in older
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Literal
 
@@ -55,6 +56,7 @@ _UNREADABLE = (
     struct.error,
 )
 _NO_KEYS = Raw(b"\xc0")
+_ONE_PLAIN_BLOCK = Raw(b"\x91\xc0")  # The extra keys of nearly every event: [None].
 
 _FEW_ENOUGH = Meta(max_length=MAX_EVENTS)
 _Hashes = Annotated[list[int | bytes], _FEW_ENOUGH]
@@ -224,8 +226,10 @@ class EventReader:
                     if (tier := _tier(event.medium)) == "unknown":
                         continue
                     if self._is_main(event, tier):
-                        if stored := self._read_stored(event, tier):
-                            _append(observations, stored)
+                        if isinstance(stored := self._read_stored(event, tier), BlocksOffloaded):
+                            _append_offloaded(observations, stored)
+                        elif stored:
+                            observations.append(stored)
                     elif not tier:
                         window = self._read_other_group(event)
                         if window and window.hashes:
@@ -315,9 +319,14 @@ class EventReader:
             hashes, token_ids = hashes[:text_blocks], token_ids[: blocks * size]
         if not hashes:
             return None
-        tokens = struct.Struct(f"{len(token_ids)}I").pack(*token_ids)
+        tokens = _token_format(len(token_ids)).pack(*token_ids)
         parent, adapter = event.parent_block_hash, event.lora_name
         return TokensStored(self._pod, hashes, parent, tokens, size, adapter, salt, tier, window)
+
+
+@lru_cache(maxsize=16)
+def _token_format(tokens: int) -> struct.Struct:
+    return struct.Struct(f"{tokens}I")
 
 
 def _tier(medium: str | None) -> Tier | Literal["unknown"] | None:
@@ -336,8 +345,10 @@ def _window_tokens(event: _Stored) -> int | None:
 
 def _decode_batch(payload: bytes) -> _Batch | None:
     for decoder in _BATCH_DECODERS:
-        with suppress(*_UNREADABLE):
+        try:  # `suppress` would cost as much as decoding a small batch.
             return decoder.decode(payload)
+        except _UNREADABLE:
+            continue
     return None
 
 
@@ -349,12 +360,11 @@ def _decode_event(raw: Raw) -> object:
     return (_decode_array if is_array else _decode_map)(raw)
 
 
-def _append(observations: list[Fact], stored: Fact) -> None:
+def _append_offloaded(observations: list[Fact], stored: BlocksOffloaded) -> None:
     """Offloads come as one event a block, and are far cheaper to file together."""
     last = observations[-1] if observations else None
     if (
-        isinstance(stored, BlocksOffloaded)
-        and isinstance(last, BlocksOffloaded)
+        isinstance(last, BlocksOffloaded)
         and isinstance(last.hashes, list)
         and last.tier == stored.tier
     ):
@@ -368,6 +378,8 @@ def _read_extra_keys(event: _Stored) -> tuple[str | None, int]:
 
     All images share the same placeholder tokens, so keys made from those would match any image.
     """
+    if event.extra_keys == _ONE_PLAIN_BLOCK:
+        return None, len(event.block_hashes)
     if len(event.extra_keys) > _MAX_EXTRA_KEY_BYTES:
         raise DecodeError("too many extra keys")
     salt = None

@@ -82,7 +82,7 @@ class Fleet:
 
     def pace_events_by(self, router: Router) -> None:
         """Reads KV events seldom while this router has no use for them, and before it looks."""
-        router.index.before_lookup = self._sockets.before_lookup
+        router.index.feed = self._sockets
         self._sockets.is_awaited = lambda: router.index.pending_prompts > 0
 
     def set_members(self, wanted: Mapping[str, PoolMember]) -> None:

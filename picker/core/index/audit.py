@@ -32,14 +32,21 @@ class ServedPrompt(NamedTuple):
     keys: bytes
 
 
+class Review(NamedTuple):
+    """A prefilled prompt that events have yet to account for."""
+
+    pending: PendingBlocks
+    prefilled_at: int
+    prefilled_s: float  # The same, on the clock of the index's feed.
+
+
 class Audit:
     """Times are ticks of the pod's own counter, as in `PendingBlocks.made_at`."""
 
     def __init__(self) -> None:
         self.served: deque[ServedPrompt] = deque()  # Oldest first.
         self._served_bytes = 0
-        # Prefilled prompts that events have yet to account for, with when each was prefilled.
-        self.under_review: list[tuple[PendingBlocks, int]] = []
+        self.under_review: list[Review] = []
         self.disturbed_at = 0  # When the index last lost what events had said.
         self._doubt = 0.0
         self._probation = _FIRST_PROBATION
@@ -70,9 +77,10 @@ class Audit:
                     return True
         return False
 
-    def review_later(self, pending: PendingBlocks, now: int) -> None:
-        if pending.made_at > self.disturbed_at and len(self.under_review) < _MAX_UNDER_REVIEW:
-            self.under_review.append((pending, now))
+    def review_later(self, review: Review) -> None:
+        is_owed = review.pending.made_at > self.disturbed_at
+        if is_owed and len(self.under_review) < _MAX_UNDER_REVIEW:
+            self.under_review.append(review)
 
     def disturb(self, now: int) -> None:
         """Excuses events from accounting for the prompts sent so far."""

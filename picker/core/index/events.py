@@ -19,14 +19,11 @@ from picker.core.index.bitmaps import CPU, MAIN, STORAGE, WINDOW, bitmap, leadin
 from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT, Segment, pack_hashes
 from picker.core.index.hit_rule import SAVED_STATE, SlidingWindow
 from picker.core.index.keys import KEY_BYTES, TOKEN_BYTES, block_keys, root_key, unpack
-from picker.core.index.memory import room_for_inferred
 from picker.core.index.pending import PendingBlocks
 from picker.core.index.pod_cache import PodCache
 from picker.core.index.tree import Position, Span, slice_spans
 
 _TIERS: dict[str | None, int] = {None: MAIN, "cpu": CPU, "storage": STORAGE}
-# A look at the memory budget costs as much as storing a block, so it waits for this many.
-_BLOCKS_PER_TRIM = 256
 
 
 def apply_event(cache: PodCache, event: Fact) -> Sequence[PendingBlocks]:
@@ -146,15 +143,8 @@ def _copy_to_tier(cache: PodCache, hashes: bytes, tier: int) -> bool:
 
 
 def _count_stored(cache: PodCache, weight: int) -> None:
-    """Notes that blocks were confirmed, and has inferred ones give way to them."""
     cache.silent_prefills = 0
-    cache.untrimmed_blocks += weight
-    if cache.untrimmed_blocks >= _BLOCKS_PER_TRIM:
-        cache.trim()
-    elif (inferred := cache.blocks.inferred).blocks:
-        room = room_for_inferred(cache.blocks, cache.capacity_blocks)
-        if inferred.blocks > room:
-            cache.blocks.trim_inferred(inferred, room)
+    cache.make_room(weight)
 
 
 # Hybrid models. `hit_rule` describes their layouts.

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from itertools import count, repeat
 
 from picker.core.facts import PodMetrics
-from picker.core.index.audit import Audit, ServedPrompt
+from picker.core.index.audit import Audit, Review, ServedPrompt
 from picker.core.index.bitmaps import CPU, MAIN, STORAGE, bitmap
+from picker.core.index.engine_hashes import BLOCKS_PER_SEGMENT
 from picker.core.index.hit_rule import HitRule, longest_hit
 from picker.core.index.keys import (
     KEY_BYTES,
@@ -22,7 +23,7 @@ from picker.core.index.keys import (
     confirmable_blocks,
     pack,
 )
-from picker.core.index.memory import trim
+from picker.core.index.memory import room_for_inferred, trim
 from picker.core.index.pending import Fallback, PendingBlocks, PendingPrompts
 from picker.core.index.pod_blocks import PodBlocks
 from picker.core.index.prefix_index import PrefixIndex
@@ -35,6 +36,8 @@ _ASSUMED_CACHE_TOKENS = 400_000
 _SILENT_PREFILLS = 32
 # Prompts share prefixes, so it takes more than a cache's worth of them to fill one.
 _CACHES_LOGGED = 4
+# A look at the memory budget costs as much as storing a block, so it waits for this many.
+_BLOCKS_PER_TRIM = 256
 _STEPS_PER_NODE = 8  # Of deferred work, to put a logged prompt back.
 
 
@@ -59,7 +62,7 @@ class PodCache:
         self.hears_events = self.is_abandoned = self._size_is_from_events = False
         self._metrics = PodMetrics()
         self.silent_prefills = 0  # Since the last event.
-        self.untrimmed_blocks = 0  # Stored since the last `trim`.
+        self._untrimmed_blocks = 0  # Added since the last `trim`.
         self.evictions = self.orphan_blocks = self.dropped_blocks = 0  # Totals.
         self.register()
 
@@ -140,7 +143,10 @@ class PodCache:
     def unannounced(self, pending: PendingBlocks) -> int:
         """A bitmap of the blocks that the pod had to store for a prompt, and no event confirms."""
         owed = self.hit_rule.kept(pending.confirmable_length) & ~bitmap(0, pending.known_length)
-        return owed & ~self.blocks.held(pending.path, MAIN, assumed=False)
+        # Only the nodes from `known_length` on matter, and `spans` has one for each.
+        nodes = pending.path[len(pending.path) - len(pending.spans) :]
+        depth = pending.known_length - pending.spans[0][1] if nodes else 0
+        return owed & ~(self.blocks.held(nodes, MAIN, assumed=False) << depth)
 
     def learn_shape(self, metrics: PodMetrics) -> None:
         before, self._metrics = self._metrics, metrics
@@ -187,8 +193,18 @@ class PodCache:
         if tier in (CPU, STORAGE) and not self.history:
             self.index.offloading_holders |= 1 << self.blocks.holder
 
+    def make_room(self, weight: int) -> None:
+        """Has the oldest inferred blocks give way to so many new ones, inferred or confirmed."""
+        self._untrimmed_blocks += weight
+        if self._untrimmed_blocks >= _BLOCKS_PER_TRIM:
+            self.trim()
+        elif (inferred := self.blocks.inferred).blocks:
+            room = room_for_inferred(self.blocks, self.capacity_blocks)
+            if inferred.blocks > room:
+                self.blocks.trim_inferred(inferred, room)
+
     def trim(self) -> None:
-        self.untrimmed_blocks = 0
+        self._untrimmed_blocks = 0
         capacity = self.capacity_tokens, self.capacity_blocks
         share = self.index.blocks_per_pod // (2 if self.history or self._is_history else 1)
         self.dropped_blocks += trim(self.index, self.blocks, share, *capacity)
@@ -278,7 +294,8 @@ class PodCache:
             blocks.infer(node, bits, is_text=not prompt.exact)
         if self.hears_events and prompt.exact:
             if new or rule.windows.keys() - {MAIN}:  # Other groups' events come after this one.
-                self.audit.review_later(pending, next(self._clock))
+                now_s = self.index.feed.now_s() if self.index.feed else 0.0
+                self.audit.review_later(Review(pending, next(self._clock), now_s))
             else:
                 self.audit.agree()
         if new and prompt.exact:
@@ -288,7 +305,9 @@ class PodCache:
             if self.hears_events and self.silent_prefills >= _SILENT_PREFILLS:
                 self.hears_events = False
                 self.demote_confirmed()
-        self.trim()
+            self.make_room(sum(bits.bit_count() + BLOCKS_PER_SEGMENT for _, bits in new))
+        elif new:
+            self.trim()
 
     def _unconfirmed_kept(self, pending: PendingBlocks) -> list[tuple[Node, int]]:
         """By node, the unconfirmed blocks among those that a sparse layout keeps of a prompt."""

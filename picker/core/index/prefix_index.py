@@ -6,8 +6,8 @@ cache is cleared, the pod takes a new holder number. So it looks empty at once, 
 number's blocks are freed by degrees.
 """
 
-from collections.abc import Callable
 from itertools import count
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,18 @@ from picker.core.index.tree import RadixTree
 BYTES_PER_BLOCK = 128  # The most that a block of the budget takes; a test holds it.
 _TREE_BYTES_PER_BLOCK = 56
 _LEAST_TREE_BYTES = 1 << 20
+
+
+class EventFeed(Protocol):
+    """A source of events that lets them wait, so as to apply many at a time."""
+
+    def before_lookup(self) -> None:
+        """Applies those that have waited for longer than a pick can bear."""
+
+    def now_s(self) -> float: ...
+
+    def has_applied_until(self, moment_s: float) -> bool:
+        """Whether the events of all that happened before this moment have had their chance."""
 
 
 class PrefixIndex:
@@ -31,8 +43,7 @@ class PrefixIndex:
         self.sparse_holders = self.dropping_holders = 0  # `hit_rule` explains both.
         self.distrusted_pods = 0  # Those that are routed by history, because of wrong events.
         self.pending_prompts = 0  # On all pods.
-        # A chance to apply events that were left waiting while nobody looked.
-        self.before_lookup: Callable[[], None] = lambda: None
+        self.feed: EventFeed | None = None  # With none, each event is applied as it happens.
         self._max_blocks = max_blocks
         self._members: dict[int, tuple[int, int | None]] = {}  # Slot -> holder and block size.
 
@@ -51,6 +62,10 @@ class PrefixIndex:
     def tree_is_full(self) -> bool:
         """Whether keys that only lead to held blocks, and are charged to no pod, take too much."""
         return self.tree.size_bytes > self._max_blocks * _TREE_BYTES_PER_BLOCK + _LEAST_TREE_BYTES
+
+    def before_lookup(self) -> None:
+        if self.feed:
+            self.feed.before_lookup()
 
     def lowest_free_slot(self) -> int:
         return next(slot for slot in count() if slot not in self._members)

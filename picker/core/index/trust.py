@@ -91,17 +91,23 @@ def judge_events(cache: PodCache, finished: PendingBlocks | None) -> None:
     """Reviews the prompts that events have yet to account for, and falls back or recovers.
 
     Events can trail a response. So a prompt counts against them only once they have announced its
-    end, or a request that was sent after its prefill has `finished`.
+    end, or a request that was sent after its prefill has `finished`. Nor does it count while they
+    may be waiting to be read.
     """
-    audit = cache.audit
-    prompts, audit.under_review = audit.under_review, []
-    for pending, prefilled_at in prompts:
+    audit, feed = cache.audit, cache.index.feed
+    reviews, audit.under_review = audit.under_review, []
+    for review in reviews:
+        pending, prefilled_at, prefilled_s = review
         missing = cache.unannounced(pending)
         is_announced = 0 < missing.bit_length() < pending.confirmable_length  # Its end, at least.
         if not (missing or _is_refused(cache, pending)):
             audit.agree()
-        elif finished is None or (finished.made_at < prefilled_at and not is_announced):
-            audit.under_review.append((pending, prefilled_at))
+        elif (
+            finished is None
+            or (finished.made_at < prefilled_at and not is_announced)
+            or (feed and not feed.has_applied_until(prefilled_s))
+        ):
+            audit.under_review.append(review)
         elif cache.silent_prefills < _SILENT_PREFILLS:
             audit.contradict(_weight(cache, pending, missing))
     # A pool's pods run one program, so a fault that several have shown needs no more proof.

@@ -30,7 +30,10 @@ Step: TypeAlias = Callable[[], bool]  # A little work; true if there may be more
 
 
 class Sockets:
-    """The event connections that are being read, and the queue of deferred work that reads them."""
+    """The event connections that are being read, and the queue of deferred work that reads them.
+
+    It is the index's `EventFeed`.
+    """
 
     def __init__(self) -> None:
         # Whether an event's time matters, as when it may end a prefill. Until told, it does.
@@ -41,7 +44,7 @@ class Sockets:
         self._subscribers = selectors.DefaultSelector()
         self._gathering: asyncio.TimerHandle | None = None  # With none, a message wakes us.
         self._is_dozing = False  # That timer is for longer than `GATHER_S`.
-        self._looked_up_at = 0.0
+        self._looked_up_at = self._gathered_at = 0.0
 
     async def read(self, connection: Connection, on_message: OnMessage) -> None:
         """Hands over each message as it comes, until the connection ends."""
@@ -78,6 +81,14 @@ class Sockets:
         if self._is_dozing:
             self._gather(_LONGEST_TURN_S)
 
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def has_applied_until(self, moment_s: float) -> bool:
+        """An event is allowed `GATHER_S` to reach us."""
+        read_s = time.monotonic() if self._gathering is None else self._gathered_at
+        return min([read_s, *self._steps.values()]) > moment_s + GATHER_S
+
     def close(self) -> None:
         """Every `read` must have ended."""
         self._steps.clear()
@@ -98,7 +109,7 @@ class Sockets:
         if not (ready := self._subscribers.select(0)):
             self._wake_on_arrival()
             return
-        now_s = time.monotonic()
+        now_s = self._gathered_at = time.monotonic()
         for key, _ in ready:
             self._steps.setdefault(key.data, now_s)
         # The longer nobody has looked, the longer nobody is likely to.

@@ -69,3 +69,25 @@ async def test_a_batch_larger_than_the_kernels_buffers_is_read_to_its_end(rig, p
     await pod.scraped_again()
     rig.cached_tokens(pod, K)
     await until(lambda: rig.handles() == [1, 2, 3])
+
+
+def serve(rig, tokens):
+    reservation = rig.router.route(Request(rig.router.prompt(packed([*tokens, 0]))), 0.0)
+    rig.router.finish(reservation, served=True)
+
+
+async def test_events_that_wait_are_not_blamed_for_trailing_quick_responses(rig, pod):
+    for handle in (10, 20):
+        pod.events.publish(stored(handle, tokens=[handle] * BLOCK_SIZE))
+        serve(rig, [handle + 10] * BLOCK_SIZE)
+    assert not rig.router.pods[pod.name].cache.audit.has_doubt
+
+
+async def test_events_that_never_announce_our_prompts_are_still_found_out(rig, pod):
+    for handle in range(10, 60):
+        serve(rig, [handle] * BLOCK_SIZE)
+        pod.events.publish(stored(handle, tokens=[1000 + handle] * BLOCK_SIZE))
+        await rig.applied(pod, handle - 7)
+        if rig.router.index.distrusted_pods:
+            break
+    assert rig.router.index.distrusted_pods == 1

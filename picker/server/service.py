@@ -173,6 +173,7 @@ class Service:
             kv_events_replay_port=settings.kv_events_replay_port,
             kv_events_bind=settings.kv_events_bind,
         )
+        self._fleet.pace_events_by(self._router)
         self._cleanup.push_async_callback(self._fleet.close)
         self._cleanup.push_async_callback(self._membership.close)
         self._replicas = Replicas(self._peer_settings(), secret, self._router, self._fleet)

@@ -347,13 +347,13 @@ class Service:
         pool_version = self._router.pool_version
         self._router.observe(fact, time.monotonic())
         match fact:
+            case TokensStored():  # By far the commonest.
+                if fact.adapter and not fact.tier:  # Scrapes miss short requests that others sent.
+                    self._router.adapter_used(fact.pod, fact.adapter)
             case ModelsListed():
                 self._catalog.set_pod(fact.pod, fact.models)
                 if fact.pod == address_of(fact.pod):
                     self._reader.set_pod(fact.pod, fact.models)
-            case TokensStored(adapter=str(adapter), tier=None):
-                # Scrapes miss short requests that others sent.
-                self._router.adapter_used(fact.pod, adapter)
             case MetricsScraped():
                 self._scaling.scraped(fact, time.monotonic())
             case PodAdded():

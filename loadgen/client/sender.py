@@ -49,6 +49,7 @@ class Result:
     simulated_pod: str | None = None
     error: str | None = None
     reads: int = 0  # pieces in which the answer arrived
+    chunks: int = 0  # server-sent events so far, if it is streamed
 
 
 class _Details(msgspec.Struct):
@@ -203,6 +204,7 @@ class Sender:
                 received += data
                 result.reads += 1
                 if streamed:
+                    result.chunks += data.count(b"\n\n")
                     if result.ttft_s is None:
                         result.ttft_s = self._since_s(due_s)
                     del received[:-_STREAM_TAIL_BYTES]

@@ -72,7 +72,7 @@ class Completion(Answer):
         for index, generation in enumerate(self.generations):
             choice = self._choice(index, self._whole(generation.text()), last=True)
             if self._request.get("return_token_ids"):
-                choice["token_ids"] = generation.token_ids[generation.job.prompt_tokens :]
+                choice["token_ids"] = generation.token_ids[generation.job.prompt_tokens :].tolist()
             choices.append(choice)
         body = self._envelope(choices, streamed=False, last=True) | {"usage": self._usage()}
         if self._request.get("return_token_ids"):
@@ -84,8 +84,12 @@ class Completion(Answer):
         with_usage = self._settings.force_usage or options.get("include_usage")
         continuous = with_usage and options.get("continuous_usage_stats")
         for index, generation in enumerate(self.generations):
+            before, after = self._around_text(index)
             async for start, end in generation.chunks():
                 last = end == generation.job.output_tokens
+                if start and not (last or continuous):
+                    yield before + encode(generation.text(start, end)) + after
+                    continue
                 data = b""
                 for piece, made in self._pieces(generation.text(start, end), start, end):
                     ends = last and made == end
@@ -98,6 +102,13 @@ class Completion(Answer):
         closing = self._envelope([], streamed=True, last=True) | {"usage": self._usage()}
         yield (_data(closing) if with_usage else b"") + b"data: [DONE]\n\n"
 
+    def _around_text(self, index: int) -> tuple[bytes, bytes]:
+        """What comes before and after the text, in every chunk but a stream's first and last."""
+        [(piece, _)] = self._pieces("TEXT", 1, 2)
+        chunk = self._envelope([self._choice(index, piece, last=False)], streamed=True, last=False)
+        before, _, after = _data(chunk).rpartition(b'"TEXT"')
+        return before, after
+
     def _whole(self, text: str) -> Json:
         return {"text": text}
 
@@ -107,7 +118,7 @@ class Completion(Answer):
 
     def _add_prompt_ids(self, body: Json) -> None:
         for choice, generation in zip(body["choices"], self.generations, strict=True):
-            choice["prompt_token_ids"] = generation.token_ids[: generation.job.prompt_tokens]
+            choice["prompt_token_ids"] = list(generation.token_ids[: generation.job.prompt_tokens])
 
     def _token_details(self) -> Json:
         return {"cached_tokens": self._cached_tokens}
@@ -148,7 +159,7 @@ class ChatCompletion(Completion):
         return ([] if start else [(role, 0)]) + [({"delta": {"content": text}}, end)]
 
     def _add_prompt_ids(self, body: Json) -> None:
-        body["prompt_token_ids"] = self.generations[0].token_ids[: self._prompt_tokens]
+        body["prompt_token_ids"] = self.generations[0].token_ids[: self._prompt_tokens].tolist()
 
     def _token_details(self) -> Json:
         created = self.generations[0].newly_cached_tokens

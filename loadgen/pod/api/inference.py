@@ -118,7 +118,7 @@ class Inference:
                 await generation.wait()
         data = []
         for index, prompt in enumerate(prompts):
-            words = self._vocabulary.draw(str(prompt.tokens), _EMBEDDING_SIZE)
+            words = self._vocabulary.draw(str(list(prompt.tokens)), _EMBEDDING_SIZE)
             data.append(
                 {"index": index, "object": "embedding", "embedding": (words / 4096).tolist()}
             )
@@ -142,8 +142,9 @@ class Inference:
         else:
             raise RefusalError(400, "Either `messages` or a string `prompt` is required")
         limit = self._settings.max_model_len
+        ids = list(tokens)
         return json_reply(
-            {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None}
+            {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": None}
         )
 
     async def _render(self, request: web.Request) -> web.Response:
@@ -152,7 +153,7 @@ class Inference:
         key = (xxh3_128_digest(await request.read()), settings.tokenizer, settings.media_tokens)
         if key not in _rendered:
             tokens, _ = self._chat_prompt(body)
-            _rendered[key] = len(tokens), msgspec.Raw(msgspec.json.encode(tokens))
+            _rendered[key] = len(tokens), msgspec.Raw(msgspec.json.encode(list(tokens)))
             if len(_rendered) > _MAX_RENDERED:
                 del _rendered[next(iter(_rendered))]
         length, token_ids = _rendered[key]

@@ -1,7 +1,9 @@
 """Reading a request as vLLM does, and refusing it in vLLM's words."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -9,7 +11,7 @@ import msgspec
 from loadgen.pod.api.chat import Json
 from loadgen.pod.engine import Adapters, Sampling
 from loadgen.pod.settings import PodSettings
-from loadgen.vocabulary import load_vocabulary
+from loadgen.vocabulary import TURN_END, load_vocabulary
 
 DEFAULT_OUTPUT_TOKENS = 16
 MAX_PROMPTS = 1024
@@ -17,6 +19,7 @@ RANK_HEADER = "x-data-parallel-rank"
 # A request that sets this in `vllm_xargs` fails in the engine of any pod.
 ERROR_ARGUMENT = "simulated_error"
 _MAX_CHARACTERS_PER_TOKEN = 64
+_FIRST_TURNS_KEPT = 16
 
 _Limit = Annotated[int, msgspec.Meta(ge=1)] | None
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
@@ -80,7 +83,7 @@ def read_body(data: bytes, settings: PodSettings, adapters: Adapters) -> tuple[J
     return body, options
 
 
-def read_prompts(given: Any, settings: PodSettings, *, special_tokens: bool) -> list[list[int]]:
+def read_prompts(given: Any, settings: PodSettings, *, special_tokens: bool) -> list[Sequence[int]]:
     """A string, token ids, or a list of either."""
     several = isinstance(given, list) and given and not isinstance(given[0], int)
     if several and len(given) > MAX_PROMPTS:
@@ -93,11 +96,22 @@ def read_prompts(given: Any, settings: PodSettings, *, special_tokens: bool) -> 
     ]
 
 
-def tokenize(text: str, settings: PodSettings, *, special_tokens: bool) -> list[int]:
+def tokenize(text: str, settings: PodSettings, *, special_tokens: bool) -> Sequence[int]:
     # Tokenising tens of megabytes only to refuse them would stall every pod in the process.
     if len(text) > settings.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
         raise _too_long(settings, f"at least {settings.max_model_len + 1} input tokens")
-    return load_vocabulary(settings.tokenizer).encode(text, special_tokens=special_tokens)
+    vocabulary = load_vocabulary(settings.tokenizer)
+    cut = text.find(TURN_END)
+    # Tokens never span a special one, so where a turn ends with that, it can be tokenised alone.
+    if special_tokens or cut < 0 or len(vocabulary.encode(TURN_END)) != 1:
+        return vocabulary.encode(text, special_tokens=special_tokens)
+    return _first_turn(text[:cut], settings.tokenizer) + array("I", vocabulary.encode(text[cut:]))
+
+
+@lru_cache(maxsize=_FIRST_TURNS_KEPT)
+def _first_turn(text: str, tokenizer: str | None) -> "array[int]":
+    """The token ids of a chat's first turn: most often a system prompt that many requests share."""
+    return array("I", load_vocabulary(tokenizer).encode(text))
 
 
 def sampling_for(

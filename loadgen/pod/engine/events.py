@@ -60,7 +60,7 @@ def _stored(
         "type": "BlockStored",
         "block_hashes": hashes,
         "parent_block_hash": _hashes([job.keys[first - 1]], settings)[0] if first else None,
-        "token_ids": job.tag.token_ids[first * size : end * size],
+        "token_ids": job.tag.token_ids[first * size : end * size].tolist(),
         "block_size": size,
         "lora_id": sampling.adapter_id,
         "medium": "GPU",

@@ -4,6 +4,7 @@ import asyncio
 from array import array
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
@@ -38,7 +39,9 @@ class Generation:
         self._block_size = settings.block_size
         last_words = vocabulary.words_among(prompt.tokens[-_PROMPT_TAIL_TOKENS:])
         self._reply = vocabulary.reply(last_words, sampling.output_tokens)
-        self.token_ids = prompt.tokens + vocabulary.token_ids(self._reply)
+        # An array, as a list of a long prompt's ids would take ten times the memory.
+        self.token_ids = array("I", prompt.tokens)
+        self.token_ids.extend(vocabulary.token_ids(self._reply))
         self._media_keys = keys_by_block(prompt.media, settings.block_size)
         keys = self._hash_blocks(settings.hash_seed)
         self.job = Job(self, len(prompt.tokens), sampling.output_tokens, keys, sampling.reads_cache)
@@ -69,7 +72,7 @@ class Generation:
         self._news.set()
 
     def text(self, start: int = 0, end: int | None = None) -> str:
-        return self._vocabulary.text(self._reply[start:end])
+        return " ".join(["", *self._words[start:end]])
 
     async def chunks(self) -> AsyncIterator[tuple[int, int]]:
         """Ranges of output tokens as they are made. Like vLLM, joins what a slow reader missed."""
@@ -84,8 +87,13 @@ class Generation:
         async for _ in self.chunks():
             pass
 
+    @cached_property
+    def _words(self) -> list[str]:
+        """The reply, as one word for each output token."""
+        return self._vocabulary.text(self._reply).split()
+
     def _hash_blocks(self, seed: int) -> list[int]:
-        tokens = array("I", self.token_ids)
+        tokens = self.token_ids[:]
         for block, media in self._media_keys.items():  # what a block shows changes its hash
             shown = repr((tokens[block * self._block_size], media)).encode()
             tokens[block * self._block_size] = xxh32_intdigest(shown)

@@ -27,7 +27,7 @@ class Media(NamedTuple):
 
 
 class Prompt(NamedTuple):
-    tokens: list[int]
+    tokens: Sequence[int]
     media: Sequence[Media] = ()
 
 
@@ -45,16 +45,16 @@ def is_mark(text: str) -> bool:
     return text.startswith(_FENCE)
 
 
-def expand(text: str, tokenize: Callable[[str], list[int]], media_tokens: int) -> Prompt:
+def expand(text: str, tokenize: Callable[[str], Sequence[int]], media_tokens: int) -> Prompt:
     if _FENCE not in text:
         return Prompt(tokenize(text))
     if not media_tokens:
         raise ValueError("this is not a multimodal model")
     first, *rest = _MARK.split(text)
-    tokens, media = tokenize(first), []
+    tokens, media = list(tokenize(first)), []
     for identifier, after in zip(rest[::2], rest[1::2], strict=True):
         media.append(Media(identifier, len(tokens), len(tokens) + media_tokens))
-        tokens += [PLACEHOLDER_TOKEN] * media_tokens + tokenize(after)
+        tokens += [PLACEHOLDER_TOKEN] * media_tokens + list(tokenize(after))
     return Prompt(tokens, media)
 
 

@@ -29,6 +29,7 @@ async def test_text_has_the_planned_length_and_quotes_the_pods_reply(start_pod, 
     summary = summarise(results, scored_from_s=1)
     assert (summary.errors, summary.hit_rate, summary.simulated) == (0, 160 / 195, True)
     assert (summary.ttft_p50_s is not None) == streamed
+    assert (results[0].chunks >= 3) == streamed  # text, usage and the end marker
 
 
 async def test_chat_turn_hits_the_reply_before_it(start_pod):

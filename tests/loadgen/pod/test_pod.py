@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
+from loadgen.pod import PodSettings
 from loadgen.pod.api.chat import write_tokenizer
-from loadgen.vocabulary import load_vocabulary
+from loadgen.pod.api.requests import tokenize
+from loadgen.vocabulary import TURN_END, load_vocabulary
 from picker.engines.vllm.metrics import MetricsPage
 from tests.support.waiting import until
 
@@ -167,6 +169,14 @@ def test_drawn_words_are_one_token_each_and_extend_each_other(seed, count):
     words = vocabulary.draw(seed, count)
     assert vocabulary.encode(vocabulary.text(words)) == vocabulary.token_ids(words)
     assert vocabulary.draw(seed, count + 5)[:count].tolist() == words.tolist()
+
+
+@given(st.lists(st.sampled_from([TURN_END, " bab", " ", "\n", "é"]) | st.text(max_size=3)))
+def test_reusing_the_first_turns_tokens_changes_no_token(parts):
+    text = "".join(parts)
+    for _ in range(2):
+        ids = tokenize(text, PodSettings(), special_tokens=False)
+        assert list(ids) == load_vocabulary().encode(text)
 
 
 FIELDS = st.sampled_from(

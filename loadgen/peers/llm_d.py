@@ -21,13 +21,15 @@ _PRODUCERS = {
     "llm-d": [],
     "llm-d-tokens": ["approx-prefix-cache-producer", "inflight-load-producer"],
 }
+# Its default periods. On a slower clock, it must not be charged for more scrapes in each request.
+_TIMERS_S = {"refresh-metrics-interval": 0.05, "metrics-staleness-threshold": 2.0}
 
 
 @contextmanager
 def running_llm_d(
-    program: Path, setup: str, endpoints: Sequence[str], folder: Path
+    program: Path, setup: str, endpoints: Sequence[str], folder: Path, slowdown: float = 1.0
 ) -> Iterator[tuple[Gateway, int]]:
-    """Also yields the picker's process id."""
+    """Also yields the picker's process id. `slowdown` multiplies its timers' periods."""
     if not is_isolated():
         raise InputError("llm-d's picker listens on every interface: it needs a network namespace")
     pool_file, config_file = folder / "endpoints.json", folder / "llm-d.json"
@@ -40,6 +42,7 @@ def running_llm_d(
         *(f"--grpc-port={grpc_port}", f"--grpc-health-port={health_port}"),
         *(f"--metrics-port={metrics_port}", "--metrics-endpoint-auth=false"),
         *("--tracing=false", "--enable-pprof=false", "--v=0"),
+        *(f"--{flag}={default_s * slowdown:f}s" for flag, default_s in _TIMERS_S.items()),
     ]
     with (
         running_gateway([grpc_port], folder) as gateway,

@@ -6,7 +6,7 @@ The demo and every benchmark build on it:
         ...  # picker.url, picker.metrics_url, picker.log_dir, picker.pid, pods.endpoints
 """
 
-from loadgen.stack.envoy import Gateway, running_envoy, running_gateway
+from loadgen.stack.envoy import Gateway, running_bare_envoy, running_envoy, running_gateway
 from loadgen.stack.pickers import (
     ReplicaSlots,
     Slot,
@@ -21,6 +21,7 @@ from loadgen.stack.processes import (
     http_status,
     running_module,
     running_program,
+    running_together,
     scratch_folder,
     wait_until,
 )

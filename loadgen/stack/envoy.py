@@ -6,22 +6,48 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from loadgen.stack.processes import HOST, free_ports, running_program
-from picker.envoy import Config, address, assignment, extension, find_envoy, typed
+from picker.envoy import (
+    Config,
+    address,
+    assignment,
+    extension,
+    find_envoy,
+    render_envoy_config,
+    typed,
+)
 from picker.extproc import DESTINATION
+from picker.server import Settings
 
 _ALIVE_PATH = "/gateway-alive"
 _MAX_OPEN_REQUESTS = 40_000
+_SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+# Takes the pod's address off the front of the path, and gives it to the picker as its only choice.
+_PIN_TO_POD = f"""
+function envoy_on_request(handle)
+  local pod, path = handle:headers():get(":path"):match("^/([^/]+)(/.*)$")
+  handle:headers():replace(":path", path)
+  local metadata = handle:streamInfo():dynamicMetadata()
+  metadata:set("{_SUBSET_NAMESPACE}", "x-gateway-destination-endpoint-subset", {{pod}})
+end
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Gateway:
     pid: int
     port: int
+    pinning_port: int
 
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
+
+    def url_pinned_to(self, pod: str) -> str:
+        """A way in that leaves the picker no choice of pod, by the protocol's subset hint."""
+        return f"http://{HOST}:{self.pinning_port}/{pod}"
 
 
 def running_envoy(
@@ -36,17 +62,57 @@ def running_envoy(
 @contextmanager
 def running_gateway(grpc_ports: Sequence[int], folder: Path) -> Iterator[Gateway]:
     """Envoy as inference gateways set it up. Requests go to the pickers on these ports in turn."""
-    (port,) = free_ports(1)
-    config = json.dumps(_config(port, grpc_ports))
+    port, pinning_port = free_ports(2)
+    config = json.dumps(_config(port, pinning_port, grpc_ports))
     with running_envoy("gateway", config, folder, ready=(port, _ALIVE_PATH)) as pid:
-        yield Gateway(pid, port)
+        yield Gateway(pid, port, pinning_port)
 
 
-def _config(port: int, grpc_ports: Sequence[int]) -> Config:
-    listener = {
-        "address": address(HOST, port),
-        "filter_chains": [{"filters": [_connection_manager()]}],
-    }
+@contextmanager
+def running_bare_envoy(pods: Sequence[str], folder: Path) -> Iterator[tuple[list[str], int]]:
+    """Envoy with no filter and no picker. Yields a URL for each pod, and its process id."""
+    ports = free_ports(len(pods))
+    config = json.dumps(_bare_config(dict(zip(ports, pods, strict=True))))
+    with running_envoy("envoy", config, folder, ready=(ports[-1], "/health")) as pid:
+        yield [f"http://{HOST}:{port}" for port in ports], pid
+
+
+def _bare_config(pod_by_port: dict[int, str]) -> Config:
+    """The config of `picker serve --listen`, cut down, so that the two are tuned alike."""
+    listeners, clusters = [], []
+    for port, pod in pod_by_port.items():
+        name = f"pod-{port}"
+        ours = yaml.safe_load(render_envoy_config(Settings().for_envoy(), (HOST, port), [pod]))
+        (listener,) = ours["static_resources"]["listeners"]
+        manager = listener["filter_chains"][0]["filters"][0]["typed_config"]
+        for key in ("upgrade_configs", "early_header_mutation_extensions", "local_reply_config"):
+            manager.pop(key, None)
+        del manager["http_filters"][:-1]  # the last is Envoy's router
+        manager["route_config"] = _route_table(_route_to(name))
+        listeners.append(listener | {"name": name})
+        (pool,) = [each for each in ours["static_resources"]["clusters"] if each["name"] == "pods"]
+        pool.pop("outlier_detection", None)
+        clusters.append(pool | {"name": name})
+    config: Config = ours | {"static_resources": {"listeners": listeners, "clusters": clusters}}
+    return config
+
+
+def _route_table(*routes: Config) -> Config:
+    return {"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": routes}]}
+
+
+def _route_to(cluster: str) -> Config:
+    return {"match": {"prefix": "/"}, "route": {"cluster": cluster, "timeout": "0s"}}
+
+
+def _config(port: int, pinning_port: int, grpc_ports: Sequence[int]) -> Config:
+    listeners = [
+        {
+            "address": address(HOST, each),
+            "filter_chains": [{"filters": [_connection_manager(pins=each == pinning_port)]}],
+        }
+        for each in (port, pinning_port)
+    ]
     pickers = _cluster("pickers", "STATIC", explicit_http_config={"http2_protocol_options": {}})
     pickers["load_assignment"] = assignment("pickers", [address(HOST, each) for each in grpc_ports])
     pickers["transport_socket"] = extension(
@@ -58,10 +124,10 @@ def _config(port: int, grpc_ports: Sequence[int]) -> Config:
     pods["lb_policy"] = "CLUSTER_PROVIDED"
     pods["cleanup_interval"] = "3600s"
     pods["original_dst_lb_config"] = {"use_http_header": True, "http_header_name": DESTINATION}
-    return {"static_resources": {"listeners": [listener], "clusters": [pickers, pods]}}
+    return {"static_resources": {"listeners": listeners, "clusters": [pickers, pods]}}
 
 
-def _connection_manager() -> Config:
+def _connection_manager(*, pins: bool) -> Config:
     ext_proc = "envoy.filters.http.ext_proc"
     routes = [
         {
@@ -71,15 +137,20 @@ def _connection_manager() -> Config:
                 ext_proc: typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
             },
         },
-        {"match": {"prefix": "/"}, "route": {"cluster": "pods", "timeout": "0s"}},
+        _route_to("pods"),
     ]
+    pin = extension(
+        "pin_to_pod", "filters.http.lua.v3.Lua", default_source_code={"inline_string": _PIN_TO_POD}
+    )
+    forwarding = {"metadata_options": {"forwarding_namespaces": {"untyped": [_SUBSET_NAMESPACE]}}}
     modes = {"header": "SEND", "body": "FULL_DUPLEX_STREAMED", "trailer": "SEND"}
     return extension(
         "envoy.filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="clients",
-        route_config={"virtual_hosts": [{"name": "pool", "domains": ["*"], "routes": routes}]},
+        route_config=_route_table(*routes),
         http_filters=[
+            *([pin] if pins else []),
             extension(
                 ext_proc,
                 "filters.http.ext_proc.v3.ExternalProcessor",
@@ -90,6 +161,7 @@ def _connection_manager() -> Config:
                     for part, mode in modes.items()
                 },
                 message_timeout="1000s",
+                **(forwarding if pins else {}),
             ),
             extension("envoy.filters.http.router", "filters.http.router.v3.Router"),
         ],

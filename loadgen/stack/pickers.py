@@ -4,7 +4,7 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from loadgen.stack.processes import (
     http_status,
     running_module,
     running_program,
+    running_together,
     scratch_folder,
     wait_until,
 )
@@ -118,12 +119,14 @@ def running_behind_gateway(
 
     `environment` has NAME=VALUE. With PYTHONPATH, it can choose another checkout's picker.
     """
-    with ExitStack() as running:
-        pids = []
-        for slot in slots.slots:
-            command = [*environment, sys.executable, "-P", "-m", *slots.command(slot, [])]
-            name, ready = f"picker-{slot.listen}", (slot.metrics, "/readyz")
-            started = running_program(name, command, folder, ready=ready, settle_s=0)
-            pids.append(running.enter_context(started))
-        gateway = running_gateway([slot.grpc for slot in slots.slots], folder)
-        yield running.enter_context(gateway), pids
+
+    def replica(slot: Slot) -> AbstractContextManager[int]:
+        command = [*environment, sys.executable, "-P", "-m", *slots.command(slot, [])]
+        name, ready = f"picker-{slot.listen}", (slot.metrics, "/readyz")
+        return running_program(name, command, folder, ready=ready, settle_s=0)
+
+    with (
+        running_together([replica(slot) for slot in slots.slots]) as pids,
+        running_gateway([slot.grpc for slot in slots.slots], folder) as gateway,
+    ):
+        yield gateway, pids

@@ -7,11 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 from picker.errors import InputError
 
@@ -26,6 +30,12 @@ _ENVIRONMENT = ("NO_PROXY=*", "no_proxy=*", "HF_HUB_OFFLINE=1")
 # A peer is ready with its first pod. The others are registered and scraped just after.
 _SETTLE_S = 1.0
 
+_T = TypeVar("_T")
+
+# The ports given out last. They look free until the child that was given them has started.
+_given_ports: deque[int] = deque(maxlen=1000)
+_giving_ports = threading.Lock()
+
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
@@ -36,12 +46,28 @@ def scratch_folder() -> Iterator[Path]:
 
 def free_ports(count: int) -> list[int]:
     ports: list[int] = []
-    for port in random.SystemRandom().sample(_QUIET_PORTS, count + 100):
-        with suppress(OSError), socket.create_server((HOST, port)):
-            ports.append(port)
-        if len(ports) == count:
-            return ports
+    with _giving_ports:
+        for port in random.SystemRandom().sample(_QUIET_PORTS, count + 100):
+            if port not in _given_ports:
+                with suppress(OSError), socket.create_server((HOST, port)):
+                    ports.append(port)
+            if len(ports) == count:
+                _given_ports.extend(ports)
+                return ports
     raise InputError(f"no free port on {HOST}")
+
+
+@contextmanager
+def running_together(programs: Sequence[AbstractContextManager[_T]]) -> Iterator[list[_T]]:
+    """Starts them all at once, and yields what each yields. If one fails, all are stopped."""
+    # The threads outlast the programs: Linux kills a child when the thread that started it ends.
+    with ThreadPoolExecutor(len(programs) or 1) as threads, ExitStack() as running:
+        starts = [threads.submit(running.enter_context, program) for program in programs]
+        try:
+            started = [start.result() for start in starts]
+        finally:
+            wait(starts)
+        yield started
 
 
 @contextmanager

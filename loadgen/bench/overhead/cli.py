@@ -7,10 +7,11 @@ import msgspec
 from rich.console import Console
 
 from loadgen import options
-from loadgen.bench.overhead.fleet import measure_fleet
-from loadgen.bench.overhead.rounds import SHAPES, Plan, measure_shape
-from loadgen.bench.overhead.routers import BASELINE, OURS, PROXIES
-from loadgen.bench.overhead.table import fleet_table, shape_table, targets_table, warnings
+from loadgen.bench.overhead.fleet import PUBLISHED_REQUESTS_PER_S, FleetLoad
+from loadgen.bench.overhead.rounds import Plan
+from loadgen.bench.overhead.routers import BASELINE, BUILT_IN, PROXIES
+from loadgen.bench.overhead.runs import PARTS, WORKERS, measure_run, median_run
+from loadgen.bench.overhead.table import tables, warnings
 from loadgen.bench.overhead.targets import targets
 from loadgen.peers import (
     LLM_D,
@@ -26,20 +27,23 @@ from picker.cli import json_option
 from picker.envoy import find_envoy
 from picker.errors import InputError
 
-_FLEET = "fleet"
-_PARTS = [*SHAPES, _FLEET]
 _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
 
 
 @click.command()
 @click.option(
-    "--shapes", metavar="A,B", default=",".join(_PARTS), help="`fleet` is `stream` on many pods."
+    "--shapes",
+    metavar="A,B",
+    default=",".join(PARTS),
+    help="`fleet` is `stream` at a steady rate on many pods. "
+    "`workers` is `short` at the highest rate that one worker reaches, and two.",
 )
 @click.option(
     "--routers",
     metavar="A,B",
     default="",
-    help=f"From {', '.join([*OURS, *PEER_PROGRAMS])}.  [default: ours, and each program found]",
+    help=f"From {', '.join([*BUILT_IN, *PEER_PROGRAMS])}.  "
+    "[default: ours, envoy, and each program found]",
 )
 @peer_options
 @click.option(
@@ -47,8 +51,22 @@ _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Another checkout of the picker, to compare with this one on grpcio.",
 )
-@click.option("--streams", type=click.IntRange(1, 1000), default=64, help="Open at once.")
+@click.option(
+    "--streams", type=click.IntRange(1, 1000), default=64, help="Open at once in `stream`."
+)
 @click.option("--fleet-pods", type=options.POD_COUNT, default=100, help="Pods in `fleet`.")
+@click.option(
+    "--fleet-rate",
+    type=options.Finite(0.1, 500),
+    default=PUBLISHED_REQUESTS_PER_S,
+    help="Requests a second in `fleet`, before the slowdown. Ten times as many streams are open.",
+)
+@click.option(
+    "--slowdown",
+    type=options.Finite(1, 100),
+    default=20,
+    help="How many times further apart requests and chunks are in `fleet`.",
+)
 @click.option(
     "--replicas", type=click.IntRange(1, 8), default=2, help="Behind the gateway in `fleet`."
 )
@@ -56,8 +74,9 @@ _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
     "--scale",
     type=click.FloatRange(0.001, 100),
     default=1.0,
-    help="Multiplies the unstreamed requests, and the rounds of streams.",
+    help="Multiplies the unstreamed requests, the rounds of streams, and the time measured.",
 )
+@click.option("--runs", type=click.IntRange(1, 99), default=1, help="Repeats, and gives medians.")
 @options.tokenizer_option
 @json_option
 def overhead(
@@ -66,8 +85,11 @@ def overhead(
     baseline: Path | None,
     streams: int,
     fleet_pods: int,
+    fleet_rate: float,
+    slowdown: float,
     replicas: int,
     scale: float,
+    runs: int,
     tokenizer: str | None,
     as_json: bool,
     **programs: Path | None,
@@ -82,36 +104,38 @@ def overhead(
         chosen.append(Router(BASELINE, baseline))
     if any(router.name in SETUPS for router in chosen):
         isolate()  # all routers then run in there, on equal terms
-    if any(router.name not in PROXIES for router in chosen):
+    if WORKERS in parts or any(router.name not in PROXIES for router in chosen):
         find_envoy()  # say that it is missing before starting anything
     for name in missing:
         click.echo(f"{name} is not measured: give --{PEER_PROGRAMS[name]} PATH", err=True)
 
     plan = Plan(chosen, streams, scale, tokenizer, lambda news: click.echo(news, err=True))
-    reports = {name: measure_shape(name, plan) for name in parts if name in SHAPES}
-    fleet = measure_fleet(fleet_pods, replicas, plan) if _FLEET in parts else None
-    judged = targets(reports, fleet)
+    load = FleetLoad(fleet_pods, replicas, fleet_rate, slowdown)
+    each_run = []
+    for number in range(runs):
+        plan.say(f"run {number + 1} of {runs}")
+        each_run.append(measure_run(parts, load, plan))
+    report, judged = median_run(each_run), targets(each_run)
     if as_json:
-        heading = {"simulated": True, "streams": streams, "not_measured": missing}
-        body = {"shapes": reports, "fleet": fleet, "targets": judged}
+        heading = {"simulated": True, "streams": streams, "not_measured": missing, "runs": runs}
+        body = msgspec.structs.asdict(report) | {"targets": judged, "each_run": each_run}
         click.echo(msgspec.json.encode(heading | body))
     else:
-        tables = [shape_table(name, report, streams) for name, report in reports.items()]
-        tables += [fleet_table(fleet)] if fleet else []
-        tables += [targets_table(judged)] if judged else []
         console = Console(highlight=False)
-        for table in tables:
+        for table in tables(report, judged, streams):
             console.print(table, "")
         console.print("Pods are simulated. CPU is per request, and memory is the peak.")
-    for warning in warnings(reports, fleet):
+        if runs > 1:
+            console.print(f"Each figure is the median of {runs} runs, and errors are added up.")
+    for warning in warnings(report):
         click.echo(warning, err=True)
 
 
 def _chosen_parts(given: str) -> list[str]:
     parts = list(dict.fromkeys(given.replace(",", " ").split()))
     for part in parts or [given]:
-        if part not in _PARTS:
-            raise InputError(f"unknown shape {part!r}; choose from {', '.join(_PARTS)}")
+        if part not in PARTS:
+            raise InputError(f"unknown shape {part!r}; choose from {', '.join(PARTS)}")
     return parts
 
 
@@ -121,7 +145,7 @@ def _chosen_routers(
     """Also the peers that would have run by default, had their programs been found."""
     given = {program.replace("_", "-"): path for program, path in programs.items()}
     if names:
-        return choose_routers(names, given, OURS), []
-    found = {router.name: router for router in choose_routers([], given, OURS, OURS)}
-    routers = [found[name] for name in [*OURS, *_PEERS_BY_DEFAULT] if name in found]
+        return choose_routers(names, given, BUILT_IN), []
+    found = {router.name: router for router in choose_routers([], given, BUILT_IN, BUILT_IN)}
+    routers = [found[name] for name in [*BUILT_IN, *_PEERS_BY_DEFAULT] if name in found]
     return routers, [name for name in _PEERS_BY_DEFAULT if name not in found]

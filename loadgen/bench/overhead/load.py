@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from operator import sub
 from typing import NamedTuple
 
 import aiohttp
@@ -27,20 +28,29 @@ class Prepared(NamedTuple):
 
 @dataclass(slots=True)
 class Meter:
-    """The CPU that a router and its Envoy used over some spells, and how long those took."""
+    """The CPU that each part used over some spells, and how long those took."""
 
     router_s: float = 0.0
     envoy_s: float = 0.0
+    pods_s: float = 0.0
+    client_s: float = 0.0
     wall_s: float = 0.0
     results: list[Result] = field(default_factory=list)
 
     @contextmanager
-    def reading(self, router: Running) -> Iterator[None]:
-        before = cpu_s(router.router_pids), cpu_s(router.envoy_pids), time.monotonic()
+    def reading(self, router: Running, pods_pids: Sequence[int] = ()) -> Iterator[None]:
+        def clocks() -> list[float]:
+            others = map(cpu_s, (router.router_pids, router.envoy_pids, pods_pids))
+            return [*others, time.process_time(), time.monotonic()]
+
+        before = clocks()
         yield
-        self.router_s += cpu_s(router.router_pids) - before[0]
-        self.envoy_s += cpu_s(router.envoy_pids) - before[1]
-        self.wall_s += time.monotonic() - before[2]
+        router_s, envoy_s, pods_s, client_s, wall_s = map(sub, clocks(), before)
+        self.router_s += router_s
+        self.envoy_s += envoy_s
+        self.pods_s += pods_s
+        self.client_s += client_s
+        self.wall_s += wall_s
 
 
 class Client:
@@ -48,18 +58,19 @@ class Client:
         self._session = session
 
     async def unstreamed(
-        self, router: Running, requests: Sequence[Prepared], concurrency: int = CONCURRENCY
+        self, router: Running, requests: Iterable[Prepared], concurrency: int = CONCURRENCY
     ) -> list[Result]:
         unsent, results = iter(requests), []
 
         async def keep_sending() -> None:
-            results.extend([await self._send(router, each, streamed=False) for each in unsent])
+            for request in unsent:
+                results.append(await self.send(router, request, Result(0), streamed=False))
 
         await asyncio.gather(*(keep_sending() for _ in range(concurrency)))
         return results
 
     async def without_fail(
-        self, router: Running, requests: Sequence[Prepared], concurrency: int = CONCURRENCY
+        self, router: Running, requests: Iterable[Prepared], concurrency: int = CONCURRENCY
     ) -> None:
         for result in await self.unstreamed(router, requests, concurrency):
             if result.error:
@@ -70,21 +81,24 @@ class Client:
         async with asyncio.TaskGroup() as group:
             streams = []
             for request in requests:
-                streams.append(group.create_task(self._send(router, request, streamed=True)))
+                sending = self.send(router, request, Result(0), streamed=True)
+                streams.append(group.create_task(sending))
                 await asyncio.sleep(_STREAM_GAP_S)
         return [stream.result() for stream in streams]
 
-    async def _send(self, router: Running, request: Prepared, *, streamed: bool) -> Result:
+    async def send(
+        self, router: Running, request: Prepared, result: Result, *, streamed: bool
+    ) -> Result:
+        """Fills in `result` as the answer comes."""
         url = router.urls[request.prefix % len(router.urls)] + PATHS["chat"]
-        result = Result(0)
         sender = Sender(self._session, url, ClientSettings(streamed=streamed), lambda _: None)
         await sender.send(request.body, time.monotonic(), result)
         return result
 
 
 @asynccontextmanager
-async def open_client() -> AsyncIterator[Client]:
-    async with client_session(ClientSettings(timeout_s=300)) as session:
+async def open_client(timeout_s: float = 300) -> AsyncIterator[Client]:
+    async with client_session(ClientSettings(timeout_s=timeout_s)) as session:
         yield Client(session)
 
 

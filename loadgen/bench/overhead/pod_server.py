@@ -5,6 +5,7 @@ import gc
 import signal
 import sys
 from contextlib import AsyncExitStack
+from ipaddress import IPv4Address
 from pathlib import Path
 
 import msgspec
@@ -12,9 +13,11 @@ import uvloop
 
 from loadgen.bench.overhead.pods import SteadyPods
 from loadgen.pod import PodSettings, SimulatedPod
+from loadgen.stack import HOST
 from picker.analysis.calculators import Profile
 
 _REPLAY_BATCHES = 1000
+_FIRST_ADDRESS = IPv4Address("127.0.1.1")
 
 
 async def _serve(wanted: SteadyPods, listing: Path) -> None:
@@ -25,6 +28,7 @@ async def _serve(wanted: SteadyPods, listing: Path) -> None:
         endpoints = []
         for seed in range(wanted.count):
             settings = PodSettings(
+                host=str(_FIRST_ADDRESS + seed) if wanted.own_addresses else HOST,
                 profile=profile,
                 tokenizer=wanted.tokenizer,
                 hash_seed=seed,

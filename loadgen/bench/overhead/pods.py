@@ -18,6 +18,7 @@ class SteadyPods(msgspec.Struct, frozen=True):
     step_s: float
     cache_tokens: int
     tokenizer: str | None
+    own_addresses: bool = False  # a loopback address each, as llm-d tells pods apart by address
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """One shape: every router up at once on pods of its own, taking turns at the same requests."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from random import Random
 
 import msgspec
@@ -16,7 +17,7 @@ from loadgen.bench.overhead.routers import DIRECT, Running, running_contestant, 
 from loadgen.bench.overhead.shapes import Shape
 from loadgen.client import Result
 from loadgen.peers import Router
-from loadgen.stack import scratch_folder
+from loadgen.stack import Pods, running_together, scratch_folder
 from loadgen.vocabulary import load_vocabulary
 
 SHAPES = {
@@ -34,7 +35,8 @@ _UNSTREAMED_STEP_S = 1e-5
 _STREAM_ROUNDS = 2
 _UNSTREAMED_ROUNDS = 4
 # In each turn: how many are sent four at a time for CPU, and one at a time for latency.
-_UNSTREAMED_REQUESTS = {"short": (240, 100), "long": (40, 25)}
+# A target rests on the P99 of `short`, so a dozen of its requests lie beyond that.
+_UNSTREAMED_REQUESTS = {"short": (240, 300), "long": (40, 25)}
 _IDLE_S = 2.0
 
 
@@ -59,22 +61,30 @@ class ShapeReport(msgspec.Struct, frozen=True):
 
 def measure_shape(name: str, plan: Plan) -> ShapeReport:
     shape = SHAPES[name]
+    plan.say(f"{name}: starting")
+    with running_pools(shape, len(plan.routers) + 1, plan) as (folder, (unrouted, *pools)):
+        starts = [
+            running_contestant(router, pods, folder)
+            for router, pods in zip(plan.routers, pools, strict=True)
+        ]
+        with running_together(starts) as routers:
+            found = uvloop.run(_take_turns(name, [straight_to(unrouted.endpoints), *routers], plan))
+    found = {router: each.against(found[DIRECT]) for router, each in found.items()}
+    return ShapeReport(shape.shared_tokens, shape.new_tokens, shape.chunks, found)
+
+
+@contextmanager
+def running_pools(shape: Shape, count: int, plan: Plan) -> Iterator[tuple[Path, list[Pods]]]:
+    """A scratch folder, and the pods for each of `count` routers."""
     wanted = SteadyPods(
-        count=PODS * (len(plan.routers) + 1),
+        count=PODS * count,
         step_s=CHUNK_GAP_S if shape.chunks else _UNSTREAMED_STEP_S,
         cache_tokens=_CACHE_PROMPTS * shape.prompt_tokens,
         tokenizer=plan.tokenizer,
     )
-    plan.say(f"{name}: starting")
-    with scratch_folder() as folder, ExitStack() as started:
-        pods = started.enter_context(running_steady_pods(wanted, folder))
-        routers = [straight_to(pods.endpoints[:PODS])]
-        for place, router in enumerate(plan.routers, start=1):
-            own = replace(pods, endpoints=pods.endpoints[place * PODS :][:PODS])
-            routers.append(started.enter_context(running_contestant(router, own, folder)))
-        found = uvloop.run(_take_turns(name, routers, plan))
-    found = {router: each.against(found[DIRECT]) for router, each in found.items()}
-    return ShapeReport(shape.shared_tokens, shape.new_tokens, shape.chunks, found)
+    with scratch_folder() as folder, running_steady_pods(wanted, folder) as pods:
+        pools = [pods.endpoints[first : first + PODS] for first in range(0, wanted.count, PODS)]
+        yield folder, [replace(pods, endpoints=pool) for pool in pools]
 
 
 def prepare(shape: Shape, plan: Plan, label: str, count: int, prefixes: int) -> list[Prepared]:
@@ -93,7 +103,7 @@ async def _take_turns(name: str, routers: list[Running], plan: Plan) -> dict[str
     busy = {router.name: Meter() for router in routers}
     timed: dict[str, list[Result]] = {router.name: [] for router in routers}
     async with open_client() as client:
-        await _warm_up(client, shape, routers, plan)
+        await warm_up(client, shape, routers, plan)
         if shape.chunks:
             rounds, counts = plan.scaled(_STREAM_ROUNDS), [plan.streams, 0]
         else:
@@ -104,7 +114,7 @@ async def _take_turns(name: str, routers: list[Running], plan: Plan) -> dict[str
             singly = prepare(shape, plan, f"singly {number}", counts[1], PREFIXES)
             # Back and forth, so that a drift in the machine's speed falls on all alike.
             for router in routers[:: -1 if number % 2 else 1]:
-                results = await metered_turn(client, router, shape, together, busy[router.name])
+                results = await _metered_turn(client, router, shape, together, busy[router.name])
                 if not shape.chunks:
                     results = await client.unstreamed(router, singly, concurrency=1)
                 timed[router.name] += results
@@ -113,7 +123,7 @@ async def _take_turns(name: str, routers: list[Running], plan: Plan) -> dict[str
     return {r.name: figures(r, busy[r.name], idle[r.name], timed[r.name]) for r in routers}
 
 
-async def metered_turn(
+async def _metered_turn(
     client: Client, router: Running, shape: Shape, requests: list[Prepared], meter: Meter
 ) -> list[Result]:
     with meter.reading(router):
@@ -123,7 +133,7 @@ async def metered_turn(
     return results
 
 
-async def _warm_up(client: Client, shape: Shape, routers: list[Running], plan: Plan) -> None:
+async def warm_up(client: Client, shape: Shape, routers: list[Running], plan: Plan) -> None:
     """Fills every cache, so that each new block evicts one, and shows each router each prefix."""
     vocabulary, unshared = load_vocabulary(plan.tokenizer), Shape(0, shape.prompt_tokens)
     filler = [unshared.body(vocabulary, str(index)) for index in range(_CACHE_PROMPTS)]

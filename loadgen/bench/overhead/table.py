@@ -5,55 +5,124 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from loadgen.bench.overhead.figures import Figures
+from loadgen.bench.overhead.figures import Figures, Use
 from loadgen.bench.overhead.fleet import FleetReport
 from loadgen.bench.overhead.rounds import CHUNK_GAP_S, ShapeReport
-from loadgen.bench.overhead.routers import DIRECT
+from loadgen.bench.overhead.routers import DIRECT, GATEWAY
+from loadgen.bench.overhead.runs import FLEET, WORKERS, Run
+from loadgen.bench.overhead.saturation import SaturationReport
 from loadgen.bench.overhead.targets import Target
 
 # Of what pinning each prefix to a pod gets. Ignoring prefixes gets about 0.6.
 _LEAST_HIT_SHARE = 0.85
 
 
-def shape_table(name: str, shape: ShapeReport, streams: int) -> Table:
+def tables(run: Run, targets: Sequence[Target], streams: int) -> Iterator[Table]:
+    for name, shape in run.shapes.items():
+        yield _shape_table(name, shape, streams)
+    if run.fleet and run.fleet.routers:
+        yield _fleet_table(run.fleet)
+    if run.workers:
+        yield _workers_table(run.workers)
+    if targets:
+        yield _targets_table(targets)
+
+
+def _shape_table(name: str, shape: ShapeReport, streams: int) -> Table:
     title = f"{name}: {shape.shared_tokens:,} shared + {shape.new_tokens:,} new tokens"
     if shape.chunks:
         title += f", {shape.chunks:,} chunks {1000 * CHUNK_GAP_S:g} ms apart, {streams} streams"
     return _figures_table(title, shape.routers)
 
 
-def fleet_table(fleet: FleetReport) -> Table:
-    title = f"{fleet.pods} pods, streaming shape; `gateway` is the sum of {fleet.replicas} replicas"
-    table = _figures_table(title, fleet.routers)
-    idle = ", ".join(f"{name} {cores:.3f}" for name, cores in fleet.idle_cores.items())
-    table.caption = f"Idle cores of one picker: {idle}"
+def _fleet_table(fleet: FleetReport) -> Table:
+    """A column for each router, as there are many figures and few routers."""
+    title = (
+        f"fleet: {fleet.pods} pods, {fleet.streams:,} streams, "
+        f"the clock {fleet.slowdown:g} times slower"
+    )
+    columns = {}
+    for name, each in fleet.routers.items():
+        window = fleet.windows[name]
+        columns[name] = {
+            "Pickers, added up": str(fleet.replicas if name == GATEWAY else 1),
+            "Seconds measured": f"{window.seconds:.0f}",
+            "Open streams": f"{window.open_streams:,.0f}",
+            "Pods in use": str(window.pods_used),
+            "Requests a second": f"{window.requests_per_s:.2f}",
+            "Chunks a second": f"{window.chunks_per_s:,.0f}",
+            "Kept up": "yes" if window.kept_up else "NO",
+            "Errors": f"{sum(each.errors.values()):,}",
+            "Hit rate": _shown(each.hit_rate, ".0%"),
+            **_use_rows(window.use, fleet.machine_cores, ".1f"),
+            "Picker, ms net of idle": f"{each.router.net_cpu_ms:.1f}",
+            "Picker, peak MiB": f"{each.router.memory_mib:.0f}",
+            "Envoy, peak MiB": f"{each.envoy.memory_mib:.0f}" if each.envoy else "",
+            "Idle cores of one picker, unslowed": f"{fleet.idle_cores[name]:.3f}",
+        }
+    return _by_column(title, columns)
+
+
+def _workers_table(report: SaturationReport) -> Table:
+    columns = {
+        name: {
+            "Requests a second": f"{each.requests_per_s:,.0f}",
+            "Errors": f"{sum(each.errors.values()):,}",
+            "Hit rate": _shown(each.hit_rate, ".0%"),
+            **_use_rows(each.use, report.machine_cores, ".2f"),
+        }
+        for name, each in report.routers.items()
+    }
+    return _by_column(f"workers: `short` from {report.clients} clients, no pause", columns)
+
+
+def _use_rows(use: Mapping[str, Use], machine_cores: int, form: str) -> dict[str, str]:
+    labels = {
+        "router": "Picker",
+        "envoy": "Envoy",
+        "pods": "Pods",
+        "client": "Client",
+        "total": f"All, on {machine_cores} cores",
+    }
+    return {
+        f"{label}, ms (cores)": f"{use[part].cpu_ms:{form}} ({use[part].cores:.2f})"
+        for part, label in labels.items()
+    }
+
+
+def _by_column(title: str, columns: Mapping[str, Mapping[str, str]]) -> Table:
+    table = _table(title, "", *columns)
+    for label in next(iter(columns.values()), ()):
+        table.add_row(label, *(column[label] for column in columns.values()))
     return table
 
 
-def targets_table(targets: Sequence[Target]) -> Table:
-    table = _table("Targets", "", "Value", "Net of idle", "At most", "")
+def _targets_table(targets: Sequence[Target]) -> Table:
+    table = _table("Targets", "", "Value", "Net of\nidle", "Bare\nEnvoy", "At most", "")
     for target in targets:
         table.add_row(
             f"{target.name}\n  {target.sum}" if target.sum else target.name,
-            *(_shown(value, ".3f") for value in (target.value, target.net_value)),
+            *(_shown(value, ".3f") for value in (target.value, target.net_value, target.floor)),
             f"{target.limit:g}",
             "met" if target.met else "MISSED",
         )
     return table
 
 
-def warnings(shapes: Mapping[str, ShapeReport], fleet: FleetReport | None) -> Iterator[str]:
-    for shape, report in shapes.items():
+def warnings(run: Run) -> Iterator[str]:
+    for shape, report in run.shapes.items():
         pinned = report.routers[DIRECT].hit_rate or 0
         for name, each in report.routers.items():
             if (each.hit_rate or 0) < _LEAST_HIT_SHARE * pinned:
                 yield f"{shape}: {name} hit {each.hit_rate or 0:.0%} where {pinned:.0%} can be had"
-    groups = {name: shape.routers for name, shape in shapes.items()}
-    for group, routers in (groups | ({"fleet": fleet.routers} if fleet else {})).items():
-        for name, each in routers.items():
-            if each.errors:
-                causes = ", ".join(f"{count} × {cause}" for cause, count in each.errors.items())
-                yield f"{group}: {name} failed requests and is in no target: {causes}"
+    for part, measured in {**run.shapes, FLEET: run.fleet, WORKERS: run.workers}.items():
+        for name in measured.routers if measured else ():
+            if measured and (errors := measured.routers[name].errors):
+                causes = ", ".join(f"{count} × {cause}" for cause, count in errors.items())
+                yield f"{part}: {name} failed requests and is in no target: {causes}"
+    for name, window in run.fleet.windows.items() if run.fleet else ():
+        if not window.kept_up:
+            yield f"{FLEET}: {name} did not keep up and is in no ratio: raise --slowdown"
 
 
 def _figures_table(title: str, routers: Mapping[str, Figures]) -> Table:

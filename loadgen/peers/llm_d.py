@@ -54,7 +54,10 @@ def running_llm_d(
 
 def _pool(endpoints: Sequence[str]) -> dict[str, Any]:
     addresses = [endpoint.split(":") for endpoint in endpoints]
-    pods = [{"name": f"pod-{port}", "address": host, "port": port} for host, port in addresses]
+    pods = [
+        {"name": f"pod-{number}", "address": host, "port": port}
+        for number, (host, port) in enumerate(addresses)
+    ]
     return {"endpoints": pods}
 
 

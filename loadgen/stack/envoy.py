@@ -93,8 +93,13 @@ def _bare_config(pod_by_port: dict[int, str]) -> Config:
         (pool,) = [each for each in ours["static_resources"]["clusters"] if each["name"] == "pods"]
         pool.pop("outlier_detection", None)
         clusters.append(pool | {"name": name})
-    config: Config = ours | {"static_resources": {"listeners": listeners, "clusters": clusters}}
-    return config
+    return {
+        **ours,
+        "static_resources": {"listeners": listeners, "clusters": clusters},
+        # Nothing reads its stats, so it spends no time on them.
+        "stats_config": {"stats_matcher": {"reject_all": True}},
+        "stats_flush_on_admin": True,
+    }
 
 
 def _route_table(*routes: Config) -> Config:

@@ -3,6 +3,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from loadgen.peers.llm_d import _pool
 from loadgen.pod import POD_HEADER
 from loadgen.stack import (
     ReplicaSlots,
@@ -45,3 +46,8 @@ async def test_gateway_can_pin_a_request_to_a_pod_that_lacks_its_prompt(tmp_path
                 url = f"{gateway.url_pinned_to(pod)}/v1/completions"
                 async with http.post(url, json=body) as response:
                     assert (response.status, response.headers[POD_HEADER]) == (200, pod)
+
+
+def test_pods_that_share_a_port_have_names_of_their_own_for_llm_d():
+    pods = _pool(["127.0.1.1:8000", "127.0.1.2:8000"])["endpoints"]
+    assert len({pod["name"] for pod in pods}) == 2

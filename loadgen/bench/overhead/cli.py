@@ -10,7 +10,7 @@ from loadgen import options
 from loadgen.bench.overhead.fleet import PUBLISHED_REQUESTS_PER_S, FleetLoad
 from loadgen.bench.overhead.rounds import Plan
 from loadgen.bench.overhead.routers import BASELINE, BUILT_IN, PROXIES
-from loadgen.bench.overhead.runs import PARTS, WORKERS, measure_run, median_run
+from loadgen.bench.overhead.runs import PARTS, WORKERS, Run, measure_run, median_run
 from loadgen.bench.overhead.table import tables, warnings
 from loadgen.bench.overhead.targets import targets
 from loadgen.peers import (
@@ -26,6 +26,7 @@ from loadgen.stack import require_linux
 from picker.cli import json_option
 from picker.envoy import find_envoy
 from picker.errors import InputError
+from picker.sockets import raise_open_file_limit
 
 _PEERS_BY_DEFAULT = [LLM_D, *PROXIES]
 
@@ -96,6 +97,7 @@ def overhead(
 ) -> None:
     """CPU per request, added latency and memory: the picker and other routers, in one run."""
     require_linux()
+    raise_open_file_limit()  # The children inherit it.
     parts = _chosen_parts(shapes)
     chosen, missing = _chosen_routers(routers.replace(",", " ").split(), programs)
     if baseline:
@@ -112,9 +114,17 @@ def overhead(
     plan = Plan(chosen, streams, scale, tokenizer, lambda news: click.echo(news, err=True))
     load = FleetLoad(fleet_pods, replicas, fleet_rate, slowdown)
     each_run = []
-    for number in range(runs):
-        plan.say(f"run {number + 1} of {runs}")
-        each_run.append(measure_run(parts, load, plan))
+    try:
+        for number in range(runs):
+            plan.say(f"run {number + 1} of {runs}")
+            each_run.append(measure_run(parts, load, plan))
+    finally:
+        if each_run:  # A run that fails, or Ctrl-C, does not lose those before it.
+            _show(each_run, streams, missing, as_json=as_json)
+
+
+def _show(each_run: list[Run], streams: int, missing: list[str], *, as_json: bool) -> None:
+    runs = len(each_run)
     report, judged = median_run(each_run), targets(each_run)
     if as_json:
         heading = {"simulated": True, "streams": streams, "not_measured": missing, "runs": runs}

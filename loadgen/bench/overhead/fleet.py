@@ -163,6 +163,8 @@ def _measure_router(router: Router, load: FleetLoad, plan: Plan) -> tuple[Figure
             router, pods, folder, copies=copies, slowdown=load.slowdown
         ) as running:
             found, window = uvloop.run(measure(running))
+    pace = "kept up" if window.kept_up else "did not keep up"
+    plan.say(f"fleet: {router.name} {pace}, at {found.router.cpu_ms:.1f} ms a request")
     return found, window, idle_cores or found.router.idle_cores / copies
 
 

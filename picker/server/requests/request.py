@@ -42,6 +42,7 @@ _WRONG_POD = Refusal(
 )
 # Half of the time that our own Envoy waits for a pick. The rest is for the reply to reach it.
 _SURELY_IN_TIME_S = 0.35
+_SCANNED_AT_ONCE_BYTES = 8192
 
 _Answer = TypeVar("_Answer", bound=OwnAnswer)
 
@@ -82,7 +83,8 @@ class RoutedRequest:
         self._runners_up: tuple[str, ...] = ()
         self._scanner: ResponseScanner | None = None
         self._declared_bytes: int | None = None
-        self._response_bytes = 0
+        self._unscanned = bytearray()
+        self._response_bytes = self._scan_at_bytes = 0
         self._has_own_envoy = False
         self._takes_runners_up = False
         self._promised: Pod | None = None  # It has had the headers, ahead of the body.
@@ -327,24 +329,29 @@ class RoutedRequest:
                 self._recorder.sent(result.pod, is_retry=True)
 
     def response_data(self, data: bytes) -> None:
+        """After the first token, nothing is urgent until the end. So chunks are read in bulk."""
+        self._unscanned += data
         self._response_bytes += len(data)
+        if self._response_bytes >= self._scan_at_bytes:
+            self._scan_response()
+
+    def _scan_response(self) -> None:
+        data, self._unscanned = bytes(self._unscanned), bytearray()
         scanner, result = self._scanner, self._result
         if scanner is None or not data:
             return
-        known_id = scanner.response_id
-        try:
+        self._scanner = None  # After a fault it stays so.
+        with surviving("reading a response"):
+            known_id = scanner.response_id
             scanner.feed(data)
             is_stored = known_id is None and result.route == "responses"
             if is_stored and scanner.response_id and result.pod:
                 self._router.response_stored(scanner.response_id, result.pod)
-            awaits_first_token = result.first_token_s is None and result.streamed
-            if awaits_first_token and scanner.saw_output and not scanner.error:
+            if result.first_token_s is not None:
+                self._scan_at_bytes = self._response_bytes + _SCANNED_AT_ONCE_BYTES
+            elif result.streamed and scanner.saw_output and not scanner.error:
                 self._on_first_token(time.monotonic())
-        except Exception:
-            # Entered only on a fault, as this runs for every chunk.
-            self._scanner = None
-            with surviving("reading a response"):
-                raise
+            self._scanner = scanner
 
     def _on_first_token(self, now_s: float) -> None:
         self._result.first_token_s = now_s
@@ -357,6 +364,7 @@ class RoutedRequest:
         self._closed, result = True, self._result
         # A client that has the declared length can hang up before the proxy reports the end.
         result.completed |= completed or self._response_bytes == self._declared_bytes
+        self._scan_response()
         if self._scanner:
             pod = self._router.pods.get(result.pod or "")
             result.answered(self._scanner, pod, self._reservation)

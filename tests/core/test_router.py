@@ -1,5 +1,7 @@
 """Which pod is picked, and why."""
 
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -193,3 +195,21 @@ def test_load_follows_the_pod_that_served():
     router.finish(reservation, served=True)
     router.finish(reservation, served=True)
     assert [pod.in_flight for pod in router.pods.values()] == [0, 0]
+
+
+def test_a_pod_that_leaves_is_freed_with_no_garbage_collection():
+    router = router_with("a", "b")
+    for pod in "ab":
+        store(router, pod, tokens(64))
+        reservation = router.route(Request(router.prompt(tokens(128)), allowed=[pod]), 0)
+        router.finish(reservation, served=True)
+    serve(router, tokens(256))
+    del reservation
+    cache = weakref.ref(router.pods["a"].cache)
+    gc.disable()
+    try:
+        router.observe(PodRemoved("a"), 0)
+        serve(router, tokens(256))
+        assert cache() is None
+    finally:
+        gc.enable()

@@ -70,10 +70,13 @@ class Pod:
 
 
 class PodGroup:
-    """Some pods to choose among, with their slots and capacities as arrays."""
+    """Some pods to choose among, with their slots and capacities as arrays.
+
+    It holds no reference to itself, or a pod that left would wait for a full garbage collection.
+    """
 
     def __init__(self, pods: list[Pod], whole: "PodGroup | None" = None) -> None:
-        self.whole = whole or self  # What each pod's turnover is measured against.
+        self._whole = whole
         self.pods = pods
         self.slots = np.array([pod.cache.slot for pod in pods], np.intp)
         capacities = [pod.cache.capacity_tokens for pod in pods]
@@ -82,11 +85,20 @@ class PodGroup:
     def part(self, pods: list[Pod]) -> "PodGroup":
         return PodGroup(pods, self)
 
-    @cached_property
+    @property
+    def whole(self) -> "PodGroup":
+        """What each pod's turnover is measured against."""
+        return self._whole or self
+
+    @property
     def decoders(self) -> "PodGroup":
         """The pods that decode. If there are none, prefill pods do: it beats no answer."""
+        return self._without_prefillers or self
+
+    @cached_property
+    def _without_prefillers(self) -> "PodGroup | None":
         pods = [pod for pod in self.pods if pod.role != "prefill"]
-        return PodGroup(pods) if 0 < len(pods) < len(self.pods) else self
+        return PodGroup(pods) if 0 < len(pods) < len(self.pods) else None
 
     @cached_property
     def prefillers(self) -> "PodGroup":

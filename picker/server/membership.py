@@ -1,6 +1,7 @@
 """Keeps the fleet's members in step with the pool: a list, a file or Kubernetes."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 _Pool = Mapping[str, PoolMember]
 _NO_RULES = TrafficRules()
+# A collection walks the whole pool, so it waits until this share of the pool has left.
+_DEPARTED_SHARE = 0.25
+UNWIND_S = 1.0  # For a departed pod's tasks to end, and its sockets to close.
 
 
 def written_pool(settings: Settings, *, needs_every_name: bool = True) -> _Pool | None:
@@ -47,6 +51,35 @@ def _named_pool(settings: Settings, wait_s: float) -> NamedPool | None:
     return named
 
 
+class Departures:
+    """Runs the garbage collector after pods have left.
+
+    A pod's watcher, event streams and tasks refer to one another, so only a full collection frees
+    them. Python times those by allocations, and can let hundreds of pods leave between two.
+    """
+
+    def __init__(self) -> None:
+        self._members: set[tuple[str, str | None]] = set()
+        self._departed = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def note(self, pool: _Pool) -> None:
+        # A new pod can take an old address.
+        before, self._members = self._members, {(pod, each.identity) for pod, each in pool.items()}
+        self._departed += len(before - self._members)
+        if self._departed > _DEPARTED_SHARE * len(pool) and self._timer is None:
+            self._departed = 0
+            self._timer = asyncio.get_running_loop().call_later(UNWIND_S, self._collect)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _collect(self) -> None:
+        self._timer = None
+        gc.collect()
+
+
 class Membership:
     def __init__(self, settings: Settings, *, needs_every_name: bool = False) -> None:
         """Blocks while it looks up host names. Unless it needs them all, the rest join later."""
@@ -55,6 +88,7 @@ class Membership:
         self._rule_watcher: RuleWatcher | None = None
         self._set_members: Callable[[_Pool], None] = lambda _: None
         self._watchers: list[asyncio.Task[None]] = []
+        self._departures = Departures()
         settings.require_pool()
         self._named = _named_pool(settings, 0 if needs_every_name else START_UP_WAIT_S)
         if self._named and needs_every_name:
@@ -123,9 +157,11 @@ class Membership:
     def _on_change(self, pool: _Pool) -> None:
         self.cordoned = frozenset(pod for pod, member in pool.items() if member.cordoned)
         self._set_members(pool)
+        self._departures.note(pool)
         self.known = True
 
     async def close(self) -> None:
+        self._departures.close()
         for watcher in self._watchers:
             watcher.cancel()
             await asyncio.wait([watcher])

@@ -12,6 +12,7 @@ import time
 import pytest
 
 from picker.envoy.folder import private_folder
+from picker.extproc.names import ATTEMPTS
 from tests.support.background import MirrorPod, endpoints, in_background
 from tests.support.envoy import connection_manager, gateway_config, printed_config, running_envoy
 from tests.support.http import routed, send
@@ -210,3 +211,30 @@ def test_steady_traffic_through_an_envoy_apart_does_not_prolong_a_drain(pods, sh
         wait_until(lambda: served_by(port) and picker.process.poll() is not None)
 
         assert picker.process.returncode == 0
+
+
+def test_envoy_forgets_an_address_in_minutes_but_never_under_an_open_stream(pods, shared, tmp_path):
+    flags = ["--endpoints", pods[0].endpoint, "--envoy-dir", shared]
+    config, (admin_port,) = printed_config(*flags), free_ports(1)
+    config["admin"] = {
+        "address": {"socket_address": {"address": "127.0.0.1", "port_value": admin_port}}
+    }
+    for cluster in config["static_resources"]["clusters"]:
+        if cluster.get("type") == "ORIGINAL_DST":
+            assert int(cluster["cleanup_interval"].removesuffix("s")) <= 60
+            cluster["cleanup_interval"] = "0.1s"
+
+    def dialled_addresses():
+        with send(admin_port, "/clusters") as page:
+            lines = [line.split("::") for line in page.read().decode().splitlines()]
+        return {parts[1] for parts in lines if parts[0] in ATTEMPTS and parts[2] == "cx_active"}
+
+    with running_envoy(config) as port, new_picker(tmp_path, *flags) as picker:
+        wait_for_picks(picker, port)
+        stream = open_stream(port)
+        time.sleep(0.5)
+        assert dialled_addresses() == {pods[0].endpoint}
+        pods[0].release.set()
+        assert finishes(stream)
+        pods[0].die()
+        wait_until(lambda: not dialled_addresses())

@@ -367,3 +367,18 @@ async def test_offline_a_pods_path_is_not_opened_and_the_cache_is_retried(
     await until(lambda: reader.sources() == {"m": "local"})
     assert hub == []
     assert caplog.text.count("HF_HUB_OFFLINE is set") == 1
+
+
+async def test_pods_that_answer_alike_share_one_proof(
+    new_reader, start_pod, folders, tokenizers, monkeypatch
+):
+    proved, prove = [], _model.prove
+    monkeypatch.setattr(_model, "prove", lambda *given: proved.append(given) or prove(*given))
+    reader = new_reader(tokenizer=folders["strings.jinja"])
+    for _ in range(3):
+        reader.set_pod((await start_pod(tokenizers["strings.jinja"])).address, ON_THE_HUB)
+    await until(lambda: reader.settled)
+    assert (len(proved), reader.sources()) == (1, {MODEL: "local"})
+
+    await join(reader, await start_pod(tokenizers["parts.jinja"]))
+    assert len(proved) == 2

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -11,6 +12,7 @@ from typing import Final
 from picker.prompts.apis import TextPrompt
 from picker.prompts.request import MAX_TOKENS, DecodedRequest, TokenSource
 from picker.prompts.tokenizers.loader import TokenizerLoader, backoff_s
+from picker.prompts.tokenizers.local import LocalTokenizer
 from picker.prompts.tokenizers.pod import Breaker, PodError, PodTokenizer, RefusedError
 from picker.prompts.tokenizers.prober import Answers, Prober
 from picker.prompts.tokenizers.probes import Answer, Proof, prove
@@ -55,6 +57,9 @@ class Model:
         self._provers: dict[str, asyncio.Task[None]] = {}
         self._prober = Prober(name)
         self._probing = asyncio.Semaphore(_MAX_PROBED_AT_ONCE)
+        # The tokenizer keeps megabytes of scratch space for each thread that has used it at once.
+        self._proving = asyncio.Lock()
+        self._last_match: tuple[list[Answer], Proof] | None = None
         self._breaker = Breaker(_MAX_FAILURES)
         self._last_failure = "pod_error"
         self._probe_failure_logged = False
@@ -132,13 +137,19 @@ class Model:
         self.max_tokens = max((pod.max_tokens for pod in self.pods.values()), default=MAX_TOKENS)
 
     def _choose_pod(self, name: str, now_s: float, *, is_chat: bool) -> PodTokenizer:
-        able = [p for p in self.pods.values() if not (is_chat and p.misreads_chats)]
-        if self.pods and not able:
+        """The least busy. The first in line is usually idle, so a large pool costs no more."""
+        pods = self.pods.values()
+        if is_chat and pods and all(each.misreads_chats for each in pods):
             raise PodError("pod_wrong")
-        ready = [p for p in able if name in p.names and p.breaker.allows(now_s)]
-        if not ready or not self._breaker.allows(now_s):
+        pod = None
+        for each in pods:
+            is_able = name in each.names and not (is_chat and each.misreads_chats)
+            if is_able and each.breaker.allows(now_s):
+                pod = each if pod is None or each.in_flight < pod.in_flight else pod
+                if not pod.in_flight:
+                    break
+        if pod is None or not self._breaker.allows(now_s):
             raise PodError(self._last_failure)
-        pod = min(ready, key=lambda pod: pod.in_flight)
         if pod.in_flight >= _MAX_CALLS_PER_POD:
             raise PodError("pod_busy")
         # To the back of the line, so that idle pods are used round-robin.
@@ -178,7 +189,7 @@ class Model:
                 await loader.tried.wait()
             reads_clock, has_variants = False, bool(loader and loader.variants)
             if loader and has_variants:
-                proof = await asyncio.to_thread(prove, loader.variants, found.answers)
+                proof = await self._prove(loader.variants, found.answers)
                 self._take_proof(pod.address, proof)
                 template = proof.tokenizer.template
                 reads_clock = template is not None and template.reads_clock
@@ -194,6 +205,19 @@ class Model:
                 return
             else:
                 await asyncio.sleep(recheck_s)
+
+    async def _prove(self, variants: Sequence[LocalTokenizer], answers: list[Answer]) -> Proof:
+        """Most pods answer just as the last one did, and then its proof stands for them."""
+        async with self._proving:
+            if self._last_match:
+                matched, proof = self._last_match
+                if answers == matched and proof.tokenizer in variants:
+                    return proof
+            proof = await asyncio.to_thread(prove, variants, answers)
+            template = proof.tokenizer.template
+            if not (proof.differing or (template and template.reads_clock)):
+                self._last_match = answers, proof
+            return proof
 
     def _take_proof(self, address: str, proof: Proof) -> None:
         self._proofs[address] = proof

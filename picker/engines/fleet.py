@@ -57,6 +57,7 @@ class Fleet:
         self._sockets = Sockets()
         self._watchers: dict[str, PodWatcher] = {}
         self._on_host: dict[str, list[PodWatcher]] = {}
+        self._by_engine: list[tuple[Engine, tuple[str, ...]]] | None = None  # Until a change.
         self._stopping: set[asyncio.Task[None]] = set()
         self._intervals = Intervals()
         self._refusing: frozenset[str] = frozenset()
@@ -89,8 +90,10 @@ class Fleet:
         for pod, listing in wanted.items():
             if pod not in self._watchers:
                 self._observe(PodAdded(pod))
+                api = PodApi(self._session, pod, self._api_key)
+                api.on_engine_change = self._forget_engines
                 self._watchers[pod] = PodWatcher(
-                    PodApi(self._session, pod, self._api_key),
+                    api,
                     listing,
                     Ranks(pod, self._observe),
                     self._sockets,
@@ -105,6 +108,7 @@ class Fleet:
                 self._on_layout(watcher)
             watcher.listing = listing
             watcher.ranks.set_role(listing.role)
+        self._forget_engines()
         self._on_host = {}
         for watcher in self._watchers.values():
             self._on_host.setdefault(watcher.host, []).append(watcher)
@@ -126,7 +130,7 @@ class Fleet:
         return watcher.engine if watcher else DEFAULT_ENGINE
 
     def any_puts_high_priority_first(self) -> bool:
-        return any(each.engine.high_priority_first for each in self._watchers.values())
+        return any(engine.high_priority_first for engine, _ in self._engines())
 
     def is_unsupported(self, pod: str) -> bool:
         """Whether it is half of a prefill/decode pair that we cannot drive."""
@@ -137,7 +141,7 @@ class Fleet:
         """The addresses whose engine has this route of its own. None if any pod will do."""
         if path not in OWN_PATHS:
             return None
-        able = tuple(pod for pod, each in self._watchers.items() if path in each.engine.own_paths)
+        able = sum((pods for engine, pods in self._engines() if path in engine.own_paths), ())
         return able if 0 < len(able) < len(self._watchers) else None
 
     def scrape_now(self, pod: str) -> None:
@@ -178,6 +182,19 @@ class Fleet:
         self._watchers, self._on_host = {}, {}
         await asyncio.gather(*tasks, return_exceptions=True)
         self._sockets.close_all()
+
+    def _engines(self) -> list[tuple[Engine, tuple[str, ...]]]:
+        """Each engine in the pool, with its addresses, so that no request loops over the pods."""
+        if self._by_engine is None:
+            watchers = self._watchers.values()
+            self._by_engine = [
+                (engine, tuple(each.pod for each in watchers if each.engine.name == name))
+                for name, engine in {each.engine.name: each.engine for each in watchers}.items()
+            ]
+        return self._by_engine
+
+    def _forget_engines(self) -> None:
+        self._by_engine = None
 
     def _watcher_of(self, pod: str) -> PodWatcher | None:
         watcher = self._watchers.get(address_of(pod))

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import time
+from collections.abc import Callable
 
 import aiohttp
 import msgspec
@@ -69,6 +70,7 @@ class PodApi:
         self._session = session
         self.pod = pod
         self.engine = DEFAULT_ENGINE  # Until its models, or else its metrics, say which it is.
+        self.on_engine_change: Callable[[], None] = lambda: None
         self._has_listed_models = False
         # Compressing a page would cost the pod's event loop more than sending it.
         self._headers = {"accept-encoding": "identity"}
@@ -100,6 +102,7 @@ class PodApi:
     def _set_engine(self, engine: Engine) -> None:
         if engine is not self.engine:
             self.engine, self._last_page = engine, None
+            self.on_engine_change()
 
     async def get(self, path: str) -> bytes:
         asked_at, url, page = time.monotonic(), f"http://{self.pod}{path}", bytearray()

@@ -134,3 +134,17 @@ def test_a_ranks_schedulers_and_priorities_are_counted_once():
 def test_a_page_with_too_many_samples_is_refused():
     with pytest.raises(PageTooLargeError):
         MetricsPage(b"sglang:token_usage 0\n" * (MAX_SAMPLES + 1))
+
+
+async def test_what_hangs_on_the_pools_engines_follows_each_change(rig):
+    vllm, sglang = await rig.pod(), await sglang_pod(rig)
+    await rig.watch(vllm)
+
+    def answers():
+        return rig.fleet.any_puts_high_priority_first(), rig.fleet.serving("/generate")
+
+    rig.set_members(vllm.name, sglang.name)
+    assert answers() == (False, None)  # The new pod has yet to say what it runs.
+    await until(lambda: answers() == (True, (sglang.name,)))
+    rig.set_members(vllm.name)
+    assert answers() == (False, None)

@@ -24,6 +24,7 @@ _SEARCH_TIMEOUT_S = 4.0
 # A pod can come back on the same address with another release.
 _SCHEMA_KEPT_S = 60.0
 _ASK_AGAIN_S = 2.0
+_TAKERS_KEPT_S = 0.25  # So that most requests make no loop over the pool.
 # Every supported vLLM takes a salt on these.
 _ALWAYS_SALTED = ("chat", "completions", "responses")
 
@@ -37,6 +38,8 @@ class PodSearch:
         self._calls = calls
         self._turns = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._schemas: WeakKeyDictionary[Pod, _Schema] = WeakKeyDictionary()
+        # The last that were found: for which path and version of the pool, until when, and who.
+        self._takers: tuple[object, float, tuple[str, ...]] = None, 0.0, ()
 
     async def list_models(self, pods: Collection[str], result: RequestResult) -> Document | None:
         """The answer to a GET of /v1/models, or of one model. None leaves the request to a pod.
@@ -96,10 +99,15 @@ class PodSearch:
         if route in _ALWAYS_SALTED:
             return None
         path = path.rstrip("/")
+        question, (asked, until_s, known) = (path, self._router.pool_version), self._takers
+        if question == asked and time.monotonic() < until_s:
+            return known
         schemas = {pod: self._schema_of(pod) for pod in self._one_per_address()}
         while True:
             takers = [address_of(pod.name) for pod, each in schemas.items() if each.salts(path)]
             waiting = [each.reading for each in schemas.values() if not each.reading.done()]
+            if takers and not waiting:
+                self._takers = question, time.monotonic() + _TAKERS_KEPT_S, tuple(takers)
             if takers or not waiting:
                 return tuple(takers)
             await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)

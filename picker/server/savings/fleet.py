@@ -1,8 +1,9 @@
 """The hits of one model's fleet, against those that round robin would have had."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from operator import sub
 from typing import NamedTuple
 
 from picker.analysis.calculators import DAY_S, DEFAULT_PROFILE, PROFILES, covers_a_day
@@ -12,6 +13,7 @@ from picker.records import DecisionRecord, LiveRecord
 _WINDOW_S = 300.0
 _MARK_EVERY_S = 600.0
 _TOKEN_KINDS = "looked_up", "gained", "lost", "reported_of", "reported", "pod_queries", "pod_hits"
+_POD_TOTALS = "pod_queries", "pod_hits", "pod_output", "pod_requests"
 # Only the ratios between its constants matter here. Each pod's learned speed gives the scale.
 _PROFILE = PROFILES[DEFAULT_PROFILE]
 
@@ -61,7 +63,7 @@ class FleetSavings:
         self.tokens_total = dict.fromkeys(_TOKEN_KINDS, 0.0)
         self.seconds_total = dict.fromkeys(("gained", "lost", "baseline", "routed"), 0.0)
         self._round_robin = RoundRobinEstimate()
-        self._pod_totals: dict[str, Counter[str]] = {}
+        self._pod_totals: dict[str, tuple[int, ...]] = {}
         self._refreshed_s = now_s
         self._marks: deque[tuple[float, float, float]] = deque()  # A day of times and both totals.
 
@@ -150,30 +152,38 @@ class FleetSavings:
         for name in self.sums:
             self.sums[name] *= decay
         self._round_robin.set_pods({name: pod.cache.capacity_tokens for name, pod in pods.items()})
-        totals = {
-            name: Counter(
-                pod_queries=scraped.cache_query_tokens_total or 0,
-                pod_hits=scraped.cache_hit_tokens_total or 0,
-                pod_output=scraped.output_tokens_total or 0,
-                pod_requests=scraped.prefill_requests_total or 0,
-            )
-            for name, pod in pods.items()
-            if (scraped := pod.metrics)
-        }
-        for pod, now in totals.items():
-            # A restart makes the totals fall, and that step is left out.
-            if (before := self._pod_totals.get(pod)) is not None and now >= before:
-                for name, growth in (now - before).items():
-                    self.sums[name] += growth
-                    if name in self.tokens_total:
-                        self.tokens_total[name] += growth
-        self._pod_totals = totals
+        self._count_pod_totals(pods)
 
         marks = self._marks
         if marks and now_s - marks[-1][0] >= _MARK_EVERY_S:
             marks.append((now_s, self.avoided_s, self.seconds_total["baseline"]))
         while len(marks) > 1 and now_s - marks[1][0] >= DAY_S:
             marks.popleft()
+
+    def _count_pod_totals(self, pods: Mapping[str, Pod]) -> None:
+        """Adds what the pods' own counters have risen by since the last call."""
+        earlier = self._pod_totals
+        self._pod_totals = {
+            name: (
+                scraped.cache_query_tokens_total or 0,
+                scraped.cache_hit_tokens_total or 0,
+                scraped.output_tokens_total or 0,
+                scraped.prefill_requests_total or 0,
+            )
+            for name, pod in pods.items()
+            if (scraped := pod.metrics)
+        }
+        steps = [
+            tuple(map(sub, now, before))
+            for name, now in self._pod_totals.items()
+            if (before := earlier.get(name, now)) != now
+        ]
+        # A restart makes the totals fall, and that step is left out.
+        rises = zip(*(step for step in steps if min(step) >= 0), strict=True)
+        for name, growth in zip(_POD_TOTALS, map(sum, rises), strict=False):
+            self.sums[name] += growth
+            if name in self.tokens_total:
+                self.tokens_total[name] += growth
 
     def last_day(self) -> Work | None:
         """None until it has seen a whole daily cycle."""

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from loadgen import options
-from loadgen.bench.soak.run import MAX_GROWTH, SoakResult, run_soak
+from loadgen.bench.soak.memory import MAX_MIB_PER_HOUR
+from loadgen.bench.soak.run import SoakResult, run_soak
 from loadgen.stack import require_linux, scratch_folder
 from picker.cli import json_option, progress_bar
 from picker.envoy import find_envoy
@@ -41,16 +42,18 @@ def soak(minutes: float, rate: int, churn_seconds: float, as_json: bool) -> None
 def _show(result: SoakResult) -> None:
     table = Table(
         title=f"{result.requests:,} requests, {result.pods_replaced:,} simulated pods replaced",
-        caption=f"Heap memory. Hit rate {result.hit_rate:.1%}; {result.failed:,} failed.",
+        caption="Heap memory, and its slope over the last half. "
+        f"Hit rate {result.hit_rate:.1%}; {result.failed:,} failed.",
     )
     table.add_column("Process")
-    for title in ("Start, MiB", "Half time", "End", "Last half"):
+    for title in ("Start, MiB", "Half time", "End", "MiB an hour", "Bytes a request", ""):
         table.add_column(title, justify="right")
-    for each in (*result.pickers, *result.envoys):
+    for each in (*result.pickers, *result.supervisors, *result.envoys):
         levels = each.heap_mib
         shown = (f"{mib:.1f}" for mib in (levels[0], levels[len(levels) // 2 - 1], levels[-1]))
-        table.add_row(each.process, *shown, f"{each.growth:+.2%}")
+        slopes = f"{each.mib_per_hour:+.2f}", f"{each.bytes_per_request:+,.0f}"
+        table.add_row(each.process, *shown, *slopes, "flat" if each.flat else "RISES")
     console = Console(highlight=False)
     console.print(table)
-    claim = f"No failure, and each picker grows by under {MAX_GROWTH:.0%} in the last half"
+    claim = f"No failure, and no process gains over {MAX_MIB_PER_HOUR:g} MiB an hour"
     console.print(f"{claim}: {'holds' if result.ok else 'FAILS'}")

@@ -4,34 +4,28 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
+from itertools import product
 from pathlib import Path
-from statistics import median
 
+import aiohttp
 import msgspec
 
 from loadgen.bench.chaos import CHUNK_TOKENS, TIME_SCALE, Door, Replica, Traffic, hit_rate
+from loadgen.bench.soak.memory import SAMPLES, Memory, memory
 from loadgen.pod import PodSettings, SimulatedPod, write_tokenizer
-from loadgen.stack import ReplicaSlots, family, heap_mib, picking_pids
-
-MAX_GROWTH = 0.02
+from loadgen.stack import HOST, ReplicaSlots, family, heap_mib, picking_pids
 
 _PODS = 6
 _REPLICAS = 2
 _CHATS = 64
-_SAMPLES = 600
-_LEVELS = 20
+_PAGES = ("/metrics", "/status.json")
+_SCRAPE_S = 15.0
 _POD = PodSettings(
     cache_tokens=16_384, time_scale=TIME_SCALE, chunk_tokens=CHUNK_TOKENS, digests=True
 )
 # A pod that has left the pool runs on until the replicas know it, and its requests have ended.
 _GRACE_S = 10.0
-
-
-class Memory(msgspec.Struct, frozen=True):
-    process: str
-    heap_mib: list[float]  # The median of each twentieth of the run.
-    growth: float  # From the twentieth that ends at half time to the last.
 
 
 class SoakResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +37,7 @@ class SoakResult(msgspec.Struct, frozen=True, kw_only=True):
     hit_rate: float
     pods_replaced: int
     pickers: list[Memory]
+    supervisors: list[Memory]
     envoys: list[Memory]
 
 
@@ -91,38 +86,52 @@ async def run_soak(
         for _ in range(_PODS):
             await pool.add()
         replicas = await _start_replicas(folder, pool.file, running.enter_context(ExitStack()))
-        mains = [replica.process.pid for replica in replicas]
-        pids = [picking_pids(pid)[0] for pid in mains]
-        pids += [each for pid in mains for each, name in family(pid).items() if name == "envoy"]
+        supervisors = [replica.process.pid for replica in replicas]
+        workers = [picking_pids(pid)[0] for pid in supervisors]
+        envoys = [p for pid in supervisors for p, name in family(pid).items() if name == "envoy"]
+        samples: dict[int, list[float]] = {pid: [] for pid in supervisors + workers + envoys}
         traffic = Traffic([replica.door for replica in replicas], _CHATS, rate_rps, seed=0)
-        samples = []
         async with traffic.flowing(), asyncio.TaskGroup() as group:
-            churning, start_s = group.create_task(pool.churn(churn_s)), time.monotonic()
-            for number in range(1, _SAMPLES + 1):
-                await asyncio.sleep(start_s + duration_s * number / _SAMPLES - time.monotonic())
-                samples.append([heap_mib(pid) for pid in pids])
-                advance(1 / _SAMPLES)
-            churning.cancel()
-    series = list(zip(*samples, strict=True))
-    pickers = [memory("picker", each) for each in series[:_REPLICAS]]
-    failed = sum(bool(each.error or each.altered) for each in traffic.turns + traffic.aborts)
+            chores = [*map(group.create_task, (pool.churn(churn_s), _keep_scraping(replicas)))]
+            start_s = time.monotonic()
+            for number in range(1, SAMPLES + 1):
+                await asyncio.sleep(start_s + duration_s * number / SAMPLES - time.monotonic())
+                for pid, series in samples.items():
+                    series.append(heap_mib(pid))
+                advance(1 / SAMPLES)
+            for chore in chores:
+                chore.cancel()
+    sent = traffic.turns + traffic.aborts
+
+    def measured(process: str, pids: list[int]) -> list[Memory]:
+        return [memory(process, samples[pid], duration_s, len(sent) / _REPLICAS) for pid in pids]
+
+    pickers, proxies = measured("picker", workers), measured("Envoy", envoys)
+    parents = measured("supervisor", supervisors)
+    failed = sum(bool(each.error or each.altered) for each in sent)
     return SoakResult(
-        ok=not failed and all(each.growth < MAX_GROWTH for each in pickers),
+        ok=not failed and all(each.flat for each in pickers + parents + proxies),
         duration_s=duration_s,
-        requests=len(traffic.turns) + len(traffic.aborts),
+        requests=len(sent),
         failed=failed,
         hit_rate=hit_rate(traffic.turns),
         pods_replaced=pool.replaced,
         pickers=pickers,
-        envoys=[memory("Envoy", each) for each in series[_REPLICAS:]],
+        supervisors=parents,
+        envoys=proxies,
     )
 
 
-def memory(process: str, samples_mib: tuple[float, ...]) -> Memory:
-    step = len(samples_mib) // _LEVELS
-    levels = [median(samples_mib[n * step : (n + 1) * step]) for n in range(_LEVELS)]
-    growth = levels[-1] / levels[_LEVELS // 2 - 1] - 1
-    return Memory(process, [round(level, 2) for level in levels], round(growth, 5))
+async def _keep_scraping(replicas: list[Replica]) -> None:
+    """Reads the pages as a monitor would. They are most of what a supervisor does."""
+    async with aiohttp.ClientSession() as session:
+        while True:
+            for replica, path in product(replicas, _PAGES):
+                url = f"http://{HOST}:{replica.slot.metrics}{path}"
+                with suppress(aiohttp.ClientError):  # A replica that has exited ends the run.
+                    async with session.get(url) as response:
+                        await response.read()
+            await asyncio.sleep(_SCRAPE_S)
 
 
 async def _start_replicas(folder: Path, pool: Path, running: ExitStack) -> list[Replica]:

@@ -5,6 +5,7 @@ import click
 from loadgen.bench.chaos import chaos
 from loadgen.bench.cpu import cpu
 from loadgen.bench.forecast import forecast
+from loadgen.bench.growth import growth
 from loadgen.bench.index import index
 from loadgen.bench.overhead import overhead
 from loadgen.bench.priorities import priorities
@@ -22,6 +23,7 @@ from loadgen.bench.workers import workers
         cpu,
         overhead,
         index,
+        growth,
         routing,
         priorities,
         replicas,

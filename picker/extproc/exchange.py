@@ -317,7 +317,6 @@ class Exchange:
         return [*events, replies.changed("response_headers", remove=remove, overwrite=shown)]
 
     def _response_body(self, chunk: wire.Chunk) -> list[Event]:
-        # Events go before replies, so the router knows of an end before the client does.
         events: list[Event] = [ResponseData(chunk.body)]
         if chunk.end_of_stream:
             events.append(ResponseEnded())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
 from picker.extproc.events import (
@@ -55,6 +56,7 @@ class Driver:
         self._continue_timer: asyncio.TimerHandle | None = None
         self._request: RequestRead | None = None
         self._after_pick: list[Event] = []
+        self._response_ended = False
 
     @property
     def needs_pick(self) -> bool:
@@ -92,7 +94,7 @@ class Driver:
         self._stop_waiting_for_body()
         self._exchange.release()
         if not INBOX.await_last(self._exchange.report_key):
-            self._handler.close(completed=False)
+            self._handler.close(completed=self._response_ended)
 
     def _act_on(self, events: list[Event]) -> list[bytes]:
         handler, replies = self._handler, []
@@ -107,7 +109,9 @@ class Driver:
             elif isinstance(event, ResponseStarted):
                 handler.response_started(event)
             elif isinstance(event, ResponseEnded):
-                handler.close(completed=True)
+                # Its reply leaves first. No request that follows from it can be picked sooner.
+                self._response_ended = True
+                asyncio.get_running_loop().call_soon(partial(handler.close, completed=True))
             else:
                 replies += self._answer(handler.too_large(event))
         return replies

@@ -48,13 +48,10 @@ async def test_a_broken_report_fails_only_its_own_call(send, handler):
     assert handler.completed
 
 
-async def test_a_fault_over_a_report_is_logged_without_its_text(handler, caplog, monkeypatch):
+async def test_a_fault_over_a_report_is_logged_without_its_text(send, handler, caplog, monkeypatch):
     monkeypatch.setattr(faults, "_logged", set())
-    link = Link()
-    stream = link.open(report(b"fault"), headers=request_headers(REPORT_PATH))
-    await link.settle()
 
-    assert link.headers[stream]["grpc-status"] == "13"
+    assert await send(report(b"fault")) == grpc.StatusCode.INTERNAL
     assert "ZeroDivisionError" in caplog.text
     assert PRIVATE not in caplog.text
 

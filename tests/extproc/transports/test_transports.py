@@ -10,6 +10,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from picker import faults
 from picker.errors import InputError
 from picker.extproc.tls import CertificateFiles
 from picker.extproc.transports.http2 import frames
@@ -21,6 +22,7 @@ from tests.support.protocol.http2 import (
     MAX_BODY_BYTES,
     OPENING,
     POD,
+    PRIVATE,
     PROCESS,
     chunk,
     echoed,
@@ -119,6 +121,17 @@ async def test_a_failed_stream_says_why_and_leaves_its_neighbour(channel):
     assert await faulty.code() != grpc.StatusCode.OK
     assert await channel.unary_unary("/no/method")(b"").code() == grpc.StatusCode.UNIMPLEMENTED
     assert await echo_of(neighbour, b"on") == b"on"
+
+
+async def test_the_text_of_a_fault_reaches_neither_the_log_nor_the_proxy(
+    server, channel, caplog, monkeypatch
+):
+    monkeypatch.setattr(faults, "_logged", set())
+    call = await begin(channel, extproc.post("/fault", end=True))
+
+    assert PRIVATE not in await call.details() + caplog.text
+    assert "LookupError" in caplog.text
+    assert (await call.code(), server.handlers[0].completed) == (grpc.StatusCode.INTERNAL, False)
 
 
 @pytest.mark.parametrize("port", ["port", "health_port"])

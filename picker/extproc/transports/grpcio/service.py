@@ -22,6 +22,7 @@ from picker.extproc.transports.transport import (
     READINESS_NAMES,
     local_socket,
 )
+from picker.faults import note_fault
 
 _log = logging.getLogger(__name__)
 
@@ -106,21 +107,32 @@ class GrpcService:
         try:
             while isinstance(message := await stream.read(), bytes):
                 take_report(message)
-        except ProtocolError as error:
-            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Exception as error:
+            await _fail(stream, error)
 
     async def _process(self, _messages: object, stream: Any) -> None:
         self.open_streams += 1
         try:
             await run_exchange(self._new_exchange(), self._new_handler(), stream.read, stream.write)
-        except ProtocolError as error:
-            _log.debug("ext-proc stream failed: %s", error)
-            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except grpc.aio.InternalError:
             pass  # The proxy reset the stream under a write: its client has gone.
+        except Exception as error:
+            await _fail(stream, error)
         finally:
             self.open_streams -= 1
             self._last_active_s = time.monotonic()
+
+
+async def _fail(stream: Any, error: Exception) -> None:
+    """Ends a call. grpcio would log and send an error's message, which could quote a prompt."""
+    if isinstance(error, grpc.aio.BaseError):
+        raise error  # It is grpcio's own, as when the server stops.
+    if isinstance(error, ProtocolError):
+        _log.debug("ext-proc stream failed: %s", error)
+        await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    else:
+        note_fault(error, "serving a gRPC call")
+        await stream.abort(grpc.StatusCode.INTERNAL, "the picker failed")
 
 
 def grpc_credentials(certificates: CertificateFiles) -> grpc.ServerCredentials:

@@ -1,10 +1,15 @@
 """Our own HTTP/2 at its edges, against the `h2` client and against frames that no client sends."""
 
+import gc
+import weakref
+
 import h2.events
 import hpack
 import pytest
 from h2.settings import SettingCodes
 
+from picker.extproc import messages_pb2 as wire
+from picker.extproc import names
 from picker.extproc.exchange import Exchange
 from picker.extproc.transports.http2 import connection as _connection
 from picker.extproc.transports.http2 import floods as _floods
@@ -146,6 +151,61 @@ async def test_a_slow_pick_stops_its_sender(link):
     await link.settle()
 
     assert len(link.unsent[stream]) > 2 << 20
+
+
+async def test_a_large_body_gets_more_time_once_the_picker_has_caught_up(link):
+    head = wire.ProxyMessage.FromString(extproc.post(mode=wire.BUFFERED))
+    head.attributes["envoy.filters.http.ext_proc"][names.ROUTE_NAME] = names.FAIL_CLOSED_ROUTE
+    stream, body = link.open(head.SerializeToString()), framed(extproc.body(bytes(2 << 20)))
+    link.unsent[stream] += body[:20_000]
+    await link.settle()
+    assert len(link.replies(stream)) == 1
+
+    link.handlers[0].time_needed_s = lambda: 15
+    link.unsent[stream] += body[20_000:100_000]
+    await link.settle()
+    [_, asking] = link.replies(stream)
+    assert extproc.parse(asking).override_message_timeout.seconds == 15
+
+
+async def test_an_open_stream_is_charged_for_nothing_that_has_passed(link):
+    # Messages that come in pieces, wait for a pick, and then wait for room to be echoed.
+    chunks = [chunk(bytes(size)) for size in (0, 5, 16_380, 70_000, 200_000)]
+    stream = link.open(extproc.post(), extproc.body(bytes(100_000)), OPENING[-1], *chunks)
+    link.unread.add(stream)
+    await link.settle()
+    assert link.buffers.total_bytes > 0
+
+    link.read_again(stream)
+    await link.settle()
+    assert (link.buffers.total_bytes, link.service.open_streams) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [extproc.post(extra={"expect": "100-continue"})],
+        [extproc.post("/stall"), extproc.body(b"{}"), chunk(b"unread")],
+        [extproc.post("/fault", end=True)],
+        [*OPENING, chunk(bytes(200_000))],
+        [*OPENING, b"\xff"],
+    ],
+    ids=["before the body", "in the pick", "after a fault", "unread", "after a bad message"],
+)
+async def test_a_call_that_has_ended_is_freed_without_the_collector(link, messages):
+    stream = link.open()
+    await link.settle()
+    (call,) = map(weakref.ref, link.service._exchanges)
+    link.unread.add(stream)
+    gc.disable()
+    try:
+        link.send(stream, *messages)
+        await link.settle()
+        link.inject(frames.reset(stream, Code.NO_ERROR))
+        await link.settle()
+        assert call() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_window_can_shrink_below_zero_and_grow_again(link):

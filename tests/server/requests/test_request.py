@@ -165,6 +165,23 @@ async def test_hanging_up_after_the_last_event_is_completion(routing, log):
     assert [(each.route, each.completed) for each in log] == [("chat", False), ("chat", True)]
 
 
+@pytest.mark.parametrize("piece_bytes", [7, 200, 9000])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_streams_last_events_are_read_though_its_client_hangs_up(
+    routing, log, piece_bytes, fails
+):
+    data = b'data: {"text": "a"}\n\n' * 500 + b'data: {"usage": {"prompt_tokens": 96}}\n\n'
+    data += b'data: {"error": {"code": 500}}\n\n' * fails + b"data: [DONE]\n\n"
+    pieces = (data[start : start + piece_bytes] for start in range(0, len(data), piece_bytes))
+    chunks = [proxy.body(each, phase="response_body", end=False) for each in pieces]
+    results = []
+    routing.recorder.listeners.append(lambda _, result: results.append(result))
+    await play(routing, [proxy.post(), prompt(0), STREAMING[0], *chunks])
+
+    assert (results[0].usage.prompt_tokens, bool(results[0].error)) == (96, fails)
+    assert log[0].completed is not fails
+
+
 @pytest.mark.parametrize(("sent", "completed"), [(b"abcd", True), (b"abc", False)])
 async def test_a_client_can_hang_up_once_it_has_the_declared_length(routing, log, sent, completed):
     head = proxy.headers({":status": "200", "content-length": "4"}, phase="response_headers")

@@ -93,6 +93,8 @@ class Call:
                 self._missing_bytes = stop - end
                 self._pieces.append(data[start:end])
                 self._stream.hold(end - start + PIECE_OVERHEAD_BYTES)
+                if stop - start > _LARGE_MESSAGE_BYTES:
+                    self._large_message_arriving()
                 break
             message, start, self._missing_bytes = data[start:stop], stop, 0
             self.message_received(self._joined(message) if self._pieces else message)
@@ -120,12 +122,10 @@ class Call:
             self.fail(Status.RESOURCE_EXHAUSTED, limit)
         else:
             self._missing_bytes = length
-            if length > _LARGE_MESSAGE_BYTES:
-                self._large_message_arriving()
         return not self._is_finished
 
     def _large_message_arriving(self) -> None:
-        pass
+        """Called for each piece of a message, while much of it is still to come."""
 
     def _joined(self, last_piece: bytes) -> bytes:
         pieces, self._pieces = self._pieces, []

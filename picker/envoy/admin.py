@@ -11,7 +11,7 @@ _TIMEOUT_S = 5.0
 _STARTED_STAT = "listener_manager.workers_started"
 _OPEN_REQUESTS_STAT = "http.clients.downstream_rq_active"
 _UNSENT_BYTES_STAT = "http.clients.downstream_cx_tx_bytes_buffered"
-# Envoy reads this one itself: until it has counted, a failed health check is repeated more slowly.
+# Envoy reads this one itself. Without it, a failed health check is repeated more slowly.
 _PICKER_CONNECTIONS_STAT = "cluster.picker.upstream_cx_total"
 
 
@@ -20,7 +20,7 @@ class EnvoyAdmin:
         self.path = str(folder / "admin")
 
     def config(self) -> Config:
-        """Opens the socket. Only we can reach it, so Envoy keeps only the stats that are read."""
+        """Envoy's settings for the socket. Only we can reach it, so unread stats are turned off."""
         kept = (_STARTED_STAT, _OPEN_REQUESTS_STAT, _UNSENT_BYTES_STAT, _PICKER_CONNECTIONS_STAT)
         matcher = {"inclusion_list": {"patterns": [{"exact": name} for name in kept]}}
         return {

@@ -97,7 +97,7 @@ def _any_address(settings: EnvoySettings, name: str, **source: object) -> Config
     return _to_pods(settings, name) | {
         "type": "ORIGINAL_DST",
         "lb_policy": "CLUSTER_PROVIDED",
-        # An address goes after one or two of these with no request and no open connection.
+        # Envoy forgets an address after one or two intervals with no request or open connection.
         "cleanup_interval": "60s",
         "original_dst_lb_config": source,
     }

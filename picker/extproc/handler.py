@@ -42,16 +42,16 @@ class Driver:
     """Hands an exchange's events to its handler, and gathers the replies.
 
     Only a pick can wait, so all else is a plain call. After each `receive`, a transport sends the
-    replies, and runs `pick` if `needs_pick`. It gives no other message until that has returned.
+    replies. If `needs_pick`, it then awaits `pick` and sends its replies before the next message.
     """
 
     def __init__(
-        self, exchange: Exchange, handler: RequestHandler, interject: Callable[[bytes], None]
+        self, exchange: Exchange, handler: RequestHandler, send_now: Callable[[bytes], None]
     ) -> None:
-        """`interject` sends a reply that a timer causes, and no message."""
+        """`send_now` is for a reply that cannot wait for the next message or the pick's end."""
         self._exchange = exchange
         self._handler = handler
-        self._interject = interject
+        self._send_now = send_now
         self._continue_timer: asyncio.TimerHandle | None = None
         self._request: RequestRead | None = None
         self._after_pick: list[Event] = []
@@ -85,7 +85,7 @@ class Driver:
     def ask_for_time(self) -> None:
         """Keeps our own Envoy waiting, if the pick is worth the wait."""
         if self._exchange.is_timed and (seconds := self._handler.time_needed_s()):
-            self._interject(self._exchange.ask_for_time(seconds))
+            self._send_now(self._exchange.ask_for_time(seconds))
 
     def close(self) -> None:
         """Called at the stream's end, however it ends."""
@@ -130,9 +130,9 @@ class Driver:
         exchange = self._exchange
         verdict = self._handler.pick_before_body(exchange.request_without_body())
         if isinstance(verdict, Route):
-            self._interject(exchange.send_headers_ahead(verdict))
+            self._send_now(exchange.send_headers_ahead(verdict))
         else:
-            self._interject(*exchange.answer(verdict))
+            self._send_now(*exchange.answer(verdict))
 
     def _stop_waiting_for_body(self) -> None:
         if self._continue_timer:
@@ -150,14 +150,14 @@ async def run_exchange(
 
     We never end a forwarded stream ourselves: the proxy would drop the chunks on their way to us.
     """
-    interjections: list[asyncio.Future[None]] = []
+    early_writes: list[asyncio.Future[None]] = []
     driver = Driver(
-        exchange, handler, lambda r: interjections.append(asyncio.ensure_future(send(r)))
+        exchange, handler, lambda r: early_writes.append(asyncio.ensure_future(send(r)))
     )
 
     async def send_all(replies: list[bytes]) -> None:
-        if interjections:  # A stream takes one write at a time.
-            await asyncio.gather(interjections.pop(), return_exceptions=True)
+        if early_writes:  # A stream takes one write at a time.
+            await asyncio.gather(early_writes.pop(), return_exceptions=True)
         for reply in replies:
             await send(reply)
 
@@ -172,4 +172,4 @@ async def run_exchange(
                 await send_all(await driver.pick())
     finally:
         driver.close()
-        await asyncio.gather(*interjections, return_exceptions=True)
+        await asyncio.gather(*early_writes, return_exceptions=True)

@@ -65,7 +65,7 @@ def echo(phase: str, body: bytes, *, ends: bool) -> list[bytes]:
 
 @functools.lru_cache(maxsize=4096)
 def echo_head(phase: str, length: int) -> bytes:
-    """What comes before a chunk of this length in its echo. Nothing follows, but for the last."""
+    """An echo is these bytes and then the chunk, for any chunk that does not end its body."""
     return _echo_one(phase, bytes(length), False)[:-length]
 
 

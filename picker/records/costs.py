@@ -17,7 +17,7 @@ from picker.core import (
 from picker.records.schema import CandidateRecord, DecisionRecord, RuleRecord
 
 _RIVALS = 2
-# Left out where their feature played no part.
+# A record leaves these out when they are zero.
 _OPTIONAL = frozenset(["fetched_tokens", "fetch_s", "adapter_s", "remote_prefill_s"])
 
 

@@ -10,6 +10,7 @@ in 2**43 if token ids are below a million. The tree compares keys only after equ
 other kind of collision can make a false hit. An xxh3 of each block would make a pick 20% slower.
 """
 
+import math
 import struct
 import sys
 from collections import OrderedDict
@@ -91,13 +92,14 @@ def _packed_chain_keys(parent: int, content: bytes, block_size: int) -> bytes:
 
 
 class KeyCache:
-    """The keys of long prompts' slices, as most of such a prompt was in an earlier one.
+    """An LRU cache of keys, by slice of a prompt. Most of a long prompt repeats an earlier one.
 
-    Hashing a slice to find it here takes a tenth of the time that its keys do.
+    A slice is found by its hash, seeded with the key before it, so only after the same prefix.
+    That hash takes a tenth of the time that computing the slice's keys does.
     """
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[tuple[object, ...], bytes] = OrderedDict()  # Next victim first.
+        self._keys: OrderedDict[tuple[object, ...], bytes] = OrderedDict()  # Oldest use first.
         self._bytes = 0
 
     def chain(
@@ -109,7 +111,7 @@ class KeyCache:
         block_size: int,
     ) -> bytes:
         """What `keys_of(parent, content, block_size)` gives. `kind` names that function."""
-        step = -(-_CACHED_SLICE_TOKENS // block_size) * block_size * TOKEN_BYTES
+        step = math.ceil(_CACHED_SLICE_TOKENS / block_size) * block_size * TOKEN_BYTES
         view, slices, start = memoryview(content), [], 0
         while (end := start + step) <= len(content):
             name = kind, block_size, xxh3_64_intdigest(view[start:end], parent)

@@ -100,7 +100,8 @@ local function usages(window)
 end
 
 -- Whether a chunk is whole lines with no usage, error or end, as nearly all of a stream's are.
--- A search stops at each copy of its first letter, so these start with rare ones.
+-- A search slows at each copy of its first character, so the opening quotes and the "e" of "error"
+-- are left out.
 local function is_plain_output(data, end_markers)
   return data:byte(-1) == 10
     and not find(data, 'usage"', 1, true)
@@ -121,7 +122,7 @@ local function is_final(usage)
 end
 
 -- Each watcher is a function that takes the next chunk, or nil at the end. It returns true once it
--- has sent its last report. A second true says that it need not see plain output.
+-- has sent its last report. Its second result is true while chunks of plain output may skip it.
 
 -- Lua cannot inflate, so the picker gets the bytes as they are.
 local function compressed_watcher(report)

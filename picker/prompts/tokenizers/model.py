@@ -57,7 +57,7 @@ class Model:
         self._provers: dict[str, asyncio.Task[None]] = {}
         self._prober = Prober(name)
         self._probing = asyncio.Semaphore(_MAX_PROBED_AT_ONCE)
-        # The tokenizer keeps megabytes of scratch space for each thread that has used it at once.
+        # One proof at a time: each thread in the tokenizer at once costs megabytes that it keeps.
         self._proving = asyncio.Lock()
         self._last_match: tuple[list[Answer], Proof] | None = None
         self._breaker = Breaker(_MAX_FAILURES)
@@ -137,7 +137,7 @@ class Model:
         self.max_tokens = max((pod.max_tokens for pod in self.pods.values()), default=MAX_TOKENS)
 
     def _choose_pod(self, name: str, now_s: float, *, is_chat: bool) -> PodTokenizer:
-        """The least busy. The first in line is usually idle, so a large pool costs no more."""
+        """The least busy pod. The search stops at an idle one, which is usually the first."""
         pods = self.pods.values()
         if is_chat and pods and all(each.misreads_chats for each in pods):
             raise PodError("pod_wrong")

@@ -38,7 +38,7 @@ class PodSearch:
         self._calls = calls
         self._turns = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._schemas: WeakKeyDictionary[Pod, _Schema] = WeakKeyDictionary()
-        # The last that were found: for which path and version of the pool, until when, and who.
+        # The last answer of `salt_takers`: its path and pool version, its expiry, and the pods.
         self._takers: tuple[object, float, tuple[str, ...]] = None, 0.0, ()
 
     async def list_models(self, pods: Collection[str], result: RequestResult) -> Document | None:
@@ -99,9 +99,10 @@ class PodSearch:
         if route in _ALWAYS_SALTED:
             return None
         path = path.rstrip("/")
-        question, (asked, until_s, known) = (path, self._router.pool_version), self._takers
-        if question == asked and time.monotonic() < until_s:
-            return known
+        question = path, self._router.pool_version
+        last_question, expires_s, last_takers = self._takers
+        if question == last_question and time.monotonic() < expires_s:
+            return last_takers
         schemas = {pod: self._schema_of(pod) for pod in self._one_per_address()}
         while True:
             takers = [address_of(pod.name) for pod, each in schemas.items() if each.salts(path)]

@@ -41,7 +41,7 @@ from picker.server.requests.result import RequestResult
 _MAX_NAME_BYTES = 128
 _MAX_MODELS = 8
 _BATCH_DELAY_S = 0.05
-# A batch pauses the picker, and its prompts wait in memory.
+# Small, as the picker does nothing else while it records a batch, whose prompts wait in memory.
 _BATCH_REQUESTS = 4
 
 _Value = TypeVar("_Value")

@@ -42,7 +42,7 @@ _WRONG_POD = Refusal(
 )
 # Half of the time that our own Envoy waits for a pick. The rest is for the reply to reach it.
 _SURELY_IN_TIME_S = 0.35
-_SCANNED_AT_ONCE_BYTES = 8192
+_SCAN_BATCH_BYTES = 8192
 
 _Answer = TypeVar("_Answer", bound=OwnAnswer)
 
@@ -329,7 +329,10 @@ class RoutedRequest:
                 self._recorder.sent(result.pod, is_retry=True)
 
     def response_data(self, data: bytes) -> None:
-        """After the first token, nothing is urgent until the end. So chunks are read in bulk."""
+        """Scans each chunk until the first token, and then in batches.
+
+        A stored response's id comes before that token. Usage and errors are needed only by `close`.
+        """
         self._unscanned += data
         self._response_bytes += len(data)
         if self._response_bytes >= self._scan_at_bytes:
@@ -340,7 +343,7 @@ class RoutedRequest:
         scanner, result = self._scanner, self._result
         if scanner is None or not data:
             return
-        self._scanner = None  # After a fault it stays so.
+        self._scanner = None  # Put back below, so a scanner that faults is dropped.
         with surviving("reading a response"):
             known_id = scanner.response_id
             scanner.feed(data)
@@ -348,7 +351,7 @@ class RoutedRequest:
             if is_stored and scanner.response_id and result.pod:
                 self._router.response_stored(scanner.response_id, result.pod)
             if result.first_token_s is not None:
-                self._scan_at_bytes = self._response_bytes + _SCANNED_AT_ONCE_BYTES
+                self._scan_at_bytes = self._response_bytes + _SCAN_BATCH_BYTES
             elif result.streamed and scanner.saw_output and not scanner.error:
                 self._on_first_token(time.monotonic())
             self._scanner = scanner

@@ -36,8 +36,8 @@ class Call:
         self._max_message_bytes = max_message_bytes
         self._headers_sent = False
         self._is_finished = False
-        # Of a message that has begun: the start of its prefix, or its pieces and what it lacks.
-        self._cut_prefix = b""
+        # A message can span frames. These hold the one that has begun and is not whole yet.
+        self._partial_prefix = b""
         self._pieces: list[bytes] = []
         self._missing_bytes = 0
 
@@ -45,7 +45,7 @@ class Call:
         raise NotImplementedError
 
     def messages_ended(self) -> None:
-        """The client has sent its last."""
+        """The client has sent its last message."""
         self.finish()
 
     def send(self, message: bytes) -> None:
@@ -72,19 +72,19 @@ class Call:
         log_fault(error)
         self.fail(Status.INTERNAL, "the picker failed")
 
-    # The rest is what the stream calls.
+    # The stream's `Receiver`.
 
     def stream_opened(self) -> None:
         pass
 
     def data_received(self, data: bytes, start: int, end: int) -> bool:
-        if self._cut_prefix:
-            data, self._cut_prefix = self._cut_prefix + data[start:end], b""
+        if self._partial_prefix:
+            data, self._partial_prefix = self._partial_prefix + data[start:end], b""
             start, end = 0, len(data)
         while start < end and not self._is_finished:
             if not self._missing_bytes:
                 if end - start < PREFIX.size:
-                    self._cut_prefix = data[start:end]
+                    self._partial_prefix = data[start:end]
                     break
                 if not self._begin_message(*PREFIX.unpack_from(data, start)):
                     break
@@ -101,7 +101,7 @@ class Call:
         return False
 
     def input_ended(self) -> None:
-        if self._missing_bytes or self._cut_prefix:
+        if self._missing_bytes or self._partial_prefix:
             self.fail(Status.INTERNAL, "the last message was cut short")
         elif not self._is_finished:
             self.messages_ended()
@@ -128,9 +128,11 @@ class Call:
         """Called for each piece of a message, while much of it is still to come."""
 
     def _joined(self, last_piece: bytes) -> bytes:
+        """The whole message. Its earlier pieces stop counting as held."""
         pieces, self._pieces = self._pieces, []
         message = b"".join([*pieces, last_piece])
-        self._stream.hold(len(last_piece) - len(message) - len(pieces) * PIECE_OVERHEAD_BYTES)
+        held_bytes = len(message) - len(last_piece) + len(pieces) * PIECE_OVERHEAD_BYTES
+        self._stream.hold(-held_bytes)
         return message
 
 

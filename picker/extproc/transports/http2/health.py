@@ -8,7 +8,7 @@ from picker.extproc.transports.http2.stream import Stream
 
 MAX_REQUEST_BYTES = 4096
 
-_NO_CHECK = "the request is no health check"
+_NOT_A_CHECK = "the request is no health check"
 
 
 class Health:
@@ -25,6 +25,8 @@ class Health:
 
 
 class CheckCall(Call):
+    """Answers once with a service's status."""
+
     def __init__(self, stream: Stream, health: Health) -> None:
         super().__init__(stream, MAX_REQUEST_BYTES)
         self._health = health
@@ -35,13 +37,13 @@ class CheckCall(Call):
             try:
                 self._name = str(HealthCheckRequest.FromString(message).service)
             except DecodeError:
-                self.fail(Status.INTERNAL, _NO_CHECK)
+                self.fail(Status.INTERNAL, _NOT_A_CHECK)
             else:
                 self._serve()
 
     def messages_ended(self) -> None:
         if self._name is None:
-            self.fail(Status.INTERNAL, _NO_CHECK)
+            self.fail(Status.INTERNAL, _NOT_A_CHECK)
 
     def _serve(self) -> None:
         if self._name in self._health.serving:
@@ -57,6 +59,8 @@ class CheckCall(Call):
 
 
 class WatchCall(CheckCall):
+    """Sends a service's status, and again at each change, until the client leaves."""
+
     _last_answer: bytes | None = None
 
     def send_any_change(self) -> None:

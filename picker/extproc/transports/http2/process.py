@@ -27,8 +27,10 @@ _BODY_TAG = wire.Chunk.BODY_FIELD_NUMBER << 3 | 2
 class ProcessCall(Call):
     """One ext-proc stream on the built-in transport.
 
-    A message is answered where it is read, and only the pick runs as a task. While the pick runs,
-    or the stream has no room for our replies, messages wait in the inbox and earn no credit.
+    A message is answered as soon as it is read, and only the pick runs as a task. While the pick
+    runs, or replies wait in the outbox for room on the stream, later messages wait in the inbox.
+    The proxy's flow-control window is not renewed meanwhile, which bounds the inbox.
+
     A response's chunks have a shortcut: they go to the handler and are echoed with no parsing.
     """
 
@@ -74,18 +76,21 @@ class ProcessCall(Call):
         self._inbox.clear()
         self._outbox.clear()
         super().fail(status, message)
-        self._wind_up()
-        self._wind_up()
+        self._end_after_pick()
 
     def stream_closed(self) -> None:
         super().stream_closed()
-        self._wind_up()
+        self._end_after_pick()
 
-    def _wind_up(self) -> None:
-        if self._pick:
-            # The pick first has one turn, so that what came just before a reset is still heard.
-            self._pick.get_loop().call_soon(self._pick.cancel)
+    def _end_after_pick(self) -> None:
+        """Ends a finished call at once or, if a pick is running, when that has been cancelled."""
+        self._cancel_pick_soon()
         self._advance()
+
+    def _cancel_pick_soon(self) -> None:
+        """The task gets one turn first: cancelled before it starts, it would skip its clean-up."""
+        if self._pick:
+            self._pick.get_loop().call_soon(self._pick.cancel)
 
     def _advance(self, message: bytes | None = None) -> None:
         """Acts on this message and on those that waited, until it has to wait again."""
@@ -114,6 +119,7 @@ class ProcessCall(Call):
             self.fault(error)
         finally:
             self._is_advancing = False
+        # We never end a forwarded stream first: the proxy would drop the chunks on their way to us.
         if self._is_finished or self._exchange.over or not stream.receiving:
             self._end(driver)
         else:
@@ -129,8 +135,8 @@ class ProcessCall(Call):
 
     def _start_pick(self, driver: Driver) -> None:
         self._pick = asyncio.create_task(self._run_pick(driver))
-        if self._is_finished:
-            self._wind_up()
+        if self._is_finished:  # The request came just before a reset.
+            self._cancel_pick_soon()
 
     async def _run_pick(self, driver: Driver) -> None:
         try:
@@ -138,17 +144,15 @@ class ProcessCall(Call):
         except Exception as error:
             self.fault(error)
         except asyncio.CancelledError:
-            self.fail(
-                Status.INTERNAL, "the pick was cancelled"
-            )  # Heard only if no reset caused it.
+            # If a reset was the cause, the call has finished and this sends nothing.
+            self.fail(Status.INTERNAL, "the pick was cancelled")
             raise
         finally:
             self._pick = None
             self._advance()
 
     def _end(self, driver: Driver) -> None:
-        """We never end a forwarded stream first: the proxy would drop the chunks on their way."""
-        self._driver = None
+        self._driver = None  # It refers back to us, and a cycle would wait for the collector.
         try:
             driver.close()
         except Exception as error:
@@ -157,7 +161,7 @@ class ProcessCall(Call):
         self._on_end(self)
 
     def data_received(self, data: bytes, start: int, end: int) -> bool:
-        while self._shortcut and not (self._missing_bytes or self._cut_prefix):
+        while self._shortcut and not (self._missing_bytes or self._partial_prefix):
             layout = _chunk_layout(data[start : start + _HEAD_BYTES])
             if layout is None:
                 break
@@ -186,6 +190,7 @@ class ProcessCall(Call):
             self._driver.ask_for_time()
 
     def _accept_tail(self, tail: bytes) -> bool:
+        """Whether what follows a chunk in its message leaves the shortcut's answer right."""
         try:
             rest = wire.ProxyMessage.FromString(tail)
         except DecodeError:

@@ -20,7 +20,8 @@ from picker.extproc.transports.http2.socket import Listener
 from picker.extproc.transports.http2.stream import Buffers, Stream
 from picker.extproc.transports.transport import LIVENESS_NAMES, READINESS_NAMES
 
-# Of exchanges, of reports, and of other calls. One that was reset counts until its pick has ended.
+# The limit on open exchanges, and again on reports and on other calls. An exchange that was reset
+# counts until its pick has ended.
 MAX_CALLS = 100_000
 # A buffered body is one message. This leaves room for the exchange to answer a large one with 413.
 _MESSAGE_MARGIN_BYTES = 64 << 20
@@ -52,7 +53,7 @@ class BuiltinService:
         self._local = Listener(self.accept, self._main.buffers)
         self._probes = Listener(self._accept_probe, Buffers(_HEALTH_PORT_BUFFER_BYTES))
         self._exchanges: set[ProcessCall] = set()
-        # Nothing but its open stream keeps one of these.
+        # Only its stream refers to such a call, so it leaves its set when the stream closes.
         self._reports: WeakSet[Call] = WeakSet()
         self._other_calls: WeakSet[Call] = WeakSet()
         self._last_active_s = time.monotonic()

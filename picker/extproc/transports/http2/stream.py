@@ -107,8 +107,8 @@ class Stream:
         self.window = window
         self.queue: deque[memoryview] = deque()
         self.uncredited_bytes = 0
-        self.receiving = True
-        self.peer_has_ended = False
+        self.receiving = True  # Until the receiver has had the last of the input.
+        self.peer_has_ended = False  # Its END_STREAM has come, perhaps on data still being read.
         self.reader_busy = False
         self.closed = False
         self._output = output

@@ -60,7 +60,7 @@ class Fleet:
         self._sockets = Sockets()
         self._watchers: dict[str, PodWatcher] = {}
         self._on_host: dict[str, list[PodWatcher]] = {}
-        self._by_engine: list[tuple[Engine, tuple[str, ...]]] | None = None  # Until a change.
+        self._by_engine: list[tuple[Engine, tuple[str, ...]]] | None = None  # Cached.
         self._stopping: set[asyncio.Task[None]] = set()
         self._intervals = Intervals()
         self._refusing: frozenset[str] = frozenset()
@@ -82,7 +82,7 @@ class Fleet:
         self._bound_at = time.monotonic()
 
     def pace_events_by(self, router: Router) -> None:
-        """Reads KV events seldom while this router has no use for them, and before it looks."""
+        """Lets KV events wait until this router looks a prompt up, or has a prefill open."""
         router.index.feed = self._sockets
         self._sockets.is_awaited = lambda: router.index.pending_prompts > 0
 
@@ -169,11 +169,14 @@ class Fleet:
         self._holding_events = True
 
     def event_position(self, pod: str) -> bytes | None:
+        """How far a pod's events have been applied, for a replica that is handed its cache."""
+        self._sockets.wake()  # That replica may have subscribed after those that wait here.
         watcher = self._watcher_of(pod)
         return None if watcher is None else watcher.position(pod)
 
     def resume_events(self, pod: str, position: bytes | None) -> bool:
         """Follows on from another replica's position. If that fails, the pod's cache is cleared."""
+        self._sockets.wake()  # Read later, a batch from long before it would look like a restart.
         watcher = self._watcher_of(pod)
         return watcher is not None and watcher.resume(pod, position)
 

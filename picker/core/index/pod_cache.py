@@ -194,7 +194,7 @@ class PodCache:
             self.index.offloading_holders |= 1 << self.blocks.holder
 
     def make_room(self, weight: int) -> None:
-        """Has the oldest inferred blocks give way to so many new ones, inferred or confirmed."""
+        """Drops the oldest inferred blocks that do not fit, after about `weight` were added."""
         self._untrimmed_blocks += weight
         if self._untrimmed_blocks >= _BLOCKS_PER_TRIM:
             self.trim()

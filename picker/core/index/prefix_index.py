@@ -20,15 +20,22 @@ _LEAST_TREE_BYTES = 1 << 20
 
 
 class EventFeed(Protocol):
-    """A source of events that lets them wait, so as to apply many at a time."""
+    """A source of events that lets them wait, so as to apply many at a time.
 
-    def before_lookup(self) -> None:
-        """Applies those that have waited for longer than a pick can bear."""
+    The server has one, and the simulator has none. It owns the sockets and the clock.
+    """
 
-    def now_s(self) -> float: ...
+    def wake(self) -> None:
+        """Applies the events that have waited too long for a pick to go without them.
+
+        They change what pods hold, and can change a pod's block size, but never the pool.
+        """
+
+    def now_s(self) -> float:
+        """The time, on the clock that `has_applied_until` takes."""
 
     def has_applied_until(self, moment_s: float) -> bool:
-        """Whether the events of all that happened before this moment have had their chance."""
+        """Whether the events that pods sent before this moment have all been applied."""
 
 
 class PrefixIndex:
@@ -42,7 +49,7 @@ class PrefixIndex:
         self.offloading_holders = 0
         self.sparse_holders = self.dropping_holders = 0  # `hit_rule` explains both.
         self.distrusted_pods = 0  # Those that are routed by history, because of wrong events.
-        self.pending_prompts = 0  # On all pods.
+        self.pending_prompts = 0  # Those that await prefill, on all pods.
         self.feed: EventFeed | None = None  # With none, each event is applied as it happens.
         self._max_blocks = max_blocks
         self._members: dict[int, tuple[int, int | None]] = {}  # Slot -> holder and block size.
@@ -64,8 +71,9 @@ class PrefixIndex:
         return self.tree.size_bytes > self._max_blocks * _TREE_BYTES_PER_BLOCK + _LEAST_TREE_BYTES
 
     def before_lookup(self) -> None:
+        """Brings the index up to date. Call it before reading anything, as events can change it."""
         if self.feed:
-            self.feed.before_lookup()
+            self.feed.wake()
 
     def lowest_free_slot(self) -> int:
         return next(slot for slot in count() if slot not in self._members)

@@ -13,7 +13,7 @@ _CONNECT_TIMEOUT_S = 6.0  # And as long again for the handshake.
 _READ_BYTES = 16 << 10  # About 60 small batches. The rest of a larger frame is read at once.
 _KEEPALIVE_S = 3
 _KEEPALIVE_PROBES = 2
-# macOS has its own name for the first.
+# Keepalives reveal a pod that has vanished. macOS calls TCP_KEEPIDLE by another name.
 _TCP_OPTIONS = {
     getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", 0): _KEEPALIVE_S,
     socket.TCP_KEEPINTVL: _KEEPALIVE_S,
@@ -25,15 +25,17 @@ OnMessage: TypeAlias = Callable[[Frames], None]
 
 
 class Connection:
-    """A socket and its decoder. `Sockets.read` reads it, once `open` has returned."""
+    """A socket and its decoder. `Sockets` decides when it is read, once `open` has returned."""
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
         self.decoder = zmtp.Decoder()
         self.ended = asyncio.Event()  # Set it to hang up.
+        # Those that came with the handshake. A publisher that dials again sends its queue at once.
+        self.early_messages: list[Frames] = []
 
     async def open(self, kind: zmtp.SocketType, first_message: Frames) -> None:
-        """Shakes hands, and sends the only message that we have to. Any failure is an OSError."""
+        """Shakes hands, then sends a subscription or a request. Any failure is an OSError."""
         loop, decoder = asyncio.get_running_loop(), self.decoder
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _TCP_OPTIONS.items():
@@ -42,7 +44,8 @@ class Connection:
             await loop.sock_sendall(self.socket, zmtp.opening(kind))
             while not decoder.is_ready:
                 data = await loop.sock_recv(self.socket, _READ_BYTES)
-                if not data or decoder.feed(data) or decoder.is_broken:
+                self.early_messages = decoder.feed(data)
+                if not data or decoder.is_broken:
                     raise ConnectionError("the peer is no ZeroMQ socket that we can talk to")
             await loop.sock_sendall(self.socket, zmtp.encode(first_message))
 
@@ -50,6 +53,11 @@ class Connection:
         """Hands over the messages of one read. True if more may be waiting."""
         if self.ended.is_set():
             return False
+        if self.early_messages:
+            messages, self.early_messages = self.early_messages, []
+            for message in messages:
+                on_message(message)
+            return True
         decoder = self.decoder
         wanted = max(_READ_BYTES, decoder.missing_bytes)
         try:

@@ -5,9 +5,10 @@ messages gather in the kernel between reads:
 
     nothing came in the last wait           the next message is read at once
     a look-up lately, or a prefill open     every `GATHER_S`
-    neither                                 ever more seldom, and before the next look-up
+    neither ("dozing")                      ever more seldom, until `wake` is called
 
-So what a pick sees is never more than `GATHER_S` old.
+A look-up calls `wake` first. So what it sees is at most `GATHER_S` old, unless more has gathered
+than one turn can apply.
 """
 
 import asyncio
@@ -36,15 +37,15 @@ class Sockets:
     """
 
     def __init__(self) -> None:
-        # Whether an event's time matters, as when it may end a prefill. Until told, it does.
+        # Whether an event may end a prefill, so that it must not wait long.
         self.is_awaited: Callable[[], bool] = lambda: True
         self._steps: dict[Step, float] = {}  # Since when each has had work.
         self._turn_is_due = False
         self._asked_cpu_s = 0.0
         self._subscribers = selectors.DefaultSelector()
         self._gathering: asyncio.TimerHandle | None = None  # With none, a message wakes us.
-        self._is_dozing = False  # That timer is for longer than `GATHER_S`.
-        self._looked_up_at = self._gathered_at = 0.0
+        self._is_dozing = False  # Whether that timer is set for longer than `GATHER_S`.
+        self._woken_at = self._gathered_at = 0.0
 
     async def read(self, connection: Connection, on_message: OnMessage) -> None:
         """Hands over each message as it comes, until the connection ends."""
@@ -68,6 +69,8 @@ class Sockets:
 
         self._subscribers.register(connection.socket, selectors.EVENT_READ, step)
         try:
+            if connection.early_messages:
+                self.work_in_turns(step)
             if self._gathering is None:
                 self._wake_on_arrival()
             await connection.ended.wait()
@@ -75,9 +78,9 @@ class Sockets:
             connection.ended.set()
             self._subscribers.unregister(connection.socket)
 
-    def before_lookup(self) -> None:
-        """Applies what has gathered, if that may be older than `GATHER_S`."""
-        self._looked_up_at = time.monotonic()
+    def wake(self) -> None:
+        """Ends any doze: applies what has gathered, and reads every `GATHER_S` for a while."""
+        self._woken_at = time.monotonic()
         if self._is_dozing:
             self._gather(_LONGEST_TURN_S)
 
@@ -85,12 +88,12 @@ class Sockets:
         return time.monotonic()
 
     def has_applied_until(self, moment_s: float) -> bool:
-        """An event is allowed `GATHER_S` to reach us."""
+        """Whether all that pods sent by then is applied. It may take `GATHER_S` to reach us."""
         read_s = time.monotonic() if self._gathering is None else self._gathered_at
         return min([read_s, *self._steps.values()]) > moment_s + GATHER_S
 
     def close(self) -> None:
-        """Every `read` must have ended."""
+        """Stops all timers and deferred work. Every read must have ended first."""
         self._steps.clear()
         self._stop_waiting()
         self._subscribers.close()
@@ -112,10 +115,8 @@ class Sockets:
         now_s = self._gathered_at = time.monotonic()
         for key, _ in ready:
             self._steps.setdefault(key.data, now_s)
-        # The longer nobody has looked, the longer nobody is likely to.
-        wait_s = (
-            0.0 if self.is_awaited() else min((now_s - self._looked_up_at) / 2, LONGEST_GATHER_S)
-        )
+        # The longer that no look-up has come, the longer the next is likely to take.
+        wait_s = 0.0 if self.is_awaited() else min((now_s - self._woken_at) / 2, LONGEST_GATHER_S)
         self._stop_waiting()
         self._is_dozing = wait_s > GATHER_S
         self._gathering = asyncio.get_running_loop().call_later(max(wait_s, GATHER_S), self._gather)
@@ -144,9 +145,9 @@ class Sockets:
         self._work(min(max(_TURN_S, time.thread_time() - self._asked_cpu_s), _LONGEST_TURN_S))
 
     def _work(self, budget_s: float) -> None:
-        """The budget is in CPU time, so that a throttled process does not lose its turn."""
+        """Runs steps for this much CPU time. On the wall clock, throttling would end the turn."""
         steps, deadline = self._steps, time.thread_time() + budget_s
-        # The steps that these add need no turn of their own.
+        # A step that is added meanwhile runs in this turn, and must not ask for another.
         was_due, self._turn_is_due = self._turn_is_due, True
         with surviving("reading KV events"):
             while steps and time.thread_time() < deadline:

@@ -95,4 +95,5 @@ async def accept_publishers(
             except OSError:  # Out of file descriptors, for now.
                 await asyncio.sleep(_FIRST_REDIAL_S)
             else:
+                sockets.wake()  # If a pod is dialling again, its old connection is read first.
                 publishers.create_task(subscribe(accepted))

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 from picker.engines.engine import Frames
 
 MAX_FRAME_BYTES = 16 << 20
+_MAX_LEADING_FRAME_BYTES = 64 << 10  # Only a message's last frame is a batch.
 MAX_FRAMES = 8  # In a message. No engine sends over four.
 SUBSCRIBE_TO_ALL = [b"\x01"]
 
@@ -34,7 +35,7 @@ def encode(frames: Frames) -> bytes:
 
 
 def _frame(flags: int, body: bytes) -> bytes:
-    """Ours are all under 256 bytes, so the size takes one."""
+    """A short frame, whose size is one byte. All that we send is under 256 bytes."""
     return bytes([flags, len(body)]) + body
 
 
@@ -45,7 +46,7 @@ class Decoder:
         self.is_ready = False  # The peer's half of the handshake has come.
         self.is_broken = False  # The peer broke the protocol or a bound. Feed it nothing more.
         self.reply = b""  # What the peer is owed. The caller sends it, and empties this.
-        self.missing_bytes = len(_GREETING)  # The least that would end the part in hand.
+        self.missing_bytes = len(_GREETING)  # The least that could complete `_part`.
         self._was_greeted = False
         self._part = bytearray()  # The start of a frame, or of the greeting.
         self._frames: Frames = []  # The start of a message.
@@ -70,8 +71,11 @@ class Decoder:
             flags, start, size = data[at], end, data[at + 1]
             if flags & _LONG:
                 start = at + 9
-                size = int.from_bytes(data[at + 1 : start])  # If this is cut short, it is too low.
-            if size > MAX_FRAME_BYTES or len(frames) == MAX_FRAMES:
+                size = int.from_bytes(data[at + 1 : start])  # Too low until all 8 bytes have come.
+                if size > (_MAX_LEADING_FRAME_BYTES if flags & _MORE else MAX_FRAME_BYTES):
+                    self.is_broken = True
+                    break
+            if len(frames) == MAX_FRAMES:
                 self.is_broken = True
                 break
             if (end := start + size) > length:
@@ -96,6 +100,6 @@ class Decoder:
 
 
 def _is_greeting(data: bytes) -> bool:
-    """A later version speaks ours once it has seen our greeting."""
+    """Whether it opens ZMTP 3 or later, unencrypted. A later version falls back to ours."""
     has_signature = data[0] == _GREETING[0] and data[9] == _GREETING[9]
     return has_signature and data[10] >= _GREETING[10] and data[12:32] == _GREETING[12:32]

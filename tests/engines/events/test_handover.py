@@ -4,6 +4,7 @@ import pytest
 
 from picker.core.facts import CacheCleared, EventsLost
 from picker.discovery.pool import PoolMember
+from picker.engines.events import sockets as _sockets
 from picker.engines.events.stream import RECENT_BATCHES
 from picker.engines.fleet import Fleet
 from tests.engines.conftest import Rig
@@ -87,3 +88,39 @@ async def test_batches_that_arrive_long_after_the_donors_position_are_no_restart
     await until(lambda: 1000 in newcomer.handles())
     assert newcomer.handles() == [1000]
     assert not newcomer.seen(CacheCleared)
+
+
+async def test_the_donors_position_covers_the_events_that_wait_to_be_read(
+    rig, newcomer, monkeypatch
+):
+    monkeypatch.setattr(_sockets, "LONGEST_GATHER_S", 600)
+    pod = await rig.pod(replay=False)
+    await rig.watch(pod)
+    rig.fleet.pace_events_by(rig.router)
+    pod.events.publish(stored(1))
+    await rig.applied(pod, 1)
+    pod.events.publish(stored(2))  # Before the newcomer listens, and with no replay to ask.
+    await pod.scraped_again()
+    await join(newcomer, pod)
+    assert newcomer.fleet.resume_events(pod.name, rig.fleet.event_position(pod.name))
+    pod.events.publish(stored(3))
+    await until(lambda: newcomer.handles() == [3])
+    assert not newcomer.seen(CacheCleared | EventsLost)
+
+
+async def test_events_that_wait_at_the_newcomer_are_no_restart(rig, newcomer, monkeypatch):
+    monkeypatch.setattr(_sockets, "LONGEST_GATHER_S", 600)
+    pod = await rig.pod(replay=False)
+    await rig.watch(pod)
+    newcomer.fleet.pace_events_by(newcomer.router)
+    await join(newcomer, pod)
+    for batches in (1, RECENT_BATCHES + 10):
+        while pod.events.number < batches:
+            pod.events.publish(stored(pod.events.number))
+        await rig.applied(pod, batches)
+        await pod.scraped_again()
+    assert newcomer.fleet.resume_events(pod.name, rig.fleet.event_position(pod.name))
+    pod.events.publish(stored(1000))
+    await until(lambda: newcomer.router.index.before_lookup() or 1000 in newcomer.handles())
+    assert newcomer.handles() == [1000]
+    assert not newcomer.seen(CacheCleared | EventsLost)

@@ -36,13 +36,21 @@ async def test_a_pick_sees_what_has_gathered(rig, pod):
     assert rig.cached_tokens(pod, H) == BLOCK_SIZE
 
 
+async def test_a_pick_follows_a_restart_with_another_block_size_that_had_gathered(rig, pod):
+    pod.events.forget_everything()
+    pod.events.publish(stored(7, tokens=K + G, block_size=2 * BLOCK_SIZE))
+    await pod.scraped_again()
+    assert rig.cached_tokens(pod, K + G) == 2 * BLOCK_SIZE
+    assert rig.cached_tokens(pod, H) == 0
+
+
 async def test_asking_who_holds_a_prompt_sees_what_has_gathered(rig, pod):
     assert rig.router.pods_confirming(rig.router.prompt(packed(H))) == {pod.name}
 
 
 async def test_events_do_not_wait_while_a_prefill_is_open(rig, pod, monkeypatch):
     reservation = rig.router.route(Request(rig.router.prompt(packed([*K, 0]))), 0.0)
-    monkeypatch.setattr(rig.fleet._sockets, "_looked_up_at", -1e6)  # The prefill is a long one.
+    monkeypatch.setattr(rig.fleet._sockets, "_woken_at", -1e6)  # The prefill is a long one.
     for handle, tokens in enumerate([G + H, H + G, K], 3):
         pod.events.publish(
             stored(*range(10 * handle, 10 * handle + len(tokens) // 4), tokens=tokens)

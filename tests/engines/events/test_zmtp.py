@@ -60,8 +60,9 @@ def test_junk_raises_nothing_and_is_never_awaited_past_the_bound():
         OPENING.replace(b"READY", b"ERROR"),
         OPENING + b"\x02" + (zmtp.MAX_FRAME_BYTES + 1).to_bytes(8),
         OPENING + b"\x01\x00" * (zmtp.MAX_FRAMES + 1),
+        OPENING + b"\x03" + zmtp.MAX_FRAME_BYTES.to_bytes(8),
     ],
-    ids=["http", "encrypted", "old", "refusal", "large frame", "many frames"],
+    ids=["http", "encrypted", "old", "refusal", "large frame", "many frames", "large topic"],
 )
 def test_a_peer_that_we_cannot_follow_is_noticed(wire):
     decoder, messages = fed_in_pieces(Random(0), wire)

@@ -4,7 +4,9 @@ from typing import Literal, TypeAlias
 
 Cause: TypeAlias = Literal["errors", "unreachable", "hangs"]
 
+# After so many failed requests, one failed probe ejects a pod. Otherwise it takes two.
 _ERRORS_IN_A_ROW = 3
+# The wait between an ejected pod's probes doubles from the first to the longest.
 _FIRST_REST_S = 0.25
 _LONGEST_REST_S = 10.0
 

@@ -1,4 +1,7 @@
-"""The file of `--api-keys-file`: one `KEY [tenant=NAME] [objective=NAME]` a line."""
+"""The file of `--api-keys-file`: one `KEY [tenant=NAME] [objective=NAME]` a line.
+
+A client sends `Authorization: Bearer KEY` or `x-api-key: KEY`. If it sends both, the first counts.
+"""
 
 import json
 import re

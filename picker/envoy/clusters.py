@@ -105,6 +105,7 @@ def _any_address(settings: EnvoySettings, name: str, **source: object) -> Config
 
 def _fallback(settings: EnvoySettings, pods: Sequence[str], folder: EnvoyFolder | None) -> Config:
     return _pool(settings, pods, folder) | {
+        # The pod with the fewest requests, of five drawn at random.
         "lb_policy": "LEAST_REQUEST",
         "least_request_lb_config": {"choice_count": 5},
         # A dead pod has the fewest requests of all. A pod's own errors are not held against it.

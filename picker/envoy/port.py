@@ -4,6 +4,8 @@ Envoy cannot be given a socket, and its own hot restart ends the oldest of three
 and all. So for a moment two Envoys listen on the port, with one socket each. Linux would share the
 clients between them, and reset those that wait on the old socket when it closes. A one-line BPF
 program has it give every new connection to the second socket instead, whenever there is one.
+
+In a sandbox without socket filters, a connection can still be reset as the old port closes.
 """
 
 import contextlib

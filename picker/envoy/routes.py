@@ -87,6 +87,7 @@ def _picked_routes(settings: EnvoySettings) -> list[Config]:
     if settings.shadow:
         return []
     upstream = _header("x-picker-upstream", "%UPSTREAM_HOST% %RESPONSE_CODE_DETAILS%")
+    # After a retry, the reason and the predicted hit are still those of the first pod.
     debug = [_header(name, f"%DYNAMIC_METADATA({OWN_NAMESPACE}:{name})%") for name in DEBUG_HEADERS]
     debug.append(_header(DEBUG_ENDPOINT, "%UPSTREAM_HOST%"))
     routes = []

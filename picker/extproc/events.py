@@ -15,7 +15,7 @@ class RequestRead(Struct, frozen=True):
 
     headers: dict[str, str]
     body: bytes
-    subset: tuple[str, ...] | None  # The gateway's hint: addresses, with or without a port.
+    subset: tuple[str, ...] | None  # The gateway's binding hint. A bare IP names all its ports.
     body_is_hidden: bool = False  # The proxy needs a destination before it shows us the body.
     own_route: str | None = None  # The route's name, if the proxy is our own Envoy.
     # The gateway sends no method, path or response, and takes none of our changes but the pod.

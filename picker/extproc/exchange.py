@@ -56,6 +56,7 @@ class Exchange:
         self._max_body_bytes = max_body_bytes
         self._state = _State.NEW
         # A proxy that announces no modes is taken to run full duplex, as gateways do.
+        # A proxy that announces no body modes is taken to run full duplex.
         self._request_mode = self._response_mode = wire.FULL_DUPLEX_STREAMED
         self._headers: dict[str, str] = {}
         self._added_headers: dict[str, str] = {}

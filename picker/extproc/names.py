@@ -30,8 +30,8 @@ CLIENT = "x-picker-client"
 NGINX_HEADER = "x-epp-host"
 NGINX_FAILING_UPSTREAM = "invalid-backend-ref"
 # The gateway conformance suite steers and checks a picker with these.
-TEST_SELECTION = "test-epp-endpoint-selection"
-TEST_SERVED = "x-conformance-test-served-endpoint"
+TEST_SELECTION = "test-epp-endpoint-selection"  # In a request: the only addresses to pick from.
+TEST_SERVED = "x-conformance-test-served-endpoint"  # In its response: the pod that served.
 REQUEST_ID = "x-request-id"
 RANK = "x-data-parallel-rank"
 PREFILLER = "x-prefiller-host-port"

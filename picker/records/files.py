@@ -60,6 +60,7 @@ class RotatingFile:
         self.close()
         self._folder.mkdir(parents=True, exist_ok=True)
         # Leaves room for one decision file and one snapshot file to fill up.
+        # Each further replica that shares the folder can pass the cap by its own two files.
         _delete_oldest(self._folder, self._max_folder_bytes - 2 * self._max_file_bytes)
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self._opened = (self._opened + 1) % 0x10000

@@ -20,8 +20,8 @@ from picker.replicas.messages import (
 
 HEARTBEAT_S = 1.0
 SILENT_BEATS = 5
-CONGESTED_BYTES = 4 << 20
-MAX_UNSENT_BYTES = 16 << 20
+CONGESTED_BYTES = 4 << 20  # Past this much unsent, picks go without their block keys.
+MAX_UNSENT_BYTES = 16 << 20  # Past this, the link is dropped and made anew.
 # Lets a request's own reply go out first, and one write carry several messages.
 _FLUSH_S = 0.001
 SLICE_S = 0.002  # The longest that work for a peer holds the event loop.
@@ -67,7 +67,10 @@ class Link(asyncio.Protocol):
 
     @property
     def shares_keys(self) -> bool:
-        """Whether the peer's block keys mean what ours do."""
+        """Whether the peer's block keys mean what ours do.
+
+        If not, only load and stored responses are shared.
+        """
         return self.hello is not None and self.hello.key_format == self._own.key_format
 
     def send(self, data: bytes) -> None:

@@ -3,6 +3,9 @@
 Two replicas that list each other have two links. Each speaks on the one that it greeted first and
 keeps the other in reserve, so they never have to agree on which to drop. Each worker is a
 member of the mesh; doors.py says how one is reached.
+
+One side's listing is enough, so a replica can join without restarting the others. Nothing is passed
+on to a third replica, so each pair needs a link.
 """
 
 import asyncio
@@ -26,9 +29,9 @@ from picker.replicas.tls import tls_contexts
 from picker.tasks import spawn, supervise
 
 MAX_PEERS = 64
-MAX_HANDSHAKES = 64
+MAX_HANDSHAKES = 64  # At once.
 HANDSHAKE_S = 5.0
-_MAX_LINKS = 4 * MAX_PEERS
+_MAX_LINKS = 4 * MAX_PEERS  # Each of a peer's workers takes a link or two.
 _MIN_REDIAL_S = 0.1
 _MAX_REDIAL_S = 2.0
 

@@ -1,4 +1,9 @@
-"""Reservations across replicas: telling peers of ours, and counting theirs."""
+"""Reservations across replicas: telling peers of ours, and counting theirs.
+
+A pick takes 8 bytes a block, and holds no prompt text or token id. It leaves about 1 ms later, so
+two replicas that pick within that time do not see each other. Each replica keeps its own queue,
+ejected pods and cache of token ids.
+"""
 
 import itertools
 import time

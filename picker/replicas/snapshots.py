@@ -24,7 +24,7 @@ from picker.replicas.messages import (
     frame,
 )
 
-ANSWER_S = 5.0
+ANSWER_S = 5.0  # For each part.
 _RESPONSES_PER_PART = 500
 
 

@@ -95,7 +95,12 @@ def overhead(
     as_json: bool,
     **programs: Path | None,
 ) -> None:
-    """CPU per request, added latency and memory: the picker and other routers, in one run."""
+    """CPU per request, added latency and memory: the picker and other routers, in one run.
+
+    All routers are up at once, each on four simulated pods of its own, and take turns at the same
+    requests. `short` has 8,000 shared and 50 new tokens, and `long` 95,000 and 5,000. `stream` is
+    `long` with an answer of 1,000 chunks. A router that fails a request is in no target.
+    """
     require_linux()
     raise_open_file_limit()  # The children inherit it.
     parts = _chosen_parts(shapes)

@@ -98,6 +98,10 @@ def routing(
 ) -> int:
     """The picker and other routers in turn, on the same simulated pods and requests.
 
+    `cost` gets the latency targets and the admission wait, and `cost-plain` gets neither. A run has
+    not kept up if the cores were over 85% busy, or the client or the pods were late. Such a run
+    measures the machine.
+
     Exits 1 if a peer is left out because it does not send a prefix back to its pod.
     """
     if goodput and traffic_flags["concurrency"]:

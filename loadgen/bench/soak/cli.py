@@ -24,7 +24,10 @@ from picker.envoy import find_envoy
 )
 @json_option
 def soak(minutes: float, rate: int, churn_seconds: float, as_json: bool) -> None:
-    """Watch the picker's memory while simulated pods come and go. Exits 1 if it keeps growing."""
+    """Watch the memory of pickers and Envoys while simulated pods come and go.
+
+    Exits 1 if a request fails, or a process gains over 1 MiB an hour in the last half.
+    """
     if churn_seconds < 1:
         raise click.BadParameter("at least 1", param_hint="--churn-seconds")
     require_linux()

@@ -17,7 +17,11 @@ from picker.envoy import find_envoy
 @click.option("--rate", "rate_rps", type=click.IntRange(1, 1000), default=25, help="Per second.")
 @json_option
 def throttle(requests: int, rate_rps: int, as_json: bool) -> None:
-    """Stream through a picker that has 5% of a core. Exits 1 if requests pile up behind it."""
+    """Stream through a picker that has 5% of a core.
+
+    Exits 1 if a request fails, if requests pile up behind a gateway, or if a first byte takes over
+    2 s behind the built-in Envoy.
+    """
     require_linux()
     find_envoy()  # say that it is missing before starting anything
     with progress_bar() as progress:

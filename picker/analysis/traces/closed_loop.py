@@ -1,4 +1,7 @@
-"""Clients that wait for each answer before they ask again, as coding agents do."""
+"""Clients that wait for each answer before they ask again, as coding agents do.
+
+A client has one request open at a time, so sub-agents that ran side by side take turns.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

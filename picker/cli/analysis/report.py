@@ -64,7 +64,8 @@ report_options = stacked(
         "--since",
         metavar="TIME",
         callback=_when,
-        help="Start here: ISO 8601 (UTC if it has no zone), Unix time, or an age such as 24h.",
+        help="Start here: ISO 8601 (UTC if it has no zone), Unix seconds or milliseconds, "
+        "or an age such as 24h.",
     ),
     click.option("--until", metavar="TIME", callback=_when, help="Stop before this time."),
     click.option(

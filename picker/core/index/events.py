@@ -1,4 +1,9 @@
-"""Applies a pod's KV events to its cache: finds their place in the tree, and confirms or evicts."""
+"""Applies a pod's KV events to its cache: finds their place in the tree, and confirms or evicts.
+
+A block that is stored again is a second copy, and takes a second removal. The exception is a
+request that sets vLLM's `kv_cache_report_mode` to `full`, whose hits are announced as stores too.
+The pod's reported hits correct those counts.
+"""
 
 from collections.abc import Sequence
 
@@ -87,6 +92,7 @@ def _store(cache: PodCache, event: TokensStored | KeysStored) -> Sequence[Pendin
     if event.parent is not None:
         parent = _find_parent(cache, event.parent, event, tier)
         if parent is None:
+            # This is normal for the blocks that follow an image, as its own are never confirmed.
             cache.orphan_blocks += len(hashes) // KEY_BYTES
             return ()
         after, position = parent[0] if tier == MAIN else None, (parent[0].node, parent[1] + 1)

@@ -15,6 +15,10 @@ Two layouts are *sparse*: a hit needs only some of the blocks that the index has
 - With a match unit, hits can end within a block, so the index's blocks are units. The engine holds
   one at the end of each of its own blocks, and one at the end of a prompt: a *tail*.
 
+On a hybrid model, two things can make a prediction too high. Pending and inferred blocks are taken
+to be in every group. And where a group's blocks are smaller than the main group's, only those that
+end where a main block does are followed, so a window that has lost another still counts.
+
 A look-up gives the match, and this rule may only ever shorten it: large pools are screened on that
 assumption. Lengths here are in the index's blocks, and bit 0 of a bitmap is a prompt's first.
 """

@@ -1,4 +1,10 @@
-"""Keeps one pod's blocks within its cache's size, and within its share of the index's memory."""
+"""Keeps one pod's blocks within its cache's size, and within its share of the index's memory.
+
+The share is counted in blocks. A stored run of under 16 is charged as 16, on average, and a
+one-token page as a quarter of a block. A pod that is routed by history has two caches, which split
+its share. Outside it are the keys that `audit` logs, up to a sixteenth as much again, and the few
+recent prompts that `pending` keeps.
+"""
 
 from picker.core.index.bitmaps import CPU, MAIN, STORAGE, WINDOW
 from picker.core.index.keys import TEXT_BLOCK_SIZE

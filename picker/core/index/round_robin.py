@@ -2,6 +2,9 @@
 
 Each pod gets a stand-in cache that is fed the same prompts in turn. It works on a prompt's
 checkpoints, which are far fewer than its blocks.
+
+So two prompts that differ between the same two checkpoints count as sharing nothing past the first.
+The caches start empty: in front of warm pods, the saving reads high until they fill.
 """
 
 from bisect import bisect_left

@@ -10,6 +10,7 @@ from picker.engines.engine import Frames
 from picker.engines.events import zmtp
 
 _CONNECT_TIMEOUT_S = 6.0  # And as long again for the handshake.
+# What we have not read waits in the kernel, and then in the pod, which drops it past its `hwm`.
 _READ_BYTES = 16 << 10  # About 60 small batches. The rest of a larger frame is read at once.
 _KEEPALIVE_S = 3
 _KEEPALIVE_PROBES = 2

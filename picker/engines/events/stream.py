@@ -27,6 +27,7 @@ from picker.engines.status import Counts
 from picker.engines.timer import Timer
 from picker.faults import note_fault
 
+# Of batches that wait on a gap. Past either, the gap is given up and its batches count as lost.
 MAX_HELD_BATCHES = 4096
 MAX_HELD_BYTES = 32 << 20
 RECENT_BATCHES = 256  # Whose digests another replica is given.

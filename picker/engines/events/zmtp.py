@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from picker.engines.engine import Frames
 
-MAX_FRAME_BYTES = 16 << 20
+MAX_FRAME_BYTES = 16 << 20  # A larger one ends the connection, and its batch is missed.
 MAX_FRAMES = 8  # In a message. No engine sends over four.
 SUBSCRIBE_TO_ALL = [b"\x01"]
 

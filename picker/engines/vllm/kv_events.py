@@ -33,8 +33,8 @@ from picker.engines.engine import MAX_RANKS, Frames
 # A few bytes can decode to a large object, so the size of a frame is not bound enough.
 MAX_EVENTS = 1 << 18  # In a batch; also the blocks in an event.
 MAX_BLOCK_SIZE = 1 << 16
-_MAX_EXTRA_KEY_BYTES = 1 << 22
-_MAX_DAMAGED_EVENTS = 64
+_MAX_EXTRA_KEY_BYTES = 1 << 22  # In one event.
+_MAX_DAMAGED_EVENTS = 64  # In a batch. The rest of it is then not read.
 _MAX_EVENTS_SURVEYED = 1 << 14  # For the main group, until one with full attention is seen.
 _MAX_SEQUENCE_NUMBER = 1 << 63
 _END_OF_REPLAY = b"\xff" * 8

@@ -12,7 +12,7 @@ from picker.engines.engine import MAX_RANKS, Adapters, PageTooLargeError
 
 # Of the series that we read. Adapters' old samples pile up, so only the page's size bounds those.
 MAX_SAMPLES = 20_000
-MAX_LABELS = 256
+MAX_LABELS = 256  # On one sample. No part of a page past these bounds is used.
 MAX_LABEL_BYTES = 64 << 10  # All of one sample's.
 
 METRIC_NAMES = {
@@ -199,6 +199,7 @@ def _capacity_tokens(cache: dict[bytes, bytes], ranks: int) -> int:
     blocks = (_label(cache, b"num_gpu_blocks") or 0) // ranks
     usable = size * max(0, blocks - 1)
     # A hybrid model's groups share those blocks, so only the engine can say what they come to.
+    # That is room for the longest requests: the prompts it keeps can be several times more or less.
     return usable if stated in (None, size * blocks) else stated or 0
 
 

@@ -1,5 +1,7 @@
 -- Tells the picker the few parts of a response that it reads (the status, the first output, an
 -- error, the usage and the end), so that no other chunk has to leave Envoy. It waits for nothing.
+-- Of a response it keeps at most its head, three `usage` objects and an error, within the sizes
+-- below. A longer `usage` is unknown. A compressed response is copied to the picker instead.
 
 local HEAD_BYTES = 1024
 local MAX_USAGE_BYTES = 4096

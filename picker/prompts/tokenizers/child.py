@@ -21,7 +21,7 @@ from picker.prompts.tokenizers.sandbox import RenderError, RenderLimitError
 from picker.prompts.tokenizers.template import ChatTemplate
 
 _MAX_FILE_BYTES: Final = 128 << 20
-_TEMPLATE_CPU_S: Final = 3
+_TEMPLATE_CPU_S: Final = 3  # For a new template's trial. If that fails, pods tokenise chats.
 _TEMPLATE_MEMORY_BYTES: Final = 1 << 30
 _MAX_RENDERED_CHARS: Final = 1 << 20
 _LONG_CHAT_TURNS: Final = 100

@@ -3,6 +3,10 @@
 A message is a fixed frame around its text. The frames are written here, so that the text goes
 through our `Encoder`, with its cache and its bounds. Tool definitions are the intricate part, and
 OpenAI's own library writes those.
+
+Every prompt holds the date. While ours differs from the pod's, as in another time zone or with
+VLLM_SYSTEM_START_DATE, the probes fail, and chats go to a render route or are matched as text. The
+built-in browser and Python tools are not rendered.
 """
 
 import base64

@@ -2,6 +2,9 @@
 
 A failed request is only a suspicion, since a client, Envoy or our own lag can be its cause. The
 evidence is a probe: a small request of our own, sent straight to the pod.
+
+A pod is ejected when a probe cannot connect, when two probes fail, or when one fails after three
+requests in a row have. It is back once a probe passes.
 """
 
 import asyncio

@@ -101,7 +101,11 @@ class PodCalls:
             return []
 
     async def unsalted_paths(self, pod: Pod) -> frozenset[str] | None:
-        """The routes whose body has no `cache_salt`, by the pod's schema. None for no answer."""
+        """The routes whose body has no `cache_salt`, by the pod's schema. None for no answer.
+
+        A pod that hides its schema, and a route that has none, such as /invocations, are taken to
+        honour the salt, as vLLM 0.32 does.
+        """
         try:
             async with self._call(pod, "/openapi.json", Origin()) as response:
                 if response.status != 200 or (response.content_length or 0) > _MAX_PAGE_BYTES:

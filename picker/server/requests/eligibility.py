@@ -111,7 +111,10 @@ class Eligibility:
         )
 
     def safe_unpicked(self, addresses: Collection[str]) -> list[str]:
-        """Those that are awake, and would not answer a request for another pod's model."""
+        """Those that are awake, and would not answer a request for another pod's model.
+
+        SGLang answers for any name, so in a pool of several models its pods are left out.
+        """
         pods, engines = self._router.pods, self._engines
         is_mixed = self._catalog.has_several_models()
         return [

@@ -401,7 +401,8 @@ class RoutedRequest:
     def _may_have_gone_unpicked(self, ended_s: float) -> bool:
         """Whether our own Envoy may have stopped waiting, and had the request served without us.
 
-        That ends the stream with no report, just as a client that leaves does.
+        That ends the stream with no report, just as a client that leaves does. We cannot tell the
+        two apart, so neither gets a record.
         """
         result = self._result
         if result.status is not None or not self._has_own_envoy:

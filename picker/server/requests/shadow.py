@@ -1,4 +1,8 @@
-"""A request that the user's own balancer routes. We note what we would have done, and no more."""
+"""A request that the user's own balancer routes. We note what we would have done, and no more.
+
+If a shadow picker is attached in line by mistake, it passes everything straight on, but Envoy then
+waits for it.
+"""
 
 import asyncio
 import time

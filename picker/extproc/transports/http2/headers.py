@@ -5,7 +5,7 @@ import hpack
 from picker.extproc.transports.http2.frames import Code, Violation
 
 MAX_HEADER_BYTES = 64 << 10  # Both as sent and as decoded.
-MAX_HEADER_FRAMES = 64
+MAX_HEADER_FRAMES = 64  # In one header block.
 _MAX_KEPT_BLOCKS = 128
 _MAX_KEPT_BLOCK_BYTES = 1024  # As sent and as decoded, together.
 

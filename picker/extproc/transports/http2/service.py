@@ -24,8 +24,10 @@ from picker.extproc.transports.transport import LIVENESS_NAMES, READINESS_NAMES
 MAX_CALLS = 100_000
 # A buffered body is one message. This leaves room for the exchange to answer a large one with 413.
 _MESSAGE_MARGIN_BYTES = 64 << 20
+# All streams may hold this many of the largest message. Past that, the largest holder is reset.
 _BUFFERED_MESSAGES = 4
 _HEALTH_PORT_BUFFER_BYTES = 16 << 20
+# We ignore `grpc-timeout`, and offer no compression, reflection or upgrade from HTTP/1.1.
 _PROCESS_PATH = f"/{SERVICE}/Process".encode()
 _REPORT_PATH = REPORT_PATH.encode()
 _HEALTH_CALLS = {

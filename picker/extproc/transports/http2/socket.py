@@ -20,7 +20,7 @@ from picker.sockets import bound_socket
 _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096  # On each port.
-HANDSHAKE_LIMIT_S = 20.0
+HANDSHAKE_LIMIT_S = 20.0  # Up to the peer's first SETTINGS.
 STALL_LIMIT_S = 60.0  # For a peer that reads nothing.
 # Waking, TLS and the system calls cost ten times what a chunk does. So a connection whose read held
 # several small chunks and nothing else is left alone this long, and its next read holds many.
@@ -28,7 +28,7 @@ REST_S = 0.002
 _SMALL_CHUNK_BYTES = 2048
 _LINGER_S = 20.0
 _KEEPALIVE_IDLE_S = 60
-_COMPLAINT_INTERVAL_S = 60.0
+_COMPLAINT_INTERVAL_S = 60.0  # The least time between two logged drops on one port.
 
 
 class Listener:

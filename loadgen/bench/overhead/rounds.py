@@ -38,6 +38,7 @@ _UNSTREAMED_ROUNDS = 4
 # A target rests on the P99 of `short`, so a dozen of its requests lie beyond that.
 _UNSTREAMED_REQUESTS = {"short": (240, 300), "long": (40, 25)}
 _IDLE_S = 2.0
+_STREAM_SETTLE_S = 0.6  # With no pick to make, the picker leaves events unread for up to 0.5 s.
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +129,7 @@ async def _metered_turn(
 ) -> list[Result]:
     with meter.reading(router):
         results = await (client.streamed if shape.chunks else client.unstreamed)(router, requests)
-        await asyncio.sleep(SETTLE_S)
+        await asyncio.sleep(_STREAM_SETTLE_S if shape.chunks else SETTLE_S)
     meter.results += results
     return results
 

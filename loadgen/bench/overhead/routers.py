@@ -43,7 +43,7 @@ class Running:
 
     def token_sources(self) -> list[str]:
         decisions = LogReader(self.log_dir).decisions() if self.log_dir else ()
-        return sorted({each.token_source for each in decisions if each.token_source})
+        return sorted({each.token_source or "unread" for each in decisions})
 
 
 def straight_to(pods: Sequence[str]) -> Running:

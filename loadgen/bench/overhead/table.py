@@ -115,6 +115,8 @@ def warnings(run: Run) -> Iterator[str]:
         for name, each in report.routers.items():
             if (each.hit_rate or 0) < _LEAST_HIT_SHARE * pinned:
                 yield f"{shape}: {name} hit {each.hit_rate or 0:.0%} where {pinned:.0%} can be had"
+            if skipped := [source for source in each.token_sources if source != "local"]:
+                yield f"{shape}: {name} did not tokenise every prompt itself: {', '.join(skipped)}"
     for part, measured in {**run.shapes, FLEET: run.fleet, WORKERS: run.workers}.items():
         for name in measured.routers if measured else ():
             if measured and (errors := measured.routers[name].errors):

@@ -12,6 +12,7 @@ from picker.engines.events.zmtp import SUBSCRIBE_TO_ALL
 from picker.faults import surviving
 
 MUTE_S = 3.0
+MAX_PUBLISHERS = 16_384  # That have dialled us. Any more are hung up on.
 # The publisher learns of our subscription just after the handshake, and never confirms it.
 _SUBSCRIBE_S = 0.05
 _FIRST_REDIAL_S = 0.125
@@ -80,6 +81,7 @@ async def accept_publishers(
     listener: socket.socket, sockets: Sockets, on_message: OnMessage
 ) -> None:
     """Subscribes to each publisher that dials the listener, until cancelled."""
+    subscribed: set[asyncio.Task[None]] = set()
 
     async def subscribe(accepted: socket.socket) -> None:
         with accepted, surviving("subscribing to a pod that dialled us"), suppress(OSError):
@@ -94,6 +96,10 @@ async def accept_publishers(
                 accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:  # Out of file descriptors, for now.
                 await asyncio.sleep(_FIRST_REDIAL_S)
-            else:
-                sockets.wake()  # If a pod is dialling again, its old connection is read first.
-                publishers.create_task(subscribe(accepted))
+                continue
+            sockets.wake()  # If a pod is dialling again, its old connection is read first.
+            if len(subscribed) >= MAX_PUBLISHERS:
+                accepted.close()
+                continue
+            subscribed.add(task := publishers.create_task(subscribe(accepted)))
+            task.add_done_callback(subscribed.discard)

@@ -7,7 +7,7 @@ import pytest
 
 from picker.core.facts import CacheCleared, EventsLost
 from picker.engines.events import sockets as _sockets
-from picker.engines.events import zmtp
+from picker.engines.events import subscription, zmtp
 from tests.engines.scripted_pod import payload, stored
 from tests.support.picker_process import free_ports
 from tests.support.waiting import until
@@ -29,6 +29,26 @@ async def test_batches_that_a_pod_queued_while_the_picker_restarted_are_read(rig
         pod.events.publish(stored(handle))
     await rig.watch(pod, kv_events_bind=f"127.0.0.1:{port}")
     await until(lambda: rig.handles() == list(range(20)))
+
+
+async def test_publishers_past_the_bound_are_hung_up_on_until_one_leaves(rig, port, monkeypatch):
+    monkeypatch.setattr(subscription, "MAX_PUBLISHERS", 1)
+    await rig.watch(await rig.pod(), kv_events_bind=f"127.0.0.1:{port}")
+
+    async def dial():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        return await reader.read(1), writer
+
+    (greeting, first), (nothing, second) = await dial(), await dial()
+    assert (greeting, nothing) == (b"\xff", b"")
+    first.close()
+    second.close()
+    for _ in range(1000):
+        greeting, writer = await dial()
+        writer.close()
+        if greeting:
+            break
+    assert greeting == b"\xff"
 
 
 def message(pod, number):

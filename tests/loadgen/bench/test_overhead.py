@@ -4,6 +4,7 @@ import subprocess
 import sys
 from itertools import islice
 
+import msgspec
 import pytest
 
 from loadgen.bench.overhead.figures import Cost, Figures, Use
@@ -144,6 +145,13 @@ def test_added_latency_is_held_to_llm_ds_at_both_percentiles():
     run = shape("short", gateway=measured(1, added=(3.0, 9.0)), llm_d=measured(2, added=(4.0, 7.0)))
     _, p50, p99 = targets([run])
     assert [(each.value, each.met) for each in (p50, p99)] == [(-1, True), (2, False)]
+
+
+def test_picker_that_is_cheap_by_not_reading_prompts_is_named():
+    skimming = msgspec.structs.replace(measured(1), token_sources=["local", "unread"])
+    assert list(warnings(shape(gateway=skimming))) == [
+        "long: gateway did not tokenise every prompt itself: unread"
+    ]
 
 
 def test_router_that_is_cheap_by_missing_the_cache_is_named():

@@ -11,7 +11,7 @@ from picker.doctor.columns import DOCTOR_COLUMNS
 from picker.doctor.findings import SEVERITIES
 from picker.doctor.pool_checks import FALLBACK_FIXES
 from picker.engines import engine, pod_api
-from picker.engines.events import sockets, stream
+from picker.engines.events import stream, zmtp
 from picker.engines.vllm import kv_events, metrics
 from picker.envoy import shapes
 from picker.extproc.transports.http2 import connection, service, socket
@@ -105,7 +105,7 @@ BOUNDS = {
     "JSON": [request.MAX_JSON_CONTAINERS, request.MAX_JSON_VALUES],
     "A pod's metrics or model list": [mib(pod_api.MAX_PAGE_BYTES), metrics.MAX_SAMPLES],
     "Models and ranks of one pod": [pod_api.MAX_MODELS, engine.MAX_RANKS],
-    "A batch of KV events": [mib(sockets.MAX_FRAME_BYTES), kv_events.MAX_EVENTS],
+    "A batch of KV events": [mib(zmtp.MAX_FRAME_BYTES), kv_events.MAX_EVENTS],
     "Batches waiting for a missed one": [stream.MAX_HELD_BATCHES, mib(stream.MAX_HELD_BYTES)],
     "Addresses of one host name": [host_names.MAX_ADDRESSES],
     "A config, endpoints or keys file": [mib(MAX_FILE_BYTES)],

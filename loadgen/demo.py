@@ -73,8 +73,9 @@ def demo(
 ) -> int:
     """Compare the picker with round robin, through real Envoy to simulated pods.
 
-    With neither --workload nor --trace, it sends 150 s of the workload `aws`, and scores the
-    second half. Exits 1 if any request fails.
+    By default it sends 150 s of the workload `aws`, and scores the second half. The defaults shown
+    for --duration and --warm-up apply once you give --workload or --trace. Exits 1 if any request
+    fails.
     """
     traffic = choose_traffic(**_with_demo_defaults(traffic_flags))
     find_envoy()  # say that it is missing before starting anything

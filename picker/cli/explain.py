@@ -24,13 +24,22 @@ _Terms = dict[str, float]
 
 _REASONS = {
     "cache": "the cheapest pod, and none held more of the prompt",
-    "load": "the cheapest pod, on load rather than on a better hit",
+    "load": "the cheapest pod, though another held more or none held any",
     "spill": "the first choice was at the overload threshold",
     "baseline": "chosen by the baseline policy; costs are for comparison",
     "unreadable": "no prompt could be read, so the least busy pod",
     "stored_response": "the pod that holds the stored response",
-    "rejected": "the picker answered it itself",
+    "session": "no prompt could be read, so its conversation's pod",
+    "answered": "the picker answered it itself",
+    "rejected": "the picker refused it",
     "cancelled": "the client left before a pod was picked",
+}
+_TOKEN_SOURCES: dict[str | None, str] = {
+    "local": "counted by the picker",
+    "pod": "counted by a pod",
+    "client": "sent as token ids",
+    "text": "matched as text",
+    None: "not read",
 }
 
 
@@ -108,9 +117,10 @@ def _summary(record: DecisionRecord) -> dict[str, str]:
         "Reason": f"{record.reason}: "
         + _REASONS.get(record.reason, "see docs/reference/decision-log.md"),
         "Prompt": f"{_shown(record.prompt_tokens)} tokens, "
-        f"source {_shown(record.token_source)}{fallback}",
-        "Cached": f"best {_shown(record.best_cached_tokens)}, predicted "
-        f"{_shown(record.predicted_cached_tokens)}, reported {_shown(record.cached_tokens)}",
+        f"{_TOKEN_SOURCES.get(record.token_source, record.token_source)}{fallback}",
+        "Cached": f"{_shown(record.cached_tokens)} reported, "
+        f"{_shown(record.predicted_cached_tokens)} predicted, "
+        f"{_shown(record.best_cached_tokens)} on the best pod",
         "Seconds": f"first token {_shown(record.ttft_s)}, whole {_shown(record.duration_s)}",
     }
     if spill := record.spill:

@@ -7,6 +7,7 @@ import click
 
 # A larger bound only guards against nonsense, and the error names it to anyone who passes it.
 _LARGEST_SHOWN_BOUND = 10_000
+_LONGEST_SUMMARY = 200
 
 
 class Command(click.Command):
@@ -36,6 +37,10 @@ class Command(click.Command):
         }
         grouped["Other options" if self.sections else "Options"] = list(left.values())
         return {heading: options for heading, options in grouped.items() if options}
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """The whole first sentence, which a list of commands wraps and does not cut off."""
+        return super().get_short_help_str(_LONGEST_SUMMARY)
 
     def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Example"):

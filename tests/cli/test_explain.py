@@ -73,3 +73,23 @@ def test_a_dearer_pod_differs_if_the_queue_did_not_divert_it(tmp_path):
     record["rule"]["inputs"]["diverted"] = 0
 
     assert "DIFFERS" in explained(record, tmp_path)
+
+
+def test_each_count_of_tokens_says_where_it_came_from(tmp_path):
+    record = diverted_record() | {"prompt_tokens": 3210, "token_source": "pod"}
+    record |= {"cached_tokens": 0, "predicted_cached_tokens": 16, "best_cached_tokens": 3200}
+
+    output = explained(record, tmp_path)
+
+    assert "3210 tokens, counted by a pod" in output
+    assert "0 reported, 16 predicted, 3200 on the best pod" in output
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [("session", "its conversation"), ("answered", "answered it"), ("rejected", "refused it")],
+)
+def test_a_reason_is_put_in_words(tmp_path, reason, words):
+    lines = explained(diverted_record() | {"reason": reason}, tmp_path).splitlines()
+
+    assert words in next(line for line in lines if line.startswith("Reason"))

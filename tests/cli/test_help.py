@@ -49,6 +49,13 @@ def test_no_heading_holds_a_long_list(path):
     assert len(headings.get("Other options", ())) <= 3
 
 
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_list_of_commands_cuts_no_summary_short(program):
+    text = CliRunner().invoke(PROGRAMS[program], ["--help"]).output
+
+    assert "..." not in text.split("Commands:")[1]
+
+
 def test_help_shows_only_the_bounds_that_a_user_can_meet():
     text = CliRunner().invoke(picker, ["simulate", "--help"], terminal_width=200).output
 

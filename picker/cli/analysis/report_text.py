@@ -110,7 +110,8 @@ def _misses(report: Report) -> Iterator[RenderableType]:
             f"{percent(stop.request_share)} of prompts stop sharing between tokens "
             f"{stop.from_token:,} and {stop.to_token:,}, where most tokens are lost."
         )
-    yield f"Routed blind: {_known(percent, sharing.blind_share)} of tokens."
+    if sharing.blind_share:
+        yield f"{percent(sharing.blind_share)} of tokens were routed with no prompt to match."
 
 
 def _savings(report: Report, *, of_forecast: bool) -> Iterator[RenderableType]:
@@ -217,7 +218,7 @@ def _notes(report: Report) -> Iterator[RenderableType]:
     yield from (f"• {_text(note)}" for note in report.notes)
     if replay := report.replay:
         yield (
-            f"• {replay.method} Pod constants: {replay.profile}. The replay hits "
+            f"• {replay.method} Pod speeds: {replay.profile}. The replay hits "
             f"{_known(percent, replay.hit_rate)} where the log has "
             f"{_known(percent, replay.logged_hit_rate)}."
         )

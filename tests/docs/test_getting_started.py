@@ -147,16 +147,18 @@ def kubernetes_blocks():
 
 
 def test_the_demo_beats_round_robin_and_leaves_a_log_to_explain(shell, tmp_path):
-    blocks = blocks_of(
+    *blocks, without_make = blocks_of(
         "getting-started/demo.md",
         "make demo",
         ".venv/bin/picker explain",
         ".venv/bin/picker report",
+        ".venv/bin/picker-loadgen demo",
     )
     # Its recipe, without the install before it, and with less traffic.
     recipe = re.search(r"(?m)^demo:.*\n\t@?(.*)", (ROOT / "Makefile").read_text())[1]
+    assert without_make.commands == recipe.replace("$(BIN)", ".venv/bin")
     shorter = "--workload=burst --pods=4 --duration=30 --limit=40 --json > demo.json"
-    swaps = {"make demo": f"{recipe.replace('$(BIN)', '.venv/bin')} {shorter}"}
+    swaps = {"make demo": f"{without_make.commands} {shorter}"}
     (tmp_path / "demo-log").mkdir()
     (tmp_path / "demo-log" / "demo.jsonl").write_text("the last demo's\n")
 

@@ -39,7 +39,7 @@ _DEMO_TRAFFIC = {"workload": "aws", "duration": 150.0, "warm_up": 0.5}
     example="picker-loadgen demo\npicker-loadgen demo --workload agents --pods 4",
     sections=options.TRAFFIC_SECTIONS | {"Output": "--html --decision-log --json"},
 )
-@traffic_options(EVEN_FLEETS)
+@traffic_options(EVEN_FLEETS, default=str(_DEMO_TRAFFIC["workload"]))
 @click.option(
     "--time-scale", type=options.POSITIVE, default=10.0, help="Times faster than real time."
 )

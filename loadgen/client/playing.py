@@ -43,13 +43,15 @@ concurrency_option = click.option(
 )
 
 
-def traffic_options(workloads: list[str]) -> Callable[[_Command], _Command]:
-    """The flags that `choose_traffic` takes."""
+def traffic_options(
+    workloads: list[str], default: str = DEFAULT_WORKLOAD
+) -> Callable[[_Command], _Command]:
+    """The flags that `choose_traffic` takes. `default` is the workload that the help names."""
     flags = [
         click.option(
             "--workload",
             type=click.Choice(workloads),
-            help=f"Generated traffic.  [default: {DEFAULT_WORKLOAD}]",
+            help=f"Generated traffic.  [default: {default}]",
         ),
         click.option("--trace", type=click.Path(path_type=Path), help="As for `picker simulate`."),
         click.option("--limit", type=options.COUNT, help="Play only the first N requests."),

@@ -38,8 +38,8 @@ def find_envoy() -> str:
         import envoy
     except ImportError:
         raise InputError(
-            "Envoy was not found: put `envoy` on PATH, or install this project's `envoy` extra "
-            '(pip install ".[envoy]")'
+            "Envoy was not found: put `envoy` on PATH, or install the picker again with its "
+            '`envoy` extra, as in pip install ".[envoy]"'
         ) from None
     return str(Path(envoy.__file__).parent / "_bin" / "envoy")
 

@@ -26,7 +26,8 @@ class Tracer:
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
         except ImportError:
             raise InputError(
-                '--otlp-endpoint needs the otel extra: pip install ".[otel]"'
+                "--otlp-endpoint needs OpenTelemetry: install the picker again with its `otel` "
+                'extra, as in pip install ".[otel]"'
             ) from None
         name = os.environ.get("OTEL_SERVICE_NAME", "picker")
         resource = Resource.create({"service.name": name, "service.version": __version__})

@@ -152,7 +152,8 @@ def open_store(paths: Sequence[Path], on_read: Callable[[float], None]) -> Itera
         import duckdb
     except ImportError:
         raise InputError(
-            'reading a log needs DuckDB: in the source folder, run pip install ".[report]"'
+            "reading a log needs DuckDB: install the picker again with its `report` extra, "
+            'as in pip install ".[report]"'
         ) from None
     decisions, snapshots = find_files(paths)
     with TemporaryDirectory(prefix="picker-report-") as spill_folder:

@@ -306,7 +306,7 @@ class RoutedRequest:
                 encoding = headers.get("content-encoding")
                 self._scanner = ResponseScanner(encoding, responses_api=responses_api)
                 if not (result.streamed or responses_api):  # It has no first token to wait for.
-                    self._scan_at_bytes = _SCANNED_AT_ONCE_BYTES
+                    self._scan_at_bytes = _SCAN_BATCH_BYTES
 
     def _follow(self, served_by: str) -> None:
         """Moves the reservation, as the proxy had another pod serve."""

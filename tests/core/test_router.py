@@ -70,6 +70,17 @@ def test_prefill_speed_is_learned_from_first_tokens():
     assert inputs_of(router, "a", 300).s_per_token == pytest.approx(2 / 4000, rel=0.2)
 
 
+def test_noise_in_the_timings_of_instant_pods_does_not_outweigh_a_hit():
+    router = router_with("warm", "cold")
+    for turn, (pod, seconds) in enumerate([("cold", 2e-5)] * 30 + [("warm", 4e-3)], start=1):
+        reservation = hold(router, tokens(4000, turn), now_s=turn, streamed=True, allowed=[pod])
+        router.first_token(reservation, turn + seconds)
+        router.finish(reservation, served=True)
+    store(router, "warm", tokens(4000))
+
+    assert hold(router, tokens(4400), now_s=32).pod.name == "warm"
+
+
 def test_without_first_tokens_speed_is_learned_from_metrics():
     router = router_with("a")
     for turn in range(30):

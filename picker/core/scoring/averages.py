@@ -14,6 +14,9 @@ MIN_SPELL_TOKENS = 2048
 _MIN_MEAN_TOKENS = 512
 
 _FIRST_GUESS_S_PER_TOKEN = 1e-4
+# No engine is faster. Below this, as on a mock pod, timings differ only by noise, which can make
+# one pod look a hundred times as fast as another and outweigh any cache hit.
+_FASTEST_S_PER_TOKEN = 1e-6
 _FLEET_DECAY = 0.99
 _POD_DECAY = 0.98
 _POD_PRIOR_TOKENS = 8192
@@ -70,6 +73,7 @@ class MovingAverages:
     def learn_speed(self, slot: int, seconds: float, tokens: float, requests: int) -> None:
         if tokens < MIN_SPELL_TOKENS or not 0 < seconds < math.inf:
             return
+        seconds = max(seconds, tokens * _FASTEST_S_PER_TOKEN)
         if tokens < requests * _MIN_MEAN_TOKENS:
             self.fleet.guess(seconds, tokens)
             return

@@ -17,7 +17,7 @@ from picker.envoy import find_envoy
 
 
 @click.command()
-@click.option("--minutes", type=options.POSITIVE, default=30.0, help="Length of the run.")
+@click.option("--minutes", type=options.POSITIVE, default=45.0, help="Length of the run.")
 @click.option("--rate", type=click.IntRange(1, 1000), default=20, help="Requests per second.")
 @click.option(
     "--churn-seconds", type=options.POSITIVE, default=5.0, help="Replace a pod this often."

@@ -23,6 +23,7 @@ from picker.prompts import PromptReader
 from picker.records import ResponseScanner
 from picker.server.health import Ejector, LoopLag
 from picker.server.requests.admission_queue import AdmissionQueue
+from picker.server.requests.blame import judge_fallback, judge_outcome
 from picker.server.requests.checks import RequestChecker
 from picker.server.requests.edits import Edited
 from picker.server.requests.eligibility import Eligibility, Subset
@@ -311,15 +312,8 @@ class RoutedRequest:
     def _follow(self, served_by: str) -> None:
         """Moves the reservation, as the proxy had another pod serve."""
         result, pods = self._result, self._router.pods
-        if self._runners_up and not self._has_own_envoy:
-            # A gateway also skips a pod that it has not heard of yet, so only a probe can tell.
-            if pod := pods.get(result.pod or ""):
-                self._ejector.may_be_unfit(pod, result.origin)
-        elif served_by in self._runners_up:
-            skipped = self._runners_up[: self._runners_up.index(served_by)]
-            for name in (result.pod, *(rank_name(each, result.rank) for each in skipped)):
-                if pod := pods.get(name or ""):
-                    self._ejector.passed_over(pod, result.origin, was_served=result.status == 200)
+        own = self._has_own_envoy
+        judge_fallback(self._ejector, result, pods, self._runners_up, served_by, by_own_envoy=own)
         result.pod, result.candidate = rank_name(served_by[:64], result.rank), None
         if self._reservation:
             now_s = time.monotonic()
@@ -419,25 +413,7 @@ class RoutedRequest:
         return was_slow or result.route == "no_body" or self._lag.was_behind_since(result.arrival_s)
 
     def _judge_health(self, reservation: Reservation) -> None:
-        """An error inside a stream counts like one before it."""
-        result, ejector, pod = self._result, self._ejector, reservation.pod
-        status = (result.error.status or 500) if result.error else result.status or 0
-        # A sidecar passes on its prefill pod's failure as its own.
-        pods = [pod, reservation.prefill.pod] if reservation.prefill else [pod]
-        if pod.name != result.pod or (status == 200 and result.route == "no_body"):
-            return
-        if status == 200 and (result.completed or result.first_token_s is not None):
-            for each in pods:
-                ejector.answered(each)
-        elif status == 503 and result.refusal != "pod_reset":
-            for each in pods:
-                ejector.may_be_unfit(each, result.origin)
-        elif result.error or (status >= 500 and status != 501):
-            ejector.erred(pods[-1], result.origin)
-            if reservation.prefill:
-                ejector.may_be_unfit(pod, result.origin)
-        elif status == 404:
-            ejector.not_found(pod, result.parsed.model)
+        judge_outcome(self._ejector, self._result, reservation)
 
 
 def _rank_header(pod: Pod) -> dict[str, str]:
